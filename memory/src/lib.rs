@@ -1,0 +1,1 @@
+//! Pools, leases and layouts for memory that UCX and NIXL transfer.

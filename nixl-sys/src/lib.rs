@@ -1,0 +1,1 @@
+//! Raw bindings to NIXL, loaded at run time.

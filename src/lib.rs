@@ -1,0 +1,1 @@
+//! A KV-cache exchange over UCX or NIXL that survives its peers.

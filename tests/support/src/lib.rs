@@ -1,0 +1,1 @@
+//! Peer processes and probes for the tests.
