@@ -1,0 +1,1 @@
+../../ucx-sys/build/generate.rs

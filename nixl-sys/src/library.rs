@@ -1,0 +1,148 @@
+//! Loads NIXL.
+
+use std::ffi::c_void;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::{fmt, fs};
+
+use crate::bindings::Functions;
+use crate::object::{MissingSymbol, Object, file_holding};
+use crate::search::{LoadError, Rejection, Version, Wanted};
+
+/// The oldest NIXL that [`load`] accepts. 1.4 crashes on a stale prepared list and on reloading a
+/// dead peer.
+pub const MIN_VERSION: Version = Version::new(1, 5, 0);
+
+static NIXL: Wanted = Wanted {
+    name: "NIXL",
+    file: "libnixl_capi.so",
+    variable: "NIXL_PREFIX",
+    wheel_folders: &[".nixl_cu12.mesonpy.libs", ".nixl_cu13.mesonpy.libs"],
+    install: "pip install --no-deps nixl-cu12",
+};
+
+/// Finds and loads NIXL on the first call. Later calls give the same result.
+///
+/// If `NIXL_PREFIX` is set, only that is searched. Otherwise the order is the active Python
+/// environment, the place where the build found NIXL, and the system's search path. The library is
+/// never unloaded, its symbols stay out of the global scope, and signal handlers are as they were.
+///
+/// # Errors
+///
+/// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`] or is
+/// NVIDIA's stub.
+pub fn load() -> Result<&'static Library, LoadError> {
+    static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
+    LIBRARY
+        .get_or_init(|| NIXL.search(Library::open))
+        .as_ref()
+        .map_err(Clone::clone)
+}
+
+/// The loaded NIXL. It dereferences to [`Functions`], which has a field for each C function.
+pub struct Library {
+    functions: Functions,
+    path: PathBuf,
+    version: Option<Version>,
+}
+
+impl Library {
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The version that the wheel's metadata or the pkg-config file beside the library states.
+    /// NIXL's C API cannot tell, so with neither this is `None`.
+    pub fn version(&self) -> Option<Version> {
+        self.version
+    }
+
+    fn open(path: &Path) -> Result<Self, Rejection> {
+        let object = Object::open(path).map_err(Rejection::Unloadable)?;
+        let lacks = |MissingSymbol(name)| {
+            Rejection::Unsuitable(format!(
+                "it lacks {}; NIXL {MIN_VERSION} or later is needed",
+                name.to_string_lossy()
+            ))
+        };
+
+        // SAFETY: every NIXL declares the function so.
+        let is_stub: unsafe extern "C" fn() -> bool =
+            unsafe { object.function(c"nixl_capi_is_stub") }.map_err(lacks)?;
+        // SAFETY: it has no preconditions.
+        if unsafe { is_stub() } {
+            return Err(Rejection::Unsuitable(
+                "it is NVIDIA's stub, whose functions abort".to_owned(),
+            ));
+        }
+        // 1.5 added functions, so an older library fails here.
+        let functions = Functions::resolve(&object).map_err(lacks)?;
+        let path = file_holding(is_stub as *const c_void).unwrap_or_else(|| path.into());
+        let version = path
+            .parent()
+            .and_then(|folder| wheel_version(folder).or_else(|| pkg_config_version(folder)));
+        Ok(Self {
+            functions,
+            path,
+            version,
+        })
+    }
+}
+
+impl Deref for Library {
+    type Target = Functions;
+
+    #[inline]
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+impl fmt::Debug for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Library")
+            .field("path", &self.path)
+            .field("version", &self.version)
+            .finish_non_exhaustive()
+    }
+}
+
+/// `.nixl_cu12.mesonpy.libs` has `nixl_cu12-1.5.1.dist-info` beside it.
+fn wheel_version(folder: &Path) -> Option<Version> {
+    let wheel = folder
+        .file_name()?
+        .to_str()?
+        .strip_prefix('.')?
+        .strip_suffix(".mesonpy.libs")?;
+    fs::read_dir(folder.parent()?)
+        .ok()?
+        .flatten()
+        .find_map(|entry| {
+            parse(
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_prefix(wheel)?
+                    .strip_prefix('-')?,
+            )
+        })
+}
+
+fn pkg_config_version(folder: &Path) -> Option<Version> {
+    let text = fs::read_to_string(folder.join("pkgconfig/nixl.pc")).ok()?;
+    text.lines()
+        .find_map(|line| parse(line.strip_prefix("Version:")?.trim()))
+}
+
+fn parse(text: &str) -> Option<Version> {
+    let mut numbers = text
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().ok());
+    Some(Version::new(
+        numbers.next()??,
+        numbers.next()??,
+        numbers.next()??,
+    ))
+}

@@ -1,0 +1,134 @@
+//! Loads UCX.
+
+use std::ffi::{c_uint, c_void};
+use std::fmt;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use crate::bindings::{
+    Functions, UCP_API_MAJOR, UCP_API_MINOR, ucp_config_t, ucp_context_h, ucp_params_t,
+    ucs_status_t,
+};
+use crate::object::{MissingSymbol, Object, file_holding};
+use crate::search::{LoadError, Rejection, Version, Wanted};
+
+/// The oldest UCX that [`load`] accepts.
+pub const MIN_VERSION: Version = Version::new(1, 13, 0);
+
+// The wheel has three separate copies of each library. Its modules need the `.so.0` ones.
+static UCX: Wanted = Wanted {
+    name: "UCX",
+    file: "libucp.so.0",
+    variable: "UCX_PREFIX",
+    wheel_folders: &["libucx/lib"],
+    install: "pip install --no-deps libucx-cu12",
+};
+
+/// Finds and loads UCX on the first call. Later calls give the same result.
+///
+/// If `UCX_PREFIX` is set, only that is searched. Otherwise the order is the active Python
+/// environment, the place where the build found UCX, and the system's search path. The library is
+/// never unloaded, its symbols stay out of the global scope, and signal handlers are as they were.
+///
+/// # Errors
+///
+/// There is no UCX in those places, or the first that loads is older than [`MIN_VERSION`].
+pub fn load() -> Result<&'static Library, LoadError> {
+    static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
+    LIBRARY
+        .get_or_init(|| UCX.search(Library::open))
+        .as_ref()
+        .map_err(Clone::clone)
+}
+
+/// The loaded UCX. It dereferences to [`Functions`], which has a field for each C function.
+pub struct Library {
+    functions: Functions,
+    path: PathBuf,
+    version: Version,
+}
+
+impl Library {
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The version of the loaded library, which may differ from that of the headers.
+    #[doc(alias = "ucp_get_version")]
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// The header's inline `ucp_init`. It asks for no newer an API than the library has, which
+    /// would make UCX warn.
+    ///
+    /// # Safety
+    ///
+    /// As for `ucp_init`: the pointers are valid, though `config` may be null.
+    pub unsafe fn ucp_init(
+        &self,
+        params: *const ucp_params_t,
+        config: *const ucp_config_t,
+        context: *mut ucp_context_h,
+    ) -> ucs_status_t {
+        let minor = UCP_API_MINOR.min(self.version.minor);
+        // SAFETY: the caller vouches for the pointers.
+        unsafe { (self.ucp_init_version)(UCP_API_MAJOR, minor, params, config, context) }
+    }
+
+    fn open(path: &Path) -> Result<Self, Rejection> {
+        // A distribution's libucp has no run path. Loading its siblings first keeps the dynamic
+        // linker from pairing it with another installation's.
+        for name in ["libucm.so.0", "libucs.so.0", "libuct.so.0"] {
+            let sibling = path.with_file_name(name);
+            if sibling.is_absolute() && sibling.is_file() {
+                Object::open(&sibling).map_err(Rejection::Unloadable)?;
+            }
+        }
+        let object = Object::open(path).map_err(Rejection::Unloadable)?;
+        let lacks = |MissingSymbol(name)| {
+            Rejection::Unsuitable(format!(
+                "it lacks {}; UCX {MIN_VERSION} or later is needed",
+                name.to_string_lossy()
+            ))
+        };
+
+        type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
+        // SAFETY: every UCX declares the function so.
+        let get_version: GetVersion =
+            unsafe { object.function(c"ucp_get_version") }.map_err(lacks)?;
+        let mut version = Version::new(0, 0, 0);
+        // SAFETY: it writes the three integers and nothing else.
+        unsafe { get_version(&mut version.major, &mut version.minor, &mut version.patch) };
+        if version < MIN_VERSION || version.major != UCP_API_MAJOR {
+            return Err(Rejection::Unsuitable(format!(
+                "it is UCX {version}; {MIN_VERSION} or a later 1.x is needed"
+            )));
+        }
+        Ok(Self {
+            functions: Functions::resolve(&object).map_err(lacks)?,
+            path: file_holding(get_version as *const c_void).unwrap_or_else(|| path.into()),
+            version,
+        })
+    }
+}
+
+impl Deref for Library {
+    type Target = Functions;
+
+    #[inline]
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+impl fmt::Debug for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Library")
+            .field("path", &self.path)
+            .field("version", &self.version)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,57 @@
+//! A shared object that stays loaded for the life of the process.
+//!
+//! Both sys crates compile this file.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::Library;
+
+/// A loaded object. Dropping it does not unload it.
+pub(crate) struct Object(ManuallyDrop<Library>);
+
+/// The name of a function that an object lacks.
+pub(crate) struct MissingSymbol(pub(crate) &'static CStr);
+
+impl Object {
+    /// Loads `path`, keeping its symbols out of the global scope: UCX and NIXL's own copy of UCX
+    /// export the same names. The error is the dynamic linker's message.
+    pub(crate) fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: loading runs the object's constructors. Callers name parts of UCX and NIXL, in
+        // places that the user chose or that the system trusts.
+        unsafe {
+            Library::open(
+                Some(path),
+                libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE,
+            )
+        }
+        .map(|library| Self(ManuallyDrop::new(library)))
+        .map_err(|error| error.to_string())
+    }
+
+    /// Looks a function up in the object and its dependencies.
+    ///
+    /// # Safety
+    ///
+    /// `F` is the function's pointer type.
+    pub(crate) unsafe fn function<F: Copy>(&self, name: &'static CStr) -> Result<F, MissingSymbol> {
+        // SAFETY: the caller vouches for the type, and the object is never unloaded.
+        unsafe { self.0.get::<F>(name.to_bytes_with_nul()) }
+            .map(|symbol| *symbol)
+            .map_err(|_| MissingSymbol(name))
+    }
+}
+
+/// The file of the loaded object that holds `address`.
+pub(crate) fn file_holding(address: *const c_void) -> Option<PathBuf> {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: dladdr takes any address, and leaves in `info` null or a C string that lives as long
+    // as the object.
+    unsafe {
+        libc::dladdr(address, info.as_mut_ptr());
+        let name = info.assume_init().dli_fname;
+        (!name.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).into())
+    }
+}
