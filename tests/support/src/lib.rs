@@ -1,1 +1,32 @@
-//! Peer processes and probes for the tests.
+//! What the workspace's tests share: peers in other processes, probes, waits and byte patterns.
+//!
+//! [`peer`] runs a function of the test binary in a fresh process. The child runs that function
+//! alone, not the test around it, so the function captures nothing: pass what it needs through the
+//! environment or the [`Channel`].
+//!
+//! ```
+//! let mut echo = support::peer("echo", &[("GREETING", "hello")], |parent| {
+//!     assert_eq!(std::env::var("GREETING").unwrap(), "hello");
+//!     parent.send(parent.recv());
+//! });
+//! echo.send(b"ping");
+//! assert_eq!(echo.recv(), b"ping");
+//! echo.join();
+//! ```
+//!
+//! Everything here panics on failure, and no wait is longer than [`PATIENCE`] unless it says so.
+
+mod channel;
+mod child;
+pub mod pattern;
+mod probe;
+mod process;
+mod tools;
+mod wait;
+
+pub use channel::Channel;
+pub use child::{Env, Peer, in_network_namespace, isolated, peer};
+pub use probe::{Probe, is_mapped, is_resident};
+pub use process::Process;
+pub use tools::{TempDir, etcd, native, python, skip};
+pub use wait::{PATIENCE, eventually, eventually_async, unblock};
