@@ -60,7 +60,7 @@ impl Library {
     }
 
     fn open(path: &Path) -> Result<Self, Rejection> {
-        let object = Object::open(path).map_err(Rejection::Unloadable)?;
+        let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
         let lacks = |MissingSymbol(name)| {
             Rejection::Unsuitable(format!(
                 "it lacks {}; NIXL {MIN_VERSION} or later is needed",
@@ -83,6 +83,7 @@ impl Library {
         let version = path
             .parent()
             .and_then(|folder| wheel_version(folder).or_else(|| pkg_config_version(folder)));
+        isolate_system_libnl();
         Ok(Self {
             functions,
             path,
@@ -107,6 +108,17 @@ impl fmt::Debug for Library {
             .field("version", &self.version)
             .finish_non_exhaustive()
     }
+}
+
+/// Prevents a segmentation fault at exit where the system has RDMA libraries.
+///
+/// The wheel bundles a renamed libnl, yet its UCX also loads the system's verbs providers, and
+/// with them the system's libnl. Loaded that way, the second libnl binds to the first one's
+/// symbols and shares its lists, and their destructors unregister the same entries twice. Loaded
+/// beforehand, it binds to itself. No verbs symbol is bound differently, so InfiniBand stays on.
+fn isolate_system_libnl() {
+    // A system without libnl has no second copy to keep apart.
+    let _ = Object::open(Path::new("libnl-route-3.so.200"), libc::RTLD_NOW);
 }
 
 /// `.nixl_cu12.mesonpy.libs` has `nixl_cu12-1.5.1.dist-info` beside it.

@@ -79,15 +79,8 @@ impl Library {
     }
 
     fn open(path: &Path) -> Result<Self, Rejection> {
-        // A distribution's libucp has no run path. Loading its siblings first keeps the dynamic
-        // linker from pairing it with another installation's.
-        for name in ["libucm.so.0", "libucs.so.0", "libuct.so.0"] {
-            let sibling = path.with_file_name(name);
-            if sibling.is_absolute() && sibling.is_file() {
-                Object::open(&sibling).map_err(Rejection::Unloadable)?;
-            }
-        }
-        let object = Object::open(path).map_err(Rejection::Unloadable)?;
+        load_siblings(path);
+        let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
         let lacks = |MissingSymbol(name)| {
             Rejection::Unsuitable(format!(
                 "it lacks {}; UCX {MIN_VERSION} or later is needed",
@@ -107,9 +100,21 @@ impl Library {
                 "it is UCX {version}; {MIN_VERSION} or a later 1.x is needed"
             )));
         }
+        let functions = Functions::resolve(&object).map_err(lacks)?;
+        let path = file_holding(get_version as *const c_void).unwrap_or_else(|| path.into());
+        // If the process already had a libucs, the dynamic linker has bound this libucp to that.
+        let folder = |file: &Path| file.parent()?.canonicalize().ok();
+        if let Some(ucs) = file_holding(functions.ucs_status_string as *const c_void)
+            && folder(&ucs) != folder(&path)
+        {
+            return Err(Rejection::Unsuitable(format!(
+                "it was bound to {}, which belongs to another installation",
+                ucs.display()
+            )));
+        }
         Ok(Self {
-            functions: Functions::resolve(&object).map_err(lacks)?,
-            path: file_holding(get_version as *const c_void).unwrap_or_else(|| path.into()),
+            functions,
+            path,
             version,
         })
     }
@@ -130,5 +135,18 @@ impl fmt::Debug for Library {
             .field("path", &self.path)
             .field("version", &self.version)
             .finish_non_exhaustive()
+    }
+}
+
+/// A distribution's libucp has no run path. Loading its siblings first keeps the dynamic linker
+/// from missing them, or from pairing it with another installation's.
+fn load_siblings(path: &Path) {
+    for name in ["libucm.so.0", "libucs.so.0", "libuct.so.0"] {
+        let sibling = path.with_file_name(name);
+        if sibling.is_absolute() {
+            // Lazily, as libucm calls into libucs, which comes after it. If a sibling is missing
+            // or broken, loading libucp says so.
+            let _ = Object::open(&sibling, libc::RTLD_LAZY);
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Both sys crates compile this file.
 
-use std::ffi::{CStr, OsStr, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -17,18 +17,14 @@ pub(crate) struct MissingSymbol(pub(crate) &'static CStr);
 
 impl Object {
     /// Loads `path`, keeping its symbols out of the global scope: UCX and NIXL's own copy of UCX
-    /// export the same names. The error is the dynamic linker's message.
-    pub(crate) fn open(path: &Path) -> Result<Self, String> {
+    /// export the same names. `binding` is `RTLD_NOW` or `RTLD_LAZY`. The error is the dynamic
+    /// linker's message.
+    pub(crate) fn open(path: &Path, binding: c_int) -> Result<Self, String> {
         // SAFETY: loading runs the object's constructors. Callers name parts of UCX and NIXL, in
         // places that the user chose or that the system trusts.
-        unsafe {
-            Library::open(
-                Some(path),
-                libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE,
-            )
-        }
-        .map(|library| Self(ManuallyDrop::new(library)))
-        .map_err(|error| error.to_string())
+        unsafe { Library::open(Some(path), binding | libc::RTLD_LOCAL | libc::RTLD_NODELETE) }
+            .map(|library| Self(ManuallyDrop::new(library)))
+            .map_err(|error| error.to_string())
     }
 
     /// Looks a function up in the object and its dependencies.

@@ -67,7 +67,7 @@ fn give_back(signal: c_int, handler: libc::sighandler_t) -> Option<()> {
     if !file.file_name()?.to_str()?.starts_with("libucs") {
         return None;
     }
-    let ucs = Object::open(&file).ok()?;
+    let ucs = Object::open(&file, libc::RTLD_LAZY).ok()?;
     // SAFETY: this is the function's signature in ucs/debug/debug.h. It takes any signal number.
     unsafe {
         let disable: unsafe extern "C" fn(c_int) =

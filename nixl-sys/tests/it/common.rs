@@ -1,0 +1,1 @@
+../../../ucx-sys/tests/it/common.rs

@@ -1,0 +1,138 @@
+//! A process loads NIXL once, so each case has a process of its own.
+
+use std::path::Path;
+use std::{env, ptr};
+
+use nixl_sys::*;
+use support::{TempDir, isolated, native};
+
+use crate::common::{self, copies_of, shared_object, signal_handlers};
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+/// Why the only place tried was passed over.
+fn only_rejection() -> Rejection {
+    let error = load().unwrap_err();
+    let attempts: Vec<_> = error.attempts().collect();
+    assert_eq!(attempts.len(), 1, "{error}");
+    attempts[0].1.clone()
+}
+
+fn assert_unsuitable(because: &str) {
+    let why = only_rejection();
+    assert!(
+        matches!(&why, Rejection::Unsuitable(text) if text.contains(because)),
+        "{why:?}"
+    );
+}
+
+fn fake_nixl(is_stub: bool) -> TempDir {
+    let prefix = TempDir::new();
+    let source = format!(
+        "_Bool nixl_capi_is_stub(void) {{ return {}; }}",
+        u8::from(is_stub)
+    );
+    shared_object(&prefix.path().join("lib/libnixl_capi.so"), &source);
+    prefix
+}
+
+fn make_a_ucx_backend() {
+    let nixl = load().unwrap();
+    let _signals = SignalGuard::new();
+    let (mut agent, mut params, mut backend) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    // SAFETY: each handle is used between its creation and its destruction.
+    unsafe {
+        assert_eq!(
+            (nixl.nixl_capi_create_agent)(c"test".as_ptr(), &mut agent),
+            NIXL_CAPI_SUCCESS
+        );
+        assert_eq!(
+            (nixl.nixl_capi_create_params)(&mut params),
+            NIXL_CAPI_SUCCESS
+        );
+        let status = (nixl.nixl_capi_create_backend)(agent, c"UCX".as_ptr(), params, &mut backend);
+        assert_eq!(status, NIXL_CAPI_SUCCESS);
+        (nixl.nixl_capi_destroy_backend)(backend);
+        (nixl.nixl_capi_destroy_params)(params);
+        (nixl.nixl_capi_destroy_agent)(agent);
+    }
+}
+
+#[test]
+fn a_process_with_the_systems_verbs_exits_cleanly_with_infiniband_on() {
+    isolated(&[("NIXL_PREFIX", text(&native("nixl")))], || {
+        make_a_ucx_backend();
+        assert_eq!(copies_of("libuct_ib."), 1);
+        assert_eq!(copies_of("libuct_ib_mlx5."), 1);
+        // The fault needs the system's verbs libraries, which CI installs.
+        if env::var_os("CI").is_some() {
+            assert_eq!(copies_of("libibverbs"), 2);
+            assert_eq!(copies_of("libnl-route-3"), 2);
+        }
+    });
+}
+
+#[test]
+fn a_guarded_backend_leaves_signal_handlers_and_environment_alone() {
+    isolated(&[("UCX_HANDLE_ERRORS", "bt")], || {
+        common::handle_sighup();
+        let before = (signal_handlers(), env::vars_os().collect::<Vec<_>>());
+        make_a_ucx_backend();
+        assert_eq!((signal_handlers(), env::vars_os().collect()), before);
+    });
+}
+
+#[test]
+fn symbols_stay_out_of_the_global_scope() {
+    isolated(&[], || {
+        make_a_ucx_backend();
+        for name in [c"nixl_capi_create_agent", c"ucp_init_version"] {
+            // SAFETY: the name is a C string.
+            assert!(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.is_null());
+        }
+    });
+}
+
+#[test]
+fn a_prefix_is_the_only_place_searched() {
+    let (empty, environment) = (TempDir::new(), common::virtual_environment(&native("nixl")));
+    let env = [
+        ("NIXL_PREFIX", text(empty.path())),
+        ("VIRTUAL_ENV", text(environment.path())),
+    ];
+    isolated(&env, || assert_eq!(only_rejection(), Rejection::Absent));
+}
+
+#[test]
+fn a_wheel_in_a_virtual_environment_is_found_with_its_version() {
+    let environment = common::virtual_environment(&native("nixl"));
+    isolated(
+        &[
+            ("NIXL_PREFIX", ""),
+            ("VIRTUAL_ENV", text(environment.path())),
+        ],
+        || {
+            let nixl = load().unwrap();
+            assert!(nixl.path().starts_with(env::var("VIRTUAL_ENV").unwrap()));
+            assert_eq!(nixl.version(), Some(Version::new(1, 5, 1)));
+        },
+    );
+}
+
+#[test]
+fn a_library_without_the_functions_of_1_5_is_refused() {
+    let prefix = fake_nixl(false);
+    isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
+        assert_unsuitable("1.5.0 or later")
+    });
+}
+
+#[test]
+fn a_stub_is_refused() {
+    let prefix = fake_nixl(true);
+    isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
+        assert_unsuitable("stub")
+    });
+}

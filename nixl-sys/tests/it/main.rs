@@ -1,0 +1,5 @@
+//! The bindings against the real headers, and the loader against the real library.
+
+mod abi;
+mod common;
+mod loader;
