@@ -1,0 +1,100 @@
+use bytes::Bytes;
+
+use crate::engine::raw_buffer::{Kind, RawBuffer};
+
+/// Memory that a transfer can take by value and read, without a copy.
+///
+/// That is any lease, `Vec<u8>`, `Box<[u8]>` and [`Bytes`], and the vectored `Vec<Vec<u8>>` and
+/// `Vec<Bytes>`. A vector counts with its length, not its capacity. A read-only memory map or other
+/// owner becomes a buffer through [`Bytes::from_owner`], and a writable one through
+/// [`Pool::from_memory`](crate::Pool::from_memory).
+pub trait Buffer: Convert + Send + Unpin + 'static {}
+
+/// A [`Buffer`] that a transfer can also write. Shared leases and [`Bytes`] are not.
+///
+/// ```compile_fail,E0277
+/// fn fill(_: impl memory::BufferMut) {}
+/// fn misuse(shared: memory::SharedLease) {
+///     fill(shared)
+/// }
+/// ```
+pub trait BufferMut: Buffer {}
+
+/// A [`BufferMut`] in an exposed pool, which a peer can be asked to write.
+pub trait ExposedBuffer: BufferMut {}
+
+/// Seals [`Buffer`].
+pub trait Convert: Sized {
+    fn into_raw(self) -> RawBuffer;
+
+    /// # Safety
+    /// `raw` came from `into_raw` of this type.
+    unsafe fn from_raw(raw: RawBuffer) -> Self;
+}
+
+/// Erases a buffer's type. Only a vectored buffer allocates.
+#[inline]
+pub fn into_raw<B: Buffer>(buffer: B) -> RawBuffer {
+    buffer.into_raw()
+}
+
+/// Restores a buffer's type.
+///
+/// # Safety
+/// `raw` came from [`into_raw`] of a `B`, and no native library uses it any more.
+#[inline]
+pub unsafe fn from_raw<B: Buffer>(raw: RawBuffer) -> B {
+    // SAFETY: the caller's promise.
+    unsafe { B::from_raw(raw) }
+}
+
+macro_rules! plain {
+    ($($type:ty: $kind:ident,)*) => {$(
+        impl Buffer for $type {}
+
+        impl Convert for $type {
+            #[inline]
+            fn into_raw(self) -> RawBuffer {
+                RawBuffer(Kind::$kind(self.into()))
+            }
+
+            #[inline]
+            unsafe fn from_raw(raw: RawBuffer) -> Self {
+                match raw.0 {
+                    Kind::$kind(bytes) => bytes.into(),
+                    _ => unreachable!("a buffer came back as another type"),
+                }
+            }
+        }
+    )*};
+}
+
+// A box is stored as a vector because moving a box invalidates pointers into it.
+plain! {
+    Vec<u8>: Vec,
+    Box<[u8]>: Vec,
+    Bytes: Bytes,
+}
+
+macro_rules! vectored {
+    ($($link:ty),*) => {$(
+        impl Buffer for Vec<$link> {}
+
+        impl Convert for Vec<$link> {
+            fn into_raw(self) -> RawBuffer {
+                RawBuffer::chain(self.into_iter().map(Convert::into_raw).collect())
+            }
+
+            unsafe fn from_raw(raw: RawBuffer) -> Self {
+                // SAFETY: each link came from `into_raw` above.
+                raw.into_links().into_iter().map(|link| unsafe { <$link>::from_raw(link) }).collect()
+            }
+        }
+    )*};
+}
+
+vectored!(Vec<u8>, Bytes);
+
+impl BufferMut for Vec<u8> {}
+impl BufferMut for Box<[u8]> {}
+impl BufferMut for Vec<Vec<u8>> {}

@@ -1,0 +1,159 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::copy::Copier;
+use super::raw_pool::RawPool;
+use super::segments::Segment;
+use super::selection::{Ids, Selection};
+use super::table::Table;
+use crate::error::{Error, ErrorKind, Result};
+use crate::window::{Window, within};
+
+/// A lease without its type parameters. It is boxed to keep `RawBuffer` small.
+#[derive(Clone)]
+pub(crate) struct RawLease(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    selection: Selection,
+    hold: Arc<Hold>,
+    /// Dropped after `hold`, so whoever it wakes finds this clone's share of the blocks gone.
+    companion: Option<Arc<dyn Send + Sync>>,
+}
+
+/// The entries in the pool's table, released when the last clone of the lease goes.
+struct Hold {
+    pool: RawPool,
+    ids: Ids,
+}
+
+impl RawLease {
+    /// Takes the selection's blocks in `table`, which is `pool`'s.
+    pub fn acquire(
+        pool: &RawPool,
+        table: &mut Table,
+        selection: Selection,
+        exclusive: bool,
+    ) -> Result<Self> {
+        let ids = selection.ids.clone();
+        table.acquire((0..ids.len()).map(|index| ids.get(index)), exclusive)?;
+        let hold = Arc::new(Hold {
+            pool: pool.clone(),
+            ids,
+        });
+        Ok(Self(Box::new(Inner {
+            selection,
+            hold,
+            companion: None,
+        })))
+    }
+
+    #[inline]
+    pub fn pool(&self) -> &RawPool {
+        &self.0.hold.pool
+    }
+
+    #[inline]
+    pub fn selection(&self) -> &Selection {
+        &self.0.selection
+    }
+
+    pub fn set_window(&mut self, window: &Window) -> Result<()> {
+        self.0.selection.set_window(window)
+    }
+
+    /// Keeps `companion` until this clone is dropped.
+    pub fn attach(&mut self, companion: Arc<dyn Send + Sync>) {
+        self.0.companion = Some(companion);
+    }
+
+    pub fn downgrade(&self) {
+        self.pool().table().downgrade(self.selection().ids());
+    }
+
+    /// The address and size of each segment of the window's bytes `range`.
+    pub fn spans(&self, range: Range<usize>) -> impl Iterator<Item = *mut [u8]> {
+        self.selection()
+            .segments(range)
+            .map(|segment| self.span(segment))
+    }
+
+    /// The whole of the lease's `index`th block, if it is in one piece.
+    pub fn block(&self, index: usize) -> Result<*mut [u8]> {
+        let Selection { ids, layout, .. } = self.selection();
+        within("block", Some(index..index.saturating_add(1)), ids.len())?;
+        if layout.parts() > 1
+            && (layout.regions() > 1 || layout.part_stride() != layout.part_bytes())
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "this layout scatters a block's parts: use chunks, read or write",
+            ));
+        }
+        Ok(self.span(Segment {
+            region: 0,
+            offset: ids.get(index) as usize * layout.block_stride(),
+            len: layout.block_bytes(),
+        }))
+    }
+
+    /// # Safety
+    /// The pool is host memory, and no mutable reference into the lease is live.
+    pub unsafe fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        let mut at = target.as_mut_ptr();
+        for span in self.spans(self.range(offset, target.len())?) {
+            // SAFETY: the spans are inside the pool and add up to `target`'s length.
+            unsafe { Copier::cached().copy(at, span.cast(), span.len()) };
+            at = at.wrapping_add(span.len());
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The pool is host memory, the lease is exclusive, and no reference into it is live.
+    pub unsafe fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        let mut at = source.as_ptr();
+        for span in self.spans(self.range(offset, source.len())?) {
+            // SAFETY: the spans are inside the pool and add up to `source`'s length.
+            unsafe { Copier::cached().copy(span.cast(), at, span.len()) };
+            at = at.wrapping_add(span.len());
+        }
+        Ok(())
+    }
+
+    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        within(
+            "bytes",
+            Some(offset..offset.saturating_add(len)),
+            self.selection().len(),
+        )
+    }
+
+    fn span(&self, segment: Segment) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.pool().address(segment), segment.len)
+    }
+}
+
+impl fmt::Debug for RawLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} bytes of {} blocks",
+            self.selection().len(),
+            self.selection().ids.len()
+        )
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut table = self.pool.table();
+        table.release((0..self.ids.len()).map(|index| self.ids.get(index)));
+        let waiter = table.first_waiter();
+        drop(table);
+        if let Some(waker) = waiter {
+            waker.wake();
+        }
+    }
+}

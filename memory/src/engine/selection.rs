@@ -1,0 +1,203 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::wire::{Reader, Writer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::window::{Shape, Window};
+
+/// Some blocks of a layout seen through a window, proved to lie inside the layout's regions.
+///
+/// Cloning never allocates, and neither does making a selection of consecutive blocks.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    pub(super) layout: Layout,
+    pub(super) ids: Ids,
+    pub(super) shape: Shape,
+    pub(super) bytes: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Ids {
+    Span(Range<u32>),
+    List(Arc<[u32]>),
+}
+
+impl Selection {
+    /// The whole of every block.
+    pub fn all(layout: &Layout) -> Result<Self> {
+        layout.check()?;
+        Self::new(layout, Ids::Span(0..layout.blocks() as u32))
+    }
+
+    /// The whole of these blocks, in this order.
+    pub fn blocks(layout: &Layout, ids: &[u32]) -> Result<Self> {
+        layout.check()?;
+        if ids.len() > Layout::MAX_BLOCKS {
+            return Err(Error::new(
+                ErrorKind::LimitReached,
+                "more blocks are named than Layout::MAX_BLOCKS",
+            ));
+        }
+        check_id(layout, ids.iter().copied().max())?;
+        let consecutive = ids.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+        let first = ids.first().copied().unwrap_or(0);
+        Self::new(
+            layout,
+            if consecutive {
+                Ids::Span(first..first + ids.len() as u32)
+            } else {
+                Ids::List(ids.into())
+            },
+        )
+    }
+
+    /// A range of the pool's bytes, counted block by block.
+    pub fn slice(layout: &Layout, bytes: Range<usize>) -> Result<Self> {
+        let mut selection = Self::all(layout)?;
+        selection.set_window(&Window::all().bytes(bytes))?;
+        Ok(selection)
+    }
+
+    fn new(layout: &Layout, ids: Ids) -> Result<Self> {
+        let (shape, bytes) = Window::all().fit(layout, ids.len())?;
+        Ok(Self {
+            layout: *layout,
+            ids,
+            shape,
+            bytes,
+        })
+    }
+
+    /// Replaces the window. An error leaves the selection as it was.
+    pub fn set_window(&mut self, window: &Window) -> Result<()> {
+        (self.shape, self.bytes) = window.fit(&self.layout, self.ids.len())?;
+        Ok(())
+    }
+
+    /// The layout that the selection was checked against.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The block ids, in order.
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = u32> + '_ {
+        (0..self.ids.len()).map(|index| self.ids.get(index))
+    }
+
+    /// The number of bytes selected.
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether no byte is selected.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Writes the bytes `range` of the selection, naming only the blocks that hold them: 69 bytes
+    /// and at most four for each block. The layout is not written.
+    ///
+    /// # Panics
+    /// If `range` is not within `0..self.len()`.
+    pub fn encode(&self, range: Range<usize>, writer: &mut Writer<'_>) {
+        assert!(range.start <= range.end && range.end <= self.len());
+        let Shape {
+            first_part,
+            parts,
+            offset,
+            run,
+            stride,
+            runs,
+        } = self.shape;
+        let per_block = (parts * runs * run).max(1);
+        let (start, end) = (self.bytes.start + range.start, self.bytes.start + range.end);
+        let blocks = start / per_block..end.div_ceil(per_block);
+        writer.u32(blocks.len() as u32);
+        match &self.ids {
+            Ids::Span(span) => writer.u8(0).u32(span.start + blocks.start as u32),
+            Ids::List(list) => list[blocks]
+                .iter()
+                .fold(writer.u8(1), |writer, &id| writer.u32(id)),
+        };
+        let skip = start % per_block;
+        for value in [
+            first_part,
+            first_part + parts,
+            offset,
+            offset + run,
+            stride,
+            runs,
+            skip,
+            skip + range.len(),
+        ] {
+            writer.usize(value);
+        }
+    }
+
+    /// Reads what [`encode`](Self::encode) wrote and checks it against this side's `layout`.
+    pub fn decode(layout: &Layout, reader: &mut Reader<'_>) -> Result<Self> {
+        layout.check()?;
+        let count = reader.u32()?;
+        let ids = match reader.u8()? {
+            0 => {
+                let first = reader.u32()?;
+                Ids::Span(first..first.saturating_add(count))
+            }
+            1 => {
+                let (list, _) = reader.take(count as usize * 4)?.as_chunks();
+                Ids::List(list.iter().map(|&id| u32::from_le_bytes(id)).collect())
+            }
+            _ => return Err(reader.malformed("its block list is of an unknown kind")),
+        };
+        check_id(
+            layout,
+            match &ids {
+                Ids::Span(span) => span.end.checked_sub(1),
+                Ids::List(list) => list.iter().copied().max(),
+            },
+        )?;
+        let window = Window::all()
+            .parts(reader.usize()?..reader.usize()?)
+            .runs(
+                reader.usize()?..reader.usize()?,
+                reader.usize()?,
+                reader.usize()?,
+            )
+            .bytes(reader.usize()?..reader.usize()?);
+        let (shape, bytes) = window.fit(layout, ids.len())?;
+        Ok(Self {
+            layout: *layout,
+            ids,
+            shape,
+            bytes,
+        })
+    }
+}
+
+impl Ids {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Span(span) => span.len(),
+            Self::List(list) => list.len(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> u32 {
+        match self {
+            Self::Span(span) => span.start + index as u32,
+            Self::List(list) => list[index],
+        }
+    }
+}
+
+fn check_id(layout: &Layout, highest: Option<u32>) -> Result<()> {
+    match highest {
+        Some(id) if id as usize >= layout.blocks() => Err(Error::new(
+            ErrorKind::OutOfRange,
+            format!("block {id} is outside a pool of {} blocks", layout.blocks()),
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,155 @@
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::ptr::NonNull;
+
+use super::mapping::{Mapping, check_fits_in_memory};
+use super::wire::{Reader, Writer, random_id};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Memory that another process of the same user on this host can map.
+///
+/// It is a sealed memfd: it cannot shrink under a reader, it stays valid after its creator dies,
+/// and nothing is left behind when the last process that maps it ends.
+#[derive(Debug)]
+pub struct SharedMemory {
+    mapping: Mapping,
+    handle: ShareHandle,
+    _file: Option<File>,
+}
+
+/// What another process needs to map a [`SharedMemory`]. It works while the creator holds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShareHandle {
+    pid: u32,
+    fd: u32,
+    token: u64,
+    len: usize,
+}
+
+impl SharedMemory {
+    /// Allocates `len` zeroed bytes.
+    pub fn create(len: usize) -> Result<Self> {
+        check_fits_in_memory(len)?;
+        let failed = |error| {
+            Error::io(
+                format_args!("cannot create {len} bytes of shared memory"),
+                error,
+            )
+        };
+        let token = random_id();
+        let name = CString::new(file_name(token)).map_err(|error| failed(error.into()))?;
+        // SAFETY: `name` is a C string.
+        let fd = unsafe {
+            libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING)
+        };
+        if fd < 0 {
+            return Err(failed(io::Error::last_os_error()));
+        }
+        // SAFETY: the descriptor is new and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        file.set_len(len as u64).map_err(failed)?;
+        // SAFETY: the descriptor is open.
+        if unsafe {
+            libc::fcntl(
+                fd,
+                libc::F_ADD_SEALS,
+                libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL,
+            )
+        } < 0
+        {
+            return Err(failed(io::Error::last_os_error()));
+        }
+        let mut mapping = Mapping::file(file.as_fd(), len, true)?;
+        mapping.collapse();
+        Ok(Self {
+            mapping,
+            handle: ShareHandle {
+                pid: std::process::id(),
+                fd: fd as u32,
+                token,
+                len,
+            },
+            _file: Some(file),
+        })
+    }
+
+    /// Maps the memory that `handle` names. This fails if its creator is on another host, in
+    /// another process namespace, of another user, or has dropped it.
+    pub fn open(handle: &ShareHandle, writable: bool) -> Result<Self> {
+        let failed = |error| Error::io("cannot map the peer's memory", error);
+        // The numbers may name any file of an unrelated process. `O_PATH` pins that file without
+        // opening it, and only the token in its name proves that it is the peer's.
+        let pinned = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(format!("/proc/{}/fd/{}", handle.pid, handle.fd))
+            .map_err(failed)?;
+        let link = format!("/proc/self/fd/{}", pinned.as_raw_fd());
+        let expected = format!("/memfd:{} (deleted)", file_name(handle.token));
+        if fs::read_link(&link).map_err(failed)?.as_os_str() != expected.as_str()
+            || pinned.metadata().map_err(failed)?.len() != handle.len as u64
+        {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                "cannot map the peer's memory: it is not on this host, or is gone",
+            ));
+        }
+        let file = File::options()
+            .read(true)
+            .write(writable)
+            .open(link)
+            .map_err(failed)?;
+        Ok(Self {
+            mapping: Mapping::file(file.as_fd(), handle.len, writable)?,
+            handle: *handle,
+            _file: None,
+        })
+    }
+
+    /// The first byte, aligned to a page.
+    pub fn start(&self) -> NonNull<u8> {
+        self.mapping.start()
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.handle.len
+    }
+
+    /// What another process needs to map this memory.
+    pub fn handle(&self) -> ShareHandle {
+        self.handle
+    }
+
+    pub(crate) fn into_mapping(self) -> Mapping {
+        self.mapping
+    }
+}
+
+impl ShareHandle {
+    /// Writes the process id and descriptor as `u32`, then the token and size as `u64`.
+    pub fn encode(&self, writer: &mut Writer<'_>) {
+        writer
+            .u32(self.pid)
+            .u32(self.fd)
+            .u64(self.token)
+            .usize(self.len);
+    }
+
+    /// Reads what [`encode`](Self::encode) wrote.
+    pub fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self {
+            pid: reader.u32()?,
+            fd: reader.u32()?,
+            token: reader.u64()?,
+            len: reader.usize()?,
+        })
+    }
+}
+
+fn file_name(token: u64) -> String {
+    format!("xferguard-{token:016x}")
+}

@@ -1,0 +1,268 @@
+//! Checked reading and writing of bytes that cross between processes.
+//!
+//! Integers are little-endian. An envelope is `XFGD`, a four-byte tag, a `u16` version, a `u32`
+//! payload length, the payload, and the CRC-32 of all that.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
+
+use crate::access::Access;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::marker::Location;
+
+/// The bytes of an envelope before its payload.
+pub const HEADER_BYTES: usize = 14;
+const MAGIC: &[u8; 4] = b"XFGD";
+const VERSION: u16 = 1;
+const CHECKSUM_BYTES: usize = 4;
+
+/// One kind of envelope.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    /// Tells this kind from the others.
+    pub tag: [u8; 4],
+    /// What errors call it.
+    pub name: &'static str,
+    /// The largest payload.
+    pub limit: usize,
+}
+
+/// Appends values to a vector.
+#[derive(Debug)]
+pub struct Writer<'a>(&'a mut Vec<u8>);
+
+/// Takes values from the front of a slice. Running out is a `Malformed` error.
+#[derive(Clone, Debug)]
+pub struct Reader<'a> {
+    name: &'static str,
+    rest: &'a [u8],
+}
+
+/// A number that no other process or call will draw. It is no secret.
+pub fn random_id() -> u64 {
+    // The process id tells a forked child from its parent, whose hash keys it inherits.
+    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+}
+
+impl Format {
+    /// An envelope round what `payload` writes. The caller keeps to [`limit`](Self::limit).
+    pub fn seal(&self, payload: impl FnOnce(&mut Writer<'_>)) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(128);
+        payload(
+            Writer(&mut bytes)
+                .raw(MAGIC)
+                .raw(&self.tag)
+                .u16(VERSION)
+                .u32(0),
+        );
+        let len = (bytes.len() - HEADER_BYTES) as u32;
+        bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&len.to_le_bytes());
+        let checksum = crc32fast::hash(&bytes);
+        Writer(&mut bytes).u32(checksum);
+        bytes
+    }
+
+    /// Checks the header at the start of `bytes` and returns the size of the whole envelope.
+    pub fn envelope_bytes(&self, bytes: &[u8]) -> Result<usize> {
+        let mut header = Reader::new(self.name, bytes);
+        if header.take(4)? != MAGIC {
+            return Err(header.malformed("it is not an xferguard envelope"));
+        }
+        let tag = header.take(4)?;
+        if tag != self.tag {
+            return Err(header.malformed(&format!(
+                "it is an envelope of another kind, {}",
+                tag.escape_ascii()
+            )));
+        }
+        let version = header.u16()?;
+        if version > VERSION {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "the {} is in format version {version} and this build reads up to {VERSION}: upgrade xferguard here",
+                    self.name
+                ),
+            ));
+        }
+        let len = header.u32()? as usize;
+        if version == 0 || len > self.limit {
+            return Err(header.malformed(&format!(
+                "it claims version {version} and {len} bytes, of at most {}",
+                self.limit
+            )));
+        }
+        Ok(HEADER_BYTES + len + CHECKSUM_BYTES)
+    }
+
+    /// Checks an envelope and returns a reader of its payload.
+    pub fn open<'a>(&self, bytes: &'a [u8]) -> Result<Reader<'a>> {
+        let len = self.envelope_bytes(bytes)?;
+        let mut reader = Reader::new(self.name, bytes);
+        let checked = reader.take(len - CHECKSUM_BYTES)?;
+        // A fuzzer cannot guess checksums, and the parsers behind this one are its target.
+        if reader.u32()? != crc32fast::hash(checked) && !cfg!(fuzzing) {
+            return Err(reader.malformed("its checksum is wrong"));
+        }
+        reader.finish()?;
+        Ok(Reader::new(self.name, &checked[HEADER_BYTES..]))
+    }
+}
+
+macro_rules! integers {
+    ($($int:ident)*) => {
+        impl Writer<'_> {$(
+            #[doc = concat!("Writes a `", stringify!($int), "`.")]
+            #[inline]
+            pub fn $int(&mut self, value: $int) -> &mut Self {
+                self.raw(&value.to_le_bytes())
+            }
+        )*}
+        impl Reader<'_> {$(
+            #[doc = concat!("Reads a `", stringify!($int), "`.")]
+            #[inline]
+            pub fn $int(&mut self) -> Result<$int> {
+                let mut bytes = [0; size_of::<$int>()];
+                bytes.copy_from_slice(self.take(size_of::<$int>())?);
+                Ok($int::from_le_bytes(bytes))
+            }
+        )*}
+    };
+}
+integers!(u8 u16 u32 u64);
+
+impl<'a> Writer<'a> {
+    /// Appends to `bytes`.
+    pub fn new(bytes: &'a mut Vec<u8>) -> Self {
+        Self(bytes)
+    }
+
+    /// Writes `bytes` with no length.
+    #[inline]
+    pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// Writes a size as a `u64`.
+    #[inline]
+    pub fn usize(&mut self, value: usize) -> &mut Self {
+        self.u64(value as u64)
+    }
+
+    /// Writes a `u32` length and `bytes`.
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.u32(bytes.len() as u32).raw(bytes)
+    }
+
+    /// Writes six `u64`: blocks, part size, regions, parts per region, block and part stride.
+    pub fn layout(&mut self, layout: &Layout) -> &mut Self {
+        self.usize(layout.blocks())
+            .usize(layout.part_bytes())
+            .usize(layout.regions());
+        self.usize(layout.region_parts())
+            .usize(layout.block_stride())
+            .usize(layout.part_stride())
+    }
+
+    /// Writes a `u8`: 1 to read, 2 to write, 3 for both.
+    pub fn access(&mut self, access: Access) -> &mut Self {
+        self.u8(u8::from(access.can_read()) | u8::from(access.can_write()) << 1)
+    }
+
+    /// Writes a `u8`, 0 for the host and 1 for CUDA, and a `u32` device ordinal.
+    pub fn location(&mut self, location: Location) -> &mut Self {
+        match location {
+            Location::Host => self.u8(0).u32(0),
+            Location::Cuda(ordinal) => self.u8(1).u32(ordinal),
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// Reads `bytes`, which errors call `name`.
+    pub fn new(name: &'static str, bytes: &'a [u8]) -> Self {
+        Self { name, rest: bytes }
+    }
+
+    /// Takes `len` bytes.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        self.rest
+            .split_off(..len)
+            .ok_or_else(|| self.malformed("it is truncated"))
+    }
+
+    /// Takes all that is left.
+    pub fn rest(&mut self) -> &'a [u8] {
+        std::mem::take(&mut self.rest)
+    }
+
+    /// Reads what [`Writer::usize`] wrote.
+    #[inline]
+    pub fn usize(&mut self) -> Result<usize> {
+        usize::try_from(self.u64()?)
+            .map_err(|_| self.malformed("a size is beyond the address space"))
+    }
+
+    /// Reads what [`Writer::bytes`] wrote.
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        let len = self.u32()?;
+        self.take(len as usize)
+    }
+
+    /// Reads what [`Writer::bytes`] wrote, as UTF-8.
+    pub fn str(&mut self) -> Result<&'a str> {
+        str::from_utf8(self.bytes()?).map_err(|_| self.malformed("a name is not UTF-8"))
+    }
+
+    /// Reads and checks what [`Writer::layout`] wrote.
+    pub fn layout(&mut self) -> Result<Layout> {
+        let layout = Layout::paged(self.usize()?, self.usize()?)
+            .with_regions(self.usize()?)
+            .with_parts(self.usize()?)
+            .with_strides(self.usize()?, self.usize()?);
+        layout
+            .check()
+            .map_err(|error| self.malformed(&error.to_string()))?;
+        Ok(layout)
+    }
+
+    /// Reads what [`Writer::access`] wrote.
+    pub fn access(&mut self) -> Result<Access> {
+        match self.u8()? {
+            1 => Ok(Access::Read),
+            2 => Ok(Access::Write),
+            3 => Ok(Access::ReadWrite),
+            _ => Err(self.malformed("its permissions are unknown")),
+        }
+    }
+
+    /// Reads what [`Writer::location`] wrote.
+    pub fn location(&mut self) -> Result<Location> {
+        match (self.u8()?, self.u32()?) {
+            (0, 0) => Ok(Location::Host),
+            (1, ordinal) => Ok(Location::Cuda(ordinal)),
+            _ => Err(self.malformed("its kind of memory is unknown")),
+        }
+    }
+
+    /// Fails if bytes are left over.
+    pub fn finish(&self) -> Result<()> {
+        if self.rest.is_empty() {
+            Ok(())
+        } else {
+            Err(self.malformed("bytes follow its end"))
+        }
+    }
+
+    /// A `Malformed` error that names what is being read.
+    #[cold]
+    pub fn malformed(&self, why: &str) -> Error {
+        Error::new(
+            ErrorKind::Malformed,
+            format!("cannot read the {}: {why}", self.name),
+        )
+    }
+}

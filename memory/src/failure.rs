@@ -1,0 +1,108 @@
+use std::fmt;
+use std::future::poll_fn;
+
+use crate::buffer::{Buffer, from_raw};
+use crate::engine::raw_buffer::RawBuffer;
+use crate::engine::settle::{Pending, Returned};
+use crate::error::{Error, ErrorKind};
+
+/// An [`Error`], and the buffer that the failed call had taken.
+///
+/// The error comes at once. The buffer comes only when nothing can touch it any more, which after
+/// a timeout may be much later. Dropping the failure, as `?` does, frees the buffer at that time.
+pub struct Failure<B>(Box<Inner<B>>);
+
+struct Inner<B> {
+    error: Error,
+    buffer: State<B>,
+}
+
+enum State<B> {
+    Here(B),
+    /// The function restores the type that the buffer had.
+    Away(Pending, unsafe fn(RawBuffer) -> B),
+}
+
+impl<B> Failure<B> {
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.0.error
+    }
+
+    /// The error's kind.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.error.kind()
+    }
+
+    /// The buffer if it has settled, or else the failure again.
+    pub fn try_buffer(self) -> Result<B, Self> {
+        match self.0.buffer {
+            State::Here(buffer) => Ok(buffer),
+            // SAFETY: `failure`'s caller vouched for what arrives.
+            State::Away(ref pending, restore) => pending
+                .take()
+                .map(|raw| unsafe { restore(raw) })
+                .ok_or(self),
+        }
+    }
+
+    /// Waits for the buffer to settle. What a failed transfer left in it is unspecified.
+    ///
+    /// `None` means that the transport could never be proved finished with it, so that it stays
+    /// allocated for good. Dropping the future frees the buffer once it has settled.
+    pub async fn buffer(self) -> Option<B> {
+        match self.0.buffer {
+            State::Here(buffer) => Some(buffer),
+            State::Away(pending, restore) => {
+                let raw = poll_fn(|context| pending.poll(context)).await?;
+                // SAFETY: `failure`'s caller vouched for what arrives.
+                Some(unsafe { restore(raw) })
+            }
+        }
+    }
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.0.error
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.error(), f)
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.error(), f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}
+
+/// A failure whose buffer never reached a native library.
+#[cold]
+pub fn failure_now<B>(error: Error, buffer: B) -> Failure<B> {
+    Failure(Box::new(Inner {
+        error,
+        buffer: State::Here(buffer),
+    }))
+}
+
+/// A failure whose buffer a driver returns.
+///
+/// # Safety
+/// The buffer in `returned`, now or later, meets the conditions of [`from_raw`] for `B`.
+#[cold]
+pub unsafe fn failure<B: Buffer>(error: Error, returned: Returned) -> Failure<B> {
+    match returned {
+        // SAFETY: the caller's promise.
+        Returned::Now(raw) => failure_now(error, unsafe { from_raw(raw) }),
+        Returned::Later(pending) => Failure(Box::new(Inner {
+            error,
+            buffer: State::Away(pending, from_raw::<B>),
+        })),
+    }
+}

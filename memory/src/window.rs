@@ -1,0 +1,115 @@
+use std::ops::Range;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+
+/// The bytes of some blocks that a transfer moves. The default is all of them.
+///
+/// Bytes are taken block by block, within a block part by part, and within a part run by run.
+/// The two sides of a transfer may use different windows as long as they hold as many bytes.
+///
+/// ```
+/// // Layers 0 to 3, keys and values; of each of 16 tokens, the last two of eight 256-byte heads.
+/// let window = memory::Window::all().parts(0..8).runs(6 * 256..8 * 256, 8 * 256, 16);
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Window {
+    parts: Option<Range<usize>>,
+    runs: Option<(Range<usize>, usize, usize)>,
+    bytes: Option<Range<usize>>,
+}
+
+/// A window's parts and runs, proved to fit a layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub first_part: usize,
+    pub parts: usize,
+    pub offset: usize,
+    pub run: usize,
+    pub stride: usize,
+    pub runs: usize,
+}
+
+impl Window {
+    /// Every byte of every block.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Only these parts of each block.
+    #[must_use]
+    pub fn parts(mut self, parts: Range<usize>) -> Self {
+        self.parts = Some(parts);
+        self
+    }
+
+    /// Of each part, only `count` runs: `first`, and others like it every `stride` bytes.
+    #[must_use]
+    pub fn runs(mut self, first: Range<usize>, stride: usize, count: usize) -> Self {
+        self.runs = Some((first, stride, count));
+        self
+    }
+
+    /// Of all the bytes that the rest of the window selects, only this range.
+    #[must_use]
+    pub fn bytes(mut self, bytes: Range<usize>) -> Self {
+        self.bytes = Some(bytes);
+        self
+    }
+
+    /// Fits the window to `blocks` blocks of a checked layout.
+    pub(crate) fn fit(&self, layout: &Layout, blocks: usize) -> Result<(Shape, Range<usize>)> {
+        let parts = within("parts", self.parts.clone(), layout.parts())?;
+        let (first, stride, runs) = self.runs.clone().unwrap_or((0..layout.part_bytes(), 0, 1));
+        let first = within("run", Some(first), layout.part_bytes())?;
+        if runs > 1 && stride < first.len() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!(
+                    "runs of {} bytes overlap at a stride of {stride}",
+                    first.len()
+                ),
+            ));
+        }
+        let end = runs
+            .saturating_sub(1)
+            .saturating_mul(stride)
+            .saturating_add(first.end);
+        within("runs", Some(0..end), layout.part_bytes())?;
+
+        let (run, runs) = if stride == first.len() || runs == 0 || first.is_empty() {
+            (first.len() * runs, 1)
+        } else {
+            (first.len(), runs)
+        };
+        let shape = Shape {
+            first_part: parts.start,
+            parts: parts.len(),
+            offset: first.start,
+            run,
+            stride,
+            runs,
+        };
+        let total = (run * runs * shape.parts)
+            .checked_mul(blocks)
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::OutOfRange,
+                    "the blocks hold more bytes than the address space",
+                )
+            })?;
+        Ok((shape, within("bytes", self.bytes.clone(), total)?))
+    }
+}
+
+/// `range`, or everything, if it lies in `0..len`.
+pub(crate) fn within(what: &str, range: Option<Range<usize>>, len: usize) -> Result<Range<usize>> {
+    match range {
+        None => Ok(0..len),
+        Some(range) if range.start <= range.end && range.end <= len => Ok(range),
+        Some(range) => Err(Error::new(
+            ErrorKind::OutOfRange,
+            format!("{what} {range:?} must lie within 0..{len}"),
+        )),
+    }
+}
