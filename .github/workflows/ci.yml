@@ -1,0 +1,31 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    container:
+      # Debian 12, with the oldest Rust that the crates support.
+      image: rust:1.95-bookworm
+      # The fault tests make network namespaces.
+      options: --privileged
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - name: Prepare the container
+        run: |
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+          apt-get update -qq
+          apt-get install -qq python3-pip python3-venv
+          rustup component add clippy rustfmt
+          rustup target add aarch64-unknown-linux-gnu
+      - run: .ci/run
