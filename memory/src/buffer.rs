@@ -23,8 +23,18 @@ pub trait BufferMut: Buffer {}
 /// A [`BufferMut`] in an exposed pool, which a peer can be asked to write.
 pub trait ExposedBuffer: BufferMut {}
 
+/// A [`Buffer`] that is blocks of a pool: a lease of either kind, or a piece of one.
+pub trait Leased: Buffer {
+    /// The ids of the blocks, in the lease's order.
+    fn ids(&self) -> impl ExactSizeIterator<Item = u32>;
+}
+
 /// Seals [`Buffer`].
 pub trait Convert: Sized {
+    fn pool_id(&self) -> Option<u64> {
+        None
+    }
+
     fn into_raw(self) -> RawBuffer;
 
     /// # Safety

@@ -1,5 +1,7 @@
 use std::fmt;
 use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 
 use crate::buffer::{Buffer, from_raw};
 use crate::engine::raw_buffer::RawBuffer;
@@ -21,9 +23,31 @@ enum State<B> {
     Here(B),
     /// The function restores the type that the buffer had.
     Away(Pending, unsafe fn(RawBuffer) -> B),
+    Coming(Pin<Box<dyn Future<Output = B> + Send + Sync>>),
 }
 
 impl<B> Failure<B> {
+    /// A failure whose buffer is at hand, for layers built on these crates.
+    #[cold]
+    pub fn new(error: Error, buffer: B) -> Self {
+        Self(Box::new(Inner {
+            error,
+            buffer: State::Here(buffer),
+        }))
+    }
+
+    /// A failure whose buffer `settled` yields, such as [`Split::join`](crate::Split::join).
+    #[cold]
+    pub fn settling(
+        error: Error,
+        settled: impl Future<Output = B> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Box::new(Inner {
+            error,
+            buffer: State::Coming(Box::pin(settled)),
+        }))
+    }
+
     /// Why the call failed.
     pub fn error(&self) -> &Error {
         &self.0.error
@@ -35,9 +59,16 @@ impl<B> Failure<B> {
     }
 
     /// The buffer if it has settled, or else the failure again.
-    pub fn try_buffer(self) -> Result<B, Self> {
+    pub fn try_buffer(mut self) -> Result<B, Self> {
         match self.0.buffer {
             State::Here(buffer) => Ok(buffer),
+            State::Coming(ref mut settled) => match settled
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+            {
+                Poll::Ready(buffer) => Ok(buffer),
+                Poll::Pending => Err(self),
+            },
             // SAFETY: `failure`'s caller vouched for what arrives.
             State::Away(ref pending, restore) => pending
                 .take()
@@ -53,6 +84,7 @@ impl<B> Failure<B> {
     pub async fn buffer(self) -> Option<B> {
         match self.0.buffer {
             State::Here(buffer) => Some(buffer),
+            State::Coming(settled) => Some(settled.await),
             State::Away(pending, restore) => {
                 let raw = poll_fn(|context| pending.poll(context)).await?;
                 // SAFETY: `failure`'s caller vouched for what arrives.
@@ -85,10 +117,7 @@ impl<B> std::error::Error for Failure<B> {}
 /// A failure whose buffer never reached a native library.
 #[cold]
 pub fn failure_now<B>(error: Error, buffer: B) -> Failure<B> {
-    Failure(Box::new(Inner {
-        error,
-        buffer: State::Here(buffer),
-    }))
+    Failure::new(error, buffer)
 }
 
 /// A failure whose buffer a driver returns.

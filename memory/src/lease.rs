@@ -56,7 +56,17 @@ macro_rules! lease_buffer {
 
         impl<V: Visibility, P: Place> Buffer for $name<V, P> {}
 
+        impl<V: Visibility, P: Place> $crate::buffer::Leased for $name<V, P> {
+            fn ids(&self) -> impl ExactSizeIterator<Item = u32> {
+                self.raw.selection().ids()
+            }
+        }
+
         impl<V: Visibility, P: Place> Convert for $name<V, P> {
+            fn pool_id(&self) -> Option<u64> {
+                Some(self.raw.pool().id())
+            }
+
             #[inline]
             fn into_raw(self) -> RawBuffer {
                 RawBuffer(Kind::Lease(self.raw))

@@ -38,7 +38,7 @@ pub use user::*;
 #[doc(hidden)]
 pub mod user {
     pub use crate::access::Access;
-    pub use crate::buffer::{Buffer, BufferMut, ExposedBuffer};
+    pub use crate::buffer::{Buffer, BufferMut, ExposedBuffer, Leased};
     pub use crate::engine::quarantine::Quarantined;
     pub use crate::error::{Error, ErrorKind, Result};
     pub use crate::failure::Failure;

@@ -114,6 +114,11 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         self.raw.table().free()
     }
 
+    /// Whether `blocks` are this pool's.
+    pub fn owns(&self, blocks: &impl crate::buffer::Leased) -> bool {
+        blocks.pool_id() == Some(self.raw.id())
+    }
+
     /// Takes sole use of the blocks `ids`, in that order: all of them, or none and a `Busy`,
     /// `OutOfRange` or, for an id named twice, `InvalidInput` error.
     pub fn lease(&self, ids: &[u32]) -> Result<Lease<V, P>> {

@@ -78,6 +78,15 @@ impl<V: Visibility, P: Place> Split<V, P> {
     }
 }
 
+impl Piece<Exposed, Host> {
+    /// Copies all of `source` over the window's bytes from `offset` on, so that one layer can be
+    /// produced while another is being sent.
+    pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: host memory under an exclusive lease, and an exposed pool lends no references.
+        unsafe { self.raw.write(offset, source) }
+    }
+}
+
 impl Drop for Counted {
     fn drop(&mut self) {
         let mut pieces = lock(&self.0);
