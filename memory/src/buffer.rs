@@ -8,6 +8,13 @@ use crate::engine::raw_buffer::{Kind, RawBuffer};
 /// `Vec<Bytes>`. A vector counts with its length, not its capacity. A read-only memory map or other
 /// owner becomes a buffer through [`Bytes::from_owner`], and a writable one through
 /// [`Pool::from_memory`](crate::Pool::from_memory).
+///
+/// Borrowed memory is none, because a transfer can outlive its future:
+///
+/// ```compile_fail,E0277
+/// fn send(_: impl memory::Buffer) {}
+/// send(&b"borrowed"[..]);
+/// ```
 pub trait Buffer: Convert + Send + Unpin + 'static {}
 
 /// A [`Buffer`] that a transfer can also write. Shared leases and [`Bytes`] are not.
@@ -18,9 +25,21 @@ pub trait Buffer: Convert + Send + Unpin + 'static {}
 ///     fill(shared)
 /// }
 /// ```
+///
+/// ```compile_fail,E0277
+/// fn fill(_: impl memory::BufferMut) {}
+/// fill(bytes::Bytes::from_static(b"constant"));
+/// ```
 pub trait BufferMut: Buffer {}
 
 /// A [`BufferMut`] in an exposed pool, which a peer can be asked to write.
+///
+/// ```compile_fail,E0277
+/// fn pull(_: impl memory::ExposedBuffer) {}
+/// fn misuse(private: memory::Lease) {
+///     pull(private)
+/// }
+/// ```
 pub trait ExposedBuffer: BufferMut {}
 
 /// A [`Buffer`] that is blocks of a pool: a lease of either kind, or a piece of one.

@@ -13,6 +13,34 @@ use crate::window::Window;
 ///
 /// A lease keeps the pool's memory alive. Transfers, and all the methods here but `block` and
 /// `block_mut`, see the blocks through the lease's [`Window`].
+///
+/// A reference into a block ends before the lease moves into a transfer:
+///
+/// ```compile_fail,E0505
+/// fn transfer(_: impl memory::BufferMut) {}
+/// fn misuse(lease: memory::Lease) {
+///     let bytes = lease.block(0).unwrap();
+///     transfer(lease);
+///     println!("{bytes:?}");
+/// }
+/// ```
+///
+/// Nothing reads the blocks while they are lent out to write:
+///
+/// ```compile_fail,E0502
+/// fn misuse(mut lease: memory::Lease) {
+///     let chunk = lease.chunks_mut().next().unwrap();
+///     lease.read(0, chunk);
+/// }
+/// ```
+///
+/// Sole use cannot be cloned:
+///
+/// ```compile_fail,E0599
+/// fn misuse(lease: memory::Lease) {
+///     lease.clone();
+/// }
+/// ```
 pub struct Lease<V: Visibility = Private, P: Place = Host> {
     pub(crate) raw: RawLease,
     marker: PhantomData<(V, P)>,
@@ -20,7 +48,13 @@ pub struct Lease<V: Visibility = Private, P: Place = Host> {
 
 /// Shared, read-only use of some blocks of a pool, until its last clone is dropped.
 ///
-/// Each clone has a [`Window`] of its own.
+/// Each clone has a [`Window`] of its own. None can write:
+///
+/// ```compile_fail,E0599
+/// fn misuse(mut shared: memory::SharedLease) {
+///     shared.fill(0);
+/// }
+/// ```
 pub struct SharedLease<V: Visibility = Private, P: Place = Host> {
     raw: RawLease,
     marker: PhantomData<(V, P)>,

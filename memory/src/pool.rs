@@ -51,7 +51,12 @@ impl<V: Visibility> Pool<V, Host> {
         }
         // SAFETY: `Memory` vouches for each region, and moving the vector does not move the values.
         Ok(Self::wrap(unsafe {
-            RawPool::adopt(layout, Location::Host, &bytes, Box::new(regions))
+            RawPool::adopt(
+                layout,
+                Location::Host,
+                &bytes,
+                Box::new(Unreachable(regions)),
+            )
         }))
     }
 }
@@ -141,7 +146,9 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     /// Takes sole use of any `count` blocks, waiting until that many are free. Callers are served in
     /// the order of their first poll. More blocks than the pool has is an `OutOfRange` error.
     ///
-    /// Cancel safe: dropping the future gives up its place and takes nothing.
+    /// Blocks are set aside for a waiting caller as soon as its turn comes, polled or not.
+    ///
+    /// Cancel safe: dropping the future gives up its place, and any blocks set aside for it.
     pub fn reserve(
         &self,
         count: usize,
@@ -157,8 +164,8 @@ impl<V: Visibility, P: Place> Pool<V, P> {
                 let waker = context.waker().clone();
                 let Queued { pool, ticket } = &mut place;
                 let mut table = pool.table();
-                let Some(ids) = table.find_free(count, *ticket) else {
-                    let replaced = table.wait(ticket, waker);
+                let Some(ids) = table.claim(count, *ticket) else {
+                    let replaced = table.wait(ticket, count, waker);
                     drop((table, replaced));
                     return Poll::Pending;
                 };
@@ -177,6 +184,10 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     }
 }
 
+/// An owner that `RawPool::owner` cannot be downcast to, since a reference to it would alias the
+/// pool's leases.
+struct Unreachable<T>(T);
+
 /// A place in the queue for free blocks.
 struct Queued {
     pool: RawPool,
@@ -187,11 +198,9 @@ impl Drop for Queued {
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
         let mut table = self.pool.table();
-        let (own, next) = (table.leave(ticket), table.first_waiter());
-        drop((table, own));
-        if let Some(waker) = next {
-            waker.wake();
-        }
+        let own = table.leave(ticket);
+        self.pool.serve_waiters(table);
+        drop(own);
     }
 }
 

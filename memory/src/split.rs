@@ -24,6 +24,14 @@ pub struct Split<V: Visibility = Private, P: Place = Host> {
 }
 
 /// A window on a [`Split`] lease, to hand to one transfer.
+///
+/// Pieces may overlap, so they lend out no references:
+///
+/// ```compile_fail,E0599
+/// fn misuse(piece: memory::Piece) {
+///     piece.block(0);
+/// }
+/// ```
 pub struct Piece<V: Visibility = Private, P: Place = Host> {
     raw: RawLease,
     marker: PhantomData<(V, P)>,

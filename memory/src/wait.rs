@@ -1,5 +1,7 @@
+use std::cell::Cell;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -10,14 +12,22 @@ use std::thread::{self, Thread};
 pub trait Wait: IntoFuture + Sized {
     /// Sleeps until the future is ready, and returns its output.
     fn wait(self) -> Self::Output {
-        thread_local!(static WAKER: Waker = unparker());
-        // During a thread's exit its locals may be gone.
-        let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| unparker());
+        thread_local!(static SPARE: Cell<Option<Arc<Signal>>> = const { Cell::new(None) });
+        // A nested wait finds the spare taken. During a thread's exit its locals may be gone.
+        let signal = SPARE
+            .try_with(Cell::take)
+            .ok()
+            .flatten()
+            .unwrap_or_else(Signal::new);
+        let waker = Waker::from(signal.clone());
         let mut future = pin!(self.into_future());
         loop {
-            match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-                Poll::Ready(output) => return output,
-                Poll::Pending => thread::park(),
+            if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                _ = SPARE.try_with(|spare| spare.set(Some(signal)));
+                return output;
+            }
+            while !signal.woken.swap(false, Ordering::Acquire) {
+                thread::park();
             }
         }
     }
@@ -25,14 +35,28 @@ pub trait Wait: IntoFuture + Sized {
 
 impl<F: IntoFuture> Wait for F {}
 
-struct Unpark(Thread);
+/// The thread's own token is not enough: anything that parks during a poll would consume it.
+struct Signal {
+    thread: Thread,
+    woken: AtomicBool,
+}
 
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
+impl Signal {
+    fn new() -> Arc<Self> {
+        Arc::new(Self {
+            thread: thread::current(),
+            woken: AtomicBool::new(false),
+        })
     }
 }
 
-fn unparker() -> Waker {
-    Arc::new(Unpark(thread::current())).into()
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
 }

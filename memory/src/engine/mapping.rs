@@ -7,6 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+const MADV_POPULATE_WRITE: i32 = 23;
 const MADV_COLLAPSE: i32 = 25;
 
 /// A range of the address space, unmapped on drop.
@@ -110,13 +111,15 @@ impl Mapping {
 
     /// Backs fresh shared memory with huge pages, which most kernels give it only on request.
     /// A peer that maps it then takes one fault for 2 MiB instead of one for every block.
-    pub fn collapse(&mut self) {
+    /// What gets no huge page gets small ones.
+    pub fn commit(&mut self) {
         for offset in (0..self.len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
             // SAFETY: inside the mapping, which is still all zeros and unknown to anyone else.
             // The kernel collapses only ranges that hold a page.
             unsafe { self.start.add(offset).write_volatile(0) };
         }
         self.advise(MADV_COLLAPSE);
+        self.advise(MADV_POPULATE_WRITE);
     }
 
     /// Gives the pages back but keeps the range mapped for good, so that a late access by a peer

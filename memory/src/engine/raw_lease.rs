@@ -150,10 +150,6 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let mut table = self.pool.table();
         table.release((0..self.ids.len()).map(|index| self.ids.get(index)));
-        let waiter = table.first_waiter();
-        drop(table);
-        if let Some(waker) = waiter {
-            waker.wake();
-        }
+        self.pool.serve_waiters(table);
     }
 }

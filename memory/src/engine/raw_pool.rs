@@ -64,6 +64,7 @@ impl RawPool {
         let pitch = layout.region_bytes().next_multiple_of(page_bytes());
         let len = pitch * layout.regions();
         check_fits_in_memory(len)?;
+        let table = Table::new(layout.blocks())?;
         let (start, backing) = if shareable {
             SharedMemory::create(len).map(|memory| (memory.start(), Backing::Shared(memory)))?
         } else {
@@ -71,7 +72,7 @@ impl RawPool {
         };
         // SAFETY: each region starts inside the `len` bytes just mapped.
         let starts = (0..layout.regions()).map(|region| unsafe { start.add(region * pitch) });
-        Ok(Self::new(layout, Location::Host, starts, backing))
+        Ok(Self::new(layout, Location::Host, starts, table, backing))
     }
 
     /// Checks that regions of these sizes can hold `layout`.
@@ -103,6 +104,7 @@ impl RawPool {
             layout,
             location,
             regions.iter().map(|region| region.cast()),
+            Table::new(layout.blocks()).expect("there is memory for four bytes a block"),
             Backing::Foreign(owner),
         )
     }
@@ -111,6 +113,7 @@ impl RawPool {
         layout: Layout,
         location: Location,
         starts: impl Iterator<Item = NonNull<u8>>,
+        table: Table,
         backing: Backing,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -124,7 +127,7 @@ impl RawPool {
                     len: layout.region_bytes(),
                 })
                 .collect(),
-            table: Mutex::new(Table::new(layout.blocks())),
+            table: Mutex::new(table),
             backing: Some(backing),
             abandoned: AtomicBool::new(false),
         }))
@@ -155,6 +158,9 @@ impl RawPool {
     }
 
     /// The address of a segment of this pool's layout.
+    ///
+    /// # Panics
+    /// If the pool has no such region.
     #[inline]
     pub fn address(&self, segment: Segment) -> *mut u8 {
         self.0.regions[segment.region]
@@ -189,6 +195,15 @@ impl RawPool {
 
     pub(crate) fn table(&self) -> MutexGuard<'_, Table> {
         lock(&self.0.table)
+    }
+
+    /// Unlocks `table`, which is this pool's, and serves every waiter that its free blocks allow.
+    pub(crate) fn serve_waiters<'a>(&'a self, mut table: MutexGuard<'a, Table>) {
+        while let Some(waker) = table.grant() {
+            drop(table);
+            waker.wake();
+            table = self.table();
+        }
     }
 }
 

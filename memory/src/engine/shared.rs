@@ -33,6 +33,7 @@ impl SharedMemory {
     /// Allocates `len` zeroed bytes.
     pub fn create(len: usize) -> Result<Self> {
         check_fits_in_memory(len)?;
+        check_file_size_limit(len)?;
         let failed = |error| {
             Error::io(
                 format_args!("cannot create {len} bytes of shared memory"),
@@ -63,7 +64,7 @@ impl SharedMemory {
             return Err(failed(io::Error::last_os_error()));
         }
         let mut mapping = Mapping::file(file.as_fd(), len, true)?;
-        mapping.collapse();
+        mapping.commit();
         Ok(Self {
             mapping,
             handle: ShareHandle {
@@ -148,6 +149,26 @@ impl ShareHandle {
             len: reader.usize()?,
         })
     }
+}
+
+/// A memfd counts as a file, and growing one past the limit raises the fatal `SIGXFSZ`.
+fn check_file_size_limit(len: usize) -> Result<()> {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: libc::RLIM_INFINITY,
+    };
+    // SAFETY: `limit` is valid for the call.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    if len as libc::rlim_t > limit.rlim_cur {
+        return Err(Error::new(
+            ErrorKind::LimitReached,
+            format!(
+                "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {} bytes",
+                limit.rlim_cur
+            ),
+        ));
+    }
+    Ok(())
 }
 
 fn file_name(token: u64) -> String {

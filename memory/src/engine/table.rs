@@ -1,3 +1,4 @@
+use std::alloc;
 use std::collections::BTreeMap;
 use std::task::Waker;
 
@@ -14,19 +15,28 @@ pub(crate) struct Table {
     /// Where the search for free blocks goes on.
     cursor: usize,
     /// By ticket. Only the first is served, so a large request is not starved by small ones.
-    waiters: BTreeMap<u64, Waker>,
+    waiters: BTreeMap<u64, (usize, Waker)>,
+    /// By ticket, blocks set aside for a waiter that has yet to be polled. The queue moves on
+    /// without that poll, so a future that is forgotten or left idle stalls nobody.
+    granted: BTreeMap<u64, Vec<u32>>,
     next_ticket: u64,
 }
 
 impl Table {
-    pub fn new(blocks: usize) -> Self {
-        Self {
-            holders: vec![0; blocks],
+    pub fn new(blocks: usize) -> Result<Self> {
+        Ok(Self {
+            holders: zeros(blocks).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::OutOfMemory,
+                    format!("cannot allocate the table for {blocks} blocks"),
+                )
+            })?,
             free: blocks,
             cursor: 0,
             waiters: BTreeMap::new(),
+            granted: BTreeMap::new(),
             next_ticket: 0,
-        }
+        })
     }
 
     pub fn free(&self) -> usize {
@@ -78,11 +88,53 @@ impl Table {
         ids.for_each(|id| self.holders[id as usize] = 1);
     }
 
-    /// Finds `count` free blocks, if there are that many and nobody is ahead of `ticket`.
-    pub fn find_free(&mut self, count: usize, ticket: Option<u64>) -> Option<Vec<u32>> {
-        if count > self.free || self.waiters.keys().next().copied() != ticket {
-            return None;
+    /// Finds `count` blocks for the caller to acquire before it unlocks: those granted to
+    /// `ticket`, or free ones if nobody is ahead of it.
+    pub fn claim(&mut self, count: usize, ticket: Option<u64>) -> Option<Vec<u32>> {
+        if let Some(ids) = ticket.and_then(|ticket| self.take_grant(ticket)) {
+            return Some(ids);
         }
+        let first = self.waiters.keys().next().copied();
+        (count <= self.free && first == ticket).then(|| self.find_free(count))
+    }
+
+    /// Joins the queue or renews a place in it. Returns the waker replaced, to drop unlocked.
+    pub fn wait(&mut self, ticket: &mut Option<u64>, count: usize, waker: Waker) -> Option<Waker> {
+        self.next_ticket += 1;
+        let ticket = *ticket.get_or_insert(self.next_ticket);
+        Some(self.waiters.insert(ticket, (count, waker))?.1)
+    }
+
+    /// Gives up a place or a grant. Returns its waker, to drop unlocked.
+    pub fn leave(&mut self, ticket: u64) -> Option<Waker> {
+        self.take_grant(ticket);
+        Some(self.waiters.remove(&ticket)?.1)
+    }
+
+    /// Sets blocks aside for the first waiter, if enough are free. Returns its waker, to wake
+    /// unlocked.
+    pub fn grant(&mut self) -> Option<Waker> {
+        let first = self
+            .waiters
+            .first_entry()
+            .filter(|first| first.get().0 <= self.free)?;
+        let (ticket, (count, waker)) = first.remove_entry();
+        let ids = self.find_free(count);
+        ids.iter()
+            .for_each(|&id| self.holders[id as usize] = EXCLUSIVE);
+        self.free -= count;
+        self.granted.insert(ticket, ids);
+        Some(waker)
+    }
+
+    /// Frees the blocks granted to `ticket`, and returns them.
+    fn take_grant(&mut self, ticket: u64) -> Option<Vec<u32>> {
+        let ids = self.granted.remove(&ticket)?;
+        self.release(ids.iter().copied());
+        Some(ids)
+    }
+
+    fn find_free(&mut self, count: usize) -> Vec<u32> {
         let order = (self.cursor..self.holders.len()).chain(0..self.cursor);
         let mut ids = Vec::with_capacity(count);
         ids.extend(
@@ -92,21 +144,15 @@ impl Table {
                 .map(|id| id as u32),
         );
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
-        Some(ids)
+        ids
     }
+}
 
-    /// Joins the queue or renews a place in it. Returns the waker replaced, to drop unlocked.
-    pub fn wait(&mut self, ticket: &mut Option<u64>, waker: Waker) -> Option<Waker> {
-        self.next_ticket += 1;
-        self.waiters
-            .insert(*ticket.get_or_insert(self.next_ticket), waker)
-    }
-
-    pub fn leave(&mut self, ticket: u64) -> Option<Waker> {
-        self.waiters.remove(&ticket)
-    }
-
-    pub fn first_waiter(&self) -> Option<Waker> {
-        self.waiters.values().next().cloned()
-    }
+/// `vec![0; len]`, which aborts where this fails.
+fn zeros(len: usize) -> Option<Vec<u32>> {
+    let layout = alloc::Layout::array::<u32>(len.max(1)).ok()?;
+    // SAFETY: the layout is not empty.
+    let start = unsafe { alloc::alloc_zeroed(layout) }.cast::<u32>();
+    // SAFETY: the global allocator made it for this capacity, and zeros are valid values.
+    (!start.is_null()).then(|| unsafe { Vec::from_raw_parts(start, len, len.max(1)) })
 }

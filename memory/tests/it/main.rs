@@ -1,0 +1,12 @@
+//! Tests of the `memory` crate through its public interface.
+
+mod allocations;
+mod buffers;
+mod common;
+mod envelopes;
+mod leases;
+mod lifetime;
+mod limits;
+mod reference;
+mod selections;
+mod waiting;
