@@ -84,7 +84,7 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         }
         // SAFETY: the caller's promise, and the regions were checked above.
         Ok(Self::wrap(unsafe {
-            RawPool::adopt(layout, location, regions, Box::new(owner))
+            RawPool::adopt(layout, location, regions, Box::new(Unreachable(owner)))
         }))
     }
 
@@ -186,7 +186,7 @@ impl<V: Visibility, P: Place> Pool<V, P> {
 
 /// An owner that `RawPool::owner` cannot be downcast to, since a reference to it would alias the
 /// pool's leases.
-struct Unreachable<T>(T);
+pub(crate) struct Unreachable<T>(pub T);
 
 /// A place in the queue for free blocks.
 struct Queued {

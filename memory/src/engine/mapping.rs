@@ -25,7 +25,15 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed memory of this process alone.
     pub fn anonymous(len: usize) -> Result<Self> {
-        Self::new(len, READ_WRITE, ANONYMOUS, -1)
+        let mapping = Self::reserve(len)?;
+        // A fixed `mmap` that runs out of memory may leave a hole, which another thread could fill
+        // before the drop unmaps it.
+        // SAFETY: the range is ours and unused.
+        if unsafe { libc::mprotect(mapping.start.as_ptr().cast(), mapping.len, READ_WRITE) } != 0 {
+            return Err(cannot_map(len));
+        }
+        mapping.advise(libc::MADV_HUGEPAGE);
+        Ok(mapping)
     }
 
     /// The first `len` bytes of a file, shared with all who map it.
@@ -35,17 +43,23 @@ impl Mapping {
         } else {
             libc::PROT_READ
         };
-        Self::new(len, protection, libc::MAP_SHARED, file.as_raw_fd())
+        let mapping = Self::reserve(len)?;
+        let (start, flags) = (
+            mapping.start.as_ptr().cast(),
+            libc::MAP_SHARED | libc::MAP_FIXED,
+        );
+        // SAFETY: this replaces only the reservation made above.
+        if unsafe { libc::mmap(start, mapping.len, protection, flags, file.as_raw_fd(), 0) }
+            == libc::MAP_FAILED
+        {
+            return Err(cannot_map(len));
+        }
+        mapping.advise(libc::MADV_HUGEPAGE);
+        Ok(mapping)
     }
 
-    /// Large mappings are aligned so that huge pages can back them.
-    fn new(len: usize, protection: i32, flags: i32, fd: i32) -> Result<Self> {
-        let failed = || {
-            Error::io(
-                format_args!("cannot map {len} bytes"),
-                io::Error::last_os_error(),
-            )
-        };
+    /// An inaccessible range. A large one is aligned so that huge pages can back it.
+    fn reserve(len: usize) -> Result<Self> {
         if len == 0 || len > isize::MAX as usize - 2 * HUGE_PAGE {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
@@ -60,19 +74,10 @@ impl Mapping {
         };
         let room = len + align - page_bytes();
         // SAFETY: the kernel picks an unused range.
-        let base = unsafe {
-            libc::mmap(
-                ptr::null_mut(),
-                room,
-                libc::PROT_NONE,
-                ANONYMOUS | libc::MAP_NORESERVE,
-                -1,
-                0,
-            )
-        };
+        let base = unsafe { libc::mmap(ptr::null_mut(), room, libc::PROT_NONE, ANONYMOUS, -1, 0) };
         let base = NonNull::new(base.cast::<u8>())
             .filter(|_| base != libc::MAP_FAILED)
-            .ok_or_else(failed)?;
+            .ok_or_else(|| cannot_map(len))?;
         let head = base.addr().get().next_multiple_of(align) - base.addr().get();
         // SAFETY: `head + len <= room`.
         let (start, end) = unsafe { (base.add(head), base.add(head + len)) };
@@ -86,23 +91,7 @@ impl Mapping {
                 len: room - head - len,
             },
         ]);
-        let mapping = Self { start, len };
-        // SAFETY: this replaces only the reservation made above.
-        if unsafe {
-            libc::mmap(
-                start.as_ptr().cast(),
-                len,
-                protection,
-                flags | libc::MAP_FIXED,
-                fd,
-                0,
-            )
-        } == libc::MAP_FAILED
-        {
-            return Err(failed());
-        }
-        mapping.advise(libc::MADV_HUGEPAGE);
-        Ok(mapping)
+        Ok(Self { start, len })
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -161,16 +150,9 @@ pub(crate) fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// Refuses a size that the kernel would accept for a shared file and then kill the process for.
-pub(crate) fn check_fits_in_memory(len: usize) -> Result<()> {
-    // SAFETY: `sysconf` has no preconditions.
-    let installed =
-        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize }.saturating_mul(page_bytes());
-    if len > installed {
-        return Err(Error::new(
-            ErrorKind::OutOfMemory,
-            format!("cannot allocate {len} bytes on a machine with {installed}"),
-        ));
-    }
-    Ok(())
+fn cannot_map(len: usize) -> Error {
+    Error::io(
+        format_args!("cannot map {len} bytes"),
+        io::Error::last_os_error(),
+    )
 }

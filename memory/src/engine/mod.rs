@@ -3,6 +3,7 @@
 //! Applications need none of it. It changes together with those crates and is outside the
 //! compatibility promise.
 
+pub(crate) mod budget;
 pub(crate) mod copy;
 pub(crate) mod mapping;
 pub(crate) mod quarantine;

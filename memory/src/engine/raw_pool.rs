@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, mem};
 
-use super::mapping::{Mapping, check_fits_in_memory, page_bytes};
+use super::budget::check_fits_in_memory;
+use super::mapping::{Mapping, page_bytes};
 use super::segments::Segment;
 use super::shared::SharedMemory;
 use super::sync::lock;

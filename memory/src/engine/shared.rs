@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::ptr::NonNull;
 
-use super::mapping::{Mapping, check_fits_in_memory};
+use super::budget::{check_file_size_limit, check_fits_in_memory};
+use super::mapping::Mapping;
 use super::wire::{Reader, Writer, random_id};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -149,26 +150,6 @@ impl ShareHandle {
             len: reader.usize()?,
         })
     }
-}
-
-/// A memfd counts as a file, and growing one past the limit raises the fatal `SIGXFSZ`.
-fn check_file_size_limit(len: usize) -> Result<()> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
-    };
-    // SAFETY: `limit` is valid for the call.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if len as libc::rlim_t > limit.rlim_cur {
-        return Err(Error::new(
-            ErrorKind::LimitReached,
-            format!(
-                "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {} bytes",
-                limit.rlim_cur
-            ),
-        ));
-    }
-    Ok(())
 }
 
 fn file_name(token: u64) -> String {

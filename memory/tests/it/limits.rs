@@ -70,6 +70,25 @@ fn a_pool_beyond_the_address_space_limit_is_an_error_and_no_abort() {
 }
 
 #[test]
+fn a_pool_that_the_kernel_will_not_back_leaves_no_reservation() {
+    support::isolated(&[], || {
+        set_limit(libc::RLIMIT_DATA, 64 << 20);
+        let mappings = || {
+            std::fs::read_to_string("/proc/self/maps")
+                .unwrap()
+                .lines()
+                .count()
+        };
+        let before = mappings();
+        assert_eq!(
+            kind(Pool::new(Layout::paged(1, 256 << 20))),
+            Some(ErrorKind::OutOfMemory)
+        );
+        assert_eq!(mappings(), before);
+    });
+}
+
+#[test]
 fn an_exposed_pool_is_committed_to_its_last_page() {
     let len = (2 << 20) + (64 << 10);
     let pool = Pool::exposed(Layout::paged(1, len)).unwrap();

@@ -101,6 +101,19 @@ fn adopted_memory_cannot_be_borrowed_beside_its_leases() {
     let pool = Pool::<Private>::from_memory(Layout::paged(1, 8), vec![vec![0u8; 8]]).unwrap();
     let owner = raw_pool(&pool).owner();
     assert!(!owner.is_some_and(|owner| owner.is::<Vec<Vec<u8>>>()));
+
+    let mut bytes = vec![0u8; 8];
+    let regions = [bytes.bytes()];
+    // SAFETY: `bytes` keeps the region, and nothing else uses it.
+    let pool = unsafe {
+        Pool::<Private>::from_raw_parts(Layout::paged(1, 8), Location::Host, &regions, bytes)
+    }
+    .unwrap();
+    assert!(
+        !raw_pool(&pool)
+            .owner()
+            .is_some_and(|owner| owner.is::<Vec<u8>>())
+    );
 }
 
 #[test]
