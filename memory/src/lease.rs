@@ -56,7 +56,7 @@ pub struct Lease<V: Visibility = Private, P: Place = Host> {
 /// }
 /// ```
 pub struct SharedLease<V: Visibility = Private, P: Place = Host> {
-    raw: RawLease,
+    pub(crate) raw: RawLease,
     marker: PhantomData<(V, P)>,
 }
 
@@ -131,6 +131,14 @@ macro_rules! readable {
             /// Replaces the window. An error leaves it as it was.
             pub fn set_window(&mut self, window: Window) -> Result<()> {
                 self.raw.set_window(&window)
+            }
+
+            /// Waits for the CUDA events that the lease was told to wait for. A transfer does
+            /// that itself; await this before telling a peer that it may access the blocks.
+            ///
+            /// Cancel safe: it only waits.
+            pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<V, P> {
+                self.raw.gates().clone().opened()
             }
         }
 

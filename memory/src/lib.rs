@@ -20,6 +20,7 @@
 
 mod access;
 mod buffer;
+pub mod cuda;
 pub mod engine;
 mod error;
 mod failure;
@@ -39,6 +40,7 @@ pub use user::*;
 pub mod user {
     pub use crate::access::Access;
     pub use crate::buffer::{Buffer, BufferMut, ExposedBuffer, Leased};
+    pub use crate::cuda;
     pub use crate::engine::quarantine::Quarantined;
     pub use crate::error::{Error, ErrorKind, Result};
     pub use crate::failure::Failure;

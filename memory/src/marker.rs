@@ -3,7 +3,10 @@
 use std::fmt::Debug;
 
 /// Whether peers can reach a pool: [`Private`] or [`Exposed`].
-pub trait Visibility: sealed::Sealed + Debug + Send + Sync + Unpin + 'static {}
+pub trait Visibility: sealed::Sealed + Debug + Send + Sync + Unpin + 'static {
+    /// Whether the pool can be exported.
+    const EXPOSED: bool;
+}
 
 /// Where a pool's memory is: [`Host`] or [`Device`].
 pub trait Place: sealed::Sealed + Debug + Send + Sync + Unpin + 'static {
@@ -49,8 +52,13 @@ pub enum Location {
     Cuda(u32),
 }
 
-impl Visibility for Private {}
-impl Visibility for Exposed {}
+impl Visibility for Private {
+    const EXPOSED: bool = false;
+}
+
+impl Visibility for Exposed {
+    const EXPOSED: bool = true;
+}
 
 impl Place for Host {
     const ON_DEVICE: bool = false;

@@ -4,7 +4,9 @@
 //! compatibility promise.
 
 pub(crate) mod budget;
+pub(crate) mod cleanup;
 pub(crate) mod copy;
+pub(crate) mod gate;
 pub(crate) mod mapping;
 pub(crate) mod quarantine;
 pub(crate) mod raw_buffer;
@@ -21,6 +23,7 @@ pub mod wire;
 pub use crate::buffer::{from_raw, into_raw};
 pub use crate::failure::{failure, failure_now};
 pub use crate::pool::{pool_from_raw, raw_pool};
+pub use cleanup::defer;
 pub use copy::Copier;
 pub use quarantine::{Held, Quarantine};
 pub use raw_buffer::RawBuffer;

@@ -7,6 +7,7 @@ use super::raw_lease::RawLease;
 use super::raw_pool::RawPool;
 use super::segments::{Segment, Segments};
 use super::selection::Selection;
+use crate::error::Result;
 use crate::marker::Location;
 
 /// Any buffer, in the one form that a driver's table stores.
@@ -78,6 +79,25 @@ impl RawBuffer {
     pub fn location(&self) -> Location {
         self.lease()
             .map_or(Location::Host, |(pool, _)| pool.location())
+    }
+
+    /// Whether a transfer may start: false while a CUDA event that the lease waits for is yet to
+    /// happen. This never blocks, and for any other buffer it is one comparison.
+    #[inline]
+    pub fn is_ready(&self) -> Result<bool> {
+        match &self.0 {
+            Kind::Lease(lease) => lease.gates().are_open(),
+            _ => Ok(true),
+        }
+    }
+
+    /// Runs `action` once [`is_ready`](Self::is_ready) is no longer `Ok(false)`. If it was that
+    /// at some time, `action` runs on the GPU's thread and never inside this call.
+    pub fn when_ready(&self, action: impl FnOnce() + Send + 'static) {
+        match &self.0 {
+            Kind::Lease(lease) => lease.gates().clone().then(Box::new(action)),
+            _ => action(),
+        }
     }
 
     /// The segments that hold the bytes `range`. Their regions are a lease's pool's regions, or

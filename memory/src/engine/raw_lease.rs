@@ -3,6 +3,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::copy::Copier;
+use super::gate::{Gate, Gates};
 use super::raw_pool::RawPool;
 use super::segments::Segment;
 use super::selection::{Ids, Selection};
@@ -17,6 +18,7 @@ pub(crate) struct RawLease(Box<Inner>);
 #[derive(Clone)]
 struct Inner {
     selection: Selection,
+    gates: Gates,
     hold: Arc<Hold>,
     /// Dropped after `hold`, so whoever it wakes finds this clone's share of the blocks gone.
     companion: Option<Arc<dyn Send + Sync>>,
@@ -44,6 +46,7 @@ impl RawLease {
         });
         Ok(Self(Box::new(Inner {
             selection,
+            gates: Gates::default(),
             hold,
             companion: None,
         })))
@@ -66,6 +69,16 @@ impl RawLease {
     /// Keeps `companion` until this clone is dropped.
     pub fn attach(&mut self, companion: Arc<dyn Send + Sync>) {
         self.0.companion = Some(companion);
+    }
+
+    #[inline]
+    pub fn gates(&self) -> &Gates {
+        &self.0.gates
+    }
+
+    /// Makes transfers of this clone, and of clones made from it, wait for `gate`.
+    pub fn add_gate(&mut self, gate: Arc<dyn Gate>) {
+        self.0.gates.add(gate);
     }
 
     pub fn downgrade(&self) {
@@ -143,6 +156,16 @@ impl fmt::Debug for RawLease {
             self.selection().len(),
             self.selection().ids.len()
         )
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // A kernel still uses the blocks, so their next holder must not get them yet.
+        if matches!(self.gates.are_open(), Ok(false)) {
+            let hold = self.hold.clone();
+            std::mem::take(&mut self.gates).then(Box::new(move || drop(hold)));
+        }
     }
 }
 

@@ -1,10 +1,11 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fmt, mem};
 
 use super::budget::check_fits_in_memory;
+use super::cleanup::defer;
 use super::mapping::{Mapping, page_bytes};
 use super::segments::Segment;
 use super::shared::SharedMemory;
@@ -45,6 +46,7 @@ struct Inner {
     regions: Box<[Region]>,
     table: Mutex<Table>,
     backing: Option<Backing>,
+    pin: OnceLock<Box<dyn Any + Send + Sync>>,
     abandoned: AtomicBool,
 }
 
@@ -130,6 +132,7 @@ impl RawPool {
                 .collect(),
             table: Mutex::new(table),
             backing: Some(backing),
+            pin: OnceLock::new(),
             abandoned: AtomicBool::new(false),
         }))
     }
@@ -194,6 +197,16 @@ impl RawPool {
         }
     }
 
+    /// What keeps the memory page-locked for a GPU.
+    pub(crate) fn pin(&self) -> Option<&(dyn Any + Send + Sync)> {
+        self.0.pin.get().map(|pin| &**pin)
+    }
+
+    /// Gives a new pool a pin, which is dropped before the memory.
+    pub(crate) fn set_pin(&self, pin: Box<dyn Any + Send + Sync>) {
+        self.0.pin.get_or_init(|| pin);
+    }
+
     pub(crate) fn table(&self) -> MutexGuard<'_, Table> {
         lock(&self.0.table)
     }
@@ -239,19 +252,36 @@ impl Drop for Exposure {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if !*self.abandoned.get_mut() {
-            return;
-        }
+        let (pin, backing) = (self.pin.take(), self.backing.take());
+        let abandoned = *self.abandoned.get_mut();
         let bytes = self.layout.region_bytes() * self.layout.regions();
-        match self.backing.take() {
-            Some(Backing::Anonymous(mapping)) => mapping.retire(),
-            Some(Backing::Shared(memory)) => memory.into_mapping().retire(),
-            foreign => {
+        let waits_for_gpu = pin.is_some() || self.location != Location::Host;
+        let release = move || {
+            drop(pin);
+            match backing {
+                Some(backing) if abandoned => backing.retire(bytes),
+                backing => drop(backing),
+            }
+        };
+        if waits_for_gpu {
+            defer(release);
+        } else {
+            release();
+        }
+    }
+}
+
+impl Backing {
+    fn retire(self, bytes: usize) {
+        match self {
+            Self::Anonymous(mapping) => mapping.retire(),
+            Self::Shared(memory) => memory.into_mapping().retire(),
+            Self::Foreign(owner) => {
                 tracing::warn!(
                     bytes,
                     "keeping a pool's memory for good: a peer never acknowledged its revocation"
                 );
-                mem::forget(foreign);
+                mem::forget(owner);
             }
         }
     }

@@ -11,10 +11,10 @@ use crate::window::{Shape, Window};
 /// Cloning never allocates, and neither does making a selection of consecutive blocks.
 #[derive(Clone, Debug)]
 pub struct Selection {
-    pub(super) layout: Layout,
-    pub(super) ids: Ids,
-    pub(super) shape: Shape,
-    pub(super) bytes: Range<usize>,
+    pub(crate) layout: Layout,
+    pub(crate) ids: Ids,
+    pub(crate) shape: Shape,
+    pub(crate) bytes: Range<usize>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,0 +1,137 @@
+//! A GPU's primary context, and the streams made in it.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::driver::{CAPTURE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status, driver};
+use super::info::DeviceInfo;
+use crate::error::Result;
+
+/// The primary context of a GPU, which the CUDA runtime, cudarc, UCX and NIXL use too. It is
+/// never released.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    pub driver: &'static Driver,
+    pub ordinal: u32,
+    pub uuid: [u8; 16],
+    pub handle: Handle,
+}
+
+/// Keeps a GPU's context current on this thread, and restores the earlier one when dropped.
+pub struct Bound {
+    driver: &'static Driver,
+    capture_mode: u32,
+    on_one_thread: PhantomData<*const ()>,
+}
+
+/// A stream that waits for no other, and whose kernels go ahead of the application's.
+pub(super) struct Stream {
+    context: Context,
+    pub handle: Handle,
+}
+
+impl Context {
+    pub fn retain(ordinal: u32) -> Result<Self> {
+        let driver = driver()?;
+        let info = DeviceInfo::query(driver, ordinal)?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the device is the driver's, and the pointer is to a live handle.
+        let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut handle, info.device) };
+        driver.check(status, "open the GPU's context")?;
+        Ok(Self {
+            driver,
+            ordinal,
+            uuid: info.uuid,
+            handle,
+        })
+    }
+
+    pub fn bind(&self) -> Result<Bound> {
+        let driver = self.driver;
+        // SAFETY: the context is retained for good.
+        let status = unsafe { (driver.cuCtxPushCurrent_v2)(self.handle) };
+        driver.check(status, "use the GPU's context")?;
+        // In the default mode a query on this thread would fail, and would spoil the graph, while
+        // any other thread captures one.
+        let mut capture_mode = CAPTURE_RELAXED;
+        // SAFETY: the pointer is to a valid mode.
+        let _ = unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode) };
+        Ok(Bound {
+            driver,
+            capture_mode,
+            on_one_thread: PhantomData,
+        })
+    }
+
+    /// Makes one call to the driver, to do `what`, with this context current.
+    pub fn call(&self, what: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+        let _bound = self.bind()?;
+        self.driver.check(call(self.driver), what)
+    }
+
+    /// Like [`call`](Self::call), for a destructor.
+    pub fn release(&self, what: &str, call: impl FnOnce(&Driver) -> Status) {
+        if let Err(error) = self.call(what, call) {
+            tracing::warn!(gpu = self.ordinal, "{error}");
+        }
+    }
+}
+
+impl Drop for Bound {
+    fn drop(&mut self) {
+        let mut popped = Handle::NULL;
+        // SAFETY: this undoes `bind` on the thread that called it.
+        unsafe {
+            let _ = (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
+            let _ = (self.driver.cuCtxPopCurrent_v2)(&mut popped);
+        }
+    }
+}
+
+impl fmt::Debug for Bound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Bound")
+    }
+}
+
+impl Stream {
+    pub fn new(context: Context) -> Result<Self> {
+        let (mut least, mut greatest, mut handle) = (0, 0, Handle::NULL);
+        // SAFETY: the pointers are to live integers.
+        context.call("read the GPU's stream priorities", |driver| unsafe {
+            (driver.cuCtxGetStreamPriorityRange)(&mut least, &mut greatest)
+        })?;
+        // SAFETY: the pointer is to a live handle.
+        context.call("create a CUDA stream", |driver| unsafe {
+            (driver.cuStreamCreateWithPriority)(&mut handle, STREAM_NON_BLOCKING, greatest)
+        })?;
+        Ok(Self { context, handle })
+    }
+
+    /// Whether all its work has ended. An error means that the context has failed, which ends
+    /// its work too.
+    pub fn is_idle(&self) -> Result<bool> {
+        let (driver, _bound) = (self.context.driver, self.context.bind()?);
+        // SAFETY: the stream is live.
+        let status = unsafe { (driver.cuStreamQuery)(self.handle) };
+        driver.finished(status, "finish a copy on the GPU")
+    }
+
+    /// Blocks until all its work has ended.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.context.call("wait for the GPU", |driver| unsafe {
+            (driver.cuStreamSynchronize)(self.handle)
+        })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and the driver lets its work end first.
+        self.context
+            .release("destroy a CUDA stream", |driver| unsafe {
+                (driver.cuStreamDestroy_v2)(self.handle)
+            });
+    }
+}

@@ -1,0 +1,111 @@
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+
+use super::gpu::{Gpu, start_copy};
+use super::plan::Extent;
+use crate::buffer::{Buffer, BufferMut, from_raw, into_raw};
+use crate::engine::raw_buffer::RawBuffer;
+use crate::engine::sync::lock;
+use crate::error::Result;
+use crate::failure::{Failure, failure_now};
+
+/// A copy by a GPU, from [`Gpu::copy`]. It resolves to its source and its target.
+///
+/// Cancel safe: the copy goes on if this is dropped, and both buffers are dropped when it ends.
+#[derive(Debug)]
+#[must_use = "the copy runs anyway, but its buffers and its error are lost"]
+pub struct Copying<S, T> {
+    shared: Arc<Mutex<State>>,
+    buffers: PhantomData<fn() -> (S, T)>,
+}
+
+#[derive(Debug)]
+struct State {
+    buffers: Option<[RawBuffer; 2]>,
+    outcome: Option<Result<()>>,
+    waiter: Option<Waker>,
+}
+
+impl Gpu {
+    /// Copies `source` into `target`, which holds as many bytes: host to device, device to host,
+    /// or within the device. At least one is a lease of this GPU's memory or of a pool pinned for
+    /// it.
+    ///
+    /// The copy starts now, or once the events that its leases wait for have happened. It is one
+    /// kernel launch however the blocks are scattered; host memory that is not pinned is staged,
+    /// 2 MiB a launch. When it resolves, the bytes are visible to work on any stream.
+    #[doc(alias = "cuMemcpy")]
+    pub fn copy<S: Buffer, T: BufferMut>(&self, source: S, target: T) -> Copying<S, T> {
+        let shared = Arc::new(Mutex::new(State {
+            buffers: Some([into_raw(source), into_raw(target)]),
+            outcome: None,
+            waiter: None,
+        }));
+        advance(self, &shared);
+        Copying {
+            shared,
+            buffers: PhantomData,
+        }
+    }
+}
+
+impl<S: Buffer, T: BufferMut> Future for Copying<S, T> {
+    type Output = Result<(S, T), Failure<(S, T)>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let waker = context.waker().clone();
+        let mut state = lock(&self.shared);
+        let ended = state.outcome.take();
+        let Some((outcome, [source, target])) =
+            ended.and_then(|outcome| Some((outcome, state.buffers.take()?)))
+        else {
+            let replaced = state.waiter.replace(waker);
+            drop((state, replaced));
+            return Poll::Pending;
+        };
+        // SAFETY: `Gpu::copy` erased these types, and the GPU has finished with both buffers.
+        let buffers = unsafe { (from_raw(source), from_raw(target)) };
+        Poll::Ready(match outcome {
+            Ok(()) => Ok(buffers),
+            Err(error) => Err(failure_now(error, buffers)),
+        })
+    }
+}
+
+fn advance(gpu: &Gpu, shared: &Arc<Mutex<State>>) {
+    if let Err(error) = start_when_ready(gpu, shared) {
+        finish(shared, Err(error));
+    }
+}
+
+fn start_when_ready(gpu: &Gpu, shared: &Arc<Mutex<State>>) -> Result<()> {
+    let (state, shared) = (lock(shared), shared.clone());
+    let Some(buffers) = &state.buffers else {
+        return Ok(());
+    };
+    for buffer in buffers {
+        if !buffer.is_ready()? {
+            let gpu = gpu.clone();
+            buffer.when_ready(move || advance(&gpu, &shared));
+            return Ok(());
+        }
+    }
+    let [source, target] = buffers
+        .each_ref()
+        .map(|buffer| Extent::of_buffer(gpu.ordinal(), buffer, 0..buffer.len()));
+    drop(state);
+    // SAFETY: the callback keeps the buffers, which leave only once there is an outcome.
+    unsafe { start_copy(gpu, source, target, move |outcome| finish(&shared, outcome)) }
+}
+
+fn finish(shared: &Mutex<State>, outcome: Result<()>) {
+    let mut state = lock(shared);
+    state.outcome = Some(outcome);
+    let waiter = state.waiter.take();
+    drop(state);
+    if let Some(waker) = waiter {
+        waker.wake();
+    }
+}

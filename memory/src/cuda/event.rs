@@ -1,0 +1,100 @@
+//! Orders transfers after the application's own work on the GPU.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::driver::Handle;
+use super::gpu::Gpu;
+use crate::engine::cleanup::Deferred;
+use crate::engine::gate::{Action, Gate};
+use crate::engine::raw_lease::RawLease;
+use crate::error::Result;
+use crate::lease::{Lease, SharedLease};
+use crate::marker::{Device, Location, Visibility};
+
+/// A point in a CUDA stream that transfers can wait for. Clones are the same event.
+///
+/// Give it to [`Lease::wait_for`] when kernels still use the lease's blocks.
+#[derive(Clone)]
+#[doc(alias = "CUevent")]
+pub struct Event(Arc<Recorded>);
+
+struct Recorded {
+    handle: Handle,
+    happened: AtomicBool,
+    _owner: Deferred<Box<dyn Send + Sync>>,
+}
+
+struct EventGate {
+    event: Event,
+    gpu: Gpu,
+}
+
+impl Event {
+    /// Wraps a `CUevent` or `cudaEvent_t`, such as PyTorch's `Event.cuda_event`. `owner` keeps it
+    /// alive, and is dropped, on any thread, when nothing waits for it any more.
+    ///
+    /// # Safety
+    /// The event has been recorded outside any graph capture, and is valid until `owner` is
+    /// dropped.
+    pub unsafe fn from_raw(event: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
+        Self(Arc::new(Recorded {
+            handle: Handle(event),
+            happened: AtomicBool::new(false),
+            _owner: Deferred::new(Box::new(owner)),
+        }))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Event").field(&self.0.handle.0).finish()
+    }
+}
+
+impl Gate for EventGate {
+    fn is_open(&self) -> Result<bool> {
+        let (event, context) = (&self.event.0, &self.gpu.0.context);
+        if event.happened.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let _bound = context.bind()?;
+        // SAFETY: the event's owner keeps it valid.
+        let status = unsafe { (context.driver.cuEventQuery)(event.handle) };
+        let happened = context.driver.finished(status, "wait for a CUDA event")?;
+        event.happened.fetch_or(happened, Ordering::Release);
+        Ok(happened)
+    }
+
+    fn then(self: Arc<Self>, action: Action) {
+        self.gpu.0.watch(self.clone(), action);
+    }
+}
+
+impl<V: Visibility> Lease<V, Device> {
+    /// Holds back every transfer of this lease until `event` has happened. No thread blocks for
+    /// that. If the lease is dropped first, its blocks stay taken until then.
+    #[doc(alias = "cuStreamWaitEvent")]
+    pub fn wait_for(&mut self, event: &Event) -> Result<()> {
+        wait_for(&mut self.raw, event)
+    }
+}
+
+impl<V: Visibility> SharedLease<V, Device> {
+    /// Like [`Lease::wait_for`], for this clone and those made from it.
+    pub fn wait_for(&mut self, event: &Event) -> Result<()> {
+        wait_for(&mut self.raw, event)
+    }
+}
+
+fn wait_for(lease: &mut RawLease, event: &Event) -> Result<()> {
+    if let Location::Cuda(ordinal) = lease.pool().location() {
+        lease.add_gate(Arc::new(EventGate {
+            event: event.clone(),
+            gpu: Gpu::new(ordinal)?,
+        }));
+    }
+    Ok(())
+}

@@ -1,0 +1,326 @@
+//! Lets another process on this host map a device pool, for exactly as long as it uses it.
+//!
+//! UCX's own mappings outlive their keys, so these go straight to the driver. It counts the times
+//! that one context opens a handle, and unmaps at the last close.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::{fmt, fs};
+
+use super::context::Context;
+use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
+use super::gpu::Gpu;
+use super::info::devices;
+use super::plan::{Blocks, Extent};
+use crate::engine::cleanup::{Deferred, defer};
+use crate::engine::raw_pool::RawPool;
+use crate::engine::selection::Selection;
+use crate::engine::sync::lock;
+use crate::engine::wire::{Reader, Writer, random_id};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::marker::Location;
+
+/// The pools that this process shares, by token. CUDA refuses to open a process's own handle.
+static SHARED: Mutex<BTreeMap<u64, RawPool>> = Mutex::new(BTreeMap::new());
+
+/// A device pool that peers can map, kept alive until this is dropped.
+#[derive(Debug)]
+pub struct DeviceShare(DeviceHandle);
+
+/// What another process needs to map a device pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceHandle {
+    host: u64,
+    token: u64,
+    uuid: [u8; 16],
+    /// For each region, its allocation and its offset in that.
+    regions: Arc<[(IpcHandle, u64)]>,
+}
+
+/// A peer's device pool, mapped for this process's GPUs until it is dropped. Dropping it does not
+/// block: the cleanup thread unmaps.
+pub struct DeviceMapping {
+    layout: Layout,
+    views: Deferred<Vec<View>>,
+}
+
+struct View {
+    gpu: Gpu,
+    regions: Box<[u64]>,
+    _opened: Vec<Opened>,
+    _own_pool: Option<RawPool>,
+}
+
+struct Opened {
+    context: Context,
+    address: u64,
+}
+
+impl DeviceShare {
+    /// Fails for memory that CUDA cannot share this way: managed, stream-ordered or mapped with
+    /// `cuMemMap`.
+    #[doc(alias = "cuIpcGetMemHandle")]
+    pub fn new(pool: &RawPool) -> Result<Self> {
+        let Location::Cuda(ordinal) = pool.location() else {
+            return Err(unsupported("it is not on a GPU"));
+        };
+        let context = Gpu::new(ordinal)?.0.context;
+        let regions = pool
+            .regions()
+            .iter()
+            .map(|region| export(context, region.start.addr().get() as u64, region.len))
+            .collect::<Result<_>>()?;
+        let token = random_id();
+        lock(&SHARED).insert(token, pool.clone());
+        Ok(Self(DeviceHandle {
+            host: host_id(),
+            token,
+            uuid: context.uuid,
+            regions,
+        }))
+    }
+
+    /// What a peer needs to map the pool.
+    pub fn handle(&self) -> &DeviceHandle {
+        &self.0
+    }
+}
+
+impl Drop for DeviceShare {
+    fn drop(&mut self) {
+        let pool = lock(&SHARED).remove(&self.0.token);
+        drop(pool);
+    }
+}
+
+impl DeviceHandle {
+    /// Writes the host's id and the share's token as `u64`, the GPU's 16-byte UUID and a `u32`
+    /// count of regions, then for each region CUDA's 64-byte handle and a `u64` offset.
+    pub fn encode(&self, writer: &mut Writer<'_>) {
+        writer.u64(self.host).u64(self.token);
+        writer.raw(&self.uuid).u32(self.regions.len() as u32);
+        for (handle, offset) in self.regions.iter() {
+            writer.raw(&handle.0).u64(*offset);
+        }
+    }
+
+    /// Reads what [`encode`](Self::encode) wrote for a pool of this layout.
+    pub fn decode(layout: &Layout, reader: &mut Reader<'_>) -> Result<Self> {
+        let (host, token, uuid) = (reader.u64()?, reader.u64()?, array(reader)?);
+        if reader.u32()? as usize != layout.regions() {
+            return Err(reader.malformed("its GPU handles do not match its regions"));
+        }
+        let regions = (0..layout.regions())
+            .map(|_| Ok((IpcHandle(array(reader)?), reader.u64()?)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            host,
+            token,
+            uuid,
+            regions,
+        })
+    }
+}
+
+impl DeviceMapping {
+    /// Maps the pool for each GPU that this process has opened and that can reach it, or if it
+    /// has opened none, for the pool's own. Mapping can wait for the GPU, so it happens on the
+    /// cleanup thread, after any unmapping that came before, and `done` is called there.
+    #[doc(alias = "cuIpcOpenMemHandle")]
+    pub fn open(
+        handle: &DeviceHandle,
+        layout: &Layout,
+        done: impl FnOnce(Result<Self>) + Send + 'static,
+    ) {
+        let (handle, layout) = (handle.clone(), *layout);
+        defer(move || {
+            done(views(&handle, &layout).map(|views| Self {
+                layout,
+                views: Deferred::new(views),
+            }))
+        });
+    }
+
+    /// The GPU that copies between this pool and a buffer at `location`.
+    pub fn gpu_for(&self, location: Location) -> Result<&Gpu> {
+        self.view(location).map(|view| &view.gpu)
+    }
+
+    /// The bytes `range` of a selection of the pool, as [`gpu_for`](Self::gpu_for) sees them.
+    ///
+    /// # Panics
+    /// If the selection is of another layout, or `range` is not within it.
+    pub fn extent(
+        &self,
+        location: Location,
+        selection: &Selection,
+        range: Range<usize>,
+    ) -> Result<Extent> {
+        assert_eq!(&self.layout, selection.layout());
+        let View { gpu, regions, .. } = self.view(location)?;
+        Ok(Blocks::new(gpu.ordinal(), false, regions.clone(), selection, range).into())
+    }
+
+    fn view(&self, location: Location) -> Result<&View> {
+        let serves = |view: &&View| match location {
+            Location::Cuda(ordinal) => view.gpu.ordinal() == ordinal,
+            Location::Host => true,
+        };
+        self.views.iter().find(serves).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "the peer's pool is not mapped for {location:?}: open that GPU before the import, or import on another path"
+                ),
+            )
+        })
+    }
+}
+
+impl fmt::Debug for DeviceMapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceMapping")
+            .field("layout", &self.layout)
+            .finish_non_exhaustive()
+    }
+}
+
+impl View {
+    fn map(gpu: Gpu, handle: &DeviceHandle, layout: &Layout) -> Result<Self> {
+        let context = gpu.0.context;
+        let mut opened = Vec::new();
+        let mut regions = Vec::new();
+        for same in handle.regions.chunk_by(|one, next| one.0 == next.0) {
+            let allocation = Opened::new(context, same[0].0)?;
+            let room = allocation_around(context, allocation.address)?.end - allocation.address;
+            for &(_, offset) in same {
+                if offset.saturating_add(layout.region_bytes() as u64) > room {
+                    return Err(Error::new(
+                        ErrorKind::Malformed,
+                        "the peer's GPU allocation is smaller than its descriptor says",
+                    ));
+                }
+                regions.push(allocation.address + offset);
+            }
+            opened.push(allocation);
+        }
+        Ok(Self {
+            gpu,
+            regions: regions.into(),
+            _opened: opened,
+            _own_pool: None,
+        })
+    }
+
+    fn of_own(pool: RawPool, layout: &Layout) -> Result<Self> {
+        match pool.location() {
+            Location::Cuda(ordinal) if pool.layout() == layout => Ok(Self {
+                gpu: Gpu::new(ordinal)?,
+                regions: (pool.regions().iter())
+                    .map(|region| region.start.addr().get() as u64)
+                    .collect(),
+                _opened: Vec::new(),
+                _own_pool: Some(pool),
+            }),
+            _ => Err(unsupported("it is not the pool that its descriptor says")),
+        }
+    }
+}
+
+impl Opened {
+    fn new(context: Context, handle: IpcHandle) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer, and the driver checks the handle.
+        context.call("map the peer's GPU memory", |driver| unsafe {
+            (driver.cuIpcOpenMemHandle_v2)(&mut address, handle, IPC_LAZY_PEER_ACCESS)
+        })?;
+        Ok(Self { context, address })
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // SAFETY: this ends one open of ours, whose last copy has finished.
+        self.context
+            .release("unmap a peer's GPU memory", |driver| unsafe {
+                (driver.cuIpcCloseMemHandle)(self.address)
+            });
+    }
+}
+
+fn views(handle: &DeviceHandle, layout: &Layout) -> Result<Vec<View>> {
+    if handle.host != host_id() {
+        return Err(unsupported("it is on another host"));
+    }
+    let own = lock(&SHARED).get(&handle.token).cloned();
+    if let Some(pool) = own {
+        return Ok(vec![View::of_own(pool, layout)?]);
+    }
+    let mut gpus = Gpu::opened();
+    if gpus.is_empty() {
+        let owners = devices()?.into_iter().find(|gpu| gpu.uuid == handle.uuid);
+        let owners = owners.ok_or_else(|| unsupported("this process cannot see its GPU"))?;
+        gpus.push(Gpu::new(owners.ordinal())?);
+    }
+    // The first view serves host buffers, and the pool's own GPU is nearest to it.
+    gpus.sort_by_key(|gpu| gpu.0.context.uuid != handle.uuid);
+    let (mut views, mut first_error) = (Vec::new(), None);
+    for gpu in gpus {
+        match View::map(gpu, handle, layout) {
+            Ok(view) => views.push(view),
+            Err(error) => _ = first_error.get_or_insert(error),
+        }
+    }
+    match first_error {
+        Some(error) if views.is_empty() => Err(error),
+        _ => Ok(views),
+    }
+}
+
+fn export(context: Context, address: u64, len: usize) -> Result<(IpcHandle, u64)> {
+    let allocation = allocation_around(context, address)?;
+    if address + len as u64 > allocation.end {
+        return Err(unsupported("a region spans several allocations"));
+    }
+    let mut handle = IpcHandle([0; 64]);
+    let what = "share GPU memory, which must come from cuMemAlloc or cudaMalloc";
+    // SAFETY: the pointer is to a live handle, and the address is an allocation's first.
+    context.call(what, |driver| unsafe {
+        (driver.cuIpcGetMemHandle)(&mut handle, allocation.start)
+    })?;
+    Ok((handle, address - allocation.start))
+}
+
+fn allocation_around(context: Context, address: u64) -> Result<Range<u64>> {
+    let (mut base, mut len) = (0, 0);
+    // SAFETY: the pointers are to live integers.
+    context.call("find a GPU allocation", |driver| unsafe {
+        (driver.cuMemGetAddressRange_v2)(&mut base, &mut len, address)
+    })?;
+    Ok(base..base + len as u64)
+}
+
+/// Names this boot of this host. A handle from elsewhere could name unrelated memory here.
+fn host_id() -> u64 {
+    static ID: LazyLock<u64> = LazyLock::new(|| {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        u128::from_str_radix(&boot.trim().replace('-', ""), 16)
+            .map_or_else(|_| random_id(), |id| id as u64 ^ (id >> 64) as u64)
+    });
+    *ID
+}
+
+fn array<const N: usize>(reader: &mut Reader<'_>) -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    bytes.copy_from_slice(reader.take(N)?);
+    Ok(bytes)
+}
+
+fn unsupported(why: &str) -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("the pool cannot be mapped by CUDA IPC: {why}"),
+    )
+}

@@ -1,0 +1,48 @@
+//! GPU memory: device pools, pinned host pools, copies and stream order.
+//!
+//! This needs the `cuda` feature and, at run time, NVIDIA's driver for CUDA 12.0 or later. No
+//! toolkit is needed. Without either, or without a GPU, [`Gpu::new`] and [`devices`] return an
+//! error that says which is missing.
+//!
+//! ```no_run
+//! use memory::cuda::Gpu;
+//! use memory::{Layout, Private, Wait};
+//!
+//! let gpu = Gpu::new(0)?;
+//! let pool = gpu.pool::<Private>(Layout::paged(1024, 4096))?;
+//! let (_, lease) = gpu.copy(vec![7; 8192], pool.lease(&[90, 2])?).wait()?;
+//! let (_, bytes) = gpu.copy(lease, vec![0; 8192]).wait()?;
+//! assert_eq!(bytes, [7; 8192]);
+//! # Ok::<(), memory::Error>(())
+//! ```
+
+mod allocation;
+mod context;
+mod copy;
+mod driver;
+mod event;
+mod gpu;
+mod info;
+#[cfg(feature = "cuda")]
+mod interop;
+mod ipc;
+mod lane;
+mod plan;
+mod slot;
+
+pub use copy::Copying;
+#[cfg(feature = "cuda")]
+pub use cudarc;
+pub use event::Event;
+pub use gpu::Gpu;
+pub use info::{DeviceInfo, devices, driver_version};
+
+/// What the `ucx` and `nixl` drivers need for GPU memory. Like the rest of the untyped layer, it
+/// is outside the compatibility promise.
+#[doc(hidden)]
+pub mod engine {
+    pub use super::context::Bound;
+    pub use super::gpu::{bind, start_copy};
+    pub use super::ipc::{DeviceHandle, DeviceMapping, DeviceShare};
+    pub use super::plan::Extent;
+}

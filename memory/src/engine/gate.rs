@@ -1,0 +1,62 @@
+//! What a lease's transfers wait for: work on a GPU that still uses its blocks.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use crate::error::Result;
+
+pub(crate) type Action = Box<dyn FnOnce() + Send>;
+
+/// Something that happens once.
+pub(crate) trait Gate: Send + Sync {
+    /// Whether it has happened. This never blocks. An error means that it never will.
+    fn is_open(&self) -> Result<bool>;
+
+    /// Runs `action` on another thread once the gate has opened or failed.
+    fn then(self: Arc<Self>, action: Action);
+}
+
+/// The gates of one lease.
+#[derive(Clone, Default)]
+pub(crate) struct Gates(Vec<Arc<dyn Gate>>);
+
+impl Gates {
+    pub fn add(&mut self, gate: Arc<dyn Gate>) {
+        self.0.retain(|gate| !matches!(gate.is_open(), Ok(true)));
+        self.0.push(gate);
+    }
+
+    #[inline]
+    pub fn are_open(&self) -> Result<bool> {
+        self.0
+            .iter()
+            .try_fold(true, |open, gate| Ok(open && gate.is_open()?))
+    }
+
+    pub async fn opened(self) -> Result<()> {
+        let mut watcher: Option<Waker> = None;
+        poll_fn(|context| {
+            if self.are_open()? {
+                return Poll::Ready(Ok(()));
+            }
+            if !watcher
+                .as_ref()
+                .is_some_and(|old| old.will_wake(context.waker()))
+            {
+                let waker = watcher.insert(context.waker().clone()).clone();
+                self.clone().then(Box::new(move || waker.wake()));
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Runs `action` once every gate has opened or failed: here if there are none.
+    pub fn then(mut self, action: Action) {
+        match self.0.pop() {
+            Some(gate) => gate.then(Box::new(move || self.then(action))),
+            None => action(),
+        }
+    }
+}

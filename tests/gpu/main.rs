@@ -1,0 +1,10 @@
+//! GPU memory. With no GPU each test says so and runs on a simulated driver, which checks this
+//! project's side of the driver's contract and nothing of NVIDIA's.
+#![cfg(feature = "cuda")]
+
+mod copies;
+mod harness;
+mod kernel;
+mod mappings;
+mod order;
+mod simulated;

@@ -1,0 +1,78 @@
+//! Stream order, and never waiting for the GPU on the caller's thread.
+
+use std::pin::pin;
+use std::task::{Context, Waker};
+
+use memory::{Layout, Private, Wait};
+use support::eventually;
+
+use crate::harness::{BusyStream, download, gpu, on_gpu};
+
+pub fn is_pending(future: impl Future) -> bool {
+    pin!(future)
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_pending()
+}
+
+#[test]
+fn a_copy_waits_for_its_leases_event_and_holds_up_no_other() {
+    on_gpu(&[], || {
+        let pool = gpu().pool::<Private>(Layout::paged(2, 4096)).unwrap();
+        let busy = BusyStream::new();
+        let mut lease = pool.lease(&[0]).unwrap();
+        let start = pool.as_raw().next().unwrap().as_ptr().cast();
+        lease.wait_for(&busy.fill(start, 4096, 9)).unwrap();
+        let lease = lease.into_shared();
+        let (mut ready, mut copy) = (
+            pin!(lease.ready()),
+            gpu().copy(lease.clone(), vec![0; 4096]),
+        );
+
+        assert_eq!(download(pool.lease(&[1]).unwrap(), 4096), [0; 4096]);
+        assert!(is_pending(&mut copy) && is_pending(&mut ready));
+        busy.finish();
+        assert_eq!(copy.wait().unwrap().1, [9; 4096]);
+        ready.wait().unwrap();
+    });
+}
+
+#[test]
+fn a_dropped_lease_or_copy_keeps_its_blocks_until_the_event() {
+    on_gpu(&[], || {
+        let pool = gpu().pool::<Private>(Layout::paged(2, 64)).unwrap();
+        let busy = BusyStream::new();
+        let event = busy.fill(pool.as_raw().next().unwrap().as_ptr().cast(), 128, 9);
+        let [dropped, copied] = [0, 1].map(|id| {
+            let mut lease = pool.lease(&[id]).unwrap();
+            lease.wait_for(&event).unwrap();
+            lease
+        });
+        drop((dropped, gpu().copy(vec![5; 64], copied)));
+        assert_eq!(pool.free_blocks(), 0);
+
+        busy.finish();
+        eventually("the blocks to return", || pool.free_blocks() == 2);
+        assert_eq!(
+            download(pool.lease_all().unwrap(), 128),
+            [[9; 64], [5; 64]].concat()
+        );
+    });
+}
+
+#[test]
+fn dropping_pools_does_not_wait_for_a_busy_gpu() {
+    on_gpu(&[], || {
+        let layout = Layout::paged(16, 4096);
+        let device = gpu().pool::<Private>(layout).unwrap();
+        let pinned = gpu().pinned_pool::<Private>(layout).unwrap();
+        let address = pinned.as_raw().next().unwrap().addr().get();
+        let busy = BusyStream::new();
+
+        // Freeing waits for the stream, which ends only after these drops have returned.
+        drop((device, pinned));
+        busy.finish();
+        eventually("the pinned pool to be unmapped", || {
+            !support::is_mapped(address)
+        });
+    });
+}

@@ -1,0 +1,263 @@
+// The simulated GPU's memory.
+//
+// Every process that maps an allocation holds a shared lock on its file, so the allocation counts
+// as used until the last of them has let go or died.
+
+#include "simulator.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef enum { UNUSED, DEVICE, STREAM_ORDERED, IMPORTED, HOST, REGISTERED } Kind;
+
+typedef struct {
+    int pid, serial;
+    char unused[56];
+} Handle;
+
+typedef struct {
+    Kind kind;
+    uint64_t address;
+    size_t len;
+    char *bytes;
+    int file, opens;
+    Handle handle;
+} Range;
+
+enum { MAX_RANGES = 1024 };
+static Range ranges[MAX_RANGES];
+static pthread_rwlock_t table = PTHREAD_RWLOCK_INITIALIZER;
+static _Atomic int serial;
+
+void hold_memory(void) { pthread_rwlock_rdlock(&table); }
+void release_memory(void) { pthread_rwlock_unlock(&table); }
+
+static int holds(const Range *range, uint64_t address) {
+    return range->kind && address - range->address < range->len;
+}
+
+static Range *find(uint64_t address) {
+    static __thread Range *recent[4] = {ranges, ranges, ranges, ranges};
+    static __thread unsigned turn;
+    for (int i = 0; i < 4; i++)
+        if (holds(recent[i], address)) return recent[i];
+    for (int i = 0; i < MAX_RANGES; i++)
+        if (holds(&ranges[i], address)) return recent[turn++ % 4] = &ranges[i];
+    return NULL;
+}
+
+static Range look_up(uint64_t address) {
+    hold_memory();
+    Range *found = find(address), copy = found ? *found : (Range){0};
+    release_memory();
+    return copy;
+}
+
+char *translate(uint64_t address, size_t len) {
+    Range *range = find(address);
+    if (!range) return NULL;
+    REQUIRE(address - range->address + len <= range->len);
+    return range->bytes + (address - range->address);
+}
+
+static void add(Range range) {
+    pthread_rwlock_wrlock(&table);
+    int i = 0;
+    while (i < MAX_RANGES && ranges[i].kind) i++;
+    REQUIRE(i < MAX_RANGES);
+    ranges[i] = range;
+    pthread_rwlock_unlock(&table);
+}
+
+static const char *path(Handle handle, const char *suffix) {
+    static __thread char paths[2][4096];
+    char *text = paths[*suffix != 0];
+    snprintf(text, sizeof paths[0], "%s/%d-%d%s", getenv("SIMULATOR_FOLDER"), handle.pid, handle.serial, suffix);
+    return text;
+}
+
+static Range map(Kind kind, Handle handle, int file) {
+    struct stat status;
+    REQUIRE(!flock(file, LOCK_SH) && !fstat(file, &status));
+    size_t len = status.st_size;
+    char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void *address = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    REQUIRE(bytes != MAP_FAILED && address != MAP_FAILED);
+    Range range = {kind, (uint64_t)address, len, bytes, file, 1, handle};
+    add(range);
+    return range;
+}
+
+static int allocate(Kind kind, uint64_t *address, size_t len) {
+    NEED_CONTEXT();
+    if (len == 0 || len > TOTAL_BYTES) return len ? OUT_OF_MEMORY : INVALID_VALUE;
+    Handle handle = {getpid(), ++serial, {0}};
+    int file = open(path(handle, ""), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    REQUIRE(file >= 0 && !ftruncate(file, len));
+    Range range = map(kind, handle, file);
+    memset(range.bytes, 0xa5, len < 4096 ? len : 4096);
+    return *address = range.address, 0;
+}
+
+static int release(Kind kind, uint64_t address) {
+    NEED_CONTEXT();
+    cuCtxSynchronize();
+    pthread_rwlock_wrlock(&table);
+    Range *range = find(address);
+    REQUIRE(range && range->address == address && range->kind == kind);
+    Range gone = *range;
+    int last = --range->opens == 0;
+    if (last) range->kind = UNUSED;
+    pthread_rwlock_unlock(&table);
+    if (!last || kind == REGISTERED) return 0;
+
+    munmap(gone.bytes, gone.len);
+    if (kind == HOST) return 0;
+    if (kind != IMPORTED) rename(path(gone.handle, ""), path(gone.handle, "-freed"));
+    munmap((void *)address, gone.len);
+    return close(gone.file);
+}
+
+int cuMemAlloc_v2(uint64_t *address, size_t len) { return allocate(DEVICE, address, len); }
+int cuMemFree_v2(uint64_t address) { return release(DEVICE, address); }
+int cuMemAllocAsync(uint64_t *address, size_t len) { return allocate(STREAM_ORDERED, address, len); }
+int cuMemFreeAsync(uint64_t address) { return release(STREAM_ORDERED, address); }
+int cuMemFreeHost(void *start) { return release(HOST, (uint64_t)start); }
+int cuIpcCloseMemHandle(uint64_t address) { return release(IMPORTED, address); }
+
+int cuMemHostAlloc(void **start, size_t len) {
+    NEED_CONTEXT();
+    *start = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return add((Range){.kind = HOST, (uint64_t)*start, len, *start, .opens = 1}), 0;
+}
+
+int cuMemHostRegister_v2(void *start, size_t len) {
+    NEED_CONTEXT();
+    if (look_up((uint64_t)start).kind) return ALREADY_REGISTERED;
+    return add((Range){.kind = REGISTERED, (uint64_t)start, len, start, .opens = 1}), 0;
+}
+
+int cuMemHostUnregister(void *start) {
+    NEED_CONTEXT();
+    unsigned char resident;
+    int still_mapped = !mincore((void *)((uint64_t)start & -(uint64_t)getpagesize()), 1, &resident);
+    REQUIRE(still_mapped);
+    return release(REGISTERED, (uint64_t)start);
+}
+
+int cuMemHostGetDevicePointer_v2(uint64_t *address, void *start) {
+    NEED_CONTEXT();
+    return *address = (uint64_t)start, look_up(*address).kind >= HOST ? 0 : INVALID_VALUE;
+}
+
+int cuMemGetAddressRange_v2(uint64_t *base, size_t *len, uint64_t address) {
+    NEED_CONTEXT();
+    Range range = look_up(address);
+    if (base) *base = range.address;
+    if (len) *len = range.len;
+    return range.kind ? 0 : NOT_FOUND;
+}
+
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
+    NEED_CONTEXT();
+    *free_bytes = *total = TOTAL_BYTES;
+    DIR *folder = opendir(getenv("SIMULATOR_FOLDER"));
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        struct stat status;
+        int file = openat(dirfd(folder), entry->d_name, O_RDONLY | O_CLOEXEC);
+        if (file >= 0 && flock(file, LOCK_EX | LOCK_NB) && !fstat(file, &status)) *free_bytes -= status.st_size;
+        if (file >= 0) close(file);
+    }
+    return closedir(folder);
+}
+
+int cuIpcGetMemHandle(Handle *handle, uint64_t address) {
+    NEED_CONTEXT();
+    Range range = look_up(address);
+    return *handle = range.handle, range.kind == DEVICE && range.address == address ? 0 : INVALID_VALUE;
+}
+
+int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
+    NEED_CONTEXT();
+    if (handle.pid == getpid()) return INVALID_CONTEXT;
+    if (flags != 1 || getenv("SIMULATOR_NO_IPC")) return INVALID_VALUE;
+    *address = 0;
+    pthread_rwlock_wrlock(&table);
+    for (Range *range = ranges; range < ranges + MAX_RANGES; range++)
+        if (range->kind == IMPORTED && !memcmp(&range->handle, &handle, sizeof handle))
+            range->opens++, *address = range->address;
+    pthread_rwlock_unlock(&table);
+    if (*address) return 0;
+
+    int file = kill(handle.pid, 0) ? -1 : open(path(handle, ""), O_RDWR | O_CLOEXEC);
+    if (file < 0) return INVALID_VALUE;
+    return *address = map(IMPORTED, handle, file).address, 0;
+}
+
+static void describe(Range range, int attribute, void *value) {
+    enum { CONTEXT_OF = 1, TYPE = 2, BUFFER_ID = 7, IPC_CAPABLE = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
+    switch (attribute) {
+    case CONTEXT_OF: *(void **)value = range.kind && range.kind != STREAM_ORDERED ? CONTEXT : NULL; break;
+    case TYPE: *(int *)value = !range.kind ? 0 : range.kind >= HOST ? 1 : 2; break;
+    case BUFFER_ID: *(uint64_t *)value = range.handle.serial; break;
+    case IPC_CAPABLE: *(int *)value = range.kind == DEVICE; break;
+    case START: *(uint64_t *)value = range.address; break;
+    case SIZE: *(uint64_t *)value = range.len; break;
+    case HANDLE_TYPES:
+    case POOL: *(uint64_t *)value = 0; break;
+    default: *(int *)value = 0;
+    }
+}
+
+int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
+    Range range = look_up(address);
+    return range.kind ? describe(range, attribute, value), 0 : INVALID_VALUE;
+}
+
+int cuPointerGetAttributes(unsigned count, int *attributes, void **values, uint64_t address) {
+    for (unsigned i = 0; i < count; i++) describe(look_up(address), attributes[i], values[i]);
+    return 0;
+}
+
+int cuPointerSetAttribute(void) { return 0; }
+
+typedef struct {
+    uint64_t target, source;
+    size_t len;
+    int byte;
+} Move;
+
+static void move(void *argument) {
+    Move *job = argument;
+    hold_memory();
+    char *target = translate(job->target, job->len) ?: (char *)job->target;
+    char *source = translate(job->source, job->len) ?: (char *)job->source;
+    if (source) memcpy(target, source, job->len);
+    else if (job->byte || madvise(target, job->len & -(size_t)getpagesize(), MADV_REMOVE) || job->len % getpagesize())
+        memset(target, job->byte, job->len);
+    release_memory();
+}
+
+int cuMemcpyAsync(uint64_t target, uint64_t source, size_t len, void *stream) {
+    return enqueue(stream, move, &(Move){target, source, len, 0}, sizeof(Move));
+}
+
+int cuMemsetD8Async(uint64_t target, unsigned char byte, size_t len, void *stream) {
+    return enqueue(stream, move, &(Move){target, 0, len, byte}, sizeof(Move));
+}
+
+#define LIKE_MEMCPY(name) \
+    int name(uint64_t target, uint64_t source, size_t len, void *stream) { return cuMemcpyAsync(target, source, len, stream); }
+LIKE_MEMCPY(cuMemcpyHtoDAsync_v2)
+LIKE_MEMCPY(cuMemcpyDtoDAsync_v2)
+
+int cuMemcpyHtoD_v2(uint64_t target, uint64_t source, size_t len) {
+    return cuMemcpyAsync(target, source, len, NULL) ?: cuStreamSynchronize(NULL);
+}
+
+int cuMemcpyDtoH_v2(uint64_t target, uint64_t source, size_t len) { return cuMemcpyHtoD_v2(target, source, len); }

@@ -1,0 +1,203 @@
+// The simulated GPU's streams and events, and the copy kernel compiled for the host.
+
+#include "simulator.h"
+
+typedef struct Work {
+    struct Work *next;
+    void (*run)(void *);
+    _Alignas(16) char argument[];
+} Work;
+
+// Neither a stream nor its thread is ever freed.
+typedef struct Stream {
+    struct Stream *next;
+    Work *first, *last;
+    uint64_t queued, done;
+    pthread_cond_t changed;
+    int has_thread;
+} Stream;
+
+typedef struct {
+    Stream *stream;
+    uint64_t after;
+} Event;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Stream default_stream, *streams = &default_stream;
+static _Atomic int fault;
+static _Atomic uint64_t launches;
+
+// What tests call to see and to break things.
+uint64_t simulator_launches(void) { return launches; }
+uint64_t simulator_fault(void) { return fault = ILLEGAL_ADDRESS; }
+
+static Stream *resolve(void *stream) { return (uint64_t)stream <= 2 ? &default_stream : stream; }
+
+static void *serve(void *argument) {
+    Stream *stream = argument;
+    pthread_mutex_lock(&lock);
+    for (;;) {
+        while (!stream->first) pthread_cond_wait(&stream->changed, &lock);
+        Work *work = stream->first;
+        stream->first = work->next;
+        pthread_mutex_unlock(&lock);
+        if (!fault) work->run(work->argument);
+        free(work);
+        pthread_mutex_lock(&lock);
+        stream->done++;
+        pthread_cond_broadcast(&stream->changed);
+    }
+    return NULL;
+}
+
+int enqueue(void *handle, void (*run)(void *), const void *argument, size_t size) {
+    NEED_CONTEXT();
+    Stream *stream = resolve(handle);
+    Work *work = calloc(1, sizeof *work + size);
+    work->run = run;
+    memcpy(work->argument, argument, size);
+    pthread_mutex_lock(&lock);
+    pthread_t thread;
+    if (!stream->has_thread) REQUIRE(!pthread_create(&thread, NULL, serve, stream));
+    stream->has_thread = 1;
+    *(stream->first ? &stream->last->next : &stream->first) = work;
+    stream->last = work;
+    stream->queued++;
+    pthread_cond_broadcast(&stream->changed);
+    pthread_mutex_unlock(&lock);
+    return fault;
+}
+
+static Event now(void *stream) {
+    pthread_mutex_lock(&lock);
+    Event event = {resolve(stream), resolve(stream)->queued};
+    pthread_mutex_unlock(&lock);
+    return event;
+}
+
+static void await(void *argument) {
+    Event *event = argument;
+    pthread_mutex_lock(&lock);
+    while (event->stream->done < event->after) pthread_cond_wait(&event->stream->changed, &lock);
+    pthread_mutex_unlock(&lock);
+}
+
+int cuEventQuery(Event *event) {
+    pthread_mutex_lock(&lock);
+    int pending = event->stream->done < event->after;
+    pthread_mutex_unlock(&lock);
+    return fault ?: pending ? NOT_READY : 0;
+}
+
+int cuEventCreate(Event **event) {
+    NEED_CONTEXT();
+    return *event = malloc(sizeof **event), **event = (Event){&default_stream, 0}, 0;
+}
+
+int cuEventRecord(Event *event, void *stream) { return *event = now(stream), 0; }
+int cuEventDestroy_v2(Event *event) { return event->stream = NULL, free(event), 0; }
+int cuStreamWaitEvent(void *stream, Event *event) { return enqueue(stream, await, event, sizeof *event); }
+int cuStreamDestroy_v2(void) { return 0; }
+
+int cuStreamCreate(Stream **stream) {
+    NEED_CONTEXT();
+    *stream = calloc(1, sizeof **stream);
+    pthread_mutex_lock(&lock);
+    (*stream)->next = streams;
+    streams = *stream;
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+int cuStreamCreateWithPriority(Stream **stream) { return cuStreamCreate(stream); }
+
+int cuStreamQuery(void *stream) {
+    NEED_CONTEXT();
+    Event end = now(stream);
+    return cuEventQuery(&end);
+}
+
+int cuStreamSynchronize(void *stream) {
+    Event end = now(stream);
+    return await(&end), fault;
+}
+
+int cuCtxSynchronize(void) {
+    pthread_mutex_lock(&lock);
+    Stream *stream = streams;
+    pthread_mutex_unlock(&lock);
+    for (; stream; stream = stream->next) cuStreamSynchronize(stream);
+    return fault;
+}
+
+typedef struct {
+    void *function, *stream, *data;
+} Call;
+
+static void call_function(void *argument) {
+    Call *call = argument;
+    ((void (*)(void *))call->function)(call->data);
+}
+
+static void call_back(void *argument) {
+    Call *call = argument;
+    ((void (*)(void *, int, void *))call->function)(call->stream, 0, call->data);
+}
+
+int cuLaunchHostFunc(void *stream, void *function, void *data) {
+    return enqueue(stream, call_function, &(Call){function, stream, data}, sizeof(Call));
+}
+
+int cuStreamAddCallback(void *stream, void *function, void *data) {
+    return enqueue(stream, call_back, &(Call){function, stream, data}, sizeof(Call));
+}
+
+static void *checked(uint64_t address, size_t size) {
+    char *bytes = translate(address, size);
+    REQUIRE(bytes && address % size == 0);
+    return bytes;
+}
+
+typedef struct {
+    uint32_t words[4];
+} uint4;
+static __thread struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
+
+#define FUNCTION static inline
+#define KERNEL static
+#define AT(type, address) (*(type *)checked(address, sizeof(type)))
+#include "../../../memory/src/cuda/kernel.cu"
+
+typedef struct {
+    Plan plan;
+    unsigned grid, block;
+} Launch;
+
+static void run_kernel(void *argument) {
+    Launch *launch = argument;
+    gridDim.x = launch->grid, blockDim.x = launch->block;
+    hold_memory();
+    for (blockIdx.x = gridDim.x; blockIdx.x--;)
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) xferguard_copy(launch->plan);
+    release_memory();
+}
+
+int cuModuleLoadData(const char **module, const char *image) {
+    NEED_CONTEXT();
+    return *module = image, strstr(image, ".version") ? 0 : INVALID_PTX;
+}
+
+int cuModuleGetFunction(void **function, const char *module, const char *name) {
+    NEED_CONTEXT();
+    return *function = xferguard_copy, strstr(module, name) ? 0 : NOT_FOUND;
+}
+
+int cuLaunchKernel(void *function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned block, unsigned block_y,
+                   unsigned block_z, unsigned shared, void *stream, void **arguments, void **extra) {
+    REQUIRE(function == xferguard_copy && grid > 0 && block > 0 && block <= 256);
+    REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared && !extra);
+    launches++;
+    return enqueue(stream, run_kernel, &(Launch){*(Plan *)arguments[0], grid, block}, sizeof(Launch));
+}
