@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::failure::{Failure, failure_now};
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
-use crate::pool::{Pool, pool_from_raw};
+use crate::pool::{Pool, Unreachable, pool_from_raw};
 
 impl Gpu {
     /// Makes a pool of cudarc slices, one for each region, without a copy. It blocks until the
@@ -35,7 +35,12 @@ impl Gpu {
         match regions {
             // SAFETY: each slice owns its device memory, and the pool owns the slices.
             Ok(regions) => Ok(unsafe {
-                pool_from_raw(RawPool::adopt(layout, location, &regions, Box::new(slices)))
+                pool_from_raw(RawPool::adopt(
+                    layout,
+                    location,
+                    &regions,
+                    Box::new(Unreachable(slices)),
+                ))
             }),
             Err(error) => Err(failure_now(error, slices)),
         }

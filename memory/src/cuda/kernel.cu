@@ -5,7 +5,7 @@
 // block however many runs it has. Threads share nothing and never wait for each other.
 //
 // This is also C: the tests' simulated driver includes it and runs the threads one by one.
-// After a change, run scripts/update-kernel.
+// After a change, run scripts/update-kernel.py.
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -167,7 +167,7 @@ mod tests {
         let checksum = crc32fast::hash(include_bytes!("kernel.cu"));
         assert!(
             PTX.contains(&format!("CRC-32 {checksum:08x}")),
-            "run scripts/update-kernel"
+            "run scripts/update-kernel.py"
         );
         let entry = ENTRY.to_str().unwrap();
         assert!(PTX.contains(&format!(".visible .entry {entry}(")));

@@ -162,7 +162,7 @@ impl fmt::Debug for RawLease {
 impl Drop for Inner {
     fn drop(&mut self) {
         // A kernel still uses the blocks, so their next holder must not get them yet.
-        if matches!(self.gates.are_open(), Ok(false)) {
+        if !matches!(self.gates.are_open(), Ok(true)) {
             let hold = self.hold.clone();
             std::mem::take(&mut self.gates).then(Box::new(move || drop(hold)));
         }

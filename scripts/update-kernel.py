@@ -41,7 +41,9 @@ def compile_to_ptx(source: bytes) -> bytes:
     options = (ctypes.c_char_p * 1)(f"--gpu-architecture=compute_{OLDEST_GPU}".encode())
     if nvrtc.nvrtcCompileProgram(program, len(options), options):
         sys.exit(output("ProgramLog").decode())
-    header = f"// Made by scripts/update-kernel from kernel.cu, CRC-32 {zlib.crc32(source):08x}.\n"
+    header = (
+        f"// Made by scripts/update-kernel.py from kernel.cu, CRC-32 {zlib.crc32(source):08x}.\n"
+    )
     return header.encode() + output("PTX")
 
 
