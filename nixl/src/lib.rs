@@ -1,1 +1,72 @@
-//! Safe, async NIXL.
+//! Safe, async [NIXL](https://github.com/ai-dynamo/nixl).
+//!
+//! An [`Agent`] registers [`Pool`]s, exports them, and connects to [`Peer`]s. A transfer takes its
+//! buffer by value and gives it back when NIXL has let go of it, so no drop, timeout or failure of
+//! a peer can leave NIXL using freed memory. The futures run on any executor, or block with
+//! [`Wait::wait`].
+//!
+//! ```
+//! use nixl::{Access, Agent, Layout, Pool, Wait};
+//!
+//! // The two sides are normally two processes, which exchange `to_bytes()` of the metadata and
+//! // of the descriptor.
+//! let owner = Agent::builder("owner").set("NET_DEVICES", "lo").build()?;
+//! let source = owner.register(&Pool::exposed(Layout::paged(16, 4096))?)?;
+//! source.lease(&[3])?.fill(42);
+//! let export = source.export(Access::Read)?;
+//!
+//! let reader = Agent::builder("reader").set("NET_DEVICES", "lo").build()?;
+//! let local = reader.register(&Pool::exposed(Layout::paged(16, 4096))?)?;
+//! let peer = reader.connect(&owner.metadata()?).wait()?;
+//! let remote = peer.import(export.descriptor()).wait()?;
+//! let lease = peer.pull(local.lease(&[7])?, remote.blocks(&[3])?).wait()?;
+//! assert_eq!(lease.to_vec(), [42; 4096]);
+//! # Ok::<(), nixl::Error>(())
+//! ```
+
+mod agent;
+mod connection;
+mod desk;
+mod doorbell;
+mod driver;
+mod engine;
+mod format;
+mod host;
+mod inbox;
+mod info;
+mod native;
+mod notifications;
+mod operation;
+mod peer;
+mod prepared;
+mod registration;
+mod remote;
+mod settings;
+mod slots;
+mod storage;
+mod view;
+
+pub use agent::{Agent, AgentBuilder};
+pub use format::envelope::{Descriptor, Metadata};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use format::fuzz::{fuzz, fuzz_seeds};
+pub use inbox::Notification;
+pub use info::{Backend, Cost, Library, MemoryKind, Telemetry, Transport, Version};
+pub use memory::user::*;
+/// The raw bindings, for the pointers that `as_raw` methods give.
+pub use nixl_sys as sys;
+pub use notifications::Notifications;
+pub use operation::{Lost, Operation, Transfer};
+pub use peer::Peer;
+pub use prepared::{Posted, Prepared};
+pub use registration::{Export, Registration};
+pub use remote::{RemoteBlocks, RemoteKey};
+pub use storage::{Storage, StorageSource};
+pub use view::MemoryView;
+
+/// Loads NIXL if that has not been done, and says which it is. A `LibraryMissing` error lists the
+/// places tried.
+pub fn library() -> Result<Library> {
+    native::load().map(Library)
+}

@@ -1,0 +1,305 @@
+//! The agent and its builder.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use memory::engine::{lock, raw_pool};
+use memory::{Error, ErrorKind, Place, Pool, Quarantined, Result, Visibility};
+
+use crate::desk::Start;
+use crate::driver::{Driver, Running};
+use crate::engine::Connected;
+use crate::format::envelope::{MAX_NAME, Metadata, is_name};
+use crate::format::serdes::Blob;
+use crate::info::{Backend, MemoryKind};
+use crate::notifications::Notifications;
+use crate::operation::{Operation, deadline};
+use crate::peer::Peer;
+use crate::registration::{Export, Registration};
+use crate::remote::RemoteKey;
+use crate::settings::Settings;
+use crate::storage::{Storage, StorageSource};
+use crate::view::MemoryView;
+
+/// A NIXL agent, with a thread of its own that needs no async runtime.
+///
+/// Clones are handles to the same agent. It runs until [`shutdown`](Self::shutdown), or until it
+/// and all its peers, registrations and storage have been dropped; it then drains and is destroyed
+/// on its thread.
+#[derive(Clone)]
+#[doc(alias = "nixl_capi_agent_t")]
+pub struct Agent {
+    running: Arc<Running>,
+    facts: Arc<Facts>,
+}
+
+struct Facts {
+    name: String,
+    backends: Vec<Backend>,
+    metadata: Result<Metadata>,
+}
+
+/// Settings for an [`Agent`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AgentBuilder(Settings);
+
+impl AgentBuilder {
+    /// Adds a backend. An agent that is given none has UCX. Peers are reached through the first
+    /// backend that can reach any.
+    #[doc(alias = "nixl_capi_create_backend")]
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.0.backends.push(backend);
+        self
+    }
+
+    /// Sets a UCX option for this agent alone, named without the `UCX_` prefix, as in
+    /// `set("TLS", "tcp")`. NIXL lets the environment override it, and passes no value with a comma.
+    #[doc(alias = "engine_config")]
+    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.ucx.insert(key.into(), value.into());
+        self
+    }
+
+    /// Exchanges heartbeats every `interval`, or at the peer's if that is shorter, and gives up on a
+    /// peer that has been silent for `limit`. The defaults are 1 s and 10 s.
+    pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
+        (self.0.heartbeat, self.0.silence) = (interval.min(LONGEST / 2), limit.min(LONGEST));
+        self
+    }
+
+    /// How long a dropped transfer or a closed connection may drain before it is stopped and its
+    /// memory quarantined. The default is 10 s.
+    pub fn drain_timeout(mut self, limit: Duration) -> Self {
+        self.0.drain = limit.min(LONGEST);
+        self
+    }
+
+    /// With this many bytes in quarantine, new transfers fail with `LimitReached`. The default is
+    /// 16 GiB.
+    pub fn quarantine_limit(mut self, bytes: usize) -> Self {
+        self.0.quarantine = bytes;
+        self
+    }
+
+    /// The most connections at a time, those that are still ending included. The default is 4,096.
+    pub fn max_peers(mut self, peers: usize) -> Self {
+        self.0.max_peers = peers;
+        self
+    }
+
+    /// Has NIXL time each transfer, for [`Prepared::telemetry`](crate::Prepared::telemetry).
+    pub fn telemetry(mut self, enabled: bool) -> Self {
+        self.0.telemetry = enabled;
+        self
+    }
+
+    /// Keeps the agent's thread polling, at the cost of a core, for the lowest latency as an owner.
+    pub fn busy_poll(mut self, enabled: bool) -> Self {
+        self.0.busy_poll = enabled;
+        self
+    }
+
+    /// Loads NIXL, creates the agent and its backends, and starts its thread. This blocks for some
+    /// milliseconds.
+    #[doc(
+        alias = "nixl_capi_create_configured_agent",
+        alias = "nixl_capi_create_agent"
+    )]
+    pub fn build(mut self) -> Result<Agent> {
+        let name = self.0.name.clone();
+        if !is_name(&name) {
+            let message =
+                format!("an agent's name has 1 to {MAX_NAME} bytes and no NUL, unlike {name:?}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.0.complete()?;
+        let running = Arc::new(Running(Driver::start(self.0)?));
+        let engine = running.lock()?;
+        let facts = Arc::new(Facts {
+            name,
+            backends: engine.backends.clone(),
+            metadata: engine.metadata(),
+        });
+        drop(engine);
+        Ok(Agent { running, facts })
+    }
+}
+
+/// Thirty years: any instant can have this added.
+const LONGEST: Duration = Duration::from_secs(1 << 30);
+
+impl Agent {
+    /// Starts on an agent called `name`. Names need not be unique among agents of this crate.
+    pub fn builder(name: impl Into<String>) -> AgentBuilder {
+        AgentBuilder(Settings::new(name.into()))
+    }
+
+    /// The agent's name.
+    pub fn name(&self) -> &str {
+        &self.facts.name
+    }
+
+    /// The names of the plugins that NIXL has found.
+    #[doc(alias = "nixl_capi_get_available_plugins")]
+    pub fn plugins(&self) -> Result<Vec<String>> {
+        self.running.lock()?.native().plugins()
+    }
+
+    /// A plugin's kinds of memory and default parameters, or `NotFound` if it cannot be loaded.
+    #[doc(alias = "nixl_capi_get_plugin_params")]
+    pub fn plugin(&self, name: &str) -> Result<Backend> {
+        let described = self.running.lock()?.native().plugin(name);
+        described.map_err(|error| {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("could not load the {name} plugin: {error}"),
+            )
+        })
+    }
+
+    /// The agent's backends, as NIXL describes them.
+    #[doc(alias = "nixl_capi_get_backend_params")]
+    pub fn backends(&self) -> &[Backend] {
+        &self.facts.backends
+    }
+
+    /// Registers a pool with every backend that handles its kind of memory, so that its leases can
+    /// be transferred. This blocks for as long as the backend takes, which with RDMA pins the pool.
+    #[doc(alias = "nixl_capi_register_mem")]
+    pub fn register<V: Visibility, P: Place>(
+        &self,
+        pool: &Pool<V, P>,
+    ) -> Result<Registration<V, P>> {
+        let token = self.running.lock()?.register(raw_pool(pool))?;
+        Ok(Registration::new(self.running.clone(), pool.clone(), token))
+    }
+
+    /// Registers a file, an object or a block device, with the first backend that handles it.
+    pub fn register_storage(&self, source: StorageSource) -> Result<Storage> {
+        Storage::register(&self.running, source)
+    }
+
+    /// Asks a storage backend about the file or object called `name`: `None` if there is none, and
+    /// otherwise what the backend knows of it, such as `size`. This blocks for the answer.
+    #[doc(alias = "nixl_capi_query_mem")]
+    pub fn query(
+        &self,
+        kind: MemoryKind,
+        name: impl AsRef<[u8]>,
+    ) -> Result<Option<BTreeMap<String, String>>> {
+        self.running.lock()?.query(kind, name.as_ref())
+    }
+
+    /// What another agent needs to connect to this one. It fails if no backend reaches other agents.
+    #[doc(alias = "nixl_capi_get_local_md")]
+    pub fn metadata(&self) -> Result<Metadata> {
+        self.facts.metadata.clone()
+    }
+
+    /// Connects to another agent of this crate, and resolves once that has answered.
+    ///
+    /// The other agent answers by itself. If it also calls `connect`, before or after, it gets its
+    /// end of the same connection, and so does a second call here.
+    #[doc(
+        alias = "nixl_capi_load_remote_md",
+        alias = "nixl_capi_agent_make_connection"
+    )]
+    pub fn connect(&self, metadata: &Metadata) -> Operation<Peer> {
+        self.start_connect(Ok(Start::Connect(metadata.clone())))
+    }
+
+    /// Connects to a plain NIXL agent, such as Python's, from NIXL's own metadata.
+    ///
+    /// It is sent nothing but your notifications, so there are no heartbeats, pulls or revocations.
+    /// Reach its memory with [`Peer::import_raw`]. Broken framing is a `Malformed` error.
+    ///
+    /// # Safety
+    ///
+    /// A NIXL agent made `metadata`, and it has not been altered: it has no checksum, and UCX parses
+    /// the addresses and keys in it with no checks.
+    pub unsafe fn connect_raw(&self, metadata: &[u8]) -> Operation<Peer> {
+        self.start_connect(Blob::parse(metadata).map(Start::ConnectPlain))
+    }
+
+    fn start_connect(&self, start: Result<Start>) -> Operation<Peer> {
+        let running = self.running.clone();
+        Operation::start_then(&self.running, 0, start, move |value| {
+            value
+                .into_handle()
+                .map(|Connected(connection, token)| Peer::new(running, connection, token))
+        })
+    }
+
+    /// NIXL's own metadata, for a plain agent: this agent's address and the keys of `exports`, and
+    /// of no other memory.
+    ///
+    /// Such a peer is held to no permission and acknowledges no revocation. So these pools' address
+    /// ranges stay reserved for the life of the process, though their pages are freed as usual.
+    #[doc(alias = "nixl_capi_get_local_partial_md")]
+    pub fn raw_metadata<'a>(
+        &self,
+        exports: impl IntoIterator<Item = &'a Export>,
+    ) -> Result<Vec<u8>> {
+        let ids: Vec<_> = exports
+            .into_iter()
+            .map(|export| export.descriptor().export)
+            .collect();
+        self.running.lock()?.plain_metadata(&ids)
+    }
+
+    /// The notifications of all peers. Every such stream takes from one queue.
+    #[doc(alias = "nixl_capi_get_notifs")]
+    pub fn notifications(&self) -> Notifications {
+        Notifications::new(self.running.desk.clone())
+    }
+
+    /// How many notifications were dropped because 256 MiB of them were waiting.
+    pub fn dropped_notifications(&self) -> u64 {
+        lock(&self.running.desk.inbox).dropped
+    }
+
+    /// A view of the regions of `keys`, in order, for a GPU kernel that uses NIXL's device API.
+    #[doc(alias = "nixl_capi_prep_mem_view_remote")]
+    pub fn view<'a>(&self, keys: impl IntoIterator<Item = &'a RemoteKey>) -> Result<MemoryView> {
+        let keys = keys.into_iter().map(|key| key.key.clone()).collect();
+        let view = self.running.lock()?.remote_view(keys)?;
+        Ok(MemoryView::new(self.running.clone(), view))
+    }
+
+    /// The buffers whose operations have failed but which a transport may still use.
+    pub fn quarantined(&self) -> Quarantined {
+        self.running.desk.quarantine.usage()
+    }
+
+    /// Closes every connection, lets them drain for up to `limit`, and destroys the native agent,
+    /// which stops whatever is left. It resolves after that, to `TimedOut` if anything was left.
+    /// Every handle gives `Closed` from here on.
+    #[doc(alias = "nixl_capi_destroy_agent")]
+    pub fn shutdown(&self, limit: Duration) -> Operation<()> {
+        Operation::start(&self.running, 0, Start::Shutdown(deadline(limit)))
+    }
+
+    /// Calls `body` with the native agent, locked. That has no lock of its own, so the pointer may be
+    /// used only within such a call. `body` must not call a method of this agent that blocks.
+    #[doc(alias = "as_raw")]
+    pub fn with_raw<T>(&self, body: impl FnOnce(nixl_sys::nixl_capi_agent_t) -> T) -> Result<T> {
+        let engine = self.running.lock()?;
+        Ok(body(engine.native().raw))
+    }
+
+    /// The native agent, for use within [`with_raw`](Self::with_raw). Null after a shutdown.
+    pub fn as_raw(&self) -> nixl_sys::nixl_capi_agent_t {
+        self.with_raw(|raw| raw).unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Agent")
+            .field("name", &self.name())
+            .finish_non_exhaustive()
+    }
+}

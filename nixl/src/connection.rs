@@ -1,0 +1,63 @@
+//! What a peer's handles share with the engine.
+
+use std::ffi::CString;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+
+use memory::{Error, ErrorKind};
+
+use crate::info::Transport;
+
+/// One connection to a peer, or one piece of storage. It outlives the engine's record of it.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    pub(crate) id: u64,
+    pub(crate) name: String,
+    /// What NIXL calls the peer. No two connections share one, so an old life that still has
+    /// transfers in flight, or whose metadata failed to load, never stands in a new one's way.
+    pub(crate) alias: CString,
+    /// `None` for a plain NIXL agent and for storage.
+    pub(crate) incarnation: Option<u64>,
+    pub(crate) transport: OnceLock<Transport>,
+    /// The first error, which refuses all new work.
+    pub(crate) error: OnceLock<Error>,
+    /// The total cost of its notifications that have left the agent's queue.
+    pub(crate) consumed: AtomicU64,
+}
+
+impl Connection {
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport.get().copied().unwrap_or(Transport::Unknown)
+    }
+
+    #[cold]
+    pub(crate) fn error(&self, kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error::new(kind, message).with_peer(&self.name)
+    }
+
+    /// Why it takes no more work.
+    #[cold]
+    pub(crate) fn ended(&self) -> Error {
+        self.error.get().cloned().unwrap_or_else(shut_down)
+    }
+
+    /// The same, for a prepared transfer, which no later connection can carry.
+    #[cold]
+    pub(crate) fn outlived(&self) -> Error {
+        let cause = self.ended();
+        if cause.kind() != ErrorKind::PeerLost {
+            return cause;
+        }
+        Error::new(
+            ErrorKind::Stale,
+            format!(
+                "the transfer was prepared for a connection that has ended, so prepare it again on a new one: {cause}"
+            ),
+        )
+    }
+}
+
+#[cold]
+pub(crate) fn shut_down() -> Error {
+    Error::new(ErrorKind::Closed, "the agent has shut down")
+}

@@ -1,0 +1,193 @@
+//! The counter between handles and the engine: commands go in, and outcomes come out.
+//!
+//! Its locks are held for moments and never over a native call, so an executor can always take
+//! them, however long the engine is busy.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use bytes::Bytes;
+use memory::engine::{Quarantine, RawBuffer, Selection, lock};
+use memory::{Access, ErrorKind, Layout, Result};
+
+use crate::connection::Connection;
+use crate::doorbell::Doorbell;
+use crate::format::envelope::Metadata;
+use crate::format::serdes::Blob;
+use crate::inbox::Inbox;
+use crate::info::MemoryKind;
+use crate::native::Direction;
+use crate::slots::{Slots, Ticket};
+
+pub(crate) struct Desk {
+    /// `None` once the engine has stopped.
+    pub(crate) commands: Mutex<Option<VecDeque<Command>>>,
+    /// Whether `commands` may be non-empty.
+    pub(crate) queued: AtomicBool,
+    pub(crate) slots: Mutex<Slots>,
+    pub(crate) inbox: Mutex<Inbox>,
+    pub(crate) doorbell: Doorbell,
+    pub(crate) quarantine: Quarantine,
+    /// A task has gone to sleep and relies on the agent's thread.
+    pub(crate) wanted: AtomicBool,
+    /// The agent's thread is ignoring traffic, because a caller is polling inline.
+    pub(crate) deaf: AtomicBool,
+}
+
+pub(crate) enum Command {
+    Start(Ticket, Start),
+    /// For the operation with this ticket on the connection with this id, or on none if zero.
+    Adjust(u64, Ticket, Adjust),
+    Release(Resource),
+    /// The user has made room for this connection's notifications.
+    Credit(u64),
+    Stop,
+}
+
+pub(crate) enum Start {
+    Transfer(Order),
+    Notify(Arc<Connection>, Bytes),
+    Connect(Metadata),
+    ConnectPlain(Blob),
+    Import(Arc<Connection>, u64),
+    Lost(Arc<Connection>),
+    Close(Arc<Connection>),
+    Revoke(u64),
+    Shutdown(Instant),
+}
+
+pub(crate) struct Order {
+    pub(crate) how: How,
+    pub(crate) buffer: RawBuffer,
+    pub(crate) key: Arc<Key>,
+    pub(crate) remote: Selection,
+}
+
+pub(crate) enum How {
+    Native(Direction),
+    Prepared(Arc<Token>),
+    Pull,
+}
+
+pub(crate) enum Adjust {
+    Deadline(Instant),
+    Notify(Bytes, Option<Instant>),
+    Cancel,
+    Abandon,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Resource {
+    Connection(u64),
+    Registration { pool: u64 },
+    Export(u64),
+    Key { connection: u64, key: u64 },
+    Plan { connection: u64, plan: u64 },
+    View(u64),
+}
+
+/// Tells the engine when the last user of a resource has gone.
+pub(crate) struct Token {
+    pub(crate) desk: Arc<Desk>,
+    pub(crate) resource: Resource,
+}
+
+/// Memory or storage at the far end of a connection, as NIXL has it loaded.
+#[derive(Debug)]
+pub(crate) struct Key {
+    pub(crate) connection: Arc<Connection>,
+    /// Zero unless the owner granted it, and so can revoke it.
+    pub(crate) id: u64,
+    pub(crate) layout: Layout,
+    pub(crate) kind: MemoryKind,
+    pub(crate) access: Access,
+    /// Each region's address and device number.
+    pub(crate) regions: Box<[(usize, u64)]>,
+    pub(crate) _token: Option<Token>,
+}
+
+impl Desk {
+    pub(crate) fn new(doorbell: Doorbell, quarantine: Quarantine) -> Self {
+        Self {
+            commands: Mutex::new(Some(VecDeque::with_capacity(16))),
+            queued: AtomicBool::new(false),
+            slots: Mutex::default(),
+            inbox: Mutex::default(),
+            doorbell,
+            quarantine,
+            wanted: AtomicBool::new(false),
+            deaf: AtomicBool::new(false),
+        }
+    }
+
+    /// Queues a command for the agent's thread, or gives it back if that has stopped.
+    pub(crate) fn push(&self, command: Command) -> Option<Command> {
+        let mut commands = lock(&self.commands);
+        let Some(queue) = &mut *commands else {
+            return Some(command);
+        };
+        queue.push_back(command);
+        self.queued.store(true, Relaxed);
+        drop(commands);
+        self.doorbell.ring();
+        None
+    }
+
+    /// Called by whoever holds the engine's lock, so commands are handled in order.
+    pub(crate) fn pop(&self) -> Option<Command> {
+        let mut commands = lock(&self.commands);
+        let command = commands.as_mut()?.pop_front();
+        self.queued.store(command.is_some(), Relaxed);
+        command
+    }
+
+    pub(crate) fn token(self: &Arc<Self>, resource: Resource) -> Token {
+        Token {
+            desk: self.clone(),
+            resource,
+        }
+    }
+}
+
+impl Key {
+    /// Checks a transfer's permission, and that its two sides are of one length.
+    #[inline]
+    pub(crate) fn check(&self, direction: Direction, local: usize, remote: usize) -> Result<()> {
+        let (permitted, verb) = match direction {
+            Direction::Read => (self.access.can_read(), "reading"),
+            Direction::Write => (self.access.can_write(), "writing"),
+        };
+        if !permitted {
+            return Err(self.connection.error(
+                ErrorKind::Forbidden,
+                format!("{verb} is not permitted: the access is {:?}", self.access),
+            ));
+        }
+        if local != remote {
+            return Err(self.connection.error(
+                ErrorKind::Mismatch,
+                format!("the buffer has {local} bytes, but the other side {remote}"),
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_memory(&self) -> bool {
+        matches!(self.kind, MemoryKind::Dram | MemoryKind::Vram)
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        self.desk.push(Command::Release(self.resource));
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.resource.fmt(f)
+    }
+}

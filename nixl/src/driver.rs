@@ -1,0 +1,358 @@
+//! Who drives the engine: the agent's thread, or a caller with something small to do.
+
+use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::time::{Duration, Instant};
+use std::{hint, mem, thread};
+
+use memory::engine::{Quarantine, Returned, lock};
+use memory::{Error, Result};
+
+use crate::connection::shut_down;
+use crate::desk::{Adjust, Command, Desk, Start};
+use crate::doorbell::Doorbell;
+use crate::engine::{Deferred, Engine};
+use crate::settings::Settings;
+use crate::slots::{Outcome, Ticket, Value};
+
+/// How long the thread goes on polling after work, and a caller for its own small transfer.
+const SPIN: Duration = Duration::from_micros(100);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// The longest sleep when arrivals ring the doorbell, and when they may not.
+const TICK: Duration = Duration::from_millis(20);
+const DEAF_TICK: Duration = Duration::from_millis(4);
+/// The longest sleep while callers are driving, since they may take traffic off the sockets.
+const WATCHFUL_TICK: Duration = Duration::from_millis(1);
+
+/// Every agent with a thread.
+static AGENTS: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());
+
+pub(crate) struct Driver {
+    pub(crate) desk: Arc<Desk>,
+    /// `None` once the agent is destroyed.
+    engine: Mutex<Option<Engine>>,
+    /// Callers blocked on the lock, which the thread would otherwise win every time.
+    contenders: AtomicUsize,
+    spare: Mutex<Vec<Deferred>>,
+    /// Since the last turn a caller has called NIXL, or has been polling it.
+    visited: AtomicBool,
+    assisted: AtomicBool,
+    /// The thread will look again within `WATCHFUL_TICK`.
+    watchful: AtomicBool,
+}
+
+/// The engine, locked. What it has deferred is done once it is unlocked.
+pub(crate) struct Locked<'a> {
+    driver: &'a Driver,
+    guard: Option<MutexGuard<'a, Option<Engine>>>,
+}
+
+impl Driver {
+    pub(crate) fn start(settings: Settings) -> Result<Arc<Self>> {
+        let doorbell = Doorbell::new()
+            .map_err(|error| Error::io("could not make the agent's descriptors", error))?;
+        let desk = Arc::new(Desk::new(doorbell, Quarantine::new(settings.quarantine)));
+        let busy_poll = settings.busy_poll;
+        // One agent at a time, so that each finds its own UCX's sockets.
+        let mut agents = lock(&AGENTS);
+        let engine = Engine::new(settings, desk.clone());
+        // Exit handlers run last first, and a plugin that has just loaded has added its own.
+        // SAFETY: the handler is a plain function, and this library is never unloaded.
+        unsafe { libc::atexit(park_all) };
+        let driver = Arc::new(Self {
+            desk,
+            engine: Mutex::new(Some(engine?)),
+            contenders: AtomicUsize::new(0),
+            spare: Mutex::default(),
+            visited: AtomicBool::new(false),
+            assisted: AtomicBool::new(false),
+            watchful: AtomicBool::new(false),
+        });
+        agents.retain(|agent| agent.strong_count() > 0);
+        agents.push(Arc::downgrade(&driver));
+        let shared = driver.clone();
+        let body = move || {
+            // A panic can only be ours or a log subscriber's. Either way every caller gets an error.
+            _ = catch_unwind(AssertUnwindSafe(|| shared.run(busy_poll)));
+            shared.finish();
+        };
+        let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
+        spawned.map_err(|error| Error::io("could not start the agent's thread", error))?;
+        Ok(driver)
+    }
+
+    /// Blocks for the engine. The thread gives it up between turns.
+    pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        self.contenders.fetch_add(1, Relaxed);
+        let guard = lock(&self.engine);
+        self.contenders.fetch_sub(1, Relaxed);
+        self.visit(guard).ok_or_else(shut_down)
+    }
+
+    /// Outwaits an idle turn of the thread, and no more.
+    #[inline]
+    fn try_lock(&self) -> Option<Locked<'_>> {
+        for _ in 0..64 {
+            match self.engine.try_lock() {
+                Ok(guard) => return self.visit(guard),
+                Err(TryLockError::Poisoned(poisoned)) => return self.visit(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => hint::spin_loop(),
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn visit<'a>(&'a self, guard: MutexGuard<'a, Option<Engine>>) -> Option<Locked<'a>> {
+        guard.as_ref()?;
+        self.visited.store(true, Relaxed);
+        Some(Locked {
+            driver: self,
+            guard: Some(guard),
+        })
+    }
+
+    /// Runs a `light` command here if the engine is free, and else leaves it to the thread.
+    #[inline]
+    pub(crate) fn submit(&self, command: Command, light: bool) {
+        if light
+            && let Some(mut engine) = self.try_lock()
+            && !self.desk.queued.load(Relaxed)
+        {
+            return engine.handle(command);
+        }
+        if let Some(command) = self.desk.push(command) {
+            self.reject(command);
+        }
+    }
+
+    /// Drives a connection's small operations for a moment, until `done`.
+    pub(crate) fn assist(&self, connection: u64, mut done: impl FnMut() -> bool) {
+        let deadline = Instant::now() + SPIN;
+        self.assisted.store(true, Relaxed);
+        loop {
+            let trouble = self
+                .try_lock()
+                .is_some_and(|mut engine| engine.assist(connection));
+            if done() || trouble || Instant::now() >= deadline {
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn complete(&self, ticket: Ticket, outcome: Outcome) {
+        let completed = lock(&self.desk.slots).complete(ticket, outcome);
+        run(completed.map_or_else(
+            |unwanted| Some(Deferred::Outcome(unwanted)),
+            |waker| waker.map(Deferred::Wake),
+        ));
+    }
+
+    /// Answers a command that came after the agent's end.
+    fn reject(&self, command: Command) {
+        let (ticket, result, value) = match command {
+            Command::Start(ticket, Start::Transfer(order)) => (
+                ticket,
+                Err(order.key.connection.ended()),
+                Value::Buffer(Returned::Now(order.buffer)),
+            ),
+            Command::Start(ticket, Start::Shutdown(_) | Start::Close(_)) => {
+                (ticket, Ok(()), Value::None)
+            }
+            Command::Start(ticket, _) => (ticket, Err(shut_down()), Value::None),
+            Command::Adjust(_, ticket, Adjust::Notify(..)) => {
+                let Some(outcome) = lock(&self.desk.slots).resume(ticket) else {
+                    return;
+                };
+                (ticket, outcome.result.and(Err(shut_down())), outcome.value)
+            }
+            _ => return,
+        };
+        self.complete(ticket, Outcome { result, value });
+    }
+
+    fn run(&self, busy_poll: bool) {
+        let (desk, start) = (&*self.desk, Instant::now());
+        let (mut worked, mut heard, mut visited) = (start, start, start);
+        loop {
+            let traffic = desk.doorbell.take_traffic();
+            while self.contenders.load(Relaxed) > 0 {
+                thread::yield_now();
+            }
+            let mut engine = Locked {
+                driver: self,
+                guard: Some(lock(&self.engine)),
+            };
+            let turn = engine.turn();
+            let (now, hears) = (Instant::now(), engine.hears_traffic);
+            if self.visited.swap(false, Relaxed) {
+                visited = now;
+            }
+            let watchful = now < visited + TICK;
+            self.watchful.store(watchful, Relaxed);
+            engine.unlock();
+            if turn.finished {
+                return;
+            }
+
+            // A lone arrival, such as a heartbeat, is no reason to expect another.
+            if turn.active || (traffic && now < heard + WATCHFUL_TICK) {
+                worked = now;
+            }
+            if traffic {
+                heard = now;
+            }
+            // A caller that polls is faster without a second thread reaching for the lock.
+            let yields = self.assisted.swap(false, Relaxed) & !desk.wanted.swap(false, Relaxed)
+                && !turn.active;
+            if !yields && (busy_poll || now < worked + SPIN) {
+                thread::yield_now();
+                continue;
+            }
+            let tick = if watchful {
+                WATCHFUL_TICK
+            } else if hears {
+                TICK
+            } else {
+                DEAF_TICK
+            };
+            let backing_off = !yields && (turn.busy || !hears);
+            let nap = if backing_off {
+                ((now - worked) / 8).clamp(SHORTEST_NAP, tick)
+            } else {
+                tick
+            };
+            desk.deaf.store(yields, Relaxed);
+            desk.doorbell.sleep(
+                turn.due
+                    .map_or(nap, |due| nap.min(due.saturating_duration_since(now))),
+                !yields,
+            );
+        }
+    }
+
+    fn finish(&self) {
+        let mut engine = lock(&self.engine);
+        let destroyed = catch_unwind(AssertUnwindSafe(|| engine.take().map(Engine::destroy)));
+        drop(engine);
+        let (deferred, shutdowns) = destroyed.ok().flatten().unwrap_or_default();
+        run(deferred);
+        let commands = lock(&self.desk.commands).take();
+        commands
+            .into_iter()
+            .flatten()
+            .for_each(|command| self.reject(command));
+        let mut inbox = lock(&self.desk.inbox);
+        inbox.closed = true;
+        let waiters = mem::take(&mut inbox.waiters);
+        drop(inbox);
+        run(waiters.into_iter().map(|(_, waker)| Deferred::Wake(waker)));
+        shutdowns
+            .into_iter()
+            .for_each(|(ticket, outcome)| self.complete(ticket, outcome));
+        let wakers = lock(&self.desk.slots).fail_all();
+        run(wakers.into_iter().map(Deferred::Wake));
+    }
+}
+
+/// A waker or a buffer's owner may panic, which must cost nobody else anything.
+fn run(deferred: impl IntoIterator<Item = Deferred>) {
+    for item in deferred {
+        _ = catch_unwind(AssertUnwindSafe(|| item.run()));
+    }
+}
+
+/// Keeps the agents' threads out of NIXL while `exit` destroys its globals.
+extern "C" fn park_all() {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    let Some(mut agents) = hold(&AGENTS, deadline) else {
+        return;
+    };
+    for driver in agents.drain(..).filter_map(|agent| agent.upgrade()) {
+        driver.contenders.fetch_add(1, Relaxed);
+        mem::forget(hold(&driver.engine, deadline));
+        driver.contenders.fetch_sub(1, Relaxed);
+    }
+}
+
+fn hold<T>(mutex: &Mutex<T>, deadline: Instant) -> Option<MutexGuard<'_, T>> {
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                thread::sleep(SHORTEST_NAP)
+            }
+            Err(TryLockError::WouldBlock) => return None,
+        }
+    }
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn unlock(&mut self) {
+        if self.deferred().is_empty() {
+            self.guard = None;
+            return;
+        }
+        let spare = mem::take(&mut *lock(&self.driver.spare));
+        let mut deferred = mem::replace(self.deferred(), spare);
+        self.guard = None;
+        run(deferred.drain(..));
+        *lock(&self.driver.spare) = deferred;
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.guard.is_some() {
+            let needs_thread = self.is_dirty() || !self.driver.watchful.load(Relaxed);
+            self.unlock();
+            if needs_thread {
+                self.driver.desk.doorbell.ring();
+            }
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        self.guard
+            .as_ref()
+            .and_then(|guard| guard.as_ref())
+            .expect("the engine is locked")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        self.guard
+            .as_mut()
+            .and_then(|guard| guard.as_mut())
+            .expect("the engine is locked")
+    }
+}
+
+/// Shared by the handles that keep an agent running. The last to go stops it.
+pub(crate) struct Running(pub(crate) Arc<Driver>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.desk.push(Command::Stop);
+    }
+}
+
+impl Deref for Running {
+    type Target = Arc<Driver>;
+
+    fn deref(&self) -> &Arc<Driver> {
+        &self.0
+    }
+}

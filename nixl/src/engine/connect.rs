@@ -1,0 +1,220 @@
+//! Making connections, and finding the connection that a message is for.
+
+use std::ffi::CStr;
+use std::mem;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use bytes::Bytes;
+use memory::{Error, ErrorKind, Result};
+
+use super::Engine;
+use super::line::Line;
+use super::link::{Link, Want};
+use crate::connection::Connection;
+use crate::format::control::{self, Frame, Message};
+use crate::format::envelope::Metadata;
+use crate::format::serdes::Blob;
+use crate::inbox::{Notification, Sender};
+use crate::native::c_string;
+use crate::slots::{Ticket, Value};
+
+impl Engine {
+    pub(super) fn connect(&mut self, ticket: Ticket, metadata: Metadata) {
+        // An earlier life that has died unnoticed should be known as such from here on.
+        for link in self
+            .links
+            .values_mut()
+            .filter(|link| link.connection().name == metadata.name())
+        {
+            link.check(&mut self.cx);
+        }
+        let existing = self.find(metadata.incarnation(), Link::is_open);
+        let id = existing.map(Ok).unwrap_or_else(|| {
+            let (own, id) = (self.metadata()?, self.open(metadata)?);
+            self.with_link(id, |link, cx| {
+                link.greeted = true;
+                link.line.send(cx, Message::Hello(own));
+            });
+            Ok(id)
+        });
+        self.await_connection(ticket, id);
+    }
+
+    pub(super) fn connect_plain(&mut self, ticket: Ticket, blob: Blob) {
+        let id = self.metadata().and_then(|own| {
+            let backend = &own.0.backend;
+            let Some((_, address)) = blob.addresses.iter().find(|(name, _)| name == backend) else {
+                let message = format!("the metadata has no address for the {backend} backend: ask for it with connection information");
+                return Err(Error::new(ErrorKind::Mismatch, message).with_peer(&blob.name));
+            };
+            let mut line = self.new_line(&blob.name, None)?;
+            let entries: Vec<_> = blob.entries.iter().filter(|entry| *entry.backend == **backend).cloned().collect();
+            // SAFETY: the caller of `Agent::connect_raw` vouches for the address and the keys.
+            let opened = unsafe { line.open(&self.cx, backend, address).and_then(|()| line.load(&mut self.cx, entries)) };
+            self.adopt(line, None, opened.map(drop))
+        });
+        self.await_connection(ticket, id);
+    }
+
+    fn await_connection(&mut self, ticket: Ticket, id: Result<u64>) {
+        match id {
+            Ok(id) => self.with_link(id, |link, cx| link.wait(cx, ticket, Want::Connected)),
+            Err(error) => self.cx.complete(ticket, Err(error), Value::None),
+        }
+    }
+
+    fn open(&mut self, metadata: Metadata) -> Result<u64> {
+        let (own, peer) = (self.metadata()?, &*metadata.0);
+        if peer.backend != own.0.backend {
+            let message = format!(
+                "the peer uses the {} backend and this agent {}",
+                peer.backend, own.0.backend
+            );
+            return Err(Error::new(ErrorKind::Mismatch, message).with_peer(&peer.name));
+        }
+        let mut line = self.new_line(&peer.name, Some(peer.incarnation))?;
+        line.watch_process(&own.0, peer);
+        line.check_process();
+        if let Some(cause) = line.trouble() {
+            return Err(line.connection.error(ErrorKind::PeerLost, cause));
+        }
+        // SAFETY: an agent of this crate sealed the address, and its checksum has been verified.
+        let opened = unsafe { line.open(&self.cx, &peer.backend, &peer.address) };
+        let opened = opened.and_then(|()| line.load_pool(&mut self.cx, &peer.anchor));
+        self.adopt(line, Some(metadata), opened.map(drop))
+    }
+
+    fn new_line(&mut self, name: &str, incarnation: Option<u64>) -> Result<Line> {
+        let limit = self.cx.settings.max_peers;
+        if self
+            .links
+            .values()
+            .filter(|link| link.line.storage.is_none())
+            .count()
+            >= limit
+        {
+            return Err(Error::new(
+                ErrorKind::LimitReached,
+                format!("the agent has its limit of {limit} peers: close some, or raise it"),
+            ));
+        }
+        let id = self.cx.next_id();
+        Ok(Line::new(connection(
+            id,
+            name,
+            &format!("{name}#{id}"),
+            incarnation,
+        )?))
+    }
+
+    fn adopt(&mut self, line: Line, peer: Option<Metadata>, opened: Result<()>) -> Result<u64> {
+        self.cx.now = Instant::now();
+        let (id, link) = (line.connection.id, Link::new(&self.cx, line, peer));
+        match opened {
+            Ok(()) => _ = self.links.insert(id, link),
+            // SAFETY: it has never had a transfer.
+            Err(_) => unsafe { link.unload(&mut self.cx) },
+        }
+        self.cx.dirty = true;
+        opened.map(|()| id)
+    }
+
+    /// Runs the transports, and handles every notification that has arrived.
+    pub(super) fn receive(&mut self) {
+        self.cx.progress();
+        let Some(mut arrived) = self.arrived.take() else {
+            return;
+        };
+        mem::swap(&mut arrived, &mut self.cx.notices);
+        arrived.drain(|sender, bytes| self.dispatch(sender, bytes));
+        self.arrived = Some(arrived);
+    }
+
+    fn dispatch(&mut self, sender: &CStr, bytes: &[u8]) {
+        if !bytes.starts_with(control::MAGIC) {
+            let sender = Sender::Plain(sender.to_string_lossy().into_owned());
+            self.cx.deliver(Notification {
+                sender,
+                bytes: Bytes::copy_from_slice(bytes),
+            });
+            return;
+        }
+        let own = self
+            .cx
+            .network
+            .as_ref()
+            .map(|network| network.metadata.incarnation());
+        let Frame { from, to, message } = match Frame::parse(bytes) {
+            Ok(frame) if Some(frame.to.incarnation) == own => frame,
+            Ok(_) => return tracing::debug!(?sender, "ignoring a message for an earlier life"),
+            Err(error) => return tracing::debug!(?sender, %error, "ignoring a message"),
+        };
+        let bound = |link: &Link| link.line.session == from.session;
+        match message {
+            Message::Hello(metadata)
+                if metadata.incarnation() == from.incarnation
+                    && from.session != 0
+                    && self.stopping.is_none() =>
+            {
+                // If both sides connect at once, each takes the other's greeting for its own.
+                let waiting =
+                    |link: &Link| bound(link) || (link.line.session == 0 && link.is_open());
+                match self
+                    .find(from.incarnation, waiting)
+                    .map(Ok)
+                    .unwrap_or_else(|| self.open(metadata))
+                {
+                    Ok(id) => self.with_link(id, |link, cx| {
+                        link.line.session = from.session;
+                        link.heartbeat(cx);
+                    }),
+                    Err(error) => tracing::warn!(%error, "could not accept a connection"),
+                }
+                self.cx.active = true;
+            }
+            // The peer gave up before it had our answer. A connect of ours goes on without it.
+            Message::Goodbye if to.session == 0 => {
+                let id = self.find(from.incarnation, bound).unwrap_or(0);
+                self.with_link(id, |link, cx| match link.greeted && !link.established {
+                    true => link.line.session = 0,
+                    false => link.on_goodbye(cx),
+                });
+            }
+            message => self.with_link(to.session, |link, cx| {
+                if link.connection().incarnation == Some(from.incarnation) {
+                    link.receive(cx, from.session, message);
+                }
+            }),
+        }
+    }
+
+    /// The newest connection to this life of a peer that meets `condition`.
+    fn find(&self, incarnation: u64, condition: impl Fn(&Link) -> bool) -> Option<u64> {
+        let mut links = self
+            .links
+            .values()
+            .rev()
+            .filter(|link| link.connection().incarnation == Some(incarnation));
+        links
+            .find(|link| condition(link))
+            .map(|link| link.connection().id)
+    }
+}
+
+pub(super) fn connection(
+    id: u64,
+    name: &str,
+    alias: &str,
+    incarnation: Option<u64>,
+) -> Result<Arc<Connection>> {
+    Ok(Arc::new(Connection {
+        id,
+        name: name.to_owned(),
+        alias: c_string(alias)?,
+        incarnation,
+        transport: OnceLock::new(),
+        error: OnceLock::new(),
+        consumed: 0.into(),
+    }))
+}

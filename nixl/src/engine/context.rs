@@ -1,0 +1,182 @@
+//! What all of an engine's connections share.
+
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use memory::engine::{RawBuffer, RawPool, Returned, Settler, lock};
+use memory::{Error, Result};
+
+use super::registry::Registry;
+use crate::desk::Desk;
+use crate::format::envelope::Metadata;
+use crate::inbox::Notification;
+use crate::info::MemoryKind;
+use crate::native::{self, List, Notices, Options, Span};
+use crate::settings::Settings;
+use crate::slots::{Outcome, Ticket, Value};
+
+pub(super) struct Context {
+    /// First, so that it is destroyed before the memory that it has registered.
+    pub(super) native: native::Agent,
+    pub(super) desk: Arc<Desk>,
+    pub(super) settings: Settings,
+    /// `None` if no backend reaches other agents.
+    pub(super) network: Option<Network>,
+    pub(super) registry: Registry,
+    pub(super) lists: Lists,
+    pub(super) notices: Notices,
+    /// Scratch space for an outgoing message, and for a pull's selections.
+    pub(super) frame: Vec<u8>,
+    pub(super) selections: Vec<u8>,
+    pub(super) deferred: Vec<Deferred>,
+    pub(super) epoch: Instant,
+    pub(super) now: Instant,
+    /// The bytes of large transfers that may yet be posted before the lock is given up.
+    pub(super) budget: usize,
+    /// Work was done, so more is likely to follow.
+    pub(super) active: bool,
+    /// Something has changed that only the slow pass acts on.
+    pub(super) dirty: bool,
+    pub(super) serial: u64,
+}
+
+pub(super) struct Network {
+    pub(super) metadata: Metadata,
+    pub(super) options: Option<Options>,
+    pub(super) anchor: Span,
+    pub(super) is_ucx: bool,
+    pub(super) _pool: RawPool,
+}
+
+/// What may run user code, and so waits until the engine is unlocked.
+pub(crate) enum Deferred {
+    Wake(Waker),
+    Settle(Settler, RawBuffer),
+    Outcome(#[expect(dead_code, reason = "held to be dropped")] Outcome),
+    Pool(#[expect(dead_code, reason = "held to be dropped")] RawPool),
+}
+
+/// A list for each side and kind of memory, reused by every request.
+pub(super) struct Lists([Vec<List>; 2]);
+
+/// A buffer that NIXL or a peer may be using. If the engine loses track of it, it leaks.
+pub(super) struct Custody(mem::ManuallyDrop<RawBuffer>);
+
+impl Context {
+    /// A number that this engine gives out once.
+    pub(super) fn next_id(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub(super) fn progress(&mut self) {
+        if self.network.is_some() {
+            self.native.progress(&mut self.notices);
+        }
+    }
+
+    #[inline]
+    pub(super) fn complete(&mut self, ticket: Ticket, result: Result<()>, value: Value) {
+        match lock(&self.desk.slots).complete(ticket, Outcome { result, value }) {
+            Ok(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
+            Err(unwanted) => self.deferred.push(Deferred::Outcome(unwanted)),
+        }
+    }
+
+    /// Fails an operation whose buffer never reached NIXL.
+    pub(super) fn refuse(&mut self, ticket: Ticket, error: Error, buffer: RawBuffer) {
+        self.complete(ticket, Err(error), Value::Buffer(Returned::Now(buffer)));
+    }
+
+    pub(super) fn deliver(&mut self, notification: Notification) -> bool {
+        let mut inbox = lock(&self.desk.inbox);
+        let queued = inbox.push(notification);
+        self.deferred.extend(
+            inbox
+                .waiters
+                .drain(..)
+                .map(|(_, waker)| Deferred::Wake(waker)),
+        );
+        let dropped = inbox.dropped;
+        drop(inbox);
+        if !queued && dropped.is_power_of_two() {
+            tracing::warn!(
+                dropped,
+                "dropping notifications: nobody takes them from the full queue"
+            );
+        }
+        self.active = true;
+        queued
+    }
+
+    #[inline]
+    pub(super) fn release_pool(&mut self, pool: u64) {
+        if let Some(pool) = self.registry.release(&self.native, pool) {
+            self.deferred.push(Deferred::Pool(pool));
+            self.dirty = true;
+        }
+    }
+
+    /// Counts one user of an export as gone.
+    pub(super) fn release_export(&mut self, export: u64) {
+        if let Some(pool) = self.registry.release_export(export) {
+            self.release_pool(pool);
+            self.dirty = true;
+        }
+    }
+}
+
+impl Deferred {
+    pub(crate) fn run(self) {
+        match self {
+            Self::Wake(waker) => waker.wake(),
+            Self::Settle(settler, buffer) => settler.settle(buffer),
+            Self::Outcome(_) | Self::Pool(_) => {}
+        }
+    }
+}
+
+impl Lists {
+    pub(super) fn new(lib: native::Lib) -> Result<Self> {
+        let side = || {
+            MemoryKind::ALL
+                .into_iter()
+                .map(|kind| List::new(lib, kind))
+                .collect::<Result<_>>()
+        };
+        Ok(Self([side()?, side()?]))
+    }
+
+    /// An empty list for each side.
+    #[inline]
+    pub(super) fn cleared(
+        &mut self,
+        local: MemoryKind,
+        remote: MemoryKind,
+    ) -> (&mut List, &mut List) {
+        let [locals, remotes] = &mut self.0;
+        let (local, remote) = (&mut locals[local as usize], &mut remotes[remote as usize]);
+        local.clear();
+        remote.clear();
+        (local, remote)
+    }
+}
+
+impl Custody {
+    pub(super) fn new(buffer: RawBuffer) -> Self {
+        Self(mem::ManuallyDrop::new(buffer))
+    }
+
+    pub(super) fn buffer(&self) -> &RawBuffer {
+        &self.0
+    }
+
+    /// # Safety
+    ///
+    /// Neither NIXL nor a peer can touch the buffer any more.
+    pub(super) unsafe fn settled(self) -> RawBuffer {
+        mem::ManuallyDrop::into_inner(self.0)
+    }
+}

@@ -1,0 +1,413 @@
+//! One READ or WRITE, posted as a window of native requests.
+//!
+//! `cma` copies inside the post call, so a request's size bounds how long the engine is locked. It
+//! also bounds how much can still land after a transfer has been stopped.
+
+use std::mem;
+use std::sync::Arc;
+
+use memory::engine::{RawBuffer, RawPool, Segment, Segments, Selection};
+use memory::{Error, Result};
+
+use super::call::Call;
+use super::context::{Context, Custody};
+use super::line::Line;
+use crate::desk::{Key, Token};
+use crate::format::control::Verdict;
+use crate::format::envelope::place;
+use crate::info::{MemoryKind, Transport};
+use crate::native::{Direction, Request, Span, Status};
+
+/// The largest transfer that a caller's thread posts and polls itself.
+pub(crate) const SMALL: usize = 64 << 10;
+const WINDOW: usize = 4;
+const CHUNK_BYTES: usize = 4 << 20;
+const CHUNK_DESCRIPTORS: usize = 256;
+/// A connection's large transfers wait while this much is in flight, so heartbeats get through.
+const LINE_BYTES: usize = WINDOW * CHUNK_BYTES;
+
+pub(super) struct Job {
+    pub(super) client: Client,
+    direction: Direction,
+    pub(super) key: Arc<Key>,
+    remote: Selection,
+    pub(super) plan: Option<(Arc<Token>, Plan)>,
+    /// The bytes and the requests posted so far.
+    posted: usize,
+    requests: usize,
+    flights: [Option<Flight>; WINDOW],
+    /// A request has failed, so nothing is known to have ended before this probe has.
+    fence: Option<u64>,
+    /// Whether a request's success needs confirming.
+    doubtful: bool,
+}
+
+pub(super) enum Client {
+    Caller(Call, Custody, Hold),
+    /// The peer, for whom this writes an export.
+    Peer {
+        pull: u64,
+        export: u64,
+        source: (RawPool, Selection),
+        verdict: Option<Verdict>,
+    },
+}
+
+/// What keeps a caller's buffer registered.
+pub(super) enum Hold {
+    Pool(u64),
+    /// The buffer is in no pool. Each element has a device number to itself, counted from `first`,
+    /// since NIXL would confuse two registrations of the same bytes.
+    Loose {
+        first: u64,
+        spans: Vec<Span>,
+    },
+    /// The plan does.
+    Plan,
+}
+
+/// The requests of a prepared transfer.
+pub(super) struct Plan {
+    pub(super) direction: Direction,
+    pub(super) pool: u64,
+    pub(super) local: Selection,
+    pub(super) requests: Vec<(Request, usize)>,
+}
+
+struct Flight {
+    /// The request, or its index in the plan.
+    request: Result<Request, usize>,
+    /// What it counts for against `LINE_BYTES`.
+    weight: usize,
+}
+
+impl Hold {
+    pub(super) fn take(cx: &mut Context, buffer: &RawBuffer) -> Result<Self> {
+        if let Some((pool, _)) = buffer.lease() {
+            return cx
+                .registry
+                .acquire(pool.id())
+                .map(|_| Self::Pool(pool.id()));
+        }
+        let first = cx.next_id();
+        let span = |segment: Segment| Span {
+            address: buffer.address(segment).expose_provenance(),
+            len: segment.len,
+            device: first + segment.region as u64,
+        };
+        let spans: Vec<_> = buffer.segments(0..buffer.len()).map(span).collect();
+        if let Some(last) = spans.last() {
+            cx.serial = last.device;
+            // SAFETY: the job has custody of the buffer until it has released this hold.
+            unsafe { cx.native.register(MemoryKind::Dram, &spans, &[], None) }?;
+        }
+        Ok(Self::Loose { first, spans })
+    }
+
+    /// # Safety
+    ///
+    /// The job has settled.
+    #[inline]
+    pub(super) unsafe fn release(self, cx: &mut Context) {
+        match self {
+            Self::Pool(pool) => cx.release_pool(pool),
+            // SAFETY: the caller's promise, and no other job knows these device numbers.
+            Self::Loose { spans, .. } if !spans.is_empty() => unsafe {
+                cx.native.deregister(MemoryKind::Dram, &spans, None)
+            },
+            Self::Loose { .. } | Self::Plan => {}
+        }
+    }
+}
+
+impl Job {
+    #[inline]
+    pub(super) fn new(
+        client: Client,
+        direction: Direction,
+        key: Arc<Key>,
+        remote: Selection,
+    ) -> Self {
+        Self {
+            client,
+            direction,
+            key,
+            remote,
+            plan: None,
+            posted: 0,
+            requests: 0,
+            flights: [const { None }; WINDOW],
+            fence: None,
+            doubtful: false,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.remote.len()
+    }
+
+    pub(super) fn call(&mut self) -> Option<&mut Call> {
+        match &mut self.client {
+            Client::Caller(call, ..) => Some(call),
+            Client::Peer { .. } => None,
+        }
+    }
+
+    /// Posts no more. The caller gets `error`, or a pulling peer `verdict`.
+    pub(super) fn stop(&mut self, error: &Error, reason: Verdict) {
+        match &mut self.client {
+            Client::Caller(call, ..) => call.fail(error),
+            Client::Peer { verdict, .. } => _ = verdict.get_or_insert(reason),
+        }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.fence.is_some()
+            || matches!(
+                &self.client,
+                Client::Caller(Call { error: Some(_), .. }, ..)
+                    | Client::Peer {
+                        verdict: Some(_),
+                        ..
+                    }
+            )
+    }
+
+    /// Whether every byte has arrived, given that the job has settled.
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.posted == self.len() && self.fence.is_none()
+    }
+
+    /// Whether NIXL has let go of the memory and nothing more is to be posted.
+    #[inline]
+    pub(super) fn has_settled(&self, line: &Line) -> bool {
+        (self.posted == self.len() || self.is_stopped())
+            && self.flights.iter().all(Option::is_none)
+            && self.fence.is_none_or(|probe| line.has_flushed(probe))
+    }
+
+    /// Collects the requests that have ended, and posts one more if there is room.
+    #[inline]
+    pub(super) fn advance(&mut self, cx: &mut Context, line: &mut Line, load: &mut usize) {
+        for slot in 0..WINDOW {
+            if let Some(flight) = self.flights[slot].take() {
+                let status = cx.native.status(self.request_of(&flight));
+                self.land(cx, line, load, slot, flight, status);
+            }
+        }
+        let small = self.len() <= SMALL && line.storage.is_none();
+        if self.posted < self.len()
+            && !self.is_stopped()
+            && line.trouble().is_none()
+            && (small || (cx.budget > 0 && *load < LINE_BYTES))
+            && let Some(slot) = self.flights.iter().position(Option::is_none)
+        {
+            self.post(cx, line, load, slot);
+        }
+        if self.posted == self.len()
+            && self.flights.iter().all(Option::is_none)
+            && mem::take(&mut self.doubtful)
+        {
+            // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
+            // succeed on an endpoint that has failed with puts unsent.
+            line.check(cx);
+            if line.trouble().is_some() {
+                self.fence.get_or_insert(line.probes + 1);
+            }
+        }
+    }
+
+    fn post(&mut self, cx: &mut Context, line: &mut Line, load: &mut usize, slot: usize) {
+        let made = match &self.plan {
+            Some((_, plan)) => Ok((
+                Err(self.requests),
+                plan.requests[self.requests].1,
+                self.len() > SMALL,
+            )),
+            None => self
+                .next_request(cx, line)
+                .map(|(request, bytes, count)| (Ok(request), bytes, count > 1)),
+        };
+        let (request, bytes, several) = match made {
+            Ok(made) => made,
+            Err(error) => {
+                return self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
+            }
+        };
+        let remote_put =
+            self.direction == Direction::Write && line.connection.transport() != Transport::Cma;
+        self.doubtful |= line.storage.is_none() && (several || remote_put);
+        let flight = Flight {
+            request,
+            weight: bytes.min(CHUNK_BYTES),
+        };
+        self.posted += bytes;
+        self.requests += 1;
+        *load += flight.weight;
+        cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
+        cx.active = true;
+        // SAFETY: the request is idle. The job holds the memory and its registration, and its link
+        // keeps the peer loaded, until `has_settled`.
+        let status = unsafe { cx.native.post(self.request_of(&flight)) };
+        self.land(cx, line, load, slot, flight, status);
+    }
+
+    fn next_request(&self, cx: &mut Context, line: &Line) -> Result<(Request, usize, usize)> {
+        let range = self.posted..self.len();
+        let far = Far {
+            line,
+            key: &self.key,
+            direction: self.direction,
+            segments: self.remote.segments(range.clone()),
+        };
+        match &self.client {
+            Client::Peer {
+                source: (pool, selection),
+                ..
+            } => far.request_for_pool(cx, pool, selection.segments(range)),
+            Client::Caller(_, custody, hold) => {
+                let buffer = custody.buffer();
+                let (kind, device) = place(buffer.location());
+                far.request(cx, kind, buffer.segments(range), |segment| match hold {
+                    Hold::Loose { first, .. } => {
+                        (buffer.address(segment), first + segment.region as u64)
+                    }
+                    _ => (buffer.address(segment), device),
+                })
+            }
+        }
+    }
+
+    #[inline]
+    fn land(
+        &mut self,
+        cx: &mut Context,
+        line: &mut Line,
+        load: &mut usize,
+        slot: usize,
+        flight: Flight,
+        status: Status,
+    ) {
+        match status {
+            Status::InFlight => return self.flights[slot] = Some(flight),
+            Status::Done => {}
+            // The backend's queue may point to the request still, so that stays for good.
+            Status::Failed(error) if line.storage.is_some() => {
+                self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
+                (self.fence, cx.dirty) = (Some(u64::MAX), true);
+                return *load -= flight.weight;
+            }
+            // NIXL abandons the descriptors before the one that failed, in flight or not.
+            Status::Failed(_) => {
+                (self.fence, line.faulty, cx.dirty) = (Some(line.probes + 1), true, true)
+            }
+        }
+        *load -= flight.weight;
+        cx.active = true;
+        if let Ok(request) = flight.request {
+            cx.native.release(request);
+        }
+    }
+
+    #[inline]
+    fn request_of<'a>(&'a self, flight: &'a Flight) -> &'a Request {
+        match (&flight.request, &self.plan) {
+            (Ok(request), _) => request,
+            (Err(index), Some((_, plan))) => &plan.requests[*index].0,
+            (Err(_), None) => unreachable!("a job keeps its plan until it has settled"),
+        }
+    }
+
+    /// For an agent that is about to be destroyed, which is the only way to stop a transfer.
+    pub(super) fn release_requests(&mut self, cx: &Context) {
+        let flights = self
+            .flights
+            .iter_mut()
+            .filter_map(|flight| flight.take()?.request.ok());
+        let planned = self
+            .plan
+            .take()
+            .into_iter()
+            .flat_map(|(_, plan)| plan.requests);
+        flights
+            .chain(planned.map(|(request, _)| request))
+            .for_each(|request| cx.native.release(request));
+    }
+}
+
+/// The far side of what is left of a transfer.
+pub(super) struct Far<'a> {
+    pub(super) line: &'a Line,
+    pub(super) key: &'a Key,
+    pub(super) direction: Direction,
+    pub(super) segments: Segments<'a>,
+}
+
+impl<'a> Far<'a> {
+    pub(super) fn request_for_pool(
+        self,
+        cx: &mut Context,
+        pool: &RawPool,
+        near: Segments<'a>,
+    ) -> Result<(Request, usize, usize)> {
+        let (kind, device) = place(pool.location());
+        self.request(cx, kind, near, |segment| (pool.address(segment), device))
+    }
+
+    /// Makes a request for the next chunk, and counts its bytes and descriptors.
+    #[inline]
+    fn request(
+        self,
+        cx: &mut Context,
+        kind: MemoryKind,
+        near: Segments<'a>,
+        locate: impl Fn(Segment) -> (*mut u8, u64),
+    ) -> Result<(Request, usize, usize)> {
+        // A GPU copies after the post has returned, and is slowed by small pieces.
+        let on_device = (kind, self.key.kind) == (MemoryKind::Vram, MemoryKind::Vram)
+            && self.line.connection.transport().is_one_sided();
+        // An object is written whole or not at all.
+        let room = if on_device || self.key.kind == MemoryKind::Object {
+            usize::MAX
+        } else {
+            CHUNK_BYTES
+        };
+        let (local, remote) = cx.lists.cleared(kind, self.key.kind);
+        let (mut bytes, mut count) = (0, 0);
+        for (near, far) in near.pair(self.segments) {
+            let len = near.len.min(room - bytes);
+            let (address, device) = locate(near);
+            local.push(Span {
+                address: address.expose_provenance(),
+                len,
+                device,
+            })?;
+            let (start, device) = self.key.regions[far.region];
+            remote.push(Span {
+                address: start + far.offset,
+                len,
+                device,
+            })?;
+            bytes += len;
+            count += 1;
+            if bytes == room || count == CHUNK_DESCRIPTORS {
+                break;
+            }
+        }
+        let options = match &self.line.storage {
+            Some(store) => Some(&store.options),
+            None => cx
+                .network
+                .as_ref()
+                .and_then(|network| network.options.as_ref()),
+        };
+        let request = cx.native.request(
+            self.direction,
+            local,
+            remote,
+            &self.line.connection.alias,
+            options,
+        )?;
+        Ok((request, bytes, count))
+    }
+}

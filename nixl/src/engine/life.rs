@@ -1,0 +1,208 @@
+//! An engine's beginning and end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use memory::engine::{random_id, raw_pool};
+use memory::{Error, ErrorKind, Layout, Pool, Result};
+
+use super::Engine;
+use super::context::{Context, Deferred, Lists, Network};
+use super::registry::{self, Registry};
+use crate::desk::Desk;
+use crate::doorbell::socket_sets;
+use crate::format::envelope::{Card, Metadata};
+use crate::format::serdes::Blob;
+use crate::host::{self, Identity};
+use crate::info::{Backend, MemoryKind};
+use crate::native::{self, Notices, c_string};
+use crate::settings::Settings;
+use crate::slots::{Outcome, Ticket, Value};
+
+/// Large enough for NIXL's estimate, in whole microseconds, to tell transports apart.
+const ANCHOR_BYTES: usize = 256 << 10;
+
+impl Engine {
+    pub(crate) fn new(settings: Settings, desk: Arc<Desk>) -> Result<Self> {
+        let lib = native::load()?;
+        let mut native = native::Agent::new(lib, &c_string(&settings.name)?, settings.telemetry)?;
+        let before = socket_sets();
+        let backends = settings
+            .backends
+            .iter()
+            .map(|backend| create(&mut native, backend))
+            .collect::<Result<_>>()?;
+        let new_sets = socket_sets()
+            .into_iter()
+            .filter(|set| !before.contains(set));
+        let watched = new_sets.filter(|&set| desk.doorbell.watch(set)).count();
+        let network = network(&native, &settings)?;
+        let silent = network
+            .as_ref()
+            .is_some_and(|network| watched == 0 || !network.is_ucx || host::has_rdma());
+        let now = Instant::now();
+        let cx = Context {
+            native,
+            desk,
+            settings,
+            network,
+            registry: Registry::default(),
+            lists: Lists::new(lib)?,
+            notices: Notices::new(lib)?,
+            frame: Vec::new(),
+            selections: Vec::new(),
+            deferred: Vec::new(),
+            epoch: now,
+            now,
+            budget: 0,
+            active: false,
+            dirty: false,
+            serial: 0,
+        };
+        Ok(Self {
+            cx,
+            links: BTreeMap::new(),
+            cursor: 0,
+            arrived: Some(Notices::new(lib)?),
+            views: BTreeMap::new(),
+            waits: Vec::new(),
+            stopping: None,
+            tended: now,
+            due: None,
+            hears_traffic: !silent,
+            backends,
+        })
+    }
+
+    /// Destroys the native agent. Returns what is to be done after unlocking, and the outcome for
+    /// each caller that waits for the shutdown.
+    pub(crate) fn destroy(mut self) -> (Vec<Deferred>, Vec<(Ticket, Outcome)>) {
+        while let Some((&view, _)) = self.views.first_key_value() {
+            self.release_view(view);
+        }
+        self.cx.now = Instant::now();
+        self.links
+            .values_mut()
+            .for_each(|link| link.abandon(&mut self.cx));
+        let unsettled = self
+            .links
+            .values()
+            .filter(|link| !link.has_ended(&self.cx))
+            .count();
+        let Context {
+            native,
+            mut registry,
+            mut deferred,
+            network,
+            ..
+        } = self.cx;
+        drop(native);
+        drop(network);
+
+        // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
+        let near = self.links.values().filter(|link| link.line.may_use_cma());
+        let reachable: BTreeSet<u64> = near
+            .flat_map(|link| link.grants.values().copied())
+            .collect();
+        while let Some((id, export)) = registry.exports.pop_first() {
+            if !export.plain && !reachable.contains(&id) {
+                export.exposure.release();
+            }
+        }
+        for (call, custody) in self
+            .links
+            .into_values()
+            .flat_map(|link| link.into_remains())
+        {
+            // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
+            deferred.push(call.into_settlement(unsafe { custody.settled() }));
+        }
+        deferred.extend(registry.into_pools().map(Deferred::Pool));
+
+        let result = match unsettled {
+            0 => Ok(()),
+            count => Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("the agent was destroyed before {count} of its connections had drained"),
+            )),
+        };
+        let waiting = self
+            .waits
+            .into_iter()
+            .filter(|(_, export)| export.is_none());
+        (
+            deferred,
+            waiting
+                .map(|(call, _)| {
+                    (
+                        call.ticket,
+                        Outcome {
+                            result: result.clone(),
+                            value: Value::None,
+                        },
+                    )
+                })
+                .collect(),
+        )
+    }
+}
+
+fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
+    native
+        .create_backend(backend.name(), backend.parameters())
+        .map_err(|error| {
+            let (name, plugins) = (backend.name(), native.plugins().unwrap_or_default());
+            if plugins.iter().any(|plugin| plugin == name) {
+                Error::new(
+                    error.kind(),
+                    format!("could not create the {name} backend: {error}"),
+                )
+            } else {
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!("NIXL has no plugin {name}, only {}", plugins.join(", ")),
+                )
+            }
+        })
+}
+
+/// The first backend that reaches other agents carries everything to them.
+fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network>> {
+    let addresses = Blob::parse(&native.partial_metadata(MemoryKind::Dram, &[])?)?.addresses;
+    let address_of = |backend: &Backend| addresses.iter().find(|(name, _)| name == backend.name());
+    let found = settings
+        .backends
+        .iter()
+        .enumerate()
+        .find_map(|(index, backend)| Some((index, address_of(backend)?)));
+    let Some((index, (backend, address))) = found else {
+        return Ok(None);
+    };
+    let pool = raw_pool(&Pool::new(Layout::paged(1, ANCHOR_BYTES))?).clone();
+    let spans = registry::spans(&pool);
+    // SAFETY: the pool outlives the native agent. If this function fails, nobody has its key.
+    unsafe { native.register(MemoryKind::Dram, &spans, &[], None) }?;
+    let card = Card {
+        name: settings.name.clone(),
+        incarnation: random_id(),
+        process: Identity::this(settings.offers_cma()),
+        heartbeat: settings
+            .heartbeat
+            .as_millis()
+            .try_into()
+            .unwrap_or(u32::MAX),
+        backend: backend.clone(),
+        address: address.clone(),
+        anchor: registry::keys(native, backend, &pool)?,
+    };
+    let custom = settings.backends[index].custom();
+    let chosen = settings.backends.len() > 1 || !custom.is_empty();
+    Ok(Some(Network {
+        metadata: Metadata(Arc::new(card)),
+        options: chosen.then(|| native.options(index, custom)).transpose()?,
+        anchor: spans[0],
+        is_ucx: backend == "UCX",
+        _pool: pool,
+    }))
+}

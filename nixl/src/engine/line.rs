@@ -1,0 +1,410 @@
+//! The native side of a connection: what NIXL has loaded for it, and whether it still works.
+//!
+//! NIXL's C API reports a lost peer as it does any other failure, and an idle peer's loss not at
+//! all. A write of no bytes shows it: NIXL refuses one on a failed endpoint, and otherwise follows
+//! it with a flush, which ends once everything posted earlier has. This is the *probe*.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memory::{ErrorKind, Result};
+
+use super::context::Context;
+use crate::connection::Connection;
+use crate::format::control::{End, Frame, Message};
+use crate::format::envelope::{Card, Keys};
+use crate::format::serdes::{Blob, Entry};
+use crate::host::{self, Neighbour};
+use crate::info::{MemoryKind, Transport};
+use crate::native::{Direction, Options, Request, Span, Status};
+
+/// NIXL cannot unload one key, so a connection's keys are counted until it ends.
+const MAX_KEYS: usize = 1 << 18;
+/// Time for what a dead peer had already sent to arrive on its other sockets.
+const GRACE: Duration = Duration::from_millis(100);
+/// UCX rates TCP at 2,200 MB/s at most, which is 113 µs for an anchor.
+const FASTER_THAN_TCP: Duration = Duration::from_micros(100);
+
+pub(super) struct Line {
+    pub(super) connection: Arc<Connection>,
+    /// The peer's number for this connection, or zero until it is known.
+    pub(super) session: u64,
+    pub(super) storage: Option<Store>,
+    neighbour: Option<Neighbour>,
+    /// Each set of keys that is loaded, and the device number that stands for it.
+    loaded: HashMap<Vec<Entry>, Option<u64>>,
+    keys: usize,
+    target: Option<(MemoryKind, Span)>,
+    probe: Option<Request>,
+    /// How many probes have been posted, and which was the last to succeed.
+    pub(super) probes: u64,
+    pub(super) flushed: u64,
+    /// When UCX was seen to have failed the endpoint.
+    severed: Option<Instant>,
+    exited: bool,
+    /// NIXL has forgotten the peer, so nothing can be learnt from it any more.
+    blind: bool,
+    /// A transfer or a message has failed.
+    pub(super) faulty: bool,
+}
+
+pub(super) struct Store {
+    pub(super) kind: MemoryKind,
+    pub(super) span: Span,
+    pub(super) options: Options,
+    pub(super) _file: Option<File>,
+}
+
+impl Line {
+    pub(super) fn new(connection: Arc<Connection>) -> Self {
+        Self {
+            connection,
+            session: 0,
+            storage: None,
+            neighbour: None,
+            loaded: HashMap::new(),
+            keys: 0,
+            target: None,
+            probe: None,
+            probes: 0,
+            flushed: 0,
+            severed: None,
+            exited: false,
+            blind: false,
+            faulty: false,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// A NIXL agent made `address`.
+    pub(super) unsafe fn open(
+        &mut self,
+        cx: &Context,
+        backend: &str,
+        address: &[u8],
+    ) -> Result<()> {
+        let blob = Blob {
+            name: self.alias(),
+            addresses: vec![(backend.to_owned(), address.to_vec())],
+            entries: Vec::new(),
+        };
+        // SAFETY: the caller's promise.
+        let loaded = unsafe { cx.native.load(&blob.to_bytes()) };
+        loaded
+            .and_then(|()| cx.native.make_connection(&self.connection.alias))
+            .map_err(|_| {
+                let message = "cannot reach the peer: it has gone, or the two share no transport";
+                self.connection.error(ErrorKind::PeerLost, message)
+            })
+    }
+
+    pub(super) fn watch_process(&mut self, own: &Card, peer: &Card) {
+        self.neighbour = own.process.neighbour(&peer.process);
+    }
+
+    /// Loads a pool's keys, and returns what to call each region.
+    pub(super) fn load_pool(
+        &mut self,
+        cx: &mut Context,
+        keys: &Keys,
+    ) -> Result<Box<[(usize, u64)]>> {
+        let entries = keys.entries(
+            cx.network
+                .as_ref()
+                .map_or("", |network| &network.metadata.0.backend),
+        );
+        let spans: Vec<_> = entries.iter().map(|entry| entry.span).collect();
+        // SAFETY: `Keys` come from a peer of this crate, over the transport or under a checksum.
+        let device = unsafe { self.load(cx, entries) }?;
+        Ok(spans
+            .iter()
+            .map(|span| (span.address, device.unwrap_or(span.device)))
+            .collect())
+    }
+
+    /// Loads keys, and returns the device number that they go by if it is not their own.
+    ///
+    /// NIXL finds a key by device and address. Given a new key for a range that it knows, it forgets
+    /// the whole peer, transfers in flight and all; given an overlapping one, it may use the old.
+    /// UCX ignores a remote device number, so each set of keys gets one to itself.
+    ///
+    /// # Safety
+    ///
+    /// The peer's NIXL made the keys.
+    pub(super) unsafe fn load(
+        &mut self,
+        cx: &mut Context,
+        mut entries: Vec<Entry>,
+    ) -> Result<Option<u64>> {
+        let mut seen = HashSet::new();
+        entries.retain(|entry| seen.insert((entry.kind, entry.span.address, entry.span.len)));
+        if let Some(&device) = self.loaded.get(&entries) {
+            return Ok(device);
+        }
+        if self.keys + entries.len() > MAX_KEYS {
+            let message =
+                format!("a connection loads at most {MAX_KEYS} regions in its life: connect again");
+            return Err(self.connection.error(ErrorKind::LimitReached, message));
+        }
+        let is_ucx = cx.network.as_ref().is_some_and(|network| network.is_ucx);
+        let device = is_ucx.then_some(self.loaded.len() as u64);
+        let clashes = |old: &Entry| {
+            entries
+                .iter()
+                .any(|new| (new.kind, new.span) == (old.kind, old.span) && new.key != old.key)
+        };
+        if !is_ucx && self.loaded.keys().flatten().any(clashes) {
+            return Err(self.connection.error(
+                ErrorKind::Stale,
+                "the peer has registered this range anew: connect again",
+            ));
+        }
+        self.check(cx);
+        if let Some(cause) = self.trouble() {
+            return Err(self.connection.error(ErrorKind::PeerLost, cause));
+        }
+        let mut blob = Blob {
+            name: self.alias(),
+            addresses: Vec::new(),
+            entries: entries.clone(),
+        };
+        for entry in &mut blob.entries {
+            entry.span.device = device.unwrap_or(entry.span.device);
+        }
+        // SAFETY: the caller's promise.
+        if unsafe { cx.native.load(&blob.to_bytes()) }.is_err() {
+            self.blind = !cx.native.is_loaded(&self.connection.alias);
+            self.faulty = true;
+            return Err(self
+                .connection
+                .error(ErrorKind::PeerLost, "could not load the peer's keys"));
+        }
+        if is_ucx && self.target.is_none() {
+            self.target = blob.entries.first().map(|entry| (entry.kind, entry.span));
+        }
+        self.keys += entries.len();
+        self.loaded.insert(entries, device);
+        Ok(device)
+    }
+
+    /// What to call the loaded range that holds `len` bytes at `address`, the newest first.
+    pub(super) fn find(
+        &self,
+        kind: MemoryKind,
+        address: usize,
+        len: usize,
+    ) -> Option<(usize, u64)> {
+        let end = address.checked_add(len)?;
+        let covers = |entry: &&Entry| {
+            entry.kind == kind
+                && entry.span.address <= address
+                && end <= entry.span.address + entry.span.len
+        };
+        let found = self.loaded.iter().filter_map(|(entries, device)| {
+            Some(device.unwrap_or(entries.iter().find(covers)?.span.device))
+        });
+        Some((address, found.max()?))
+    }
+
+    pub(super) fn send(&mut self, cx: &mut Context, message: Message<'_>) {
+        let (Some(network), Some(incarnation)) = (&cx.network, self.connection.incarnation) else {
+            return;
+        };
+        if self.severed.is_some() || self.exited || self.blind {
+            return;
+        }
+        let from = End {
+            incarnation: network.metadata.incarnation(),
+            session: self.connection.id,
+        };
+        Frame {
+            from,
+            to: End {
+                incarnation,
+                session: self.session,
+            },
+            message,
+        }
+        .write(&mut cx.frame);
+        let sent = cx.native.notify(&self.connection.alias, &cx.frame);
+        self.note(cx, sent.is_ok());
+    }
+
+    /// Sends a user's bytes as they are, to a plain NIXL agent.
+    pub(super) fn send_plain(&mut self, cx: &mut Context, bytes: &[u8]) {
+        let sent = cx.native.notify(&self.connection.alias, bytes);
+        self.note(cx, sent.is_ok());
+    }
+
+    fn note(&mut self, cx: &mut Context, sent: bool) {
+        if !sent {
+            (self.faulty, cx.dirty) = (true, true);
+        }
+    }
+
+    /// Looks at the peer's process, if it is on this host.
+    pub(super) fn check_process(&mut self) {
+        self.exited = self.exited || self.neighbour.as_ref().is_some_and(Neighbour::has_exited);
+    }
+
+    /// Looks at the endpoint: polls the probe, and posts another if that one has ended.
+    pub(super) fn check(&mut self, cx: &mut Context) {
+        if self.severed.is_some() || self.blind {
+            return;
+        }
+        if let Some(probe) = self.probe.take() {
+            let status = cx.native.status(&probe);
+            self.record(cx, probe, status);
+            if self.probe.is_some() {
+                return;
+            }
+        }
+        // One refusal might be for want of memory, and would prove nothing.
+        for _ in usize::from(self.exited || self.faulty)..2 {
+            let Some(Ok(probe)) = self.anchor_request(cx, 0) else {
+                return;
+            };
+            self.probes += 1;
+            // SAFETY: the request is new and names no bytes.
+            let status = unsafe { cx.native.post(&probe) };
+            if self.record(cx, probe, status) {
+                return;
+            }
+        }
+        // UCX purges a failed endpoint's requests from its progress loop.
+        cx.progress();
+        self.severed = Some(Instant::now());
+        cx.dirty = true;
+    }
+
+    fn record(&mut self, cx: &Context, probe: Request, status: Status) -> bool {
+        match status {
+            Status::InFlight => self.probe = Some(probe),
+            Status::Done => {
+                self.flushed = self.probes;
+                cx.native.release(probe);
+            }
+            Status::Failed(_) => {
+                cx.native.release(probe);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn anchor_request(&self, cx: &mut Context, len: usize) -> Option<Result<Request>> {
+        let ((kind, target), network) = (self.target?, cx.network.as_ref()?);
+        let (local, remote) = cx.lists.cleared(MemoryKind::Dram, kind);
+        let filled = local
+            .push(Span {
+                len,
+                ..network.anchor
+            })
+            .and(remote.push(Span { len, ..target }));
+        Some(filled.and_then(|()| {
+            cx.native.request(
+                Direction::Write,
+                local,
+                remote,
+                &self.connection.alias,
+                network.options.as_ref(),
+            )
+        }))
+    }
+
+    pub(super) fn can_probe(&self) -> bool {
+        self.target.is_some()
+    }
+
+    /// Why the connection is of no more use, if so.
+    #[inline]
+    pub(super) fn trouble(&self) -> Option<&'static str> {
+        if self.exited {
+            Some("the peer's process has ended")
+        } else if self.severed.is_some() || self.faulty {
+            Some("the connection to the peer has failed")
+        } else {
+            None
+        }
+    }
+
+    /// Whether everything posted before probe number `probe` has ended.
+    pub(super) fn has_flushed(&self, probe: u64) -> bool {
+        self.flushed >= probe || self.severed.is_some()
+    }
+
+    /// Whether the peer could reach this process's memory without the connection.
+    pub(super) fn may_use_cma(&self) -> bool {
+        self.neighbour.is_some() && self.connection.transport() != Transport::Tcp
+    }
+
+    /// Whether it is proved that no access by the peer can land here any more.
+    pub(super) fn is_gone(&self, now: Instant) -> bool {
+        if self.exited && self.connection.transport() == Transport::Cma {
+            return true;
+        }
+        self.severed.is_some_and(|since| since + GRACE <= now)
+            && (self.exited || !self.may_use_cma())
+    }
+
+    /// Works out the transport from how fast UCX rates the endpoint's best lane.
+    pub(super) fn classify(&mut self, cx: &mut Context, peer: &Card) {
+        self.check(cx);
+        let Some(network) = cx.network.as_ref().filter(|_| self.trouble().is_none()) else {
+            return;
+        };
+        let (own, len) = (network.metadata.0.process, network.anchor.len);
+        let Some(Ok(request)) = self.anchor_request(cx, len) else {
+            return;
+        };
+        // SAFETY: the peer is loaded, and the probe has just found its endpoint sound.
+        let cost = unsafe { cx.native.estimate(&request) };
+        cx.native.release(request);
+        let Ok(cost) = cost else { return };
+        // A GPU's lane is fast too, and carries no host memory.
+        let cma = own.offers_cma
+            && peer.process.offers_cma
+            && self
+                .neighbour
+                .as_ref()
+                .is_some_and(|process| process.is_readable(peer.anchor.regions[0].0));
+        let transport = match cost.duration < FASTER_THAN_TCP {
+            _ if !cx.settings.speed_tells_transport() => Transport::Unknown,
+            true if cma => Transport::Cma,
+            true if own.boot != peer.process.boot && host::has_rdma() => Transport::Rdma,
+            false if !host::has_rdma() => Transport::Tcp,
+            _ => Transport::Unknown,
+        };
+        self.connection.transport.get_or_init(|| transport);
+    }
+
+    pub(super) fn release_probe(&mut self, cx: &Context) {
+        if let Some(probe) = self.probe.take() {
+            cx.native.release(probe);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Every transfer on the line has settled, and its requests and views are released.
+    pub(super) unsafe fn unload(mut self, cx: &Context) {
+        self.release_probe(cx);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.storage {
+                Some(store) => {
+                    cx.native
+                        .deregister(store.kind, &[store.span], Some(&store.options))
+                }
+                None => cx.native.invalidate(&self.connection.alias),
+            }
+        }
+    }
+
+    fn alias(&self) -> String {
+        self.connection.alias.to_string_lossy().into_owned()
+    }
+}

@@ -1,0 +1,301 @@
+//! What a connection does with the peer's messages, and with keys and notifications.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use bytes::Bytes;
+use memory::{Access, ErrorKind, Result};
+
+use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
+use crate::desk::{Key, Resource, Token};
+use crate::engine::call::Note;
+use crate::engine::context::Context;
+use crate::format::control::{Message, Verdict};
+use crate::format::envelope::{Keys, place};
+use crate::inbox::{self, Notification, Sender};
+use crate::slots::{Ticket, Value};
+
+/// The most keys that one peer holds at a time.
+const MAX_GRANTS: usize = 1 << 16;
+
+impl Link {
+    /// The message is addressed to this very connection, so the peer knows of it.
+    pub(in crate::engine) fn receive(
+        &mut self,
+        cx: &mut Context,
+        session: u64,
+        message: Message<'_>,
+    ) {
+        if !self.established {
+            (self.established, self.line.session, cx.dirty) = (true, session, true);
+            if let Some(peer) = self.peer.clone() {
+                self.line.classify(cx, &peer.0);
+            }
+            self.heartbeat(cx);
+        }
+        if session != self.line.session {
+            return;
+        }
+        self.missed = 0;
+        cx.active |= !matches!(message, Message::Heartbeat { .. });
+        match message {
+            Message::Hello(_) => {}
+            Message::Heartbeat { consumed } => {
+                self.credited = self.credited.max(consumed);
+                self.send_notes(cx);
+            }
+            Message::Goodbye => self.on_goodbye(cx),
+            Message::Notify(bytes) => {
+                let sender = Sender::Connected(self.connection().clone());
+                if !cx.deliver(Notification {
+                    sender,
+                    bytes: Bytes::copy_from_slice(bytes),
+                }) {
+                    // The sender counts on delivery, so it must learn of the loss.
+                    self.abort(
+                        cx,
+                        ErrorKind::LimitReached,
+                        "the queue of notifications is full: take them as they come",
+                    );
+                }
+            }
+            Message::Import { key, export } => self.on_import(cx, key, export),
+            Message::Grant { key, access, keys } => self.on_grant(cx, key, access, &keys),
+            Message::Revoke { key } => self.on_revoke(cx, key),
+            Message::Release { key } => self
+                .grants
+                .remove(&key)
+                .into_iter()
+                .for_each(|export| cx.release_export(export)),
+            Message::Target { target, keys } => {
+                match self.load_key(cx, 0, Access::Write, &keys, None) {
+                    Ok(key) => _ = self.targets.insert(target, key),
+                    Err(error) => tracing::debug!(%error, "could not load a pull's destination"),
+                }
+            }
+            Message::Forget { target } => _ = self.targets.remove(&target),
+            Message::Pull {
+                pull,
+                key,
+                target,
+                selections,
+            } => {
+                if let Err(verdict) = self.serve(cx, pull, key, target, selections) {
+                    self.line.send(cx, Message::Done { pull, verdict });
+                }
+            }
+            Message::Cancel { pull } => {
+                self.stop_serving(cx, Verdict::Cancelled, |id, _| id == pull)
+            }
+            Message::Done { pull, verdict } => self.on_done(cx, pull, verdict),
+        }
+    }
+
+    pub(in crate::engine) fn on_goodbye(&mut self, cx: &mut Context) {
+        (self.heard_goodbye, cx.dirty) = (true, true);
+        self.abort(
+            cx,
+            ErrorKind::PeerLost,
+            "the peer has closed the connection",
+        );
+    }
+
+    pub(in crate::engine) fn import(&mut self, cx: &mut Context, ticket: Ticket, export: u64) {
+        let key = cx.next_id();
+        if self.is_open() {
+            self.line.send(cx, Message::Import { key, export });
+        }
+        self.wait(cx, ticket, Want::Key(key));
+    }
+
+    fn on_import(&mut self, cx: &mut Context, key: u64, id: u64) {
+        if !self.is_open() {
+            return;
+        }
+        let room = self.grants.len() < MAX_GRANTS && !self.grants.contains_key(&key);
+        let answer = match cx
+            .registry
+            .exports
+            .get_mut(&id)
+            .filter(|export| room && !export.revoked)
+        {
+            Some(export) => {
+                export.users += 1;
+                self.grants.insert(key, id);
+                Message::Grant {
+                    key,
+                    access: export.access,
+                    keys: export.keys.clone(),
+                }
+            }
+            None => Message::Revoke { key },
+        };
+        self.line.send(cx, answer);
+    }
+
+    fn on_grant(&mut self, cx: &mut Context, id: u64, access: Access, keys: &Keys) {
+        let Some(ticket) = self.take_import(id) else {
+            return;
+        };
+        let token = cx.desk.token(Resource::Key {
+            connection: self.connection().id,
+            key: id,
+        });
+        self.keys.insert(id);
+        match self.load_key(cx, id, access, keys, Some(token)) {
+            Ok(key) => cx.complete(ticket, Ok(()), Value::Handle(Box::new(key))),
+            Err(error) => cx.complete(ticket, Err(error), Value::None),
+        }
+    }
+
+    fn load_key(
+        &mut self,
+        cx: &mut Context,
+        id: u64,
+        access: Access,
+        keys: &Keys,
+        token: Option<Token>,
+    ) -> Result<Arc<Key>> {
+        let regions = if self.is_open() {
+            self.line.load_pool(cx, keys)
+        } else {
+            Err(self.connection().ended())
+        };
+        self.heed_line(cx);
+        let connection = self.connection().clone();
+        let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
+        Ok(Arc::new(Key {
+            connection,
+            id,
+            layout: keys.layout,
+            kind: place(keys.location).0,
+            access,
+            regions,
+            _token: token,
+        }))
+    }
+
+    fn on_revoke(&mut self, cx: &mut Context, key: u64) {
+        let error = self
+            .connection()
+            .error(ErrorKind::Stale, "the owner has revoked this export");
+        if let Some(ticket) = self.take_import(key) {
+            return cx.complete(ticket, Err(error), Value::None);
+        }
+        self.jobs
+            .iter_mut()
+            .filter(|job| job.key.id == key)
+            .for_each(|job| job.stop(&error, Verdict::Stale));
+        self.retire_key(cx, key);
+    }
+
+    fn take_import(&mut self, key: u64) -> Option<Ticket> {
+        let index = self
+            .waits
+            .iter()
+            .position(|(_, want)| *want == Want::Key(key))?;
+        Some(self.waits.swap_remove(index).0.ticket)
+    }
+
+    /// Refuses new work with the key, and gives it back once what is in flight has settled.
+    pub(in crate::engine) fn retire_key(&mut self, cx: &mut Context, key: u64) {
+        if self.keys.remove(&key) {
+            self.returning.push(key);
+            cx.dirty = true;
+        }
+    }
+
+    pub(super) fn return_keys(&mut self, cx: &mut Context) {
+        self.returning.retain(|&key| {
+            let in_use =
+                self.pinned.contains(&key) || self.jobs.iter().any(|job| job.key.id == key);
+            if !in_use && !self.said_goodbye {
+                self.line.send(cx, Message::Release { key });
+            }
+            in_use
+        });
+    }
+
+    /// Asks the peer to give back its keys to one of our exports.
+    pub(in crate::engine) fn revoke(&mut self, cx: &mut Context, id: u64) {
+        self.stop_serving(cx, Verdict::Stale, |_, export| export == id);
+        for (&key, _) in self.grants.iter().filter(|&(_, &export)| export == id) {
+            self.line.send(cx, Message::Revoke { key });
+        }
+    }
+
+    pub(in crate::engine) fn queue_note(&mut self, cx: &mut Context, mut note: Note) {
+        let connection = self.connection();
+        if note.bytes.len() > Notification::MAX_BYTES {
+            note.call.fail(&connection.error(
+                ErrorKind::LimitReached,
+                "a notification holds at most 1 MiB",
+            ));
+        } else if self.line.storage.is_some() {
+            note.call
+                .fail(&connection.error(ErrorKind::Unsupported, "storage takes no notifications"));
+        } else if self.notes.len() >= MAX_OPERATIONS {
+            note.call.fail(&too_many(connection));
+        } else if self.aborted || self.said_goodbye {
+            note.call.fail(&connection.ended());
+        }
+        match note.call.error {
+            Some(error) => cx.complete(note.call.ticket, Err(error), note.value),
+            None => {
+                self.notes.push_back(note);
+                self.send_notes(cx);
+            }
+        }
+    }
+
+    /// Sends notifications, in order, while the peer's window has room.
+    fn send_notes(&mut self, cx: &mut Context) {
+        while let Some(note) = self.notes.front().filter(|note| note.call.error.is_none()) {
+            if self.peer.is_none() {
+                self.line.send_plain(cx, &note.bytes);
+            } else if self.sent + inbox::cost(note.bytes.len())
+                <= self.credited.saturating_add(inbox::WINDOW)
+            {
+                self.sent += inbox::cost(note.bytes.len());
+                self.line.send(cx, Message::Notify(&note.bytes));
+            } else {
+                return;
+            }
+            if self.line.trouble().is_some() {
+                return self.heed_line(cx);
+            }
+            if let Some(note) = self.notes.pop_front() {
+                cx.complete(note.call.ticket, Ok(()), note.value);
+            }
+            cx.active = true;
+        }
+    }
+
+    pub(super) fn tend_notes(&mut self, cx: &mut Context) -> Option<Instant> {
+        let mut next = None;
+        for _ in 0..self.notes.len() {
+            let Some(mut note) = self.notes.pop_front() else {
+                break;
+            };
+            next = earlier(
+                next,
+                note.call
+                    .expire(cx, Some(&self.line.connection), "notification"),
+            );
+            match note.call.error {
+                Some(error) => cx.complete(note.call.ticket, Err(error), note.value),
+                None => self.notes.push_back(note),
+            }
+        }
+        self.send_notes(cx);
+        next
+    }
+
+    /// Opens the peer's window, if the user has consumed anything since it was last told.
+    pub(in crate::engine) fn credit(&mut self, cx: &mut Context) {
+        if self.connection().consumed.load(Relaxed) > self.reported && !self.said_goodbye {
+            self.heartbeat(cx);
+        }
+    }
+}

@@ -1,0 +1,439 @@
+//! One connection: its operations, and its life from greeting to unloading.
+//!
+//! A connection ends in three steps. It gets an error, and refuses new work. Once its own transfers
+//! have settled it says goodbye. Once the peer has done the same, or is proved gone, what the peer
+//! could reach is released and NIXL is told to forget it.
+
+mod messages;
+mod pull;
+mod transfer;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use memory::{Error, ErrorKind};
+
+use self::pull::Pull;
+use super::call::{Call, Note};
+use super::context::{Context, Custody};
+use super::job::{Client, Job, Plan};
+use super::line::Line;
+use crate::connection::Connection;
+use crate::desk::{Adjust, Key, Resource, Token};
+use crate::format::control::{Message, Verdict};
+use crate::format::envelope::Metadata;
+use crate::slots::{Ticket, Value};
+
+/// The most operations of one connection, in each direction.
+const MAX_OPERATIONS: usize = 1 << 16;
+/// How often a connection that something waits on is checked.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+/// What a successful connect gives its caller.
+pub(crate) struct Connected(pub(crate) Arc<Connection>, pub(crate) Token);
+
+pub(super) struct Link {
+    pub(super) line: Line,
+    /// `None` for a plain NIXL agent and for storage, which hear no control message.
+    pub(super) peer: Option<Metadata>,
+    /// Whether this side began the connection, and whether the peer is known to have it too.
+    pub(super) greeted: bool,
+    pub(super) established: bool,
+    pub(super) handles: usize,
+
+    jobs: VecDeque<Job>,
+    /// The weight of the jobs' requests in flight.
+    load: usize,
+    pulls: VecDeque<Pull>,
+    notes: VecDeque<Note>,
+    waits: Vec<(Call, Want)>,
+    pub(super) plans: BTreeMap<u64, Plan>,
+    /// The keys that memory views use, once for each use.
+    pub(super) pinned: Vec<u64>,
+
+    /// The keys that the peer has granted and that may be used.
+    keys: BTreeSet<u64>,
+    /// Those to be given back once nothing uses them.
+    returning: Vec<u64>,
+    /// The export behind each key granted to the peer.
+    pub(super) grants: BTreeMap<u64, u64>,
+    /// Our registrations that the peer has as targets, and its that we have.
+    announced: BTreeSet<u64>,
+    targets: BTreeMap<u64, Arc<Key>>,
+
+    /// The total cost of the notifications sent, of those that the peer has consumed, and of its
+    /// own that we have reported consumed.
+    sent: u64,
+    credited: u64,
+    reported: u64,
+
+    interval: Duration,
+    next_pulse: Instant,
+    next_check: Instant,
+    /// Counted in our own pulses, so that time in which this process was frozen is not the peer's.
+    missed: u32,
+
+    drain_deadline: Option<Instant>,
+    aborted: bool,
+    said_goodbye: bool,
+    heard_goodbye: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Want {
+    Connected,
+    Key(u64),
+    Lost,
+    Closed,
+}
+
+impl Link {
+    pub(super) fn new(cx: &Context, line: Line, peer: Option<Metadata>) -> Self {
+        let wanted = peer
+            .as_ref()
+            .map(|peer| Duration::from_millis(peer.0.heartbeat.max(1).into()));
+        let interval = wanted.map_or(cx.settings.heartbeat, |wanted| {
+            wanted.min(cx.settings.heartbeat)
+        });
+        Self {
+            line,
+            peer,
+            greeted: false,
+            established: false,
+            handles: 0,
+            jobs: VecDeque::new(),
+            load: 0,
+            pulls: VecDeque::new(),
+            notes: VecDeque::new(),
+            waits: Vec::new(),
+            plans: BTreeMap::new(),
+            pinned: Vec::new(),
+            keys: BTreeSet::new(),
+            returning: Vec::new(),
+            grants: BTreeMap::new(),
+            announced: BTreeSet::new(),
+            targets: BTreeMap::new(),
+            sent: 0,
+            credited: 0,
+            reported: 0,
+            interval,
+            next_pulse: next_pulse(cx, interval),
+            next_check: cx.now,
+            missed: 0,
+            drain_deadline: None,
+            aborted: false,
+            said_goodbye: false,
+            heard_goodbye: false,
+        }
+    }
+
+    pub(super) fn connection(&self) -> &Arc<Connection> {
+        &self.line.connection
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.connection().error.get().is_none()
+    }
+
+    /// Whether something waits for the peer to act.
+    pub(super) fn is_busy(&self) -> bool {
+        !(self.jobs.is_empty() && self.pulls.is_empty() && self.notes.is_empty())
+            || self.waits.iter().any(|(_, want)| *want != Want::Lost)
+    }
+
+    pub(super) fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    pub(super) fn wait(&mut self, cx: &mut Context, ticket: Ticket, want: Want) {
+        self.handles += usize::from(want == Want::Connected);
+        self.waits.push((Call::new(ticket), want));
+        cx.dirty = true;
+    }
+
+    /// Gives `adjust` back if the operation is not here.
+    pub(super) fn adjust(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        adjust: Adjust,
+    ) -> Option<Adjust> {
+        let mut calls = (self.jobs.iter_mut().rev().filter_map(Job::call))
+            .chain(self.pulls.iter_mut().rev().map(|pull| &mut pull.call))
+            .chain(self.notes.iter_mut().rev().map(|note| &mut note.call))
+            .chain(self.waits.iter_mut().rev().map(|(call, _)| call));
+        let Some(call) = calls.find(|call| call.ticket == ticket) else {
+            return Some(adjust);
+        };
+        call.adjust(cx, adjust);
+        None
+    }
+
+    pub(super) fn drop_handle(&mut self, cx: &mut Context) {
+        self.handles -= 1;
+        if self.handles == 0 {
+            self.close(cx, None);
+        }
+    }
+
+    /// Refuses new work, and lets what is under way drain until the deadline.
+    pub(super) fn close(&mut self, cx: &mut Context, deadline: Option<Instant>) {
+        let connection = self.connection();
+        connection
+            .error
+            .get_or_init(|| connection.error(ErrorKind::Closed, "the connection is closed"));
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + cx.settings.drain);
+        self.drain_deadline = Some(
+            self.drain_deadline
+                .map_or(deadline, |old| old.min(deadline)),
+        );
+        cx.dirty = true;
+    }
+
+    /// Fails every operation. Each keeps its buffer until it has settled.
+    pub(super) fn abort(&mut self, cx: &mut Context, kind: ErrorKind, cause: &str) {
+        if self.aborted {
+            return;
+        }
+        (self.aborted, cx.dirty) = (true, true);
+        let error = self.connection().error(kind, cause);
+        if self.connection().error.set(error.clone()).is_ok() {
+            tracing::debug!(%error, "a connection has ended");
+        }
+        self.jobs
+            .iter_mut()
+            .for_each(|job| job.stop(&error, Verdict::Cancelled));
+        self.pulls
+            .iter_mut()
+            .for_each(|pull| pull.call.fail(&error));
+        self.notes
+            .iter_mut()
+            .for_each(|note| note.call.fail(&error));
+    }
+
+    #[inline]
+    fn heed_line(&mut self, cx: &mut Context) {
+        if let Some(cause) = self.line.trouble() {
+            self.abort(cx, ErrorKind::PeerLost, cause);
+        }
+    }
+
+    /// Checks the peer now, whatever the timers say.
+    pub(super) fn check(&mut self, cx: &mut Context) {
+        self.line.check_process();
+        self.line.check(cx);
+        self.next_check = cx.now + CHECK_INTERVAL;
+        self.heed_line(cx);
+    }
+
+    /// The slow pass: timers, errors and the steps of ending. Returns when it is next due.
+    pub(super) fn tend(&mut self, cx: &mut Context) -> Instant {
+        let pulse = self.next_pulse <= cx.now;
+        if pulse {
+            self.pulse(cx);
+        }
+        let greeting = self.peer.is_none() && !self.established;
+        let due = self.next_check <= cx.now && (self.is_busy() || (pulse && !self.is_open()));
+        if due || greeting || (self.line.faulty && !self.aborted) {
+            self.check(cx);
+        }
+        self.heed_line(cx);
+        if greeting {
+            self.established = self.line.flushed > 0 || !self.line.can_probe();
+        }
+        if self
+            .drain_deadline
+            .is_some_and(|deadline| deadline <= cx.now)
+        {
+            self.abort(
+                cx,
+                ErrorKind::Cancelled,
+                "the connection was closed, and the operation did not drain in time",
+            );
+        }
+        let deadlines = [
+            self.tend_jobs(cx),
+            self.tend_pulls(cx),
+            self.tend_notes(cx),
+            self.tend_waits(cx),
+        ];
+        self.return_keys(cx);
+        if !self.is_open() {
+            self.wind_down(cx);
+        }
+        deadlines
+            .into_iter()
+            .flatten()
+            .fold(self.next_pulse, Instant::min)
+    }
+
+    fn pulse(&mut self, cx: &mut Context) {
+        self.next_pulse = next_pulse(cx, self.interval);
+        if self.peer.is_none() {
+            return self.check(cx);
+        }
+        self.line.check_process();
+        self.missed = self.missed.saturating_add(1);
+        if self.interval.saturating_mul(self.missed - 1) >= cx.settings.silence && !self.aborted {
+            let cause = format!(
+                "the peer has been silent for {:?}: it is frozen or cut off",
+                cx.settings.silence
+            );
+            self.abort(cx, ErrorKind::PeerLost, &cause);
+        }
+        if self.established && !self.aborted && !self.said_goodbye {
+            self.heartbeat(cx);
+        }
+    }
+
+    pub(super) fn heartbeat(&mut self, cx: &mut Context) {
+        self.reported = self.connection().consumed.load(Relaxed);
+        self.line.send(
+            cx,
+            Message::Heartbeat {
+                consumed: self.reported,
+            },
+        );
+    }
+
+    fn tend_waits(&mut self, cx: &mut Context) -> Option<Instant> {
+        let (mut next, mut index) = (None, 0);
+        while let Some((call, want)) = self.waits.get_mut(index) {
+            let (connection, want) = (&self.line.connection, *want);
+            let what = match want {
+                Want::Connected => "connect",
+                Want::Key(_) => "import",
+                Want::Lost => "wait for the peer's loss",
+                Want::Closed => "close",
+            };
+            next = earlier(next, call.expire(cx, Some(connection), what));
+            let overdue = self
+                .drain_deadline
+                .is_some_and(|deadline| deadline <= cx.now);
+            let result = match (&call.error, connection.error.get(), want) {
+                (Some(error), ..) => Err(error.clone()),
+                _ if call.is_abandoned() => {
+                    Err(connection.error(ErrorKind::Cancelled, "the future was dropped"))
+                }
+                (_, _, Want::Closed) if overdue => Err(connection.error(
+                    ErrorKind::TimedOut,
+                    "the peer has not acknowledged the close; what it may still use stays held",
+                )),
+                (_, Some(error), Want::Connected | Want::Key(_) | Want::Lost) => Err(error.clone()),
+                (_, None, Want::Connected) if self.established => Ok(()),
+                _ => {
+                    index += 1;
+                    continue;
+                }
+            };
+            let ticket = self.waits.swap_remove(index).0.ticket;
+            let mut value = Value::None;
+            match want {
+                Want::Connected if result.is_ok() => {
+                    let token = cx.desk.token(Resource::Connection(self.connection().id));
+                    value = Value::Handle(Box::new(Connected(self.connection().clone(), token)));
+                }
+                Want::Connected => self.drop_handle(cx),
+                Want::Key(key) => self.returning.push(key),
+                Want::Lost | Want::Closed => {}
+            }
+            cx.complete(ticket, result, value);
+        }
+        next
+    }
+
+    fn wind_down(&mut self, cx: &mut Context) {
+        let drained = self.aborted || (self.pulls.is_empty() && self.notes.is_empty());
+        if !self.said_goodbye && drained && self.jobs.is_empty() && self.pinned.is_empty() {
+            self.said_goodbye = true;
+            self.line.send(cx, Message::Goodbye);
+        }
+        if self.has_let_go(cx) {
+            self.settle_pulls(cx);
+            while let Some((_, export)) = self.grants.pop_first() {
+                cx.release_export(export);
+            }
+        }
+    }
+
+    /// Whether the peer can no longer reach any memory of ours through this connection.
+    fn has_let_go(&self, cx: &Context) -> bool {
+        self.heard_goodbye || self.peer.is_none() || !self.established || self.line.is_gone(cx.now)
+    }
+
+    /// Whether NIXL may forget the peer. Doing so earlier would hide transfers, not stop them.
+    pub(super) fn has_ended(&self, cx: &Context) -> bool {
+        self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go(cx)
+    }
+
+    /// # Safety
+    ///
+    /// It [`has_ended`](Self::has_ended), or has never had a transfer.
+    pub(super) unsafe fn unload(mut self, cx: &mut Context) {
+        while let Some((id, _)) = self.plans.first_key_value() {
+            self.release_plan(cx, *id);
+        }
+        for (call, want) in self.waits.drain(..) {
+            let result = if want == Want::Closed {
+                Ok(())
+            } else {
+                Err(self.line.connection.ended())
+            };
+            cx.complete(call.ticket, result, Value::None);
+        }
+        // SAFETY: goodbye was said with no job or view left, and the plans have just been released.
+        unsafe { self.line.unload(cx) };
+    }
+
+    /// Reports every operation as failed and releases its requests, before the agent is destroyed.
+    pub(super) fn abandon(&mut self, cx: &mut Context) {
+        self.close(cx, Some(cx.now));
+        self.tend(cx);
+        self.line.release_probe(cx);
+        self.jobs
+            .iter_mut()
+            .for_each(|job| job.release_requests(cx));
+        while let Some((id, _)) = self.plans.first_key_value() {
+            self.release_plan(cx, *id);
+        }
+    }
+
+    /// The operations whose buffers settle with the agent's destruction. A storage backend's
+    /// requests, and a peer's `cma` writes, can outlive that.
+    pub(super) fn into_remains(self) -> impl Iterator<Item = (Call, Custody)> {
+        let (stops_jobs, stops_pulls) = (self.line.storage.is_none(), !self.line.may_use_cma());
+        let jobs = self
+            .jobs
+            .into_iter()
+            .filter(move |_| stops_jobs)
+            .filter_map(|job| match job.client {
+                Client::Caller(call, custody, _) => Some((call, custody)),
+                Client::Peer { .. } => None,
+            });
+        jobs.chain(
+            self.pulls
+                .into_iter()
+                .filter(move |_| stops_pulls)
+                .map(|pull| (pull.call, pull.custody)),
+        )
+    }
+}
+
+/// Pulses fall on a grid, so that many peers cost one wake-up.
+fn next_pulse(cx: &Context, interval: Duration) -> Instant {
+    let into = cx.now.saturating_duration_since(cx.epoch).as_nanos() % interval.as_nanos();
+    cx.now + interval - Duration::from_nanos(into as u64)
+}
+
+pub(super) fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}
+
+fn too_many(connection: &Connection) -> Error {
+    connection.error(
+        ErrorKind::LimitReached,
+        format!("{MAX_OPERATIONS} operations are waiting for this peer: await some first"),
+    )
+}

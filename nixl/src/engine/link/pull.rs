@@ -1,0 +1,263 @@
+//! Pulls: the requester names blocks and a destination, and the owner checks and WRITEs them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use memory::engine::wire::{Reader, Writer};
+use memory::engine::{RawBuffer, Selection};
+use memory::{ErrorKind, Result};
+
+use super::{Link, MAX_OPERATIONS, earlier};
+use crate::desk::Key;
+use crate::engine::call::Call;
+use crate::engine::context::{Context, Custody};
+use crate::engine::job::{Client, Job};
+use crate::engine::registry;
+use crate::format::control::{Message, Verdict};
+use crate::native::Direction;
+use crate::slots::Ticket;
+
+/// The most bytes in a request. A scattered block takes four on each side.
+const MAX_REQUEST: usize = 64 << 20;
+
+pub(super) struct Pull {
+    pub(super) call: Call,
+    pub(super) custody: Custody,
+    id: u64,
+    pool: u64,
+    cancelled: bool,
+    _key: Arc<Key>,
+}
+
+impl Link {
+    pub(super) fn start_pull(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        buffer: RawBuffer,
+        key: Arc<Key>,
+        remote: &Selection,
+    ) {
+        match self.request_pull(cx, &buffer, &key, remote) {
+            Ok((id, pool)) => self.pulls.push_back(Pull {
+                call: Call::new(ticket),
+                custody: Custody::new(buffer),
+                id,
+                pool,
+                cancelled: false,
+                _key: key,
+            }),
+            Err(error) => cx.refuse(ticket, error, buffer),
+        }
+    }
+
+    fn request_pull(
+        &mut self,
+        cx: &mut Context,
+        buffer: &RawBuffer,
+        key: &Key,
+        remote: &Selection,
+    ) -> Result<(u64, u64)> {
+        self.admit(cx, key)?;
+        let (Some(peer), Some((pool, local))) = (&self.peer, buffer.lease()) else {
+            return Err(self.connection().error(
+                ErrorKind::Unsupported,
+                "a plain NIXL agent serves no pulls: read from it",
+            ));
+        };
+        cx.selections.clear();
+        for side in [remote, local] {
+            side.encode(0..side.len(), &mut Writer::new(&mut cx.selections));
+        }
+        if cx.selections.len() > MAX_REQUEST {
+            cx.selections = Vec::new();
+            return Err(self.connection().error(
+                ErrorKind::LimitReached,
+                "a pull names at most 8 million scattered blocks: split it",
+            ));
+        }
+        let target = cx.registry.acquire(pool.id())?.serial;
+        if !self.announced.contains(&target) {
+            let keys = registry::keys(&cx.native, &peer.0.backend, pool)
+                .inspect_err(|_| cx.release_pool(pool.id()))?;
+            self.line.send(cx, Message::Target { target, keys });
+            self.announced.insert(target);
+        }
+        let selections = std::mem::take(&mut cx.selections);
+        let pull = cx.next_id();
+        self.line.send(
+            cx,
+            Message::Pull {
+                pull,
+                key: key.id,
+                target,
+                selections: &selections,
+            },
+        );
+        cx.selections = selections;
+        cx.active = true;
+        Ok((pull, pool.id()))
+    }
+
+    pub(super) fn tend_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
+        if self.has_let_go(cx) {
+            self.settle_pulls(cx);
+        }
+        let mut next = None;
+        for pull in &mut self.pulls {
+            next = earlier(
+                next,
+                pull.call.expire(cx, Some(&self.line.connection), "pull"),
+            );
+            if pull.call.error.is_some() && !pull.cancelled {
+                pull.cancelled = true;
+                self.line.send(cx, Message::Cancel { pull: pull.id });
+                pull.call.report(cx, pull.custody.buffer().len());
+            }
+        }
+        next
+    }
+
+    /// The peer has let go of all our memory.
+    pub(super) fn settle_pulls(&mut self, cx: &mut Context) {
+        while let Some(pull) = self.pulls.pop_front() {
+            let error = pull
+                .call
+                .error
+                .clone()
+                .unwrap_or_else(|| self.connection().ended());
+            self.settle_pull(cx, pull, Err(error));
+        }
+    }
+
+    pub(super) fn on_done(&mut self, cx: &mut Context, id: u64, verdict: Verdict) {
+        let index = self.pulls.iter().position(|pull| pull.id == id);
+        let Some(pull) = index.and_then(|index| self.pulls.remove(index)) else {
+            return;
+        };
+        let result = match refusal(verdict) {
+            None => Ok(()),
+            Some((kind, cause)) => Err(pull
+                .call
+                .error
+                .clone()
+                .unwrap_or_else(|| self.connection().error(kind, cause))),
+        };
+        self.settle_pull(cx, pull, result);
+        cx.dirty |= !self.is_open();
+    }
+
+    /// The owner has said that it will write no more, or is proved unable to.
+    fn settle_pull(&mut self, cx: &mut Context, pull: Pull, result: Result<()>) {
+        cx.release_pool(pull.pool);
+        // SAFETY: only the owner knew of the buffer, and no write of its can land any more.
+        let buffer = unsafe { pull.custody.settled() };
+        if let Some(note) = pull.call.settle(cx, result, buffer) {
+            self.queue_note(cx, note);
+        }
+    }
+
+    /// Nothing that a requester sends is trusted to be in range, permitted or still exported.
+    pub(super) fn serve(
+        &mut self,
+        cx: &mut Context,
+        pull: u64,
+        key: u64,
+        target: u64,
+        selections: &[u8],
+    ) -> Result<(), Verdict> {
+        if !self.is_open() {
+            // Our goodbye will answer it, and with the right error.
+            return Ok(());
+        }
+        let id = *self.grants.get(&key).ok_or(Verdict::Stale)?;
+        let export = cx
+            .registry
+            .exports
+            .get_mut(&id)
+            .filter(|export| !export.revoked)
+            .ok_or(Verdict::Stale)?;
+        if !export.access.can_read() {
+            return Err(Verdict::Forbidden);
+        }
+        if self.jobs.len() >= MAX_OPERATIONS {
+            return Err(Verdict::Overloaded);
+        }
+        let target = self.targets.get(&target).ok_or(Verdict::Failed)?;
+        let reader = &mut Reader::new("pull", selections);
+        let source =
+            Selection::decode(&export.keys.layout, reader).map_err(|_| Verdict::OutOfRange)?;
+        let destination =
+            Selection::decode(&target.layout, reader).map_err(|_| Verdict::OutOfRange)?;
+        if reader.finish().is_err() || source.len() != destination.len() {
+            return Err(Verdict::OutOfRange);
+        }
+        export.users += 1;
+        let client = Client::Peer {
+            pull,
+            export: id,
+            source: (export.exposure.pool().clone(), source),
+            verdict: None,
+        };
+        self.jobs.push_back(Job::new(
+            client,
+            Direction::Write,
+            target.clone(),
+            destination,
+        ));
+        Ok(())
+    }
+
+    /// Stops the pulls being served for which `chosen(pull, export)` holds.
+    pub(super) fn stop_serving(
+        &mut self,
+        cx: &mut Context,
+        verdict: Verdict,
+        chosen: impl Fn(u64, u64) -> bool,
+    ) {
+        for job in &mut self.jobs {
+            if let Client::Peer {
+                pull,
+                export,
+                verdict: stopped,
+                ..
+            } = &mut job.client
+                && chosen(*pull, *export)
+            {
+                stopped.get_or_insert(verdict);
+                cx.dirty = true;
+            }
+        }
+    }
+
+    /// Tells the peer of targets whose registration has ended.
+    pub(in crate::engine) fn forget_target(&mut self, cx: &mut Context, target: u64) {
+        if self.announced.remove(&target) && self.is_open() {
+            self.line.send(cx, Message::Forget { target });
+        }
+    }
+}
+
+fn refusal(verdict: Verdict) -> Option<(ErrorKind, &'static str)> {
+    Some(match verdict {
+        Verdict::Arrived => return None,
+        Verdict::Cancelled => (
+            ErrorKind::PeerLost,
+            "the owner ended the connection during the pull",
+        ),
+        Verdict::Stale => (ErrorKind::Stale, "the owner has revoked this export"),
+        Verdict::Forbidden => (ErrorKind::Forbidden, "the export does not permit reading"),
+        Verdict::OutOfRange => (
+            ErrorKind::OutOfRange,
+            "the owner found the pull out of range",
+        ),
+        Verdict::Overloaded => (
+            ErrorKind::LimitReached,
+            "the owner has too many pulls waiting",
+        ),
+        Verdict::Failed => (
+            ErrorKind::Native,
+            "the owner could not write the destination",
+        ),
+    })
+}

@@ -1,0 +1,276 @@
+//! A connection's own transfers, prepared or not.
+
+use std::time::Instant;
+
+use memory::engine::{RawBuffer, RawPool, Selection};
+use memory::{ErrorKind, Result};
+
+use super::{Link, MAX_OPERATIONS, earlier, too_many};
+use crate::desk::{How, Key, Order, Resource, Token};
+use crate::engine::call::Call;
+use crate::engine::context::{Context, Custody};
+use crate::engine::job::{Client, Far, Hold, Job, Plan};
+use crate::format::control::{Message, Verdict};
+use crate::info::Cost;
+use crate::native::Direction;
+use crate::slots::Ticket;
+
+/// The jobs at the front of the queue that may have requests in flight.
+const ACTIVE_JOBS: usize = 64;
+
+impl Link {
+    #[inline]
+    pub(in crate::engine) fn start(&mut self, cx: &mut Context, ticket: Ticket, order: Order) {
+        let Order {
+            how,
+            buffer,
+            key,
+            remote,
+        } = order;
+        let taken = match how {
+            How::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
+            How::Native(direction) => self
+                .admit(cx, &key)
+                .and_then(|()| Hold::take(cx, &buffer))
+                .map(|hold| (direction, hold, None)),
+            How::Prepared(token) => self
+                .take_plan(cx, &key, &token, &buffer)
+                .map(|plan| (plan.direction, Hold::Plan, Some((token, plan)))),
+        };
+        let (direction, hold, plan) = match taken {
+            Ok(taken) => taken,
+            Err(error) => return cx.refuse(ticket, error, buffer),
+        };
+        let client = Client::Caller(Call::new(ticket), Custody::new(buffer), hold);
+        let mut job = Job::new(client, direction, key, remote);
+        job.plan = plan;
+        if self.jobs.len() < ACTIVE_JOBS {
+            job.advance(cx, &mut self.line, &mut self.load);
+        }
+        if job.has_settled(&self.line) && job.has_succeeded() {
+            return self.finish(cx, job);
+        }
+        if self.line.trouble().is_some() {
+            self.check(cx);
+            let connection = self.connection();
+            let error = if job.plan.is_some() {
+                connection.outlived()
+            } else {
+                connection.ended()
+            };
+            job.stop(&error, Verdict::Failed);
+        }
+        self.jobs.push_back(job);
+    }
+
+    /// The gate before any native call on a caller's behalf.
+    #[inline]
+    pub(in crate::engine) fn admit(&self, cx: &Context, key: &Key) -> Result<()> {
+        let connection = self.connection();
+        if let Some(error) = connection.error.get() {
+            return Err(error.clone());
+        }
+        if key.id != 0 && !self.keys.contains(&key.id) {
+            return Err(connection.error(ErrorKind::Stale, "the owner has revoked this export"));
+        }
+        if self.jobs.len() + self.pulls.len() >= MAX_OPERATIONS {
+            return Err(too_many(connection));
+        }
+        cx.desk.quarantine.admit()
+    }
+
+    /// The fast pass.
+    pub(in crate::engine) fn advance(&mut self, cx: &mut Context) {
+        let mut index = 0;
+        while index < self.jobs.len().min(ACTIVE_JOBS) {
+            self.jobs[index].advance(cx, &mut self.line, &mut self.load);
+            // A failure waits for the slow pass, which finds out what to call it.
+            let job = &self.jobs[index];
+            if job.has_settled(&self.line) && job.has_succeeded() {
+                self.finish_at(cx, index);
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    pub(super) fn tend_jobs(&mut self, cx: &mut Context) -> Option<Instant> {
+        let (mut next, mut index) = (None, 0);
+        while let Some(job) = self.jobs.get_mut(index) {
+            if let Some(call) = job.call() {
+                next = earlier(
+                    next,
+                    call.expire(cx, Some(&self.line.connection), "transfer"),
+                );
+            }
+            if self.aborted {
+                job.advance(cx, &mut self.line, &mut self.load);
+            }
+            if job.has_settled(&self.line) {
+                self.finish_at(cx, index);
+                continue;
+            }
+            let len = job.len();
+            if let Some(call) = job.call() {
+                call.report(cx, len);
+            }
+            index += 1;
+        }
+        next
+    }
+
+    fn finish_at(&mut self, cx: &mut Context, index: usize) {
+        if let Some(job) = self.jobs.remove(index) {
+            self.finish(cx, job);
+            cx.dirty |= !self.returning.is_empty() || !self.is_open();
+        }
+    }
+
+    /// The job has settled.
+    #[inline]
+    fn finish(&mut self, cx: &mut Context, job: Job) {
+        let succeeded = job.has_succeeded();
+        if let Some((token, plan)) = job.plan {
+            self.plans.insert(plan_id(&token), plan);
+        }
+        match job.client {
+            Client::Caller(call, custody, hold) => {
+                // SAFETY: the job has settled.
+                let buffer = unsafe {
+                    hold.release(cx);
+                    custody.settled()
+                };
+                let result = if succeeded {
+                    Ok(())
+                } else {
+                    Err(call
+                        .error
+                        .clone()
+                        .unwrap_or_else(|| self.connection().ended()))
+                };
+                if let Some(note) = call.settle(cx, result, buffer) {
+                    self.queue_note(cx, note);
+                }
+            }
+            Client::Peer {
+                pull,
+                export,
+                verdict,
+                source,
+            } => {
+                let verdict = if succeeded {
+                    Verdict::Arrived
+                } else {
+                    verdict.unwrap_or(Verdict::Failed)
+                };
+                self.line.send(cx, Message::Done { pull, verdict });
+                // While the export still keeps the pool, so that no user code runs here.
+                drop(source);
+                cx.release_export(export);
+            }
+        }
+    }
+
+    pub(in crate::engine) fn prepare(
+        &mut self,
+        cx: &mut Context,
+        direction: Direction,
+        (pool, local): (&RawPool, &Selection),
+        key: &Key,
+        remote: &Selection,
+    ) -> Result<u64> {
+        self.admit(cx, key)?;
+        cx.registry.acquire(pool.id())?;
+        let mut plan = Plan {
+            direction,
+            pool: pool.id(),
+            local: local.clone(),
+            requests: Vec::new(),
+        };
+        let (mut done, mut result) = (0, Ok(()));
+        while done < local.len() && result.is_ok() {
+            let far = Far {
+                line: &self.line,
+                key,
+                direction,
+                segments: remote.segments(done..local.len()),
+            };
+            result = far
+                .request_for_pool(cx, pool, local.segments(done..local.len()))
+                .map(|(request, bytes, _)| {
+                    plan.requests.push((request, bytes));
+                    done += bytes;
+                });
+        }
+        let id = cx.next_id();
+        self.plans.insert(id, plan);
+        result
+            .map(|()| id)
+            .inspect_err(|_| self.release_plan(cx, id))
+    }
+
+    fn take_plan(
+        &mut self,
+        cx: &Context,
+        key: &Key,
+        token: &Token,
+        buffer: &RawBuffer,
+    ) -> Result<Plan> {
+        let plan = self.plan(cx, key, token)?;
+        let all = 0..plan.local.len();
+        let same = |(pool, local): (&RawPool, &Selection)| {
+            pool.id() == plan.pool
+                && local.len() == all.end
+                && local.segments(all.clone()).eq(plan.local.segments(all))
+        };
+        if !buffer.lease().is_some_and(same) {
+            return Err(self.connection().error(
+                ErrorKind::Mismatch,
+                "the buffer is not the one that the transfer was prepared for",
+            ));
+        }
+        self.plans
+            .remove(&plan_id(token))
+            .ok_or_else(|| self.connection().outlived())
+    }
+
+    pub(in crate::engine) fn plan(&self, cx: &Context, key: &Key, token: &Token) -> Result<&Plan> {
+        let plan = self.plans.get(&plan_id(token)).filter(|_| self.is_open());
+        let plan = plan.ok_or_else(|| self.connection().outlived())?;
+        self.admit(cx, key).map(|()| plan)
+    }
+
+    pub(in crate::engine) fn estimate(
+        &mut self,
+        cx: &mut Context,
+        key: &Key,
+        token: &Token,
+    ) -> Result<Cost> {
+        self.check(cx);
+        let mut total = Cost::default();
+        for (request, _) in &self.plan(cx, key, token)?.requests {
+            // SAFETY: the connection is open, and its endpoint has just been found sound.
+            let cost = unsafe { cx.native.estimate(request) }?;
+            total.duration += cost.duration;
+            total.margin += cost.margin;
+        }
+        Ok(total)
+    }
+
+    /// A plan is in the table only while none of its requests is in flight.
+    pub(in crate::engine) fn release_plan(&mut self, cx: &mut Context, id: u64) {
+        if let Some(plan) = self.plans.remove(&id) {
+            plan.requests
+                .into_iter()
+                .for_each(|(request, _)| cx.native.release(request));
+            cx.release_pool(plan.pool);
+        }
+    }
+}
+
+fn plan_id(token: &Token) -> u64 {
+    match token.resource {
+        Resource::Plan { plan, .. } => plan,
+        _ => 0,
+    }
+}

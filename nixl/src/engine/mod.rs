@@ -1,0 +1,340 @@
+//! All of an agent's state, under one lock with the native agent itself.
+//!
+//! Whoever holds the lock drives: the agent's thread, or a caller with a small operation.
+
+mod call;
+mod connect;
+mod context;
+mod job;
+mod life;
+mod line;
+mod link;
+mod registry;
+mod resources;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use memory::engine::lock;
+use memory::{Error, ErrorKind};
+
+use self::call::{Call, Note};
+use self::context::Context;
+use self::link::{Link, Want, earlier};
+use self::resources::Viewed;
+use crate::connection::shut_down;
+use crate::desk::{Adjust, Command, How, Resource, Start};
+use crate::info::Backend;
+use crate::native::Notices;
+use crate::slots::{Ticket, Value};
+
+pub(crate) use self::context::Deferred;
+pub(crate) use self::job::SMALL;
+pub(crate) use self::link::Connected;
+pub(crate) use self::resources::StoreSpec;
+
+/// The bytes of large transfers that one turn posts.
+const TURN_BYTES: usize = 4 << 20;
+const TURN_COMMANDS: usize = 256;
+const TEND_INTERVAL: Duration = Duration::from_millis(1);
+
+pub(crate) struct Engine {
+    cx: Context,
+    links: BTreeMap<u64, Link>,
+    /// The connection that has first call on the next turn's budget.
+    cursor: u64,
+    /// The notifications being handled, while NIXL adds new ones to the context's.
+    arrived: Option<Notices>,
+    views: BTreeMap<u64, Viewed>,
+    /// Callers that wait for an export's end, or with `None` for the agent's.
+    waits: Vec<(Call, Option<u64>)>,
+    stopping: Option<Instant>,
+    tended: Instant,
+    due: Option<Instant>,
+    /// Whether arrivals ring the doorbell.
+    pub(crate) hears_traffic: bool,
+    pub(crate) backends: Vec<Backend>,
+}
+
+/// What a turn tells the agent's thread.
+pub(crate) struct Turn {
+    pub(crate) active: bool,
+    /// Something waits for a peer.
+    pub(crate) busy: bool,
+    pub(crate) due: Option<Instant>,
+    pub(crate) finished: bool,
+}
+
+impl Engine {
+    pub(crate) fn turn(&mut self) -> Turn {
+        self.cx.now = Instant::now();
+        self.cx.active = false;
+        for _ in 0..TURN_COMMANDS {
+            let Some(command) = self.cx.desk.pop() else {
+                break;
+            };
+            self.handle(command);
+            self.cx.active = true;
+        }
+        self.receive();
+        self.cx.budget = TURN_BYTES;
+        let (cursor, mut next) = (self.cursor, None);
+        for range in [cursor..u64::MAX, 0..cursor] {
+            for (&id, link) in self
+                .links
+                .range_mut(range)
+                .filter(|(_, link)| link.has_jobs())
+            {
+                link.advance(&mut self.cx);
+                next = next.or((self.cx.budget == 0).then_some(id + 1));
+            }
+        }
+        (self.cursor, self.cx.budget) = (next.unwrap_or(cursor), 0);
+        if self.cx.dirty
+            || self.cx.now >= self.tended + TEND_INTERVAL
+            || self.due.is_some_and(|due| due <= self.cx.now)
+        {
+            self.tend();
+        }
+        Turn {
+            active: self.cx.active || self.cx.dirty,
+            busy: self.links.values().any(Link::is_busy) || !self.waits.is_empty(),
+            due: self.due,
+            finished: self
+                .stopping
+                .is_some_and(|deadline| self.links.is_empty() || deadline <= self.cx.now),
+        }
+    }
+
+    /// A caller's share of a turn: one connection's small transfers or, with none, arrivals.
+    /// Returns whether the agent's thread has something to do.
+    pub(crate) fn assist(&mut self, connection: u64) -> bool {
+        if self
+            .links
+            .get(&connection)
+            .is_some_and(|link| !link.has_jobs())
+        {
+            self.receive();
+        }
+        if let Some(link) = self.links.get_mut(&connection) {
+            link.advance(&mut self.cx);
+        }
+        self.cx.dirty
+    }
+
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.cx.dirty
+    }
+
+    pub(crate) fn deferred(&mut self) -> &mut Vec<Deferred> {
+        &mut self.cx.deferred
+    }
+
+    #[inline]
+    pub(crate) fn handle(&mut self, command: Command) {
+        let cx = &mut self.cx;
+        match command {
+            Command::Start(ticket, Start::Transfer(order)) => {
+                match self.links.get_mut(&order.key.connection.id) {
+                    Some(link) => link.start(cx, ticket, order),
+                    None if matches!(order.how, How::Prepared(_)) => {
+                        cx.refuse(ticket, order.key.connection.outlived(), order.buffer)
+                    }
+                    None => cx.refuse(ticket, order.key.connection.ended(), order.buffer),
+                }
+            }
+            Command::Start(ticket, start) => self.start(ticket, start),
+            Command::Adjust(connection, ticket, adjust) => self.adjust(connection, ticket, adjust),
+            Command::Release(resource) => self.release(resource),
+            Command::Credit(id) => self.with_link(id, Link::credit),
+            Command::Stop => self.stop(Instant::now() + self.cx.settings.drain),
+        }
+    }
+
+    fn start(&mut self, ticket: Ticket, start: Start) {
+        let cx = &mut self.cx;
+        let connection = match start {
+            Start::Connect(_) | Start::ConnectPlain(_) if self.stopping.is_some() => {
+                return cx.complete(ticket, Err(shut_down()), Value::None);
+            }
+            Start::Connect(metadata) => return self.connect(ticket, metadata),
+            Start::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
+            Start::Revoke(export) => {
+                let plain = cx
+                    .registry
+                    .exports
+                    .get(&export)
+                    .is_some_and(|export| export.plain);
+                self.revoke(export);
+                let mut call = Call::new(ticket);
+                if plain {
+                    call.fail(&Error::new(ErrorKind::Unsupported, "plain NIXL agents were given this export's keys and acknowledge nothing: they can still reach the pool, whose range stays reserved"));
+                }
+                return self.waits.push((call, Some(export)));
+            }
+            Start::Shutdown(deadline) => {
+                self.stop(deadline);
+                return self.waits.push((Call::new(ticket), None));
+            }
+            Start::Transfer(_) => unreachable!("`handle` starts transfers"),
+            Start::Notify(ref connection, _)
+            | Start::Import(ref connection, _)
+            | Start::Lost(ref connection)
+            | Start::Close(ref connection) => connection.clone(),
+        };
+        match (self.links.get_mut(&connection.id), start) {
+            (Some(link), Start::Notify(_, bytes)) if link.is_open() => link.queue_note(
+                cx,
+                Note {
+                    call: Call::new(ticket),
+                    bytes,
+                    value: Value::None,
+                },
+            ),
+            (Some(link), Start::Import(_, export)) => link.import(cx, ticket, export),
+            (Some(link), Start::Lost(_)) => link.wait(cx, ticket, Want::Lost),
+            (Some(link), Start::Close(_)) => {
+                link.close(cx, None);
+                link.wait(cx, ticket, Want::Closed);
+            }
+            (None, Start::Close(_)) => cx.complete(ticket, Ok(()), Value::None),
+            _ => cx.complete(ticket, Err(connection.ended()), Value::None),
+        }
+    }
+
+    fn adjust(&mut self, connection: u64, ticket: Ticket, adjust: Adjust) {
+        let cx = &mut self.cx;
+        match adjust {
+            Adjust::Deadline(deadline) => self.due = earlier(self.due, Some(deadline)),
+            Adjust::Cancel | Adjust::Abandon => cx.dirty = true,
+            Adjust::Notify(ref bytes, deadline) => {
+                // The transfer may have ended before its notification was asked for.
+                let outcome = lock(&cx.desk.slots).resume(ticket);
+                if let Some(outcome) = outcome {
+                    let mut note = Note {
+                        call: Call::new(ticket),
+                        bytes: bytes.clone(),
+                        value: outcome.value,
+                    };
+                    deadline
+                        .into_iter()
+                        .for_each(|deadline| note.call.adjust(cx, Adjust::Deadline(deadline)));
+                    return match (outcome.result, self.links.get_mut(&connection)) {
+                        (Ok(()), Some(link)) => link.queue_note(cx, note),
+                        (Ok(()), None) => cx.complete(
+                            ticket,
+                            Err(Error::new(
+                                ErrorKind::PeerLost,
+                                "the connection ended before the notification was sent",
+                            )),
+                            note.value,
+                        ),
+                        (error, _) => cx.complete(ticket, error, note.value),
+                    };
+                }
+            }
+        }
+        let ids = if connection == 0 {
+            0..=u64::MAX
+        } else {
+            connection..=connection
+        };
+        let left = self
+            .links
+            .range_mut(ids)
+            .try_fold(adjust, |adjust, (_, link)| link.adjust(cx, ticket, adjust));
+        if let (Some(adjust), Some((call, _))) = (
+            left,
+            self.waits
+                .iter_mut()
+                .find(|(call, _)| call.ticket == ticket),
+        ) {
+            call.adjust(cx, adjust);
+        }
+    }
+
+    fn release(&mut self, resource: Resource) {
+        let cx = &mut self.cx;
+        match resource {
+            Resource::Connection(id) => self.with_link(id, Link::drop_handle),
+            Resource::Key { connection, key } => {
+                self.with_link(connection, |link, cx| link.retire_key(cx, key))
+            }
+            Resource::Plan { connection, plan } => {
+                self.with_link(connection, |link, cx| link.release_plan(cx, plan))
+            }
+            Resource::Registration { pool } => {
+                cx.registry.drop_handle(pool);
+                cx.release_pool(pool);
+            }
+            Resource::Export(export) => self.revoke(export),
+            Resource::View(view) => self.release_view(view),
+        }
+    }
+
+    fn revoke(&mut self, id: u64) {
+        let cx = &mut self.cx;
+        cx.dirty = true;
+        if cx
+            .registry
+            .exports
+            .get_mut(&id)
+            .is_some_and(|export| !mem::replace(&mut export.revoked, true))
+        {
+            self.links.values_mut().for_each(|link| link.revoke(cx, id));
+            cx.release_export(id);
+        }
+    }
+
+    fn stop(&mut self, deadline: Instant) {
+        self.stopping = earlier(self.stopping, Some(deadline));
+        self.links
+            .values_mut()
+            .for_each(|link| link.close(&mut self.cx, self.stopping));
+        self.cx.dirty = true;
+    }
+
+    fn with_link(&mut self, id: u64, act: impl FnOnce(&mut Link, &mut Context)) {
+        if let Some(link) = self.links.get_mut(&id) {
+            act(link, &mut self.cx);
+        }
+    }
+
+    fn tend(&mut self) {
+        let cx = &mut self.cx;
+        cx.now = Instant::now();
+        (cx.dirty, self.tended, self.due) = (false, cx.now, self.stopping);
+        while let Some(target) = cx.registry.ended.pop() {
+            self.links
+                .values_mut()
+                .for_each(|link| link.forget_target(cx, target));
+        }
+        let mut ended = Vec::new();
+        for (&id, link) in &mut self.links {
+            self.due = earlier(self.due, Some(link.tend(cx)));
+            if link.has_ended(cx) {
+                ended.push(id);
+            }
+        }
+        for link in ended.iter().filter_map(|id| self.links.remove(id)) {
+            // SAFETY: it has ended.
+            unsafe { link.unload(cx) };
+        }
+        self.waits.retain_mut(|(call, export)| {
+            let Some(export) = export else { return true };
+            self.due = earlier(self.due, call.expire(cx, None, "revocation"));
+            let waiting = call.error.is_none()
+                && !call.is_abandoned()
+                && cx.registry.exports.contains_key(export);
+            if !waiting {
+                cx.complete(
+                    call.ticket,
+                    call.error.take().map_or(Ok(()), Err),
+                    Value::None,
+                );
+            }
+            waiting
+        });
+    }
+}

@@ -1,0 +1,173 @@
+//! The pools that are registered, and their exports.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use memory::engine::{Exposure, RawPool, random_id};
+use memory::{Access, Error, ErrorKind, Result};
+
+use crate::format::envelope::{Keys, place};
+use crate::format::serdes::Blob;
+use crate::native::{self, Span};
+
+#[derive(Default)]
+pub(super) struct Registry {
+    pools: BTreeMap<u64, Registered>,
+    pub(super) exports: BTreeMap<u64, Exported>,
+    /// The serial numbers of registrations that have ended, which peers may still have as targets.
+    pub(super) ended: Vec<u64>,
+    serial: u64,
+}
+
+pub(super) struct Registered {
+    pub(super) pool: RawPool,
+    /// Tells this registration from an earlier one of the same pool, whose keys were others.
+    pub(super) serial: u64,
+    /// The user's handles. With none, new work is refused.
+    handles: usize,
+    /// Handles, operations, exports and views. With none, the pool is deregistered.
+    users: usize,
+}
+
+pub(super) struct Exported {
+    pub(super) exposure: Exposure,
+    pub(super) access: Access,
+    pub(super) keys: Keys,
+    pub(super) revoked: bool,
+    /// Its keys went to plain NIXL agents, which acknowledge nothing.
+    pub(super) plain: bool,
+    /// The user's handle until it is revoked, each key granted, and each pull being served.
+    pub(super) users: usize,
+}
+
+impl Registry {
+    pub(super) fn register(&mut self, native: &native::Agent, pool: &RawPool) -> Result<()> {
+        let registered = match self.pools.entry(pool.id()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                // SAFETY: the entry keeps the pool allocated until `release` or the agent's end.
+                unsafe { native.register(place(pool.location()).0, &spans(pool), &[], None) }?;
+                self.serial += 1;
+                entry.insert(Registered {
+                    pool: pool.clone(),
+                    serial: self.serial,
+                    handles: 0,
+                    users: 0,
+                })
+            }
+        };
+        registered.handles += 1;
+        registered.users += 1;
+        Ok(())
+    }
+
+    /// The caller goes on to `release` the handle's use.
+    pub(super) fn drop_handle(&mut self, pool: u64) {
+        if let Some(registered) = self.pools.get_mut(&pool) {
+            registered.handles -= 1;
+        }
+    }
+
+    /// Keeps the pool registered until the matching `release`.
+    #[inline]
+    pub(super) fn acquire(&mut self, pool: u64) -> Result<&Registered> {
+        let Some(registered) = self.pools.get_mut(&pool).filter(|entry| entry.handles > 0) else {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the lease's pool is not registered with this agent: register it, and keep the Registration",
+            ));
+        };
+        registered.users += 1;
+        Ok(registered)
+    }
+
+    /// Returns the pool if that was its last user.
+    #[inline]
+    pub(super) fn release(&mut self, native: &native::Agent, pool: u64) -> Option<RawPool> {
+        let registered = self.pools.get_mut(&pool)?;
+        registered.users -= 1;
+        if registered.users > 0 {
+            return None;
+        }
+        let Registered { pool, serial, .. } = self.pools.remove(&pool)?;
+        // SAFETY: every operation and prepared transfer on the pool counted as a user.
+        unsafe { native.deregister(place(pool.location()).0, &spans(&pool), None) };
+        self.ended.push(serial);
+        Some(pool)
+    }
+
+    pub(super) fn export(&mut self, pool: &RawPool, keys: Keys, access: Access) -> Result<u64> {
+        self.acquire(pool.id())?;
+        let id = random_id();
+        let export = Exported {
+            exposure: pool.expose(),
+            access,
+            keys,
+            revoked: false,
+            plain: false,
+            users: 1,
+        };
+        self.exports.insert(id, export);
+        Ok(id)
+    }
+
+    /// If that was the export's last user, returns the pool whose use is to be released.
+    pub(super) fn release_export(&mut self, id: u64) -> Option<u64> {
+        let export = self.exports.get_mut(&id)?;
+        export.users -= 1;
+        if export.users > 0 {
+            return None;
+        }
+        let export = self.exports.remove(&id)?;
+        let pool = export.exposure.pool().id();
+        if !export.plain {
+            export.exposure.release();
+        }
+        Some(pool)
+    }
+
+    /// For when the agent has been destroyed.
+    pub(super) fn into_pools(self) -> impl Iterator<Item = RawPool> {
+        self.pools.into_values().map(|registered| registered.pool)
+    }
+}
+
+pub(super) fn spans(pool: &RawPool) -> Vec<Span> {
+    let device = place(pool.location()).1;
+    let regions = pool.regions().iter();
+    regions
+        .map(|region| Span {
+            address: region.start.as_ptr().expose_provenance(),
+            len: region.len,
+            device,
+        })
+        .collect()
+}
+
+/// The keys of one registered pool. NIXL's full metadata would give away every registration.
+pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Result<Keys> {
+    let spans = spans(pool);
+    let blob = Blob::parse(&native.partial_metadata(place(pool.location()).0, &spans)?)?;
+    let entries = blob
+        .entries
+        .into_iter()
+        .filter(|entry| &*entry.backend == backend);
+    let mut keys: BTreeMap<_, _> = entries
+        .map(|entry| (entry.span.address, entry.key))
+        .collect();
+    let regions = spans
+        .iter()
+        .map(|span| keys.remove_entry(&span.address))
+        .collect::<Option<_>>();
+    let missing = || {
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("the {backend} backend has no key for this pool"),
+        )
+    };
+    Ok(Keys {
+        layout: *pool.layout(),
+        location: pool.location(),
+        regions: regions.ok_or_else(missing)?,
+    })
+}

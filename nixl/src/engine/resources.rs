@@ -1,0 +1,412 @@
+//! The calls that wait for no peer, and so run on the caller's thread.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::sync::Arc;
+
+use memory::engine::{RawPool, Selection};
+use memory::{Access, Error, ErrorKind, Layout, Location, Result};
+
+use super::Engine;
+use super::connect::connection;
+use super::context::Context;
+use super::line::{Line, Store};
+use super::link::Link;
+use super::registry;
+use crate::connection::{Connection, shut_down};
+use crate::desk::{Key, Resource, Token};
+use crate::format::envelope::{Metadata, place};
+use crate::format::serdes::Blob;
+use crate::info::{Backend, Cost, MemoryKind, Telemetry};
+use crate::native::{self, Direction, Span, View};
+
+/// A memory view, and what it keeps registered or loaded.
+pub(super) struct Viewed {
+    view: View,
+    pool: Option<u64>,
+    keys: Vec<Arc<Key>>,
+}
+
+/// Storage to register.
+pub(crate) struct StoreSpec {
+    pub(crate) kind: MemoryKind,
+    pub(crate) name: String,
+    /// The descriptor or the device's number. An object is given one.
+    pub(crate) device: Option<u64>,
+    pub(crate) len: usize,
+    pub(crate) access: Access,
+    pub(crate) file: Option<File>,
+}
+
+impl Engine {
+    pub(crate) fn native(&self) -> &native::Agent {
+        &self.cx.native
+    }
+
+    pub(crate) fn metadata(&self) -> Result<Metadata> {
+        let metadata = self
+            .cx
+            .network
+            .as_ref()
+            .map(|network| network.metadata.clone());
+        metadata.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                "none of the agent's backends reaches other agents: add UCX",
+            )
+        })
+    }
+
+    pub(crate) fn register(&mut self, pool: &RawPool) -> Result<Token> {
+        self.check_running()?;
+        self.cx.registry.register(&self.cx.native, pool)?;
+        Ok(self
+            .cx
+            .desk
+            .token(Resource::Registration { pool: pool.id() }))
+    }
+
+    pub(crate) fn export(&mut self, pool: &RawPool, access: Access) -> Result<u64> {
+        self.check_running()?;
+        let keys = registry::keys(&self.cx.native, &self.metadata()?.0.backend, pool)?;
+        self.cx.registry.export(pool, keys, access)
+    }
+
+    /// NIXL's own form of the agent's address and the keys of these exports.
+    pub(crate) fn plain_metadata(&mut self, exports: &[u64]) -> Result<Vec<u8>> {
+        let (own, registry) = (self.metadata()?.0, &mut self.cx.registry);
+        if !exports.iter().all(|id| {
+            registry
+                .exports
+                .get(id)
+                .is_some_and(|export| !export.revoked)
+        }) {
+            return Err(Error::new(
+                ErrorKind::Stale,
+                "an export is revoked, or is another agent's",
+            ));
+        }
+        let mut entries = Vec::new();
+        for (_, export) in registry
+            .exports
+            .iter_mut()
+            .filter(|(id, _)| exports.contains(id))
+        {
+            export.plain = true;
+            entries.extend(export.keys.entries(&own.backend));
+        }
+        entries.sort_by_key(|entry| (entry.kind.code(), entry.span.device, entry.span.address));
+        entries.dedup();
+        Ok(Blob {
+            name: own.name.clone(),
+            addresses: vec![(own.backend.clone(), own.address.clone())],
+            entries,
+        }
+        .to_bytes())
+    }
+
+    /// # Safety
+    ///
+    /// The peer's NIXL made the keys in `blob`.
+    pub(crate) unsafe fn load_plain(
+        &mut self,
+        connection: &Connection,
+        mut blob: Blob,
+    ) -> Result<()> {
+        let backend = self.metadata()?.0.backend.clone();
+        let (link, cx) = self.open_link(connection)?;
+        blob.entries.retain(|entry| *entry.backend == backend);
+        // SAFETY: the caller's promise.
+        let loaded = unsafe { link.line.load(cx, blob.entries) };
+        link.check(cx);
+        loaded.map(drop)
+    }
+
+    pub(crate) fn import_plain(
+        &mut self,
+        connection: &Arc<Connection>,
+        layout: Layout,
+        location: Location,
+        addresses: &[usize],
+    ) -> Result<Key> {
+        let (line, kind) = (&self.open_link(connection)?.0.line, place(location).0);
+        let region = |&address: &usize| {
+            line.find(kind, address, layout.region_bytes())
+                .ok_or_else(|| {
+                    let message = format!(
+                        "the peer's metadata has no {kind} range with {} bytes at {address:#x}",
+                        layout.region_bytes()
+                    );
+                    connection.error(ErrorKind::OutOfRange, message)
+                })
+        };
+        let regions = addresses.iter().map(region).collect::<Result<_>>()?;
+        Ok(Key {
+            connection: connection.clone(),
+            id: 0,
+            layout,
+            kind,
+            access: Access::ReadWrite,
+            regions,
+            _token: None,
+        })
+    }
+
+    pub(crate) fn prepare(
+        &mut self,
+        direction: Direction,
+        local: (&RawPool, &Selection),
+        key: &Key,
+        remote: &Selection,
+    ) -> Result<Token> {
+        let (link, cx) = self.open_link(&key.connection)?;
+        let plan = link.prepare(cx, direction, local, key, remote)?;
+        Ok(cx.desk.token(Resource::Plan {
+            connection: key.connection.id,
+            plan,
+        }))
+    }
+
+    pub(crate) fn estimate(&mut self, key: &Key, plan: &Token) -> Result<Cost> {
+        let link = self.links.get_mut(&key.connection.id);
+        link.ok_or_else(|| key.connection.outlived())?
+            .estimate(&mut self.cx, key, plan)
+    }
+
+    pub(crate) fn requests(
+        &self,
+        key: &Key,
+        plan: &Token,
+    ) -> Result<impl Iterator<Item = &native::Request>> {
+        let link = self
+            .links
+            .get(&key.connection.id)
+            .ok_or_else(|| key.connection.outlived())?;
+        Ok(link
+            .plan(&self.cx, key, plan)?
+            .requests
+            .iter()
+            .map(|(request, _)| request))
+    }
+
+    pub(crate) fn telemetry(&self, key: &Key, plan: &Token) -> Result<Telemetry> {
+        let records = self
+            .requests(key, plan)?
+            .map(|request| self.cx.native.telemetry(request));
+        let total = records.reduce(|total, record| Ok(total?.join(record?)));
+        total.unwrap_or_else(|| {
+            Err(Error::new(
+                ErrorKind::NotFound,
+                "an empty transfer has no telemetry",
+            ))
+        })
+    }
+
+    /// The first of the agent's backends that handles `kind`, unless one is named.
+    fn backend_for(
+        &self,
+        kind: MemoryKind,
+        name: Option<&str>,
+    ) -> Result<(usize, native::Options)> {
+        let suits = |backend: &Backend| {
+            backend.memory_kinds().contains(&kind) && name.is_none_or(|name| name == backend.name())
+        };
+        let Some(index) = self.backends.iter().position(suits) else {
+            let message = format!(
+                "the agent has no {} for {kind} memory: add one to its builder",
+                name.map_or("backend".into(), |name| format!("{name} backend"))
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        Ok((
+            index,
+            self.cx
+                .native
+                .options(index, self.cx.settings.backends[index].custom())?,
+        ))
+    }
+
+    pub(crate) fn query(
+        &self,
+        kind: MemoryKind,
+        name: &[u8],
+    ) -> Result<Option<BTreeMap<String, String>>> {
+        self.cx
+            .native
+            .query(kind, name, &self.backend_for(kind, None)?.1)
+    }
+
+    /// Returns the storage's key and its backend's name.
+    pub(crate) fn register_storage(
+        &mut self,
+        spec: StoreSpec,
+        backend: Option<&str>,
+    ) -> Result<(Key, String)> {
+        self.check_running()?;
+        let StoreSpec {
+            kind,
+            name,
+            device,
+            len,
+            access,
+            file,
+        } = spec;
+        let (index, options) = self.backend_for(kind, backend)?;
+        let id = self.cx.next_id();
+        let span = Span {
+            address: 0,
+            len,
+            device: device.unwrap_or(id),
+        };
+        let mut stores = self
+            .links
+            .values()
+            .filter_map(|link| link.line.storage.as_ref());
+        if stores.any(|store| (store.kind, store.span.device) == (kind, span.device)) {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                format!("{name} is registered already"),
+            ));
+        }
+        let connection = connection(id, &name, &self.cx.settings.name, None)?;
+        let label = if kind == MemoryKind::Object {
+            name.as_bytes()
+        } else {
+            &[]
+        };
+        // SAFETY: the line keeps the file open until it deregisters it, and the other kinds are names.
+        unsafe {
+            self.cx
+                .native
+                .register(kind, &[span], label, Some(&options))
+        }?;
+        let mut line = Line::new(connection.clone());
+        line.storage = Some(Store {
+            kind,
+            span,
+            options,
+            _file: file,
+        });
+        let mut link = Link::new(&self.cx, line, None);
+        link.handles = 1;
+        self.links.insert(id, link);
+        let key = Key {
+            connection,
+            id: 0,
+            layout: Layout::paged(1, len),
+            kind,
+            access,
+            regions: Box::new([(0, span.device)]),
+            _token: Some(self.cx.desk.token(Resource::Connection(id))),
+        };
+        Ok((key, self.backends[index].name().to_owned()))
+    }
+
+    pub(crate) fn local_view(&mut self, pool: &RawPool) -> Result<(Token, usize)> {
+        let cx = &mut self.cx;
+        let kind = place(pool.location()).0;
+        let (list, _) = cx.lists.cleared(kind, kind);
+        registry::spans(pool)
+            .into_iter()
+            .try_for_each(|span| list.push(span))?;
+        cx.registry.acquire(pool.id())?;
+        let view = cx.native.local_view(
+            list,
+            cx.network
+                .as_ref()
+                .and_then(|network| network.options.as_ref()),
+        );
+        let view = view.inspect_err(|_| cx.release_pool(pool.id()))?;
+        Ok(self.keep_view(Viewed {
+            view,
+            pool: Some(pool.id()),
+            keys: Vec::new(),
+        }))
+    }
+
+    pub(crate) fn remote_view(&mut self, keys: Vec<Arc<Key>>) -> Result<(Token, usize)> {
+        let mut spans = Vec::new();
+        for key in &keys {
+            let (link, cx) = self.open_link(&key.connection)?;
+            link.check(cx);
+            link.admit(cx, key)?;
+            // NIXL would wait, without end, for the endpoint to connect.
+            if link.line.flushed == 0 {
+                return Err(key.connection.error(
+                    ErrorKind::Busy,
+                    "the connection is still being set up: try again",
+                ));
+            }
+            let len = key.layout.region_bytes();
+            spans.extend(key.regions.iter().map(|&(address, device)| {
+                (
+                    &*key.connection.alias,
+                    Span {
+                        address,
+                        len,
+                        device,
+                    },
+                )
+            }));
+        }
+        let Some(kind) = keys
+            .first()
+            .map(|key| key.kind)
+            .filter(|&kind| keys.iter().all(|key| key.kind == kind))
+        else {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a view needs at least one key, and all of one kind of memory",
+            ));
+        };
+        let options = self
+            .cx
+            .network
+            .as_ref()
+            .and_then(|network| network.options.as_ref());
+        let view = self.cx.native.remote_view(kind, &spans, options)?;
+        for key in &keys {
+            self.with_link(key.connection.id, |link, _| link.pinned.push(key.id));
+        }
+        Ok(self.keep_view(Viewed {
+            view,
+            pool: None,
+            keys,
+        }))
+    }
+
+    fn keep_view(&mut self, viewed: Viewed) -> (Token, usize) {
+        let (id, address) = (self.cx.next_id(), viewed.view.0.expose_provenance());
+        self.views.insert(id, viewed);
+        (self.cx.desk.token(Resource::View(id)), address)
+    }
+
+    pub(super) fn release_view(&mut self, id: u64) {
+        let Some(Viewed { view, pool, keys }) = self.views.remove(&id) else {
+            return;
+        };
+        self.cx.native.release_view(view);
+        pool.into_iter().for_each(|pool| self.cx.release_pool(pool));
+        for key in keys {
+            self.with_link(key.connection.id, |link, _| {
+                let index = link.pinned.iter().position(|&pinned| pinned == key.id);
+                index
+                    .into_iter()
+                    .for_each(|index| _ = link.pinned.swap_remove(index));
+            });
+        }
+        self.cx.dirty = true;
+    }
+
+    fn open_link(&mut self, connection: &Connection) -> Result<(&mut Link, &mut Context)> {
+        let link = self
+            .links
+            .get_mut(&connection.id)
+            .filter(|link| std::ptr::eq(&**link.connection(), connection) && link.is_open());
+        Ok((link.ok_or_else(|| connection.ended())?, &mut self.cx))
+    }
+
+    fn check_running(&self) -> Result<()> {
+        self.stopping.map_or(Ok(()), |_| Err(shut_down()))
+    }
+}

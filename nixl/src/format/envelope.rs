@@ -1,0 +1,243 @@
+//! The two envelopes that users carry from one agent to another.
+
+use std::fmt;
+use std::sync::Arc;
+
+use memory::engine::wire::{Format, Reader, Writer};
+use memory::{Access, Layout, Location, Result};
+
+use super::serdes::Entry;
+use crate::host::Identity;
+use crate::info::MemoryKind;
+use crate::native::Span;
+
+pub(crate) const MAX_NAME: usize = 255;
+const METADATA: Format = Format {
+    tag: *b"NXMD",
+    name: "NIXL agent metadata",
+    limit: 1 << 20,
+};
+const DESCRIPTOR: Format = Format {
+    tag: *b"NXDS",
+    name: "NIXL export descriptor",
+    limit: 1 << 10,
+};
+
+/// What another agent needs to [`connect`](crate::Agent::connect) to one life of this one.
+///
+/// It names none of the agent's pools.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Metadata(pub(crate) Arc<Card>);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Card {
+    pub(crate) name: String,
+    pub(crate) incarnation: u64,
+    pub(crate) process: Identity,
+    /// How often it wants to hear from its peers, in milliseconds.
+    pub(crate) heartbeat: u32,
+    pub(crate) backend: String,
+    pub(crate) address: Vec<u8>,
+    /// Scratch memory that is never read or written. NIXL reveals an endpoint's state and speed
+    /// only through a request, and a request must name memory.
+    pub(crate) anchor: Keys,
+}
+
+/// Names an [`Export`](crate::Export), for a peer to [`import`](crate::Peer::import).
+///
+/// It holds no address or key. The owner gives those out on import, while the export lasts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    pub(crate) owner: String,
+    pub(crate) incarnation: u64,
+    pub(crate) export: u64,
+    pub(crate) access: Access,
+    pub(crate) layout: Layout,
+    pub(crate) location: Location,
+}
+
+/// A registered pool as a peer needs it: the address and native key of each region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Keys {
+    pub(crate) layout: Layout,
+    pub(crate) location: Location,
+    pub(crate) regions: Vec<(usize, Vec<u8>)>,
+}
+
+impl Metadata {
+    /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
+    /// `Unsupported` if it is of a later version.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let reader = &mut METADATA.open(bytes)?;
+        let card = Card {
+            name: name(reader)?,
+            incarnation: reader.u64()?,
+            process: Identity {
+                boot: reader.u64()?,
+                pid_namespace: reader.u64()?,
+                pid: reader.u32()?,
+                offers_cma: reader.u8()? == 1,
+            },
+            heartbeat: reader.u32()?,
+            backend: name(reader)?,
+            address: reader.bytes()?.to_vec(),
+            anchor: Keys::read(reader)?,
+        };
+        if card.address.is_empty() {
+            return Err(reader.malformed("its address is empty"));
+        }
+        reader.finish()?;
+        Ok(Self(Arc::new(card)))
+    }
+
+    /// The envelope, to send by any means.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Card {
+            name,
+            incarnation,
+            process,
+            heartbeat,
+            backend,
+            address,
+            anchor,
+        } = &*self.0;
+        METADATA.seal(|writer| {
+            writer.bytes(name.as_bytes()).u64(*incarnation);
+            writer
+                .u64(process.boot)
+                .u64(process.pid_namespace)
+                .u32(process.pid);
+            writer.u8(process.offers_cma.into()).u32(*heartbeat);
+            anchor.write(writer.bytes(backend.as_bytes()).bytes(address));
+        })
+    }
+
+    /// The agent's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The random number that tells this life of the agent from others of the same name.
+    pub fn incarnation(&self) -> u64 {
+        self.0.incarnation
+    }
+}
+
+impl fmt::Debug for Metadata {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Metadata")
+            .field("name", &self.name())
+            .field("incarnation", &self.incarnation())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Descriptor {
+    /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
+    /// `Unsupported` if it is of a later version.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let reader = &mut DESCRIPTOR.open(bytes)?;
+        let descriptor = Self {
+            owner: name(reader)?,
+            incarnation: reader.u64()?,
+            export: reader.u64()?,
+            access: reader.access()?,
+            layout: reader.layout()?,
+            location: reader.location()?,
+        };
+        reader.finish()?;
+        Ok(descriptor)
+    }
+
+    /// The envelope, to send by any means.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        DESCRIPTOR.seal(|writer| {
+            writer
+                .bytes(self.owner.as_bytes())
+                .u64(self.incarnation)
+                .u64(self.export);
+            writer
+                .access(self.access)
+                .layout(&self.layout)
+                .location(self.location);
+        })
+    }
+
+    /// What holders may do.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The pool's layout.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Where the pool is.
+    pub fn location(&self) -> Location {
+        self.location
+    }
+}
+
+impl Keys {
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let (layout, location) = (reader.layout()?, reader.location()?);
+        let mut regions = Vec::new();
+        for _ in 0..layout.regions() {
+            let (address, key) = (reader.usize()?, reader.bytes()?);
+            if key.is_empty() || address.checked_add(layout.region_bytes()).is_none() {
+                return Err(reader.malformed("a region wraps round or has no key"));
+            }
+            regions.push((address, key.to_vec()));
+        }
+        Ok(Self {
+            layout,
+            location,
+            regions,
+        })
+    }
+
+    pub(crate) fn write(&self, writer: &mut Writer<'_>) {
+        writer.layout(&self.layout).location(self.location);
+        for (address, key) in &self.regions {
+            writer.usize(*address).bytes(key);
+        }
+    }
+
+    pub(crate) fn entries(&self, backend: &str) -> Vec<Entry> {
+        let (backend, (kind, device)) = (Arc::<str>::from(backend), place(self.location));
+        let len = self.layout.region_bytes();
+        let entry = |(address, key): &(usize, Vec<u8>)| Entry {
+            backend: backend.clone(),
+            kind,
+            span: Span {
+                address: *address,
+                len,
+                device,
+            },
+            key: key.clone(),
+        };
+        self.regions.iter().map(entry).collect()
+    }
+}
+
+/// NIXL's kind and device number for a location.
+#[inline]
+pub(crate) fn place(location: Location) -> (MemoryKind, u64) {
+    match location {
+        Location::Cuda(ordinal) => (MemoryKind::Vram, ordinal.into()),
+        _ => (MemoryKind::Dram, 0),
+    }
+}
+
+fn name(reader: &mut Reader<'_>) -> Result<String> {
+    let name = reader.str()?;
+    if !is_name(name) {
+        return Err(reader.malformed("a name is empty, too long or has a NUL"));
+    }
+    Ok(name.to_owned())
+}
+
+pub(crate) fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len()) && !name.contains('\0')
+}

@@ -1,0 +1,154 @@
+//! The entry point for fuzzing, and one valid sample of everything that is parsed.
+
+use std::sync::Arc;
+
+use memory::engine::Selection;
+use memory::engine::wire::{Reader, Writer};
+use memory::{Access, Layout, Location};
+
+use super::control::{End, Frame, Message, Verdict};
+use super::envelope::{Card, Descriptor, Keys, Metadata};
+use super::serdes::Blob;
+use crate::host::Identity;
+
+/// Gives `bytes` to every parser. It panics only on a bug.
+pub fn fuzz(bytes: &[u8]) {
+    if let Ok(metadata) = Metadata::from_bytes(bytes) {
+        assert_eq!(
+            Metadata::from_bytes(&metadata.to_bytes()).ok(),
+            Some(metadata)
+        );
+    }
+    if let Ok(descriptor) = Descriptor::from_bytes(bytes) {
+        assert_eq!(
+            Descriptor::from_bytes(&descriptor.to_bytes()).ok(),
+            Some(descriptor)
+        );
+    }
+    control(bytes);
+    raw_metadata(bytes);
+}
+
+/// The metadata, the descriptor, each control message in the order of its kind, and NIXL's metadata.
+pub fn fuzz_seeds() -> Vec<Vec<u8>> {
+    let (layout, location, access) = (Layout::paged(4, 16), Location::Host, Access::Read);
+    let keys = || Keys {
+        layout,
+        location,
+        regions: vec![(0x1000, b"key".to_vec())],
+    };
+    let metadata = Metadata(Arc::new(Card {
+        name: "a".into(),
+        incarnation: 0x11,
+        process: Identity {
+            boot: 0x22,
+            pid_namespace: 0x33,
+            pid: 0x44,
+            offers_cma: true,
+        },
+        heartbeat: 1000,
+        backend: "UCX".into(),
+        address: b"addr".to_vec(),
+        anchor: keys(),
+    }));
+    let descriptor = Descriptor {
+        owner: "a".into(),
+        incarnation: 0x11,
+        export: 0x55,
+        access,
+        layout,
+        location,
+    };
+    let mut selections = Vec::new();
+    for ids in [[3, 1], [0, 1]] {
+        let selection = Selection::blocks(&layout, &ids).expect("the blocks are in range");
+        selection.encode(0..selection.len(), &mut Writer::new(&mut selections));
+    }
+    let (key, target, pull) = (5, 6, 7);
+    let messages = [
+        Message::Hello(metadata.clone()),
+        Message::Heartbeat { consumed: 0x100 },
+        Message::Goodbye,
+        Message::Notify(b"hi"),
+        Message::Import { key, export: 0x55 },
+        Message::Grant {
+            key,
+            access,
+            keys: keys(),
+        },
+        Message::Revoke { key },
+        Message::Release { key },
+        Message::Target {
+            target,
+            keys: keys(),
+        },
+        Message::Forget { target },
+        Message::Pull {
+            pull,
+            key,
+            target,
+            selections: &selections,
+        },
+        Message::Cancel { pull },
+        Message::Done {
+            pull,
+            verdict: Verdict::Stale,
+        },
+    ];
+    let mut seeds = vec![metadata.to_bytes(), descriptor.to_bytes()];
+    for message in messages {
+        let (from, to) = (
+            End {
+                incarnation: 0x11,
+                session: 1,
+            },
+            End {
+                incarnation: 0x66,
+                session: 2,
+            },
+        );
+        let mut bytes = Vec::new();
+        Frame { from, to, message }.write(&mut bytes);
+        seeds.push(bytes);
+    }
+    let addresses = vec![("UCX".into(), b"addr".to_vec())];
+    seeds.push(
+        Blob {
+            name: "a".into(),
+            addresses,
+            entries: keys().entries("UCX"),
+        }
+        .to_bytes(),
+    );
+    seeds
+}
+
+/// Parses a control message, and a pull's selections as its owner would.
+fn control(bytes: &[u8]) {
+    let Ok(frame) = Frame::parse(bytes) else {
+        return;
+    };
+    let mut again = Vec::new();
+    frame.write(&mut again);
+    assert_eq!(Frame::parse(&again).ok().as_ref(), Some(&frame));
+    if let Message::Pull { selections, .. } = frame.message {
+        let (layout, reader) = (
+            Layout::paged(64, 96).with_parts(2).with_regions(3),
+            &mut Reader::new("pull", selections),
+        );
+        while let Ok(selection) = Selection::decode(&layout, reader) {
+            for segment in selection.segments(0..selection.len()).take(4096) {
+                assert!(
+                    segment.region < 3 && segment.offset + segment.len <= layout.region_bytes()
+                );
+            }
+        }
+    }
+}
+
+/// Parses NIXL's own metadata.
+fn raw_metadata(bytes: &[u8]) {
+    if let Ok(blob) = Blob::parse(bytes) {
+        assert_eq!(Blob::parse(&blob.to_bytes()).ok(), Some(blob));
+    }
+}

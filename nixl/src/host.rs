@@ -1,0 +1,93 @@
+//! What this host can tell about itself, and about a peer that runs on it.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io, process};
+
+use crate::doorbell::owned;
+
+/// Names a process, for another that shares its kernel and PID namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    /// Half of the kernel's boot id, or zero if unknown.
+    pub(crate) boot: u64,
+    pub(crate) pid_namespace: u64,
+    pub(crate) pid: u32,
+    /// Whether its UCX settings allow the `cma` transport.
+    pub(crate) offers_cma: bool,
+}
+
+/// A process of this host.
+#[derive(Debug)]
+pub(crate) struct Neighbour {
+    pid: libc::pid_t,
+    handle: Option<OwnedFd>,
+}
+
+impl Identity {
+    pub(crate) fn this(offers_cma: bool) -> Self {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()
+            .and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+        Self {
+            boot: boot.unwrap_or(0) as u64,
+            pid_namespace: fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino()),
+            pid: process::id(),
+            offers_cma,
+        }
+    }
+
+    /// The process `other`, if this one can see it.
+    pub(crate) fn neighbour(&self, other: &Self) -> Option<Neighbour> {
+        let near =
+            self.boot != 0 && (self.boot, self.pid_namespace) == (other.boot, other.pid_namespace);
+        let pid = libc::pid_t::try_from(other.pid)
+            .ok()
+            .filter(|&pid| near && pid > 0)?;
+        // SAFETY: the call returns a new descriptor, which is close-on-exec, or an error.
+        let handle = unsafe { owned(libc::syscall(libc::SYS_pidfd_open, pid, 0) as _) }.ok();
+        Some(Neighbour { pid, handle })
+    }
+}
+
+impl Neighbour {
+    /// Whether all its threads have ended.
+    pub(crate) fn has_exited(&self) -> bool {
+        let Some(handle) = &self.handle else {
+            // SAFETY: signal 0 only asks whether the process exists.
+            let missing = unsafe { libc::kill(self.pid, 0) } != 0;
+            return missing && io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
+        };
+        let mut fd = libc::pollfd {
+            fd: handle.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: the pointer is to one valid entry.
+        unsafe { libc::poll(&mut fd, 1, 0) > 0 }
+    }
+
+    /// Whether the kernel lets this process copy from its `address`, as `cma` would.
+    pub(crate) fn is_readable(&self, address: usize) -> bool {
+        let mut byte = 0u8;
+        let local = libc::iovec {
+            iov_base: (&raw mut byte).cast(),
+            iov_len: 1,
+        };
+        let remote = libc::iovec {
+            iov_base: address as *mut _,
+            iov_len: 1,
+        };
+        // SAFETY: the call writes one byte of ours, and the kernel checks the other side.
+        unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) == 1 }
+    }
+}
+
+pub(crate) fn has_rdma() -> bool {
+    fs::read_dir("/dev/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+pub(crate) fn has_gpu() -> bool {
+    Path::new("/dev/nvidiactl").exists()
+}

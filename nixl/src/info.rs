@@ -1,0 +1,208 @@
+//! Plain descriptions: the library, backends, memory kinds, costs and telemetry.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+pub use nixl_sys::Version;
+
+/// The NIXL that is loaded, from [`library`](crate::library).
+#[derive(Clone, Copy, Debug)]
+pub struct Library(pub(crate) &'static nixl_sys::Library);
+
+impl Library {
+    /// The file that was loaded.
+    pub fn path(&self) -> &'static Path {
+        self.0.path()
+    }
+
+    /// The version, if the installation states one. NIXL's C API does not.
+    pub fn version(&self) -> Option<Version> {
+        self.0.version()
+    }
+}
+
+/// Where bytes are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "nixl_capi_mem_type_t")]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Host memory.
+    Dram,
+    /// GPU memory.
+    Vram,
+    /// A block device.
+    Block,
+    /// An object in a store.
+    Object,
+    /// A file.
+    File,
+}
+
+impl MemoryKind {
+    /// In the order of NIXL's numbers.
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Dram,
+        Self::Vram,
+        Self::Block,
+        Self::Object,
+        Self::File,
+    ];
+
+    pub(crate) fn code(self) -> u32 {
+        self as u32
+    }
+
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["DRAM", "VRAM", "BLOCK", "OBJECT", "FILE"][*self as usize])
+    }
+}
+
+/// A plugin with parameters: one to give to [`AgentBuilder::backend`](crate::AgentBuilder::backend),
+/// one that an agent has, or a plugin's defaults.
+///
+/// ```
+/// let backend = nixl::Backend::new("POSIX").parameter("use_aio", "true");
+/// let agent = nixl::Agent::builder("files").backend(backend).build()?;
+/// assert!(agent.backends()[0].memory_kinds().contains(&nixl::MemoryKind::File));
+/// # Ok::<(), nixl::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "nixl_capi_backend_t")]
+pub struct Backend {
+    name: String,
+    kinds: Vec<MemoryKind>,
+    parameters: BTreeMap<String, String>,
+    custom: Vec<u8>,
+}
+
+impl Backend {
+    /// The plugin of this name, such as `UCX` or `POSIX`, with its defaults.
+    pub fn new(plugin: impl Into<String>) -> Self {
+        Self::described(&plugin.into(), Vec::new(), BTreeMap::new())
+    }
+
+    /// Sets one of the plugin's parameters.
+    #[doc(alias = "nixl_capi_params_add")]
+    #[must_use]
+    pub fn parameter(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.parameters.insert(key.into(), value.into());
+        self
+    }
+
+    /// Sets the bytes that NIXL hands this backend with each request. Their meaning is the plugin's.
+    #[doc(alias = "nixl_capi_opt_args_set_custom_param")]
+    #[must_use]
+    pub fn request_parameter(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.custom = bytes.into();
+        self
+    }
+
+    /// The plugin's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it can transfer. Empty until NIXL has been asked.
+    pub fn memory_kinds(&self) -> &[MemoryKind] {
+        &self.kinds
+    }
+
+    /// Its parameters.
+    pub fn parameters(&self) -> &BTreeMap<String, String> {
+        &self.parameters
+    }
+
+    pub(crate) fn custom(&self) -> &[u8] {
+        &self.custom
+    }
+
+    pub(crate) fn described(
+        name: &str,
+        kinds: Vec<MemoryKind>,
+        parameters: BTreeMap<String, String>,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            kinds,
+            parameters,
+            custom: Vec::new(),
+        }
+    }
+}
+
+/// What carries transfers of host memory to a peer. NIXL does not say, so this is worked out from
+/// the speed that UCX reports for the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// The kernel copies between two processes of this host.
+    Cma,
+    /// A network faster than UCX rates any TCP device.
+    Rdma,
+    /// TCP, on a host with no RDMA device.
+    Tcp,
+    /// It may be TCP.
+    Unknown,
+}
+
+impl Transport {
+    /// Whether transfers need nothing of the process that owns the memory.
+    pub(crate) fn is_one_sided(self) -> bool {
+        matches!(self, Self::Cma | Self::Rdma)
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["cma", "rdma", "tcp", "unknown"][*self as usize])
+    }
+}
+
+/// How long a backend expects a transfer to take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// The estimate. NIXL rounds each descriptor's share down to a microsecond.
+    pub duration: Duration,
+    /// Its uncertainty, or zero if the backend gives none.
+    pub margin: Duration,
+}
+
+/// What NIXL measured of a finished transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Telemetry {
+    /// When it was posted, on the monotonic clock.
+    pub started: Duration,
+    /// The time spent in posting.
+    pub posting: Duration,
+    /// The time from posting to completion.
+    pub duration: Duration,
+    /// The bytes moved.
+    pub bytes: u64,
+    /// The descriptors, after neighbours were merged.
+    pub descriptors: u64,
+}
+
+impl Telemetry {
+    /// The record of a transfer made of both.
+    pub(crate) fn join(self, other: Self) -> Self {
+        let started = self.started.min(other.started);
+        let ended = (self.started + self.duration).max(other.started + other.duration);
+        Self {
+            started,
+            posting: self.posting + other.posting,
+            duration: ended - started,
+            bytes: self.bytes + other.bytes,
+            descriptors: self.descriptors + other.descriptors,
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! The native agent: backends, registration, metadata and notifications.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::{ptr, slice};
+
+use memory::Result;
+use nixl_sys as sys;
+
+use super::lists::{Answers, Kinds, Params, Regions, Strings};
+use super::{Lib, Notices, Options, Span, c_string, call, fetch, raw};
+use crate::info::{Backend, MemoryKind};
+
+pub(crate) struct Agent {
+    pub(crate) lib: Lib,
+    pub(crate) raw: sys::nixl_capi_agent_t,
+    backends: Vec<sys::nixl_capi_backend_t>,
+}
+
+// SAFETY: NIXL makes its UCX workers in serialised mode, so any one thread at a time may call it,
+// and `Agent` is not `Sync`.
+unsafe impl Send for Agent {}
+
+impl Agent {
+    pub(crate) fn new(lib: Lib, name: &CStr, telemetry: bool) -> Result<Self> {
+        let config = sys::nixl_capi_agent_config_t {
+            num_workers: 1,
+            // Only used if the environment starts NIXL's etcd thread, which would spin at zero.
+            lthr_delay_us: 100_000,
+            capture_telemetry: telemetry,
+            ..Default::default()
+        };
+        let _signals = sys::SignalGuard::new();
+        // SAFETY: both pointers are valid for the call.
+        let raw = unsafe {
+            fetch!(
+                lib,
+                nixl_capi_create_configured_agent(name.as_ptr(), &config)
+            )
+        }?;
+        Ok(Self {
+            lib,
+            raw,
+            backends: Vec::new(),
+        })
+    }
+
+    pub(crate) fn plugins(&self) -> Result<Vec<String>> {
+        let (lib, _signals) = (self.lib, sys::SignalGuard::new());
+        // SAFETY: the agent is live.
+        let raw = unsafe { fetch!(lib, nixl_capi_get_available_plugins(self.raw)) }?;
+        Strings { lib, raw }.to_vec()
+    }
+
+    pub(crate) fn plugin(&self, name: &str) -> Result<Backend> {
+        let (plugin, _signals) = (c_string(name)?, sys::SignalGuard::new());
+        let mut kinds = ptr::null_mut();
+        // SAFETY: the agent is live, and both results are ours once the call has succeeded.
+        unsafe {
+            let params = fetch!(
+                self.lib,
+                nixl_capi_get_plugin_params(self.raw, plugin.as_ptr(), &mut kinds)
+            )?;
+            self.describe(name, kinds, params)
+        }
+    }
+
+    /// Backends are numbered in the order of their creation.
+    pub(crate) fn create_backend(
+        &mut self,
+        name: &str,
+        values: &BTreeMap<String, String>,
+    ) -> Result<Backend> {
+        let (lib, plugin) = (self.lib, c_string(name)?);
+        let params = Params::new(lib, values)?;
+        let _signals = sys::SignalGuard::new();
+        let mut kinds = ptr::null_mut();
+        // SAFETY: the agent is live and the backend is its own. Both lists are ours.
+        unsafe {
+            let backend = fetch!(
+                lib,
+                nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw)
+            )?;
+            self.backends.push(backend);
+            let params = fetch!(
+                lib,
+                nixl_capi_get_backend_params(self.raw, backend, &mut kinds)
+            )?;
+            self.describe(name, kinds, params)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller hands over both lists.
+    unsafe fn describe(
+        &self,
+        name: &str,
+        kinds: sys::nixl_capi_mem_list_t,
+        params: sys::nixl_capi_params_t,
+    ) -> Result<Backend> {
+        let lib = self.lib;
+        let (kinds, params) = (Kinds { lib, raw: kinds }, Params { lib, raw: params });
+        Ok(Backend::described(name, kinds.to_vec()?, params.to_map()?))
+    }
+
+    pub(crate) fn options(&self, backend: usize, custom: &[u8]) -> Result<Options> {
+        Options::new(self.lib, self.backends[backend], custom)
+    }
+
+    /// # Safety
+    ///
+    /// The spans stay allocated (or open) until they are deregistered or the agent is destroyed.
+    pub(crate) unsafe fn register(
+        &self,
+        kind: MemoryKind,
+        spans: &[Span],
+        label: &[u8],
+        options: Option<&Options>,
+    ) -> Result<()> {
+        let list = Regions::new(self.lib, kind, spans, label)?;
+        // SAFETY: the handles are live, and the caller vouches for the spans.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_register_mem(self.raw, list.raw, raw(options))
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No request that names the spans is in flight or will be posted.
+    pub(crate) unsafe fn deregister(
+        &self,
+        kind: MemoryKind,
+        spans: &[Span],
+        options: Option<&Options>,
+    ) {
+        let result = Regions::new(self.lib, kind, spans, &[]).and_then(|list| {
+            // SAFETY: the handles are live, and the caller vouches that the spans are idle.
+            unsafe {
+                call!(
+                    self.lib,
+                    nixl_capi_deregister_mem(self.raw, list.raw, raw(options))
+                )
+            }
+        });
+        if let Err(error) = result {
+            tracing::warn!(%error, "could not deregister memory");
+        }
+    }
+
+    pub(crate) fn query(
+        &self,
+        kind: MemoryKind,
+        label: &[u8],
+        options: &Options,
+    ) -> Result<Option<BTreeMap<String, String>>> {
+        let span = Span {
+            address: 0,
+            len: 0,
+            device: 0,
+        };
+        let list = Regions::new(self.lib, kind, &[span], label)?;
+        let answers = Answers::new(self.lib)?;
+        // SAFETY: the handles are live.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_query_mem(self.raw, list.raw, answers.raw, options.raw)
+            )
+        }?;
+        answers.first()
+    }
+
+    /// The keys of these registered spans alone, or with no spans the agent's addresses alone.
+    pub(crate) fn partial_metadata(&self, kind: MemoryKind, spans: &[Span]) -> Result<Vec<u8>> {
+        let list = Regions::new(self.lib, kind, spans, &[])?;
+        let (mut data, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the handles are live. On success `data` is `len` bytes from `malloc`.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_get_local_partial_md(
+                    self.raw,
+                    list.raw,
+                    &mut data,
+                    &mut len,
+                    ptr::null_mut()
+                )
+            )?;
+            let bytes = slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
+            libc::free(data);
+            Ok(bytes)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// A NIXL agent made the addresses and keys in `metadata`: UCX parses them with no checks.
+    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the bytes. On success the name is from `strdup`.
+        unsafe {
+            let name = fetch!(
+                self.lib,
+                nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len())
+            )?;
+            libc::free(name.cast());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_loaded(&self, agent: &CStr) -> bool {
+        // SAFETY: the agent is live, and a null list asks about the name alone.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_check_remote_md(self.raw, agent.as_ptr(), ptr::null_mut())
+            )
+        }
+        .is_ok()
+    }
+
+    pub(crate) fn make_connection(&self, agent: &CStr) -> Result<()> {
+        // SAFETY: the agent is live.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_agent_make_connection(self.raw, agent.as_ptr(), ptr::null_mut())
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Every request and view that names `agent` has been released: this destroys their keys.
+    pub(crate) unsafe fn invalidate(&self, agent: &CStr) {
+        // SAFETY: the caller's promise. It fails only if the name is unknown already.
+        unsafe { (self.lib.nixl_capi_invalidate_remote_md)(self.raw, agent.as_ptr()) };
+    }
+
+    /// NIXL copies the bytes, and reports nothing further.
+    pub(crate) fn notify(&self, agent: &CStr, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the agent is live, and the pointers are valid for the call.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_gen_notif(
+                    self.raw,
+                    agent.as_ptr(),
+                    bytes.as_ptr().cast(),
+                    bytes.len(),
+                    ptr::null_mut()
+                )
+            )
+        }
+    }
+
+    /// Runs the transports until they are idle, and adds what has arrived to `notices`.
+    pub(crate) fn progress(&self, notices: &mut Notices) {
+        // SAFETY: the handles are live. A backend's failure shows in its own transfers.
+        unsafe { (self.lib.nixl_capi_get_notifs)(self.raw, notices.raw, ptr::null_mut()) };
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        // SAFETY: these are the handles' last uses.
+        unsafe {
+            for &backend in &self.backends {
+                (self.lib.nixl_capi_destroy_backend)(backend);
+            }
+            (self.lib.nixl_capi_destroy_agent)(self.raw);
+        }
+    }
+}

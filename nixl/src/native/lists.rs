@@ -1,0 +1,302 @@
+//! NIXL's containers. None of them refers to an agent's state.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::{ptr, slice};
+
+use memory::Result;
+use nixl_sys as sys;
+
+use super::{Lib, c_string, call, fetch, string};
+use crate::info::MemoryKind;
+
+/// What NIXL calls a descriptor. In storage, the address is an offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Span {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    pub(crate) device: u64,
+}
+
+macro_rules! owned {
+    ($(#[$doc:meta])* $name:ident, $raw:ident, $destroy:ident) => {
+        $(#[$doc])*
+        pub(crate) struct $name {
+            pub(super) lib: Lib,
+            pub(super) raw: sys::$raw,
+        }
+
+        // SAFETY: the object is plain C++ data with one owner and no tie to a thread.
+        unsafe impl Send for $name {}
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                // SAFETY: this is the handle's only owner and its last use.
+                unsafe { (self.lib.$destroy)(self.raw) };
+            }
+        }
+    };
+}
+
+owned!(
+    /// One side of a transfer. It keeps its capacity when cleared.
+    List, nixl_capi_xfer_dlist_t, nixl_capi_destroy_xfer_dlist
+);
+owned!(
+    /// Memory to register, or storage to ask about.
+    Regions, nixl_capi_reg_dlist_t, nixl_capi_destroy_reg_dlist
+);
+owned!(
+    /// Memory of several agents, for a view.
+    RemoteList, nixl_capi_remote_dlist_t, nixl_capi_destroy_remote_dlist
+);
+owned!(
+    /// The backend that a call is to use, and a parameter for it.
+    Options, nixl_capi_opt_args_t, nixl_capi_destroy_opt_args
+);
+owned!(
+    /// Notifications that have arrived, by sender.
+    Notices, nixl_capi_notif_map_t, nixl_capi_destroy_notif_map
+);
+owned!(Params, nixl_capi_params_t, nixl_capi_destroy_params);
+owned!(
+    ParamIter,
+    nixl_capi_param_iter_t,
+    nixl_capi_params_destroy_iterator
+);
+owned!(Kinds, nixl_capi_mem_list_t, nixl_capi_destroy_mem_list);
+owned!(
+    Strings,
+    nixl_capi_string_list_t,
+    nixl_capi_destroy_string_list
+);
+owned!(
+    Answers,
+    nixl_capi_query_resp_list_t,
+    nixl_capi_destroy_query_resp_list
+);
+
+impl List {
+    pub(crate) fn new(lib: Lib, kind: MemoryKind) -> Result<Self> {
+        // SAFETY: the kind is one of the C enumeration's values.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_xfer_dlist(kind.code())) }?;
+        Ok(Self { lib, raw })
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        // SAFETY: the list is live.
+        unsafe { (self.lib.nixl_capi_xfer_dlist_clear)(self.raw) };
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, span: Span) -> Result<()> {
+        let Span {
+            address,
+            len,
+            device,
+        } = span;
+        // SAFETY: the list is live, and only stores the numbers.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_xfer_dlist_add_desc(self.raw, address, len, device)
+            )
+        }
+    }
+}
+
+impl Regions {
+    /// `label` is what a storage backend calls the thing: a path or an object's key.
+    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[Span], label: &[u8]) -> Result<Self> {
+        // SAFETY: the kind is one of the C enumeration's values.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_reg_dlist(kind.code())) }?;
+        let list = Self { lib, raw };
+        let (text, text_len) = (label.as_ptr().cast(), label.len());
+        for &Span {
+            address,
+            len,
+            device,
+        } in spans
+        {
+            // SAFETY: the list is live, and copies the label.
+            unsafe {
+                call!(
+                    lib,
+                    nixl_capi_reg_dlist_add_desc(raw, address, len, device, text, text_len)
+                )
+            }?;
+        }
+        Ok(list)
+    }
+}
+
+impl RemoteList {
+    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[(&CStr, Span)]) -> Result<Self> {
+        // SAFETY: the kind is one of the C enumeration's values.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_remote_dlist(kind.code())) }?;
+        let list = Self { lib, raw };
+        for &(
+            agent,
+            Span {
+                address,
+                len,
+                device,
+            },
+        ) in spans
+        {
+            // SAFETY: the list is live, and copies the name.
+            unsafe {
+                call!(
+                    lib,
+                    nixl_capi_remote_dlist_add_desc(raw, address, len, device, agent.as_ptr())
+                )
+            }?;
+        }
+        Ok(list)
+    }
+}
+
+impl Options {
+    pub(super) fn new(lib: Lib, backend: sys::nixl_capi_backend_t, custom: &[u8]) -> Result<Self> {
+        // SAFETY: the object is live once made. It copies the parameter and the backend's address.
+        unsafe {
+            let raw = fetch!(lib, nixl_capi_create_opt_args())?;
+            let options = Self { lib, raw };
+            call!(lib, nixl_capi_opt_args_add_backend(raw, backend))?;
+            call!(
+                lib,
+                nixl_capi_opt_args_set_custom_param(raw, custom.as_ptr().cast(), custom.len())
+            )?;
+            Ok(options)
+        }
+    }
+}
+
+impl Notices {
+    pub(crate) fn new(lib: Lib) -> Result<Self> {
+        // SAFETY: the call has no preconditions.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_notif_map()) }?;
+        Ok(Self { lib, raw })
+    }
+
+    /// Shows each notification to `visit`, in each sender's order, and forgets them all.
+    pub(crate) fn drain(&mut self, mut visit: impl FnMut(&CStr, &[u8])) -> usize {
+        let (lib, raw) = (self.lib, self.raw);
+        let mut seen = 0;
+        // SAFETY: the map is live, the indexes are within its sizes, and the strings that it hands
+        // out last until it is cleared.
+        unsafe {
+            let senders = fetch!(lib, nixl_capi_notif_map_size(raw)).unwrap_or(0);
+            for sender in 0..senders {
+                let Ok(name) = fetch!(lib, nixl_capi_notif_map_get_agent_at(raw, sender)) else {
+                    continue;
+                };
+                let count = fetch!(lib, nixl_capi_notif_map_get_notifs_size(raw, name));
+                for index in 0..count.unwrap_or(0) {
+                    let mut data = ptr::null();
+                    if let Ok(len) = fetch!(
+                        lib,
+                        nixl_capi_notif_map_get_notif(raw, name, index, &mut data)
+                    ) {
+                        visit(
+                            CStr::from_ptr(name),
+                            slice::from_raw_parts(data.cast(), len),
+                        );
+                        seen += 1;
+                    }
+                }
+            }
+            if senders > 0 {
+                (lib.nixl_capi_notif_map_clear)(raw);
+            }
+        }
+        seen
+    }
+}
+
+impl Params {
+    pub(super) fn new(lib: Lib, values: &BTreeMap<String, String>) -> Result<Self> {
+        // SAFETY: the call has no preconditions.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_params()) }?;
+        let params = Self { lib, raw };
+        for (key, value) in values {
+            let (key, value) = (c_string(key)?, c_string(value)?);
+            // SAFETY: the map is live, and copies both strings.
+            unsafe { call!(lib, nixl_capi_params_add(raw, key.as_ptr(), value.as_ptr())) }?;
+        }
+        Ok(params)
+    }
+
+    pub(super) fn to_map(&self) -> Result<BTreeMap<String, String>> {
+        let lib = self.lib;
+        let mut map = BTreeMap::new();
+        // SAFETY: the iterator ends before the map, and each string is copied before the next step.
+        unsafe {
+            let raw = fetch!(lib, nixl_capi_params_create_iterator(self.raw))?;
+            let iter = ParamIter { lib, raw };
+            loop {
+                // `has_next` is false on the last entry too, so the end is where no key is written.
+                let (mut key, mut value) = (ptr::null(), ptr::null());
+                fetch!(
+                    lib,
+                    nixl_capi_params_iterator_next(iter.raw, &mut key, &mut value)
+                )?;
+                if key.is_null() {
+                    return Ok(map);
+                }
+                map.insert(string(key), string(value));
+            }
+        }
+    }
+}
+
+impl Kinds {
+    pub(super) fn to_vec(&self) -> Result<Vec<MemoryKind>> {
+        let mut kinds = Vec::new();
+        // SAFETY: the list is live, and the indexes are within its size.
+        unsafe {
+            for index in 0..fetch!(self.lib, nixl_capi_mem_list_size(self.raw))? {
+                let code = fetch!(self.lib, nixl_capi_mem_list_get(self.raw, index))?;
+                kinds.extend(MemoryKind::from_code(code));
+            }
+        }
+        Ok(kinds)
+    }
+}
+
+impl Strings {
+    pub(super) fn to_vec(&self) -> Result<Vec<String>> {
+        // SAFETY: the list is live, the indexes are within its size, and each string is copied.
+        unsafe {
+            (0..fetch!(self.lib, nixl_capi_string_list_size(self.raw))?)
+                .map(|index| {
+                    Ok(string(fetch!(
+                        self.lib,
+                        nixl_capi_string_list_get(self.raw, index)
+                    )?))
+                })
+                .collect()
+        }
+    }
+}
+
+impl Answers {
+    pub(super) fn new(lib: Lib) -> Result<Self> {
+        // SAFETY: the call has no preconditions.
+        let raw = unsafe { fetch!(lib, nixl_capi_create_query_resp_list()) }?;
+        Ok(Self { lib, raw })
+    }
+
+    pub(super) fn first(&self) -> Result<Option<BTreeMap<String, String>>> {
+        let lib = self.lib;
+        // SAFETY: the list is live and checks the index. The parameters are a copy that we own.
+        unsafe {
+            if !fetch!(lib, nixl_capi_query_resp_list_has_value(self.raw, 0))? {
+                return Ok(None);
+            }
+            let raw = fetch!(lib, nixl_capi_query_resp_list_get_params(self.raw, 0))?;
+            Params { lib, raw }.to_map().map(Some)
+        }
+    }
+}

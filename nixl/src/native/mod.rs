@@ -1,0 +1,81 @@
+//! The only layer that calls NIXL.
+//!
+//! An [`Agent`] here does no locking and runs no thread. The engine's lock serialises every call,
+//! so UCX's callbacks run only inside a call of ours.
+
+mod agent;
+mod lists;
+mod request;
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr;
+
+use memory::{Error, ErrorKind, Result};
+use nixl_sys as sys;
+
+pub(crate) use agent::Agent;
+pub(crate) use lists::{List, Notices, Options, Span};
+pub(crate) use request::{Direction, Request, Status, View};
+
+pub(crate) type Lib = &'static sys::Library;
+
+pub(crate) fn load() -> Result<Lib> {
+    sys::load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))
+}
+
+/// Calls a C function that returns a status, and names it in the error.
+macro_rules! call {
+    ($lib:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $crate::native::check(($lib.$function)($($argument),*), stringify!($function))
+    };
+}
+
+/// Calls a C function whose last parameter receives its result.
+macro_rules! fetch {
+    ($lib:expr, $function:ident($($argument:expr),* $(,)?)) => {{
+        let mut result = Default::default();
+        $crate::native::check(($lib.$function)($($argument,)* &mut result), stringify!($function))
+            .map(|()| result)
+    }};
+}
+
+use {call, fetch};
+
+#[inline]
+fn check(status: sys::nixl_capi_status_t, function: &str) -> Result<()> {
+    if status == sys::NIXL_CAPI_SUCCESS {
+        Ok(())
+    } else {
+        Err(failure(status, function))
+    }
+}
+
+#[cold]
+fn failure(status: sys::nixl_capi_status_t, function: &str) -> Error {
+    let (kind, cause) = match status {
+        sys::NIXL_CAPI_ERROR_INVALID_PARAM => (ErrorKind::InvalidInput, "an invalid parameter"),
+        sys::NIXL_CAPI_ERROR_NOT_FOUND => (ErrorKind::NotFound, "no such agent, memory or backend"),
+        sys::NIXL_CAPI_ERROR_NO_TELEMETRY => (ErrorKind::Unsupported, "that telemetry is off"),
+        _ => (ErrorKind::Native, "a backend error; its log has the cause"),
+    };
+    Error::new(kind, format!("{function} reported {cause}"))
+}
+
+pub(crate) fn c_string(text: &str) -> Result<CString> {
+    CString::new(text)
+        .map_err(|_| Error::new(ErrorKind::InvalidInput, format!("{text:?} has a NUL byte")))
+}
+
+/// # Safety
+///
+/// `text` points to a C string.
+unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+fn raw(options: Option<&Options>) -> sys::nixl_capi_opt_args_t {
+    options.map_or(ptr::null_mut(), |options| options.raw)
+}

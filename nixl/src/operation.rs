@@ -1,0 +1,327 @@
+//! The futures. Each holds a ticket and nothing that NIXL uses.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use memory::engine::{Returned, Selection, failure, from_raw, into_raw, lock};
+use memory::{Buffer, Error, Failure, Result};
+
+use crate::connection::shut_down;
+use crate::desk::{Adjust, Command, How, Key, Order, Start};
+use crate::driver::Driver;
+use crate::engine::SMALL;
+use crate::slots::{Outcome, Ticket, Value};
+
+/// A READ, WRITE or pull that is under way. It resolves to the buffer that it took.
+///
+/// # Cancel safety
+///
+/// Dropping or forgetting it is harmless, and does not stop the transfer. The agent keeps the buffer
+/// and its registration until the last byte has moved. A dropped transfer that outlasts the
+/// [drain timeout](crate::AgentBuilder::drain_timeout) is stopped, and quarantined until it settles.
+#[must_use = "the transfer runs anyway, but its buffer and its error are lost"]
+#[doc(alias = "nixl_capi_get_xfer_status")]
+pub struct Transfer<B> {
+    claim: Claim,
+    buffer: PhantomData<fn() -> B>,
+}
+
+/// An operation with no buffer that is under way.
+///
+/// # Cancel safety
+///
+/// Dropping or forgetting it is harmless. A notification, close, revocation or shutdown goes on
+/// without it; a connect or an import is called off.
+#[must_use = "the operation runs anyway, but its result is lost"]
+pub struct Operation<T> {
+    claim: Claim,
+    finish: Option<Finish<T>>,
+}
+
+type Finish<T> = Box<dyn FnOnce(Value) -> Option<T> + Send + Sync>;
+
+/// Resolves to the error that ended a connection.
+///
+/// # Cancel safety
+///
+/// It only watches, and may be dropped at any time.
+#[derive(Debug)]
+#[must_use = "it does nothing but resolve"]
+pub struct Lost(pub(crate) Operation<()>);
+
+struct Claim {
+    driver: Arc<Driver>,
+    /// `None` once the outcome has been taken.
+    ticket: Option<Ticket>,
+    connection: u64,
+    deadline: Option<Instant>,
+    /// Whether the first poll should drive the operation for a moment.
+    small: bool,
+    polled: bool,
+}
+
+impl Claim {
+    #[inline]
+    fn open(driver: &Arc<Driver>, connection: u64) -> (Self, Ticket) {
+        let ticket = lock(&driver.desk.slots).open();
+        (
+            Self {
+                driver: driver.clone(),
+                ticket: Some(ticket),
+                connection,
+                deadline: None,
+                small: false,
+                polled: false,
+            },
+            ticket,
+        )
+    }
+
+    fn adjust(&self, adjust: Adjust) {
+        if let Some(ticket) = self.ticket {
+            let light = !matches!(&adjust, Adjust::Notify(bytes, _) if bytes.len() > SMALL);
+            self.driver
+                .submit(Command::Adjust(self.connection, ticket, adjust), light);
+        }
+    }
+
+    fn timeout(&mut self, limit: Duration) {
+        let deadline = *self.deadline.insert(deadline(limit));
+        if self
+            .ticket
+            .is_some_and(|ticket| !lock(&self.driver.desk.slots).is_ready(ticket))
+        {
+            self.adjust(Adjust::Deadline(deadline));
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, mut waker: Option<Waker>) -> Option<Outcome> {
+        let ticket = self
+            .ticket
+            .expect("a future was polled after it had resolved");
+        let outcome = lock(&self.driver.desk.slots).take(ticket, &mut waker)?;
+        self.ticket = None;
+        Some(outcome)
+    }
+
+    #[inline]
+    fn poll(&mut self, context: &Context<'_>) -> Poll<Outcome> {
+        if !self.polled {
+            if let Some(outcome) = self.take(None) {
+                return Poll::Ready(outcome);
+            }
+            if let (true, Some(ticket)) = (self.small, self.ticket) {
+                let slots = &self.driver.desk.slots;
+                self.driver
+                    .assist(self.connection, || lock(slots).is_ready(ticket));
+            }
+        }
+        if let Some(outcome) = self.take(Some(context.waker().clone())) {
+            return Poll::Ready(outcome);
+        }
+        if !std::mem::replace(&mut self.polled, true) {
+            self.driver.desk.wanted.store(true, Relaxed);
+            self.driver.desk.doorbell.ring();
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Claim {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(ticket) = self.ticket else { return };
+        let mut waker = None;
+        let outcome = lock(&self.driver.desk.slots).abandon(ticket, &mut waker);
+        if outcome.is_none() {
+            self.adjust(Adjust::Abandon);
+        }
+    }
+}
+
+/// `limit` from now, or in thirty years if that is sooner.
+pub(crate) fn deadline(limit: Duration) -> Instant {
+    Instant::now() + limit.min(Duration::from_secs(1 << 30))
+}
+
+impl<B: Buffer> Transfer<B> {
+    /// `check` is given the buffer's length. The buffer must be writable unless `how` only reads it.
+    #[inline]
+    pub(crate) fn start(
+        driver: &Arc<Driver>,
+        how: How,
+        buffer: B,
+        key: Arc<Key>,
+        remote: Selection,
+        check: impl FnOnce(&Key, usize) -> Result<()>,
+    ) -> Self {
+        let (mut claim, ticket) = Claim::open(driver, key.connection.id);
+        let buffer = into_raw(buffer);
+        match check(&key, buffer.len()) {
+            Ok(()) => {
+                claim.small = remote.len() <= SMALL && key.is_memory();
+                driver.submit(
+                    Command::Start(
+                        ticket,
+                        Start::Transfer(Order {
+                            how,
+                            buffer,
+                            key,
+                            remote,
+                        }),
+                    ),
+                    claim.small,
+                );
+            }
+            Err(error) => driver.complete(
+                ticket,
+                Outcome {
+                    result: Err(error),
+                    value: Value::Buffer(Returned::Now(buffer)),
+                },
+            ),
+        }
+        Self {
+            claim,
+            buffer: PhantomData,
+        }
+    }
+}
+
+impl<B> Transfer<B> {
+    /// Fails with `TimedOut` unless it has finished within `limit` from now.
+    ///
+    /// The error comes on time and nothing more is posted. The buffer comes, through the
+    /// [`Failure`], once what was in flight has settled.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.claim.timeout(limit);
+        self
+    }
+
+    /// Sends the peer a notification once every byte has arrived, and none if the transfer fails.
+    /// The future then resolves as [`Peer::notify`](crate::Peer::notify) does.
+    #[doc(alias = "nixl_capi_opt_args_set_notif_msg")]
+    pub fn notify(self, bytes: impl AsRef<[u8]>) -> Self {
+        if let Some(ticket) = self.claim.ticket {
+            let bytes = Bytes::copy_from_slice(bytes.as_ref());
+            lock(&self.claim.driver.desk.slots).hold(ticket);
+            self.claim
+                .adjust(Adjust::Notify(bytes, self.claim.deadline));
+        }
+        self
+    }
+
+    /// Stops it as a timeout would, with a `Cancelled` error, unless it has finished by then.
+    pub fn cancel(&mut self) {
+        self.claim.adjust(Adjust::Cancel);
+    }
+}
+
+impl<B: Buffer> Future for Transfer<B> {
+    type Output = Result<B, Failure<B>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Outcome { result, value } = ready!(self.claim.poll(context));
+        // SAFETY: the ticket's buffer is the `B` that `start` took, and the engine gives a buffer
+        // back, now or later, only once it has settled.
+        Poll::Ready(unsafe {
+            match (result, value.into_buffer()) {
+                (Ok(()), Returned::Now(buffer)) => Ok(from_raw(buffer)),
+                (result, returned) => {
+                    Err(failure(result.err().unwrap_or_else(shut_down), returned))
+                }
+            }
+        })
+    }
+}
+
+impl Operation<()> {
+    pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Start) -> Self {
+        Self::start_then(driver, connection, Ok(start), |_| Some(()))
+    }
+}
+
+impl<T> Operation<T> {
+    pub(crate) fn start_then(
+        driver: &Arc<Driver>,
+        connection: u64,
+        start: Result<Start>,
+        finish: impl FnOnce(Value) -> Option<T> + Send + Sync + 'static,
+    ) -> Self {
+        let (claim, ticket) = Claim::open(driver, connection);
+        match start {
+            Ok(start) => {
+                let light = matches!(&start, Start::Notify(_, bytes) if bytes.len() <= SMALL);
+                driver.submit(Command::Start(ticket, start), light);
+            }
+            Err(error) => driver.complete(
+                ticket,
+                Outcome {
+                    result: Err(error),
+                    value: Value::None,
+                },
+            ),
+        }
+        Self {
+            claim,
+            finish: Some(Box::new(finish)),
+        }
+    }
+
+    /// Fails with `TimedOut` unless it has finished within `limit` from now.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.claim.timeout(limit);
+        self
+    }
+}
+
+impl<T> Future for Operation<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let Outcome { result, value } = ready!(self.claim.poll(context));
+        Poll::Ready(result.and_then(|()| {
+            self.finish
+                .take()
+                .and_then(|finish| finish(value))
+                .ok_or_else(shut_down)
+        }))
+    }
+}
+
+impl Lost {
+    /// Resolves to a `TimedOut` error if the connection is still up after `limit`.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self(self.0.timeout(limit))
+    }
+}
+
+impl Future for Lost {
+    type Output = Error;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Error> {
+        Pin::new(&mut self.0)
+            .poll(context)
+            .map(|result| result.err().unwrap_or_else(shut_down))
+    }
+}
+
+impl<B> fmt::Debug for Transfer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Operation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}

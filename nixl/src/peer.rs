@@ -1,0 +1,318 @@
+//! A connection to another agent.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memory::engine::Selection;
+use memory::{Buffer, BufferMut, ErrorKind, ExposedBuffer, Failure, Layout, Location, Result};
+
+use crate::connection::Connection;
+use crate::desk::{How, Key, Start, Token};
+use crate::driver::Running;
+use crate::format::envelope::Descriptor;
+use crate::format::serdes::Blob;
+use crate::info::Transport;
+use crate::native::Direction;
+use crate::operation::{Lost, Operation, Transfer};
+use crate::prepared::Prepared;
+use crate::remote::{RemoteBlocks, RemoteKey};
+
+/// A connection to one life of another agent.
+///
+/// Its first error ends it, and every later call reports that error: connect again. Dropping the
+/// last clone [closes](Self::close) it, for both sides, without waiting.
+///
+/// A buffer is a lease of a registered pool, or a `Vec`, `Box` or `Bytes`, which is registered for
+/// the one transfer. Its length must be that of the remote blocks. Transfers that are under way
+/// together land in no particular order.
+#[derive(Clone)]
+pub struct Peer(Arc<Held>);
+
+struct Held {
+    connection: Arc<Connection>,
+    _token: Token,
+    running: Arc<Running>,
+}
+
+impl Peer {
+    pub(crate) fn new(running: Arc<Running>, connection: Arc<Connection>, token: Token) -> Self {
+        Self(Arc::new(Held {
+            connection,
+            _token: token,
+            running,
+        }))
+    }
+
+    /// The peer's name.
+    pub fn name(&self) -> &str {
+        &self.0.connection.name
+    }
+
+    /// The peer's [`incarnation`](crate::Metadata::incarnation), unless it is a plain NIXL agent.
+    pub fn incarnation(&self) -> Option<u64> {
+        self.0.connection.incarnation
+    }
+
+    /// What carries host memory to this peer.
+    pub fn transport(&self) -> Transport {
+        self.0.connection.transport()
+    }
+
+    /// Whether a [`read`](Self::read) of host memory is sure not to be emulated over TCP, where this
+    /// process's death in the middle of it would abort the owner. If not, [`pull`](Self::pull).
+    pub fn read_is_safe(&self) -> bool {
+        self.transport().is_one_sided()
+    }
+
+    /// Asks the peer for the keys of one of its exports. One that is revoked, or that an earlier life
+    /// of the peer made, is `Stale`; another agent's is a `Mismatch`.
+    pub fn import(&self, descriptor: &Descriptor) -> Operation<RemoteKey> {
+        let connection = &self.0.connection;
+        let start = if connection.incarnation == Some(descriptor.incarnation) {
+            Ok(Start::Import(connection.clone(), descriptor.export))
+        } else if connection.incarnation.is_some() && connection.name == descriptor.owner {
+            Err(connection.error(
+                ErrorKind::Stale,
+                "the descriptor is of another life of the peer: ask for a new one",
+            ))
+        } else {
+            Err(connection.error(
+                ErrorKind::Mismatch,
+                format!("the descriptor is of the agent {}", descriptor.owner),
+            ))
+        };
+        Operation::start_then(&self.0.running, connection.id, start, |value| {
+            value.into_handle().map(|key| RemoteKey { key })
+        })
+    }
+
+    /// Describes memory of a plain NIXL agent: a pool of `layout` whose regions start at `addresses`.
+    /// Each must lie within one range of the metadata that is loaded, or the result is `OutOfRange`.
+    ///
+    /// # Safety
+    ///
+    /// The peer keeps that memory registered, and lets it be read and written, for as long as the key
+    /// is used. Nothing tells this side otherwise, and UCX checks nothing.
+    #[doc(alias = "nixl_capi_check_remote_md")]
+    pub unsafe fn import_raw(
+        &self,
+        layout: Layout,
+        location: Location,
+        addresses: &[usize],
+    ) -> Result<RemoteKey> {
+        Selection::all(&layout)?;
+        if addresses.len() != layout.regions() {
+            let message = format!(
+                "the layout has {} regions, but {} addresses were given",
+                layout.regions(),
+                addresses.len()
+            );
+            return Err(self.0.connection.error(ErrorKind::Mismatch, message));
+        }
+        let key =
+            self.0
+                .running
+                .lock()?
+                .import_plain(&self.0.connection, layout, location, addresses)?;
+        Ok(RemoteKey { key: Arc::new(key) })
+    }
+
+    /// Loads more of a plain NIXL agent's keys, from its full or partial metadata.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Agent::connect_raw`](crate::Agent::connect_raw), and `metadata` is of the life of the
+    /// peer that this is connected to.
+    pub unsafe fn load_raw(&self, metadata: &[u8]) -> Result<()> {
+        let blob = Blob::parse(metadata)?;
+        if blob.name != self.name() {
+            return Err(self.0.connection.error(
+                ErrorKind::Mismatch,
+                format!("the metadata is of the agent {}", blob.name),
+            ));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.0.running.lock()?.load_plain(&self.0.connection, blob) }
+    }
+
+    /// READs `blocks` into `buffer`. See [`read_is_safe`](Self::read_is_safe).
+    ///
+    /// The buffer is out of reach until the transfer gives it back, and must be writable:
+    ///
+    /// ```compile_fail,E0382
+    /// fn misuse(peer: nixl::Peer, mut lease: nixl::Lease, blocks: nixl::RemoteBlocks) {
+    ///     let transfer = peer.read(lease, blocks);
+    ///     lease.fill(0);
+    /// }
+    /// ```
+    ///
+    /// ```compile_fail,E0277
+    /// fn misuse(peer: nixl::Peer, shared: nixl::SharedLease, blocks: nixl::RemoteBlocks) {
+    ///     peer.read(shared, blocks);
+    /// }
+    /// ```
+    #[doc(
+        alias = "nixl_capi_create_xfer_req",
+        alias = "nixl_capi_post_xfer_req",
+        alias = "nixl_capi_make_xfer_req"
+    )]
+    #[inline]
+    pub fn read<B: BufferMut>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
+        self.start(
+            How::Native(Direction::Read),
+            Direction::Read,
+            buffer,
+            blocks,
+        )
+    }
+
+    /// WRITEs `buffer` to `blocks`, and resolves once the bytes have arrived.
+    ///
+    /// A borrowed buffer could be freed in flight, so there is no such form:
+    ///
+    /// ```compile_fail,E0277
+    /// fn misuse(peer: nixl::Peer, bytes: &[u8], blocks: nixl::RemoteBlocks) {
+    ///     peer.write(bytes, blocks);
+    /// }
+    /// ```
+    #[inline]
+    pub fn write<B: Buffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
+        self.start(
+            How::Native(Direction::Write),
+            Direction::Write,
+            buffer,
+            blocks,
+        )
+    }
+
+    /// Asks the owner to check the request and WRITE `blocks` into `buffer`. Over TCP this is faster
+    /// than a [`read`](Self::read), and the owner survives this process's death.
+    ///
+    /// After a failure the buffer comes back once the owner has stopped, or is proved dead. The owner
+    /// writes the buffer's pool, so that must be an exposed one:
+    ///
+    /// ```compile_fail,E0277
+    /// fn misuse(peer: nixl::Peer, private: nixl::Lease, blocks: nixl::RemoteBlocks) {
+    ///     peer.pull(private, blocks);
+    /// }
+    /// ```
+    pub fn pull<B: ExposedBuffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
+        self.start(How::Pull, Direction::Read, buffer, blocks)
+    }
+
+    /// Builds a READ of `blocks` into a lease once, to post many times.
+    pub fn prepare_read<B: BufferMut>(
+        &self,
+        lease: B,
+        blocks: RemoteBlocks,
+    ) -> Result<Prepared<B>, Failure<B>> {
+        self.prepare(Direction::Read, lease, blocks)
+    }
+
+    /// Builds a WRITE of a lease to `blocks` once, to post many times.
+    pub fn prepare_write<B: Buffer>(
+        &self,
+        lease: B,
+        blocks: RemoteBlocks,
+    ) -> Result<Prepared<B>, Failure<B>> {
+        self.prepare(Direction::Write, lease, blocks)
+    }
+
+    /// Sends up to [`Notification::MAX_BYTES`](crate::Notification::MAX_BYTES) to the peer's
+    /// [`notifications`](crate::Agent::notifications). They arrive in order.
+    ///
+    /// It resolves once NIXL has taken the bytes. That waits while 4 MiB of earlier ones have not been
+    /// consumed, each counted with 256 bytes more. Await [`close`](Self::close) to know that they
+    /// have all arrived.
+    #[doc(alias = "nixl_capi_gen_notif")]
+    pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Operation<()> {
+        self.operate(Start::Notify(
+            self.0.connection.clone(),
+            Bytes::copy_from_slice(bytes.as_ref()),
+        ))
+    }
+
+    /// Resolves when the connection ends, idle or not: with `PeerLost` if the peer has died, closed
+    /// it or fallen silent, and with `Closed` if this side closed it.
+    pub fn lost(&self) -> Lost {
+        Lost(self.operate(Start::Lost(self.0.connection.clone())))
+    }
+
+    /// Refuses new work, drains, and resolves once the peer has done the same or is proved gone.
+    ///
+    /// After the [drain timeout](crate::AgentBuilder::drain_timeout), what is left fails with
+    /// `Cancelled` and this with `TimedOut`. Closing twice is harmless.
+    #[doc(alias = "nixl_capi_invalidate_remote_md")]
+    pub fn close(&self) -> Operation<()> {
+        self.operate(Start::Close(self.0.connection.clone()))
+    }
+
+    /// The name by which the native agent knows this connection. It is not the peer's own.
+    pub fn as_raw(&self) -> &CStr {
+        &self.0.connection.alias
+    }
+
+    fn operate(&self, start: Start) -> Operation<()> {
+        Operation::start(&self.0.running, self.0.connection.id, start)
+    }
+
+    #[inline]
+    fn start<B: Buffer>(
+        &self,
+        how: How,
+        direction: Direction,
+        buffer: B,
+        blocks: RemoteBlocks,
+    ) -> Transfer<B> {
+        let remote = blocks.len();
+        Transfer::start(
+            &self.0.running,
+            how,
+            buffer,
+            blocks.key,
+            blocks.selection,
+            |key, local| self.check(direction, key, local, remote),
+        )
+    }
+
+    fn prepare<B: Buffer>(
+        &self,
+        direction: Direction,
+        lease: B,
+        blocks: RemoteBlocks,
+    ) -> Result<Prepared<B>, Failure<B>> {
+        let remote = blocks.len();
+        Prepared::new(&self.0.running, direction, lease, blocks, |key, local| {
+            self.check(direction, key, local, remote)
+        })
+    }
+
+    #[inline]
+    fn check(&self, direction: Direction, key: &Key, local: usize, remote: usize) -> Result<()> {
+        let connection = &self.0.connection;
+        if !Arc::ptr_eq(connection, &key.connection) {
+            return Err(match key.connection.name == connection.name {
+                true => connection.error(
+                    ErrorKind::Stale,
+                    "the key is of another connection to this peer: import it again",
+                ),
+                false => connection.error(
+                    ErrorKind::Mismatch,
+                    format!("the key is of the peer {}", key.connection.name),
+                ),
+            });
+        }
+        key.check(direction, local, remote)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer")
+            .field("name", &self.name())
+            .field("transport", &self.transport())
+            .finish_non_exhaustive()
+    }
+}

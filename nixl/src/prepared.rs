@@ -1,0 +1,207 @@
+//! Transfers that are built once and posted many times.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use memory::engine::{failure_now, from_raw, into_raw};
+use memory::{Buffer, Error, ErrorKind, Failure, Result};
+
+use crate::desk::{How, Key, Token};
+use crate::driver::Running;
+use crate::info::{Cost, Telemetry};
+use crate::native::Direction;
+use crate::operation::Transfer;
+use crate::remote::RemoteBlocks;
+
+/// A READ or WRITE with its native requests built, and the lease that it moves.
+///
+/// It belongs to one connection. Once the peer is lost, whether or not it has come back under the
+/// same name, every method that would call NIXL gives `Stale`.
+///
+/// Posting takes it by value, so it cannot be posted while it is in flight:
+///
+/// ```compile_fail,E0382
+/// fn misuse(prepared: nixl::Prepared<nixl::Lease>) {
+///     let first = prepared.post();
+///     let second = prepared.post();
+/// }
+/// ```
+#[doc(alias = "nixl_capi_xfer_req_t", alias = "nixl_capi_release_xfer_req")]
+pub struct Prepared<B> {
+    buffer: B,
+    parts: Parts,
+}
+
+struct Parts {
+    plan: Arc<Token>,
+    blocks: RemoteBlocks,
+    running: Arc<Running>,
+}
+
+/// A [`Prepared`] transfer that is under way. It resolves to it again, or to an error and the lease.
+///
+/// # Cancel safety
+///
+/// As for [`Transfer`].
+#[must_use = "the transfer runs anyway, but its buffer and its error are lost"]
+pub struct Posted<B> {
+    transfer: Transfer<B>,
+    parts: Option<Parts>,
+}
+
+impl<B: Buffer> Prepared<B> {
+    pub(crate) fn new(
+        running: &Arc<Running>,
+        direction: Direction,
+        buffer: B,
+        blocks: RemoteBlocks,
+        check: impl FnOnce(&Key, usize) -> Result<()>,
+    ) -> Result<Self, Failure<B>> {
+        let raw = into_raw(buffer);
+        let plan = check(&blocks.key, raw.len()).and_then(|()| {
+            let loose = || {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    "only a lease of a registered pool can be prepared",
+                )
+            };
+            running.lock()?.prepare(
+                direction,
+                raw.lease().ok_or_else(loose)?,
+                &blocks.key,
+                &blocks.selection,
+            )
+        });
+        // SAFETY: it was a `B`, and nothing has been posted.
+        let buffer = unsafe { from_raw(raw) };
+        match plan {
+            Ok(plan) => Ok(Self {
+                buffer,
+                parts: Parts {
+                    plan: Arc::new(plan),
+                    blocks,
+                    running: running.clone(),
+                },
+            }),
+            Err(error) => Err(failure_now(error, buffer)),
+        }
+    }
+
+    /// Posts it.
+    #[inline]
+    pub fn post(self) -> Posted<B> {
+        let Parts {
+            plan,
+            blocks,
+            running,
+        } = &self.parts;
+        let RemoteBlocks { key, selection } = blocks.clone();
+        let transfer = Transfer::start(
+            running,
+            How::Prepared(plan.clone()),
+            self.buffer,
+            key,
+            selection,
+            |_, _| Ok(()),
+        );
+        Posted {
+            transfer,
+            parts: Some(self.parts),
+        }
+    }
+}
+
+impl<B> Prepared<B> {
+    /// The lease.
+    pub fn buffer(&self) -> &B {
+        &self.buffer
+    }
+
+    /// The lease, to fill. If it no longer covers the same bytes, posting is a `Mismatch`.
+    pub fn buffer_mut(&mut self) -> &mut B {
+        &mut self.buffer
+    }
+
+    /// Releases the native requests and keeps the lease.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+
+    /// How long the backend expects it to take.
+    #[doc(alias = "nixl_capi_estimate_xfer_cost")]
+    pub fn estimate(&self) -> Result<Cost> {
+        self.parts
+            .running
+            .lock()?
+            .estimate(&self.parts.blocks.key, &self.parts.plan)
+    }
+
+    /// What NIXL measured when it was last posted. This is `Unsupported` unless the agent was built
+    /// with [`telemetry`](crate::AgentBuilder::telemetry).
+    #[doc(alias = "nixl_capi_get_xfer_telemetry")]
+    pub fn telemetry(&self) -> Result<Telemetry> {
+        self.parts
+            .running
+            .lock()?
+            .telemetry(&self.parts.blocks.key, &self.parts.plan)
+    }
+
+    /// Its native requests, for use within [`Agent::with_raw`](crate::Agent::with_raw) while the
+    /// connection lasts. A large transfer has several.
+    pub fn as_raw(&self) -> Result<Vec<nixl_sys::nixl_capi_xfer_req_t>> {
+        let engine = self.parts.running.lock()?;
+        Ok(engine
+            .requests(&self.parts.blocks.key, &self.parts.plan)?
+            .map(|request| request.0)
+            .collect())
+    }
+}
+
+impl<B> Posted<B> {
+    /// See [`Transfer::timeout`].
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self {
+            transfer: self.transfer.timeout(limit),
+            ..self
+        }
+    }
+
+    /// See [`Transfer::notify`].
+    pub fn notify(self, bytes: impl AsRef<[u8]>) -> Self {
+        Self {
+            transfer: self.transfer.notify(bytes),
+            ..self
+        }
+    }
+
+    /// See [`Transfer::cancel`].
+    pub fn cancel(&mut self) {
+        self.transfer.cancel();
+    }
+}
+
+impl<B: Buffer> Future for Posted<B> {
+    type Output = Result<Prepared<B>, Failure<B>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(Pin::new(&mut self.transfer).poll(context));
+        let parts = self.parts.take().expect("a transfer resolves once");
+        Poll::Ready(result.map(|buffer| Prepared { buffer, parts }))
+    }
+}
+
+impl<B> fmt::Debug for Prepared<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Prepared").field(&self.parts.blocks).finish()
+    }
+}
+
+impl<B> fmt::Debug for Posted<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Posted").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,104 @@
+//! A peer's pool, and the blocks of it that a transfer names.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use memory::engine::Selection;
+use memory::{Access, Layout, Result, Window};
+
+use crate::desk::Key;
+use crate::info::MemoryKind;
+
+/// A pool that a peer has exported, as one connection has imported it.
+///
+/// It is `Stale` on any other connection, and once the owner has revoked it. When the last clone
+/// and the last transfer have gone, the owner is told.
+#[derive(Clone)]
+#[doc(alias = "nixl_capi_prep_xfer_dlist")]
+pub struct RemoteKey {
+    pub(crate) key: Arc<Key>,
+}
+
+/// Some bytes of a peer's pool, checked against its layout.
+#[derive(Clone)]
+#[doc(alias = "nixl_capi_xfer_dlist_t")]
+pub struct RemoteBlocks {
+    pub(crate) key: Arc<Key>,
+    pub(crate) selection: Selection,
+}
+
+impl RemoteKey {
+    /// The pool's layout.
+    pub fn layout(&self) -> &Layout {
+        &self.key.layout
+    }
+
+    /// What the owner permits.
+    pub fn access(&self) -> Access {
+        self.key.access
+    }
+
+    /// Whether the pool is in host or GPU memory.
+    pub fn memory_kind(&self) -> MemoryKind {
+        self.key.kind
+    }
+
+    /// These blocks, in this order.
+    #[inline]
+    pub fn blocks(&self, ids: &[u32]) -> Result<RemoteBlocks> {
+        Ok(RemoteBlocks {
+            selection: Selection::blocks(self.layout(), ids)?,
+            key: self.key.clone(),
+        })
+    }
+
+    /// A range of the pool's bytes, counted block by block.
+    #[inline]
+    pub fn slice(&self, bytes: Range<usize>) -> Result<RemoteBlocks> {
+        Ok(RemoteBlocks {
+            selection: Selection::slice(self.layout(), bytes)?,
+            key: self.key.clone(),
+        })
+    }
+
+    /// Each region's address and device number, as a native descriptor must give them.
+    pub fn as_raw(&self) -> &[(usize, u64)] {
+        &self.key.regions
+    }
+}
+
+impl RemoteBlocks {
+    /// The same blocks through `window`, which replaces any earlier one.
+    pub fn window(mut self, window: Window) -> Result<Self> {
+        self.selection.set_window(&window).map(|()| self)
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.selection.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.selection.is_empty()
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteKey")
+            .field("peer", &self.key.connection.name)
+            .field("layout", self.layout())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for RemoteBlocks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteBlocks")
+            .field("peer", &self.key.connection.name)
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,166 @@
+//! An agent's settings, and the UCX configuration that follows from them.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::time::Duration;
+
+use memory::engine::Quarantine;
+use memory::{Error, ErrorKind, Result};
+
+use crate::host;
+use crate::info::Backend;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) name: String,
+    pub(crate) backends: Vec<Backend>,
+    pub(crate) ucx: BTreeMap<String, String>,
+    pub(crate) heartbeat: Duration,
+    pub(crate) silence: Duration,
+    pub(crate) drain: Duration,
+    pub(crate) quarantine: usize,
+    pub(crate) max_peers: usize,
+    pub(crate) telemetry: bool,
+    pub(crate) busy_poll: bool,
+}
+
+/// UCX parameters whose other values would have NIXL run threads, hide a peer's death, or close
+/// endpoints under transfers.
+const FIXED: [(&str, &str); 4] = [
+    ("num_threads", "0"),
+    ("num_workers", "1"),
+    ("ucx_error_handling_mode", "peer"),
+    ("ucx_ep_close_force", "false"),
+];
+
+impl Settings {
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            name,
+            backends: Vec::new(),
+            ucx: BTreeMap::new(),
+            heartbeat: Duration::from_secs(1),
+            silence: Duration::from_secs(10),
+            drain: Duration::from_secs(10),
+            quarantine: Quarantine::DEFAULT_LIMIT,
+            max_peers: 4096,
+            telemetry: false,
+            busy_poll: false,
+        }
+    }
+
+    /// Checks the settings, and fills in the backends' parameters.
+    pub(crate) fn complete(&mut self) -> Result<()> {
+        if self.heartbeat.is_zero() || self.silence <= self.heartbeat {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the heartbeat's interval must be above zero and below its limit",
+            ));
+        }
+        if self.backends.is_empty() {
+            self.backends.push(Backend::new("UCX"));
+        }
+        let Some(backend) = self
+            .backends
+            .iter_mut()
+            .find(|backend| backend.name() == "UCX")
+        else {
+            return Ok(());
+        };
+        for (key, only) in FIXED {
+            if backend
+                .parameters()
+                .get(key)
+                .is_some_and(|value| value != only)
+            {
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!(
+                        "the UCX parameter {key} must be {only}: otherwise the end of a transfer cannot be proved"
+                    ),
+                ));
+            }
+        }
+        let given = backend
+            .parameters()
+            .get("engine_config")
+            .into_iter()
+            .flat_map(|text| text.split(','));
+        // 64 KiB is the most that a peer on UCX's defaults can receive. A blocking connect to a
+        // host that is cut off would stall every other peer for minutes.
+        let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
+        // Without NVLink, UCX turns these gets off and copies through the host at 0.4 GB/s.
+        let gpu = host::has_gpu().then_some(("CUDA_IPC_ENABLE_GET_ZCOPY", "on"));
+        // UCX warns of a setting that no transport in use has taken.
+        let uses_tcp = allows(lookup(&self.ucx, "TLS").as_deref(), &["tcp"]);
+        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu);
+        for (key, value) in given
+            .filter_map(|pair| pair.split_once('='))
+            .chain(defaults)
+        {
+            self.ucx
+                .entry(key.to_owned())
+                .or_insert_with(|| value.to_owned());
+        }
+        let mut pairs = Vec::new();
+        for (key, value) in &self.ucx {
+            if key.contains([',', '=']) || value.contains(',') {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!(
+                        "NIXL cannot pass {key}={value} to UCX, since it splits at commas: set UCX_{key} in the environment"
+                    ),
+                ));
+            }
+            pairs.push(format!("{key}={value}"));
+        }
+        *backend = backend.clone().parameter("engine_config", pairs.join(","));
+        Ok(())
+    }
+
+    pub(crate) fn offers_cma(&self) -> bool {
+        allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
+    }
+
+    /// Whether an endpoint that UCX rates above its TCP ceiling is sure not to emulate reads.
+    pub(crate) fn speed_tells_transport(&self) -> bool {
+        let doubts = [
+            "TCP_MAX_BW",
+            "MM_ERROR_HANDLING",
+            "POSIX_ERROR_HANDLING",
+            "SYSV_ERROR_HANDLING",
+            "PROTO_ENABLE",
+            "PROTOS",
+            "ZCOPY_THRESH",
+            "BCOPY_THRESH",
+        ];
+        doubts.iter().all(|key| lookup(&self.ucx, key).is_none())
+    }
+}
+
+/// In NIXL the environment wins.
+fn lookup(ucx: &BTreeMap<String, String>, key: &str) -> Option<String> {
+    env::var(format!("UCX_{key}"))
+        .ok()
+        .or_else(|| ucx.get(key).cloned())
+}
+
+/// Whether a `UCX_TLS` list admits a transport that goes by any of `names`.
+fn allows(list: Option<&str>, names: &[&str]) -> bool {
+    let list = list.unwrap_or("all");
+    let mut items = list.trim_start_matches('^').split(',');
+    let listed = items.any(|item| item == "all" || names.contains(&item.trim_start_matches('\\')));
+    listed != list.starts_with('^')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn transport_lists_are_read_as_ucx_reads_them() {
+        let cma = |list| allows(list, &["cma", "sm"]);
+        assert!(cma(None) && cma(Some("all")) && cma(Some("tcp,sm")) && cma(Some("^tcp")));
+        assert!(!cma(Some("tcp")) && !cma(Some("^ib,cma")) && !cma(Some("tcp,cuda_ipc")));
+    }
+}

@@ -1,0 +1,163 @@
+//! Where the engine leaves each operation's outcome for its future.
+
+use std::any::Any;
+use std::mem;
+use std::task::Waker;
+
+use memory::Result;
+use memory::engine::{Returned, settlement};
+
+use crate::connection::shut_down;
+
+/// All that a future holds of its operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    index: u32,
+    generation: u32,
+}
+
+pub(crate) struct Outcome {
+    pub(crate) result: Result<()>,
+    pub(crate) value: Value,
+}
+
+pub(crate) enum Value {
+    None,
+    Buffer(Returned),
+    Handle(Box<dyn Any + Send>),
+}
+
+/// Whatever leaves a slot may run user code when dropped or woken, so it is handed to the caller,
+/// who does that after unlocking.
+#[derive(Default)]
+pub(crate) struct Slots {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Slot {
+    generation: u32,
+    open: bool,
+    outcome: Option<Outcome>,
+    waker: Option<Waker>,
+    abandoned: bool,
+    /// The notifications on their way to the engine, which the outcome must wait for.
+    held: u32,
+}
+
+impl Value {
+    pub(crate) fn into_handle<T: 'static>(self) -> Option<T> {
+        match self {
+            Self::Handle(handle) => handle.downcast().ok().map(|handle| *handle),
+            _ => None,
+        }
+    }
+
+    /// The buffer, or one that never comes if the engine could not give it back.
+    pub(crate) fn into_buffer(self) -> Returned {
+        match self {
+            Self::Buffer(returned) => returned,
+            _ => Returned::Later(settlement().1),
+        }
+    }
+}
+
+impl Slots {
+    pub(crate) fn open(&mut self) -> Ticket {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot::default());
+            self.slots.len() as u32 - 1
+        });
+        let slot = &mut self.slots[index as usize];
+        slot.open = true;
+        Ticket {
+            index,
+            generation: slot.generation,
+        }
+    }
+
+    /// Returns the task to wake, or the outcome if nobody wants it.
+    pub(crate) fn complete(
+        &mut self,
+        ticket: Ticket,
+        outcome: Outcome,
+    ) -> Result<Option<Waker>, Outcome> {
+        match self.get(ticket) {
+            Some(slot) if slot.held > 0 || !slot.abandoned => {
+                slot.outcome = Some(outcome);
+                Ok(slot.waker.take())
+            }
+            Some(_) => {
+                self.close(ticket);
+                Err(outcome)
+            }
+            None => Err(outcome),
+        }
+    }
+
+    pub(crate) fn is_ready(&mut self, ticket: Ticket) -> bool {
+        self.get(ticket)
+            .is_some_and(|slot| slot.held == 0 && slot.outcome.is_some())
+    }
+
+    /// Takes the outcome, or else swaps `waker` with the stored one.
+    pub(crate) fn take(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
+        let slot = self.get(ticket)?;
+        if slot.held > 0 || slot.outcome.is_none() {
+            mem::swap(&mut slot.waker, waker);
+            return None;
+        }
+        let outcome = slot.outcome.take();
+        self.close(ticket);
+        outcome
+    }
+
+    /// Like `take`, for a future that is being dropped.
+    pub(crate) fn abandon(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
+        self.get(ticket)?.abandoned = true;
+        self.take(ticket, waker)
+    }
+
+    pub(crate) fn hold(&mut self, ticket: Ticket) {
+        if let Some(slot) = self.get(ticket) {
+            slot.held += 1;
+        }
+    }
+
+    /// Ends a hold. An outcome that had come meanwhile is taken out, to be completed again.
+    pub(crate) fn resume(&mut self, ticket: Ticket) -> Option<Outcome> {
+        let slot = self.get(ticket)?;
+        slot.held -= 1;
+        slot.outcome.take()
+    }
+
+    /// Fails whatever the engine has left unfinished, and returns the tasks to wake.
+    pub(crate) fn fail_all(&mut self) -> Vec<Waker> {
+        let unfinished = self
+            .slots
+            .iter_mut()
+            .filter(|slot| slot.open && slot.outcome.is_none());
+        let fail = |slot: &mut Slot| {
+            slot.outcome = Some(Outcome {
+                result: Err(shut_down()),
+                value: Value::None,
+            });
+            slot.waker.take()
+        };
+        unfinished.filter_map(fail).collect()
+    }
+
+    fn get(&mut self, ticket: Ticket) -> Option<&mut Slot> {
+        Some(&mut self.slots[ticket.index as usize])
+            .filter(|slot| slot.generation == ticket.generation)
+    }
+
+    fn close(&mut self, ticket: Ticket) {
+        self.slots[ticket.index as usize] = Slot {
+            generation: ticket.generation.wrapping_add(1),
+            ..Slot::default()
+        };
+        self.free.push(ticket.index);
+    }
+}

@@ -1,0 +1,231 @@
+//! Files, objects and block devices, which a backend of this agent reads and writes.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use memory::engine::Selection;
+use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Result};
+
+use crate::desk::{How, Key};
+use crate::driver::Running;
+use crate::engine::StoreSpec;
+use crate::info::MemoryKind;
+use crate::native::Direction;
+use crate::operation::Transfer;
+
+/// Storage for [`Agent::register_storage`](crate::Agent::register_storage).
+#[derive(Debug)]
+pub struct StorageSource {
+    what: What,
+    len: usize,
+    backend: Option<String>,
+}
+
+#[derive(Debug)]
+enum What {
+    File(File),
+    Object(String),
+    Block(u64),
+}
+
+/// A registered file, object or block device.
+///
+/// A file is closed when the last clone has been dropped and its transfers have settled.
+///
+/// ```
+/// use nixl::{Agent, Backend, StorageSource, Wait};
+///
+/// # let folder = support::TempDir::new();
+/// # let path = folder.path().join("cache");
+/// let agent = Agent::builder("files").backend(Backend::new("POSIX")).build()?;
+/// let file = std::fs::File::options().read(true).write(true).create_new(true).open(path)?;
+/// let storage = agent.register_storage(StorageSource::file(file, 4096))?;
+/// storage.write(vec![7; 4096], 0..4096).wait()?;
+/// assert_eq!(storage.read(vec![0; 16], 100..116).wait()?, [7; 16]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Storage(Arc<Held>);
+
+struct Held {
+    key: Arc<Key>,
+    backend: String,
+    running: Arc<Running>,
+}
+
+impl StorageSource {
+    /// The first `len` bytes of a file, for a backend such as POSIX. A writable file that is shorter
+    /// is extended, and its space is reserved. It can be read and written as it was opened.
+    pub fn file(file: File, len: usize) -> Self {
+        Self {
+            what: What::File(file),
+            len,
+            backend: None,
+        }
+    }
+
+    /// The first `len` bytes of the object `key`, for a backend such as OBJ. A write replaces the
+    /// whole object, so it must start at zero and come from one unbroken range.
+    pub fn object(key: impl Into<String>, len: usize) -> Self {
+        Self {
+            what: What::Object(key.into()),
+            len,
+            backend: None,
+        }
+    }
+
+    /// The first `len` bytes of the device that a backend such as GUSLI knows by this number.
+    pub fn block_device(device: u64, len: usize) -> Self {
+        Self {
+            what: What::Block(device),
+            len,
+            backend: None,
+        }
+    }
+
+    /// Chooses among the agent's backends.
+    #[doc(alias = "nixl_capi_opt_args_add_backend")]
+    #[must_use]
+    pub fn backend(mut self, name: impl Into<String>) -> Self {
+        self.backend = Some(name.into());
+        self
+    }
+}
+
+impl Storage {
+    pub(crate) fn register(running: &Arc<Running>, source: StorageSource) -> Result<Self> {
+        let StorageSource { what, len, backend } = source;
+        Selection::all(&memory::Layout::paged(1, len))?;
+        let spec = |kind, name, device| StoreSpec {
+            kind,
+            name,
+            device,
+            len,
+            access: Access::ReadWrite,
+            file: None,
+        };
+        let spec = match what {
+            What::Object(key) => spec(MemoryKind::Object, key, None),
+            What::Block(device) => spec(
+                MemoryKind::Block,
+                format!("block device {device}"),
+                Some(device),
+            ),
+            What::File(file) => {
+                let (access, fd) = (fit(&file, len)?, file.as_raw_fd());
+                StoreSpec {
+                    access,
+                    file: Some(file),
+                    ..spec(
+                        MemoryKind::File,
+                        format!("file descriptor {fd}"),
+                        Some(fd as u64),
+                    )
+                }
+            }
+        };
+        let (key, backend) = running.lock()?.register_storage(spec, backend.as_deref())?;
+        Ok(Self(Arc::new(Held {
+            key: Arc::new(key),
+            backend,
+            running: running.clone(),
+        })))
+    }
+
+    /// Its kind.
+    pub fn memory_kind(&self) -> MemoryKind {
+        self.0.key.kind
+    }
+
+    /// The number of bytes that are registered.
+    pub fn size(&self) -> usize {
+        self.0.key.layout.part_bytes()
+    }
+
+    /// The name of the backend that transfers it.
+    #[doc(alias = "nixl_capi_query_xfer_backend")]
+    pub fn backend(&self) -> &str {
+        &self.0.backend
+    }
+
+    /// Reads the bytes `range` into `buffer`, which is as long.
+    pub fn read<B: BufferMut>(&self, buffer: B, range: Range<usize>) -> Transfer<B> {
+        self.start(Direction::Read, buffer, range)
+    }
+
+    /// Writes `buffer` to the bytes `range`, which are as many. This does not sync a file.
+    pub fn write<B: Buffer>(&self, buffer: B, range: Range<usize>) -> Transfer<B> {
+        self.start(Direction::Write, buffer, range)
+    }
+
+    /// The device number by which a native descriptor names it: for a file, its descriptor.
+    pub fn as_raw(&self) -> u64 {
+        self.0.key.regions[0].1
+    }
+
+    fn start<B: Buffer>(
+        &self,
+        direction: Direction,
+        buffer: B,
+        range: Range<usize>,
+    ) -> Transfer<B> {
+        let (key, len) = (self.0.key.clone(), range.len());
+        let (selection, fits) = match Selection::slice(&key.layout, range) {
+            Ok(selection) => (selection, Ok(())),
+            Err(error) => (
+                Selection::all(&key.layout).expect("the layout was checked"),
+                Err(error),
+            ),
+        };
+        Transfer::start(
+            &self.0.running,
+            How::Native(direction),
+            buffer,
+            key,
+            selection,
+            |key, local| fits.and_then(|()| key.check(direction, local, len)),
+        )
+    }
+}
+
+/// NIXL counts a short read or write as a whole one, so a file is made unable to cause either.
+fn fit(file: &File, len: usize) -> Result<Access> {
+    let failed = |error| Error::io("could not prepare the file", error);
+    // SAFETY: the descriptor is open.
+    let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
+    let metadata = file.metadata().map_err(failed)?;
+    if flags & (libc::O_APPEND | libc::O_PATH) != 0 || !metadata.is_file() {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            "storage must be a regular file, open to read or write but not to append",
+        ));
+    }
+    if flags & libc::O_ACCMODE == libc::O_RDONLY {
+        if metadata.len() < len as u64 {
+            return Err(Error::new(
+                ErrorKind::OutOfRange,
+                format!("the file has {} bytes, not {len}", metadata.len()),
+            ));
+        }
+        return Ok(Access::Read);
+    }
+    // SAFETY: the descriptor is open.
+    match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, len as libc::off_t) } {
+        0 if flags & libc::O_ACCMODE == libc::O_WRONLY => Ok(Access::Write),
+        0 => Ok(Access::ReadWrite),
+        code => Err(failed(io::Error::from_raw_os_error(code))),
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Storage")
+            .field("name", &self.0.key.connection.name)
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

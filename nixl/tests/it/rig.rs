@@ -1,0 +1,197 @@
+//! An owner process that does as it is told, and this process's side of a connection to it.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use nixl::{
+    Access, Agent, AgentBuilder, Descriptor, Error, ErrorKind, Exposed, Layout, Metadata, Peer,
+    Pool, Registration, RemoteKey, Wait,
+};
+use support::{Channel, PATIENCE, pattern};
+
+pub const BLOCK: usize = 32 << 10;
+
+/// The values of `UCX_TLS` for the same-host default, and for TCP.
+pub const CMA: &str = "all";
+pub const TCP: &str = "tcp";
+
+/// It never takes a peer that is slow for one that is frozen.
+pub fn builder(name: &str, tls: &str) -> AgentBuilder {
+    Agent::builder(name)
+        .set("NET_DEVICES", "lo")
+        .set("TLS", tls)
+        .heartbeat(Duration::from_millis(100), 10 * PATIENCE)
+        .drain_timeout(PATIENCE)
+}
+
+pub fn exposed(agent: &Agent, blocks: usize) -> Registration<Exposed> {
+    agent
+        .register(&Pool::exposed(Layout::paged(blocks, BLOCK)).unwrap())
+        .unwrap()
+}
+
+/// What the owner's blocks hold at first.
+pub fn contents(ids: impl IntoIterator<Item = u32>) -> Vec<u8> {
+    let blocks: Vec<_> = ids
+        .into_iter()
+        .map(|id| pattern::bytes(id.into(), BLOCK))
+        .collect();
+    blocks.concat()
+}
+
+#[track_caller]
+pub fn kind<T: Debug>(result: Result<T, impl Into<Error>>) -> ErrorKind {
+    result.map_err(Into::into).unwrap_err().kind()
+}
+
+pub struct Owner {
+    pub process: support::Peer,
+    pub metadata: Metadata,
+    /// Exports of one pool: to read and write, to read, and to write.
+    pub descriptors: [Descriptor; 3],
+}
+
+/// A connection to an owner, with its first export imported and a pool as large as its.
+pub struct Client {
+    pub agent: Agent,
+    pub local: Registration<Exposed>,
+    pub peer: Peer,
+    pub remote: RemoteKey,
+}
+
+pub fn pair(tls: &str, blocks: usize) -> (Owner, Client) {
+    let owner = Owner::start(tls, blocks);
+    let client = owner.client(builder("client", tls));
+    (owner, client)
+}
+
+impl Owner {
+    pub fn start(tls: &str, blocks: usize) -> Self {
+        let process = support::peer(
+            "owner",
+            &[("UCX_TLS", tls), ("BLOCKS", &blocks.to_string())],
+            own,
+        );
+        let metadata = Metadata::from_bytes(&process.recv()).unwrap();
+        let descriptors = [(); 3].map(|()| Descriptor::from_bytes(&process.recv()).unwrap());
+        Self {
+            process,
+            metadata,
+            descriptors,
+        }
+    }
+
+    pub fn client(&self, builder: AgentBuilder) -> Client {
+        let agent = builder.build().unwrap();
+        let local = exposed(&agent, self.descriptors[0].layout().blocks());
+        let (peer, remote) = self.connect(&agent);
+        Client {
+            agent,
+            local,
+            peer,
+            remote,
+        }
+    }
+
+    pub fn connect(&self, agent: &Agent) -> (Peer, RemoteKey) {
+        let peer = agent
+            .connect(&self.metadata)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+        let remote = peer
+            .import(&self.descriptors[0])
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+        (peer, remote)
+    }
+
+    pub fn ask(&self, command: &str) -> Vec<u8> {
+        self.process.send(command);
+        self.process.recv()
+    }
+
+    /// Has it return from `main`, and requires status 0.
+    pub fn finish(mut self) {
+        self.process.send("exit");
+        self.process.join();
+    }
+}
+
+impl Client {
+    pub fn all(&self) -> nixl::RemoteBlocks {
+        self.remote
+            .slice(0..self.remote.layout().blocks() * BLOCK)
+            .unwrap()
+    }
+
+    /// A READ, a WRITE or a pull of the whole pool.
+    pub fn start(&self, way: Way) -> nixl::Transfer<nixl::Lease<Exposed>> {
+        way.start(&self.peer, self.local.lease_all().unwrap(), self.all())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Read,
+    Write,
+    Pull,
+}
+
+pub const WAYS: [Way; 3] = [Way::Read, Way::Write, Way::Pull];
+
+impl Way {
+    pub fn start<B: nixl::ExposedBuffer>(
+        self,
+        peer: &Peer,
+        buffer: B,
+        blocks: nixl::RemoteBlocks,
+    ) -> nixl::Transfer<B> {
+        match self {
+            Self::Read => peer.read(buffer, blocks),
+            Self::Write => peer.write(buffer, blocks),
+            Self::Pull => peer.pull(buffer, blocks),
+        }
+    }
+}
+
+fn own(parent: Channel) {
+    let blocks: usize = std::env::var("BLOCKS").unwrap().parse().unwrap();
+    let agent = builder("owner", CMA).build().unwrap();
+    let local = exposed(&agent, blocks);
+    for id in 0..blocks as u32 {
+        local
+            .lease(&[id])
+            .unwrap()
+            .write(0, &contents([id]))
+            .unwrap();
+    }
+    parent.send(agent.metadata().unwrap().to_bytes());
+    let exports = [Access::ReadWrite, Access::Read, Access::Write]
+        .map(|access| local.export(access).unwrap());
+    exports
+        .iter()
+        .for_each(|export| parent.send(export.descriptor().to_bytes()));
+    let mut notifications = agent.notifications();
+    loop {
+        let command = parent.recv_string();
+        let (verb, argument) = command.split_once(' ').unwrap_or((&command, "0"));
+        let number: u32 = argument.parse().unwrap();
+        match verb {
+            "block" => parent.send(local.lease(&[number]).unwrap().to_vec()),
+            "revoke" => parent.send(format!(
+                "{:?}",
+                exports[number as usize]
+                    .revoke()
+                    .wait()
+                    .map_err(|error| error.kind())
+            )),
+            "notification" => parent.send(notifications.recv().wait().unwrap().bytes()),
+            "pending" => parent.send([u8::from(notifications.try_recv().is_some())]),
+            "shutdown" => parent.send(format!("{:?}", agent.shutdown(PATIENCE).wait())),
+            "exit" => return,
+            _ => panic!("unknown command {command}"),
+        }
+    }
+}
