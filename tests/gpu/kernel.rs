@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use memory::cuda::Gpu;
+use memory::cuda::engine::{Extent, start_copy};
 use memory::{Device, Layout, Lease, Location, Pool, Private, Wait, Window};
 use support::pattern;
 
@@ -171,5 +172,48 @@ fn blocks_beyond_four_gibibytes_are_reached() {
         filled(pool.lease(&[2, 0]).unwrap(), 5);
         let address = pool.as_raw().next().unwrap().cast::<u8>().addr().get() + (4400 << 20);
         pattern::check(5, &crate::copies::read_with_the_driver(address, 5000));
+    });
+}
+
+#[test]
+fn listed_runs_copy_like_the_reference_however_many_there_are() {
+    on_gpu(&[], || {
+        let gpu = gpu();
+        let (from, to) = (arena(&gpu, 1), arena(&gpu, 2));
+        let (original, mut expected) = (pattern::bytes(1, ARENA), pattern::bytes(2, ARENA));
+        for (seed, longest) in (0..).zip([3, 40, 700, 30_000].repeat(10)) {
+            let random = &mut Rng::with_seed(seed);
+            // Disjoint runs, some of them empty, that hold a quarter of the arena.
+            let mut side = |pool: &Pool<Private, Device>| {
+                let (mut runs, mut start, mut left) = (Vec::new(), 0, ARENA / 4);
+                while left > 0 {
+                    let len = random.usize(..longest).min(left);
+                    runs.push(start..start + len);
+                    (start, left) = (start + len + random.usize(..=len), left - len);
+                }
+                random.shuffle(&mut runs);
+                let base = pool.as_raw().next().unwrap().as_ptr().cast::<u8>();
+                let spans = runs
+                    .iter()
+                    .map(|run| (base.wrapping_add(run.start), run.len()));
+                (
+                    Extent::of_spans(pool.location(), spans),
+                    runs.into_iter().flatten(),
+                )
+            };
+            let ((source, sources), (target, targets)) = (side(&from), side(&to));
+            let (sender, ended) = std::sync::mpsc::channel();
+            // SAFETY: the runs are inside the arenas, which are left alone until the copy ends.
+            unsafe { start_copy(&gpu, source, target, move |end| sender.send(end).unwrap()) }
+                .unwrap();
+            ended.recv().unwrap().unwrap();
+            sources
+                .zip(targets)
+                .for_each(|(from, to)| expected[to] = original[from]);
+            assert!(
+                download(to.lease_all().unwrap(), ARENA) == expected,
+                "seed {seed}"
+            );
+        }
     });
 }

@@ -44,7 +44,7 @@ fn check(mapping: &DeviceMapping) {
     let source = mapping
         .extent(Location::Host, &blocks, 0..bytes.len())
         .unwrap();
-    let target = Extent::of_host([(bytes.as_mut_ptr(), bytes.len())]);
+    let target = Extent::of_spans(Location::Host, [(bytes.as_mut_ptr(), bytes.len())]);
     let (sender, ended) = channel();
     // SAFETY: the mapping and the vector are left alone until the copy has ended.
     unsafe { start_copy(&gpu(), source, target, move |end| sender.send(end).unwrap()) }.unwrap();

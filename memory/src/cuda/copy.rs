@@ -3,8 +3,8 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
+use super::extent::Extent;
 use super::gpu::{Gpu, start_copy};
-use super::plan::Extent;
 use crate::buffer::{Buffer, BufferMut, from_raw, into_raw};
 use crate::engine::raw_buffer::RawBuffer;
 use crate::engine::sync::lock;

@@ -141,6 +141,12 @@ pub(super) fn driver() -> Result<&'static Driver> {
     DRIVER.as_ref().map_err(Error::clone)
 }
 
+/// Whether the driver's library can be loaded, in any build. This does not start CUDA.
+pub(super) fn is_installed() -> bool {
+    static INSTALLED: LazyLock<bool> = LazyLock::new(|| !open().is_null());
+    *INSTALLED
+}
+
 impl Handle {
     pub const NULL: Self = Self(ptr::null_mut());
 }
@@ -190,9 +196,13 @@ impl Driver {
     }
 }
 
-fn load() -> Result<Driver> {
+fn open() -> *mut c_void {
     // SAFETY: loading runs the initialisers of NVIDIA's driver, which is never unloaded.
-    let library = unsafe { libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+    unsafe { libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) }
+}
+
+fn load() -> Result<Driver> {
+    let library = open();
     if library.is_null() {
         // SAFETY: after a failed `dlopen`, `dlerror` returns this thread's message.
         let why = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();

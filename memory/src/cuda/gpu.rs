@@ -3,8 +3,8 @@ use std::sync::{Arc, Mutex};
 
 use super::allocation::{Allocation, Pinned, device_region};
 use super::context::{Bound, Context};
+use super::extent::{Extent, Reach};
 use super::lane::{Job, Lane};
-use super::plan::{Extent, Reach};
 use crate::engine::raw_pool::RawPool;
 use crate::engine::sync::lock;
 use crate::error::{Error, ErrorKind, Result};

@@ -10,9 +10,9 @@ use std::{fmt, fs};
 
 use super::context::Context;
 use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
+use super::extent::{Addressable, Extent, Reach};
 use super::gpu::Gpu;
 use super::info::devices;
-use super::plan::{Blocks, Extent};
 use crate::engine::cleanup::{Deferred, defer};
 use crate::engine::raw_pool::RawPool;
 use crate::engine::selection::Selection;
@@ -160,7 +160,8 @@ impl DeviceMapping {
     ) -> Result<Extent> {
         assert_eq!(&self.layout, selection.layout());
         let View { gpu, regions, .. } = self.view(location)?;
-        Ok(Blocks::new(gpu.ordinal(), false, regions.clone(), selection, range).into())
+        let blocks = Addressable::blocks(gpu.ordinal(), false, regions.clone(), selection, range);
+        Ok(Extent(Reach::Kernel(blocks)))
     }
 
     fn view(&self, location: Location) -> Result<&View> {

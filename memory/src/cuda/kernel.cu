@@ -27,6 +27,9 @@ typedef struct {
     u64 first_part, parts;
     u64 offset, run, stride, runs;
     u64 skip; // selected bytes of the first block that come before the copy
+    // If not 0, the side is instead a list of `runs` runs: `regions` has their addresses, and this
+    // has the position in the copy at which each ends.
+    u64 ends;
 } Side;
 
 typedef struct {
@@ -39,8 +42,24 @@ typedef struct {
     u64 address, len;
 } Run;
 
+FUNCTION Run search(const Side *side, u64 position) {
+    u64 low = 0, high = side->runs - 1;
+    while (low < high) {
+        const u64 middle = (low + high) / 2;
+        if (AT(const u64, side->ends + 8 * middle) > position) high = middle;
+        else low = middle + 1;
+    }
+    const u64 start = low ? AT(const u64, side->ends + 8 * (low - 1)) : 0;
+
+    Run found;
+    found.address = AT(const u64, side->regions + 8 * low) + (position - start);
+    found.len = AT(const u64, side->ends + 8 * low) - position;
+    return found;
+}
+
 // The rest of the run that holds byte `position` of the copy.
 FUNCTION Run locate(const Side *side, u64 position) {
+    if (side->ends) return search(side, position);
     u64 byte = side->skip + position;
     u64 run = byte / side->run;
     u64 part = run / side->runs;

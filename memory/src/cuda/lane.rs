@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::context::Context;
-use super::plan::{Extent, Reach};
+use super::extent::{Extent, Reach};
 use super::slot::{Slot, load_kernel};
 use crate::engine::gate::{Action, Gate};
 use crate::engine::sync::lock;

@@ -21,6 +21,7 @@ mod context;
 mod copy;
 mod driver;
 mod event;
+mod extent;
 mod gpu;
 mod info;
 #[cfg(feature = "cuda")]
@@ -29,6 +30,7 @@ mod ipc;
 mod lane;
 mod plan;
 mod slot;
+mod transport;
 
 pub use copy::Copying;
 #[cfg(feature = "cuda")]
@@ -36,13 +38,15 @@ pub use cudarc;
 pub use event::Event;
 pub use gpu::Gpu;
 pub use info::{DeviceInfo, devices, driver_version};
+pub use transport::MappingLifetime;
 
 /// What the `ucx` and `nixl` drivers need for GPU memory. Like the rest of the untyped layer, it
 /// is outside the compatibility promise.
 #[doc(hidden)]
 pub mod engine {
     pub use super::context::Bound;
+    pub use super::extent::Extent;
     pub use super::gpu::{bind, start_copy};
     pub use super::ipc::{DeviceHandle, DeviceMapping, DeviceShare};
-    pub use super::plan::Extent;
+    pub use super::transport::ucx_defaults;
 }

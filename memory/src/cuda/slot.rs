@@ -6,7 +6,8 @@ use std::ptr;
 use super::allocation::{Allocation, Staging};
 use super::context::{Context, Stream};
 use super::driver::Handle;
-use super::plan::{BLOCK_THREADS, Blocks, Extent, Plan, Reach, TABLE_BYTES, Table};
+use super::extent::{Addressable, Extent, Reach};
+use super::plan::{BLOCK_THREADS, Plan, TABLE_BYTES, Table};
 use crate::engine::copy::Copier;
 use crate::engine::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
@@ -112,15 +113,26 @@ impl Slot {
         Ok(true)
     }
 
-    fn staging_blocks(&self) -> Result<Blocks> {
+    fn staging_blocks(&self) -> Result<Addressable> {
         let all = Selection::all(&Layout::paged(1, STAGING_BYTES))?;
         let (gpu, regions) = (self.context.ordinal, [self.staging.address]);
-        Ok(Blocks::new(gpu, true, regions.into(), &all, 0..all.len()))
+        Ok(Addressable::blocks(
+            gpu,
+            true,
+            regions.into(),
+            &all,
+            0..all.len(),
+        ))
     }
 
     /// # Safety
     /// As for `launch`.
-    unsafe fn run(&mut self, source: &mut Blocks, target: &mut Blocks, len: usize) -> Result<()> {
+    unsafe fn run(
+        &mut self,
+        source: &mut Addressable,
+        target: &mut Addressable,
+        len: usize,
+    ) -> Result<()> {
         let mut table = Table {
             // SAFETY: the table is initialised, and the idle stream does not read it.
             bytes: unsafe { std::slice::from_raw_parts_mut(self.host_table.start, TABLE_BYTES) },

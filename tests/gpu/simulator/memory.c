@@ -232,8 +232,19 @@ typedef struct {
     int byte;
 } Move;
 
+static _Atomic uint64_t bytes_over_bus;
+
+// What tests call to see how much cuMemcpy has moved between the host and the device.
+uint64_t simulator_bytes_over_bus(void) { return bytes_over_bus; }
+
+static int on_device(uint64_t address) {
+    Kind kind = look_up(address).kind;
+    return kind && kind < HOST;
+}
+
 static void move(void *argument) {
     Move *job = argument;
+    if (job->source && on_device(job->source) != on_device(job->target)) bytes_over_bus += job->len;
     hold_memory();
     char *target = translate(job->target, job->len) ?: (char *)job->target;
     char *source = translate(job->source, job->len) ?: (char *)job->source;

@@ -50,8 +50,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-int enqueue(void *handle, void (*run)(void *), const void *argument, size_t size) {
-    NEED_CONTEXT();
+static int append(void *handle, void (*run)(void *), const void *argument, size_t size) {
     Stream *stream = resolve(handle);
     Work *work = calloc(1, sizeof *work + size);
     work->run = run;
@@ -66,6 +65,11 @@ int enqueue(void *handle, void (*run)(void *), const void *argument, size_t size
     pthread_cond_broadcast(&stream->changed);
     pthread_mutex_unlock(&lock);
     return fault;
+}
+
+int enqueue(void *stream, void (*run)(void *), const void *argument, size_t size) {
+    NEED_CONTEXT();
+    return append(stream, run, argument, size);
 }
 
 static Event now(void *stream) {
@@ -148,8 +152,9 @@ int cuLaunchHostFunc(void *stream, void *function, void *data) {
     return enqueue(stream, call_function, &(Call){function, stream, data}, sizeof(Call));
 }
 
+// UCX calls this from threads that have no context.
 int cuStreamAddCallback(void *stream, void *function, void *data) {
-    return enqueue(stream, call_back, &(Call){function, stream, data}, sizeof(Call));
+    return append(stream, call_back, &(Call){function, stream, data}, sizeof(Call));
 }
 
 static void *checked(uint64_t address, size_t size) {
