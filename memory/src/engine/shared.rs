@@ -1,4 +1,4 @@
-use std::ffi::CString;
+use std::ffi::{CString, c_int};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub struct SharedMemory {
     mapping: Mapping,
     handle: ShareHandle,
-    _file: Option<File>,
+    file: Option<File>,
 }
 
 /// What another process needs to map a [`SharedMemory`]. It works while the creator holds it.
@@ -74,13 +74,31 @@ impl SharedMemory {
                 token,
                 len,
             },
-            _file: Some(file),
+            file: Some(file),
         })
     }
 
     /// Maps the memory that `handle` names. This fails if its creator is on another host, in
     /// another process namespace, of another user, or has dropped it.
     pub fn open(handle: &ShareHandle, writable: bool) -> Result<Self> {
+        Self::map(handle, writable, None)
+    }
+
+    /// Maps the memory for reading, and holds `byte` until the mapping or the process has gone.
+    /// The kernel keeps the hold, so [`is_held`](Self::is_held) proves either to the creator.
+    pub fn open_holding(handle: &ShareHandle, byte: usize) -> Result<Self> {
+        Self::map(handle, false, Some(byte))
+    }
+
+    /// Whether another mapping holds `byte`. Only the creator can tell; anyone else is told yes.
+    pub fn is_held(&self, byte: usize) -> bool {
+        self.file.as_ref().is_none_or(|file| {
+            !lock_byte(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)
+                .is_ok_and(|found| found == libc::F_UNLCK)
+        })
+    }
+
+    fn map(handle: &ShareHandle, writable: bool, held: Option<usize>) -> Result<Self> {
         let failed = |error| Error::io("cannot map the peer's memory", error);
         // The numbers may name any file of an unrelated process. `O_PATH` pins that file without
         // opening it, and only the token in its name proves that it is the peer's.
@@ -104,10 +122,14 @@ impl SharedMemory {
             .write(writable)
             .open(link)
             .map_err(failed)?;
+        if let Some(byte) = held {
+            // The lock belongs to the open file, which the mapping keeps after `file` is closed.
+            lock_byte(&file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(failed)?;
+        }
         Ok(Self {
             mapping: Mapping::file(file.as_fd(), handle.len, writable)?,
             handle: *handle,
-            _file: None,
+            file: None,
         })
     }
 
@@ -149,6 +171,18 @@ impl ShareHandle {
             token: reader.u64()?,
             len: reader.usize()?,
         })
+    }
+}
+
+/// Sets or asks about a lock on one byte, and returns the kind of lock that the kernel reports.
+fn lock_byte(file: &File, command: c_int, kind: c_int, byte: usize) -> io::Result<c_int> {
+    // SAFETY: the structure is integers only.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
+    // SAFETY: the descriptor is open, and the command takes a pointer to a `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        0 => Ok(lock.l_type.into()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
