@@ -1,0 +1,192 @@
+//! The loaded library, and a configured instance of it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{env, fmt};
+
+use memory::{Error, ErrorKind, Result};
+
+use crate::native;
+
+const RECEIVE_SEGMENT: &str = "TCP_RX_SEG_SIZE";
+const SHARED_MEMORY: [&str; 5] = ["posix", "sysv", "cma", "knem", "xpmem"];
+
+/// Loads UCX if that has not been done, and says which one it is.
+///
+/// # Errors
+/// `LibraryMissing`, with the places that were tried.
+pub fn library() -> Result<Library> {
+    native::library().map(Library)
+}
+
+/// The UCX that this process has loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct Library(&'static ucx_sys::Library);
+
+/// UCX with one configuration, from which workers are made. Clones are handles to the same one.
+#[derive(Clone)]
+#[doc(alias = "ucp_context_h")]
+pub struct Context {
+    pub(crate) native: Arc<native::Context>,
+    pub(crate) segment: usize,
+    transports: Arc<[Transport]>,
+}
+
+/// Configures a [`Context`]. The `UCX_` variables of the environment apply to what it leaves unset.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+#[doc(alias = "ucp_config_t")]
+pub struct ContextBuilder {
+    settings: Vec<(String, String)>,
+}
+
+/// One of UCX's transports on one device, such as `tcp/eth0` or `rc_mlx5/mlx5_0:1`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Transport {
+    name: String,
+    device: String,
+}
+
+impl Library {
+    /// The file that was loaded.
+    pub fn path(&self) -> &'static Path {
+        self.0.path()
+    }
+
+    /// The major, minor and patch version.
+    #[doc(alias = "ucp_get_version")]
+    pub fn version(&self) -> (u32, u32, u32) {
+        let version = self.0.version();
+        (version.major, version.minor, version.patch)
+    }
+}
+
+impl Context {
+    /// A context configured by the environment alone.
+    #[doc(alias = "ucp_init")]
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts to configure a context.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// The transports that this machine has and the configuration allows.
+    #[doc(alias = "ucp_context_print_info")]
+    pub fn transports(&self) -> &[Transport] {
+        &self.transports
+    }
+
+    pub(crate) fn allows_shared_memory(&self) -> bool {
+        self.transports
+            .iter()
+            .any(|each| SHARED_MEMORY.contains(&each.name()))
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("transports", &self.transports)
+            .finish_non_exhaustive()
+    }
+}
+
+impl ContextBuilder {
+    /// Sets one of UCX's options, named as in the environment but without `UCX_`.
+    #[doc(alias = "ucp_config_modify")]
+    pub fn set(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    /// Starts UCX.
+    ///
+    /// # Errors
+    /// `LibraryMissing`; `InvalidInput` for a setting that UCX refuses; `Unsupported` if the
+    /// settings leave no transport.
+    #[doc(alias = "ucp_init")]
+    pub fn build(self) -> Result<Context> {
+        // A peer on UCX's defaults receives segments of 64 KiB, and nothing tells a sender
+        // otherwise. So that is what is sent, in place of 8 KiB.
+        let segment = self
+            .value(RECEIVE_SEGMENT)
+            .map_or(Ok(64 << 10), |text| parse_size(&text))?;
+        let size = segment.to_string();
+        let mut defaults = vec![
+            ("TCP_TX_SEG_SIZE", size.as_str()),
+            ("TCP_MAX_IOV", "16"),
+            // A blocking connect to a host that is cut off would stall every other peer.
+            ("TCP_CONN_NB", "y"),
+            ("TCP_CM_REUSEADDR", "y"),
+        ];
+        if library()?.version() >= (1, 17, 0) {
+            // Without NVLink, UCX would otherwise read a GPU on this host through host memory.
+            defaults.push(("CUDA_IPC_ENABLE_GET_ZCOPY", "on"));
+        }
+        let unset = defaults
+            .into_iter()
+            .filter(|(name, _)| self.value(name).is_none());
+        let defaults: Vec<_> = unset
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
+        let native = native::Context::new(&defaults, &self.settings)?;
+        Ok(Context {
+            transports: native.transports().iter().map(Transport::new).collect(),
+            native: Arc::new(native),
+            segment,
+        })
+    }
+
+    fn value(&self, name: &str) -> Option<String> {
+        let set = self.settings.iter().rev().find(|(other, _)| other == name);
+        set.map(|(_, value)| value.clone())
+            .or_else(|| env::var(format!("UCX_{name}")).ok())
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize> {
+    let lower = text.trim().to_ascii_lowercase();
+    let number = lower.trim_end_matches('b');
+    let (digits, unit) = match (number.strip_suffix('k'), number.strip_suffix('m')) {
+        (Some(digits), _) => (digits, 1 << 10),
+        (_, Some(digits)) => (digits, 1 << 20),
+        _ => (number, 1),
+    };
+    let size = digits
+        .parse()
+        .ok()
+        .and_then(|count: usize| count.checked_mul(unit));
+    size.filter(|size| (8 << 10..=64 << 20).contains(size))
+        .ok_or_else(|| {
+            let text = format!("{RECEIVE_SEGMENT} is {text:?}, and must be from 8k to 64m");
+            Error::new(ErrorKind::InvalidInput, text)
+        })
+}
+
+impl Transport {
+    pub(crate) fn new((name, device): &(String, String)) -> Self {
+        Self {
+            name: name.clone(),
+            device: device.clone(),
+        }
+    }
+
+    /// The transport, as the `TLS` setting names it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The device, as the `NET_DEVICES` setting names it.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.name, self.device)
+    }
+}

@@ -1,0 +1,79 @@
+//! A peer's host memory, mapped here.
+
+use std::ops::Range;
+
+use memory::engine::{Copier, ShareHandle, SharedMemory};
+use memory::{Error, ErrorKind, Location, Result};
+
+use super::{Batch, Direction, Mapping};
+use crate::wire::Grant;
+
+/// Up to here a copy costs less than handing it to a thread.
+const INLINE_BYTES: usize = 256 << 10;
+const INLINE_SEGMENTS: usize = 2048;
+/// A copy thread takes no more at a time, so that transfers share it and can be called off.
+const PIECE_BYTES: usize = 2 << 20;
+
+pub(super) struct HostMapping {
+    memory: SharedMemory,
+    /// Where each region starts.
+    offsets: Vec<usize>,
+}
+
+impl HostMapping {
+    pub fn open(grant: &Grant, handle: &ShareHandle, base: u64) -> Result<Self> {
+        let memory = SharedMemory::open(handle, grant.descriptor.access.can_write())?;
+        let last = memory
+            .size()
+            .checked_sub(grant.descriptor.layout.region_bytes());
+        let offsets = grant.regions.iter().map(|region| {
+            let offset = usize::try_from(region.address.checked_sub(base)?).ok()?;
+            (offset <= last?).then_some(offset)
+        });
+        let offsets = offsets.collect::<Option<_>>().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Malformed,
+                "the owner's regions lie outside its memory",
+            )
+        })?;
+        Ok(Self { memory, offsets })
+    }
+}
+
+impl Mapping for HostMapping {
+    fn reaches(&self, local: Location) -> bool {
+        local == Location::Host
+    }
+
+    fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
+        let len = batch.remote.len();
+        let few = || {
+            let mut pairs = batch
+                .local
+                .segments(0..len)
+                .pair(batch.remote.segments(0..len));
+            len <= INLINE_SEGMENTS || pairs.nth(INLINE_SEGMENTS).is_none()
+        };
+        let piece = len.div_ceil(threads).next_multiple_of(4096);
+        (len > INLINE_BYTES || !few()).then_some(piece.clamp(INLINE_BYTES, PIECE_BYTES))
+    }
+
+    unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()> {
+        let copier = Copier::new(batch.remote.len());
+        let pairs = batch.local.segments(range.clone());
+        for (local, remote) in pairs.pair(batch.remote.segments(range)) {
+            let here = batch.local.address(local);
+            // SAFETY: `open` proved that every region of the layout lies inside the mapping, and
+            // the caller vouches for the rest.
+            unsafe {
+                let offset = self.offsets[remote.region] + remote.offset;
+                let there = self.memory.start().add(offset).as_ptr();
+                match batch.direction {
+                    Direction::Get => copier.copy(here, there, local.len),
+                    Direction::Put => copier.copy(there, here, local.len),
+                }
+            }
+        }
+        Ok(())
+    }
+}

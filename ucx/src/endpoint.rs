@@ -1,0 +1,208 @@
+//! Connections to peers.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use memory::{Error, ErrorKind, Result};
+
+use crate::context::Transport;
+use crate::engine::{Handle, Id, Shared, Ticket};
+use crate::future::{Completion, operation};
+use crate::wire::Address;
+use crate::worker::Worker;
+
+/// A connection to one peer. Clones are handles to the same connection.
+///
+/// The first error ends it, and every operation on it then reports that error. Dropping the last
+/// clone closes it in the background, as [`close`](Self::close) does.
+#[derive(Clone)]
+#[doc(alias = "ucp_ep_h")]
+pub struct Endpoint {
+    /// Absent from the endpoint of a message, which does not keep its connection open.
+    _owner: Option<Arc<Owner>>,
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) connection: Id,
+}
+
+struct Owner(Arc<Shared>, Id);
+
+/// A connection that is being made. It resolves when the peer has answered.
+///
+/// # Cancel safety
+/// Dropping the future abandons the connection.
+#[must_use = "dropping it abandons the connection"]
+pub struct Connect {
+    ticket: Ticket<()>,
+    endpoint: Option<Endpoint>,
+}
+
+/// Resolves to the reason when an endpoint has failed or been closed.
+///
+/// # Cancel safety
+/// Dropping the future loses nothing.
+#[must_use = "it does nothing unless awaited"]
+pub struct Lost {
+    ticket: Ticket<()>,
+}
+
+operation!(Connect);
+operation!(Lost);
+
+impl Worker {
+    /// Connects to a peer's [`Listener`](crate::Listener).
+    ///
+    /// It fails with `Refused` if nobody listens there or the peer rejects it, and with `TimedOut`
+    /// if the peer is silent for the heartbeat's limit.
+    #[doc(alias = "ucp_ep_create")]
+    pub fn connect(&self, address: SocketAddr) -> Connect {
+        let connection = self.handle.shared.lock().connect(address, false);
+        Connect::new(&self.handle, connection)
+    }
+
+    /// Connects to the listener of a plain UCX program, which must use error mode PEER.
+    ///
+    /// It gets none of this crate's own messages. So there are no heartbeats, descriptors or flow
+    /// control, and only the native path.
+    pub fn connect_plain(&self, address: SocketAddr) -> Connect {
+        let connection = self.handle.shared.lock().connect(address, true);
+        Connect::new(&self.handle, connection)
+    }
+
+    /// Connects to a worker by its address. The peer need do nothing: it can receive with
+    /// [`Worker::receive`], and gets its end of this connection if it connects back.
+    ///
+    /// It fails with `PeerLost` if that worker has gone, or `Stale` if another has its place.
+    pub fn connect_to(&self, address: &Address) -> Connect {
+        let connection = self.handle.shared.lock().connect_to(address);
+        Connect::new(&self.handle, connection)
+    }
+
+    /// Connects by address to the worker of a plain UCX program, with the limits of
+    /// [`connect_plain`](Self::connect_plain).
+    ///
+    /// # Safety
+    /// `address` is all of what `ucp_worker_query` gave that program. UCX parses it unchecked.
+    pub unsafe fn connect_to_raw(&self, address: &[u8]) -> Connect {
+        // SAFETY: the caller's promise.
+        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address) };
+        Connect::new(&self.handle, connection)
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn borrowed(handle: Arc<Handle>, connection: Id) -> Self {
+        Self {
+            _owner: None,
+            handle,
+            connection,
+        }
+    }
+
+    /// The transports that the connection uses.
+    #[doc(alias = "ucp_ep_query")]
+    pub fn transports(&self) -> Vec<Transport> {
+        let state = self.handle.shared.lock();
+        let connection = state.connections.get(self.connection).into_iter();
+        connection
+            .flat_map(|each| &each.transports)
+            .map(Transport::new)
+            .collect()
+    }
+
+    /// Why the endpoint takes no more work, if it does not.
+    pub fn error(&self) -> Option<Error> {
+        self.handle.shared.lock().connection_error(self.connection)
+    }
+
+    /// Waits for the peer to die, freeze, be cut off or close, or for this side to close, whether
+    /// or not anything is in flight. The future does not keep the endpoint open.
+    pub fn lost(&self) -> Lost {
+        let ticket = self.handle.shared.lock().lost(self.connection);
+        Lost { ticket }
+    }
+
+    /// Waits until every get, put and send that was started before it has ended, and what they
+    /// sent has reached the peer.
+    #[doc(alias = "ucp_ep_flush_nbx")]
+    pub fn flush(&self) -> Completion {
+        let ticket = self.handle.shared.lock().flush(self.connection);
+        Completion { ticket }
+    }
+
+    /// Refuses new work, lets the work in flight finish, ends the endpoint's keys and closes it.
+    ///
+    /// It fails with `TimedOut` if the peer holds that up for the worker's drain timeout. Closing a
+    /// closed or failed endpoint succeeds.
+    #[doc(alias = "ucp_ep_close_nbx")]
+    pub fn close(&self) -> Completion {
+        let ticket = self.handle.shared.lock().close(self.connection);
+        Completion { ticket }
+    }
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        self.connection == other.connection && Arc::ptr_eq(&self.handle, &other.handle)
+    }
+}
+
+impl Eq for Endpoint {}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.handle.shared.lock();
+        let peer = state
+            .connections
+            .get(self.connection)
+            .map(|each| each.label.clone());
+        drop(state);
+        f.debug_struct("Endpoint")
+            .field("peer", &peer)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.lock().disown(self.1);
+    }
+}
+
+impl Connect {
+    pub(crate) fn new(handle: &Arc<Handle>, connection: Result<Id>) -> Self {
+        let ticket = match &connection {
+            Ok(connection) => handle.shared.lock().opened(*connection),
+            Err(error) => Ticket::ready(Err(error.clone()), None),
+        };
+        let endpoint = connection.ok().map(|connection| Endpoint {
+            _owner: Some(Arc::new(Owner(handle.shared.clone(), connection))),
+            handle: handle.clone(),
+            connection,
+        });
+        Self { ticket, endpoint }
+    }
+}
+
+impl Future for Connect {
+    type Output = Result<Endpoint>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(self.ticket.poll(context));
+        let endpoint = self.endpoint.take();
+        Poll::Ready(result.map(|()| endpoint.expect("a connection that opened has an endpoint")))
+    }
+}
+
+impl Future for Lost {
+    type Output = Error;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Error> {
+        let closed = || Error::new(ErrorKind::Closed, "the endpoint has been closed");
+        self.ticket
+            .poll(context)
+            .map(|result| result.err().unwrap_or_else(closed))
+    }
+}

@@ -1,0 +1,296 @@
+//! Ends connections, by choice or by failure: drain, say goodbye, let go of keys, close.
+
+use std::time::Instant;
+
+use memory::{Error, ErrorKind, Result};
+
+use super::operations::Ties;
+use super::records::Phase;
+use super::slab::Id;
+use super::state::{Claim, Operation, State, Step, Topic};
+use super::ticket::Ticket;
+use crate::native::{Completion, Local, Status};
+use crate::wire::{CONTROL_ID, Control};
+
+/// Takes a connection from `Draining` or `Ended` to `Closed`. It is tied to nothing, and so
+/// outlasts the failures that it cleans up after.
+#[derive(Default)]
+struct Closer {
+    connection: Id,
+    stage: Stage,
+    header: Vec<u8>,
+    said_goodbye: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Stage {
+    #[default]
+    Drain,
+    AwaitPeer,
+    Quieten,
+    Close,
+    AwaitClose,
+}
+
+impl State {
+    /// Refuses new work, and closes the connection when the old has drained or `deadline` comes.
+    pub fn start_closing(&mut self, id: Id, deadline: Option<Instant>) {
+        let Some(connection) = self.connections.get_mut(id) else {
+            return;
+        };
+        let error = Error::new(ErrorKind::Closed, "the endpoint has been closed");
+        match connection.phase {
+            Phase::Connecting => return drop(self.lose(id, error)),
+            Phase::Open => {
+                let error = error.with_peer(&connection.label);
+                (connection.phase, connection.error) = (Phase::Draining, Some(error.clone()));
+                for waiting in self
+                    .operations
+                    .select(|op| op.connection == Some(id) && !op.is_work)
+                {
+                    self.fail(waiting, error.clone());
+                }
+                self.run_closer(id);
+            }
+            Phase::Draining | Phase::Ended => {}
+            Phase::Closed => return,
+        }
+        let connection = &mut self.connections[id];
+        connection.close_by = [connection.close_by, deadline].into_iter().flatten().min();
+        self.wake_at(deadline);
+    }
+
+    pub fn drain_deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.settings.drain_timeout)
+    }
+
+    /// Resolves when the connection has closed, or its drain has been given up.
+    pub fn close(&mut self, id: Id) -> Ticket<()> {
+        self.start_closing(id, self.drain_deadline());
+        self.until(Topic::Connection(id), id, |state, id| {
+            let Some(connection) = state.connections.get(id) else {
+                return Some(Ok(()));
+            };
+            if connection.cut_short {
+                let text = "the peer did not let the endpoint drain in time";
+                let error = Error::new(ErrorKind::TimedOut, text);
+                return Some(Err(error.with_peer(&connection.label)));
+            }
+            // A failed connection has nothing to drain, and may wait for its peer indefinitely.
+            let failed = connection
+                .error
+                .as_ref()
+                .is_some_and(|e| e.kind() != ErrorKind::Closed);
+            (failed || connection.phase == Phase::Closed || state.destroyed).then_some(Ok(()))
+        })
+    }
+
+    /// The last handle that owned the connection has gone.
+    pub fn disown(&mut self, id: Id) {
+        self.connections[id].owned = false;
+        self.start_closing(id, self.drain_deadline());
+        self.tidy_connection(id);
+    }
+
+    pub fn give_up_draining(&mut self, id: Id) {
+        let connection = &mut self.connections[id];
+        (connection.close_by, connection.cut_short) = (None, true);
+        self.cut_short |= self.stop_by.is_some();
+        let text = "the endpoint was closed before the operation had drained";
+        self.lose(id, Error::new(ErrorKind::Cancelled, text));
+    }
+
+    pub fn take_goodbye(&mut self, id: Id, drained: bool) {
+        if drained {
+            self.dismiss_holders(id, true);
+        }
+        self.lose(
+            id,
+            Error::new(ErrorKind::PeerLost, "the peer closed the connection"),
+        );
+    }
+
+    /// Ends the connection of a failed operation that the peer depends on.
+    pub fn end_soon(&mut self, operation: Id) {
+        let entry = &self.operations[operation];
+        if let (Some(connection), Some(error)) = (entry.connection, entry.error.clone()) {
+            self.lose(connection, error);
+        }
+    }
+
+    /// Ends a connection and fails all that is on it. Returns the error that its operations get.
+    /// This makes no native call.
+    #[cold]
+    pub fn lose(&mut self, id: Id, error: Error) -> Error {
+        let connection = &mut self.connections[id];
+        if connection.phase >= Phase::Ended {
+            let first = connection.error.clone();
+            self.run_closer(id);
+            return first.unwrap_or(error);
+        }
+        let refused = !connection.opened && !connection.by_address;
+        let error = match error.status() {
+            Some(status) if refused && error.kind() == ErrorKind::PeerLost => {
+                let text = "nobody is listening there, or the connection was not accepted";
+                Error::new(ErrorKind::Refused, text).with_status(status)
+            }
+            _ => error,
+        };
+        let error = error.with_peer(&connection.label);
+        tracing::debug!(%error, "a connection has ended");
+        connection.phase = Phase::Ended;
+        connection.error.get_or_insert_with(|| error.clone());
+        connection.blocked.clear();
+        self.run_closer(id);
+        for operation in self.operations.select(|each| each.connection == Some(id)) {
+            self.fail(operation, error.clone());
+        }
+        self.withdraw_keys(id, &error);
+        self.dismiss_holders(id, false);
+        self.mailbox.drop_rendezvous(Some(id));
+        error
+    }
+
+    /// Tells those who wait on the connection, and has its closer look at it.
+    pub fn run_closer(&mut self, id: Id) {
+        self.notify(Topic::Connection(id));
+        if self.connections[id].closer.is_none() {
+            let prepare = |closer: &mut Closer| {
+                (closer.connection, closer.stage, closer.said_goodbye) = (id, Stage::Drain, false);
+            };
+            // With a full table, the tick tries again.
+            let closer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare);
+            self.connections[id].closer = closer.ok();
+        }
+        if let Some(closer) = self.connections[id].closer {
+            self.schedule(closer);
+        }
+        self.kick = true;
+    }
+
+    /// Forgets a closed connection that nothing refers to.
+    pub fn tidy_connection(&mut self, id: Id) {
+        let Some(connection) = self.connections.get(id) else {
+            return;
+        };
+        if connection.phase == Phase::Closed && !connection.owned && connection.work == 0 {
+            // Those who wait on it must see how it ended.
+            for watcher in self
+                .watchers
+                .get(&Topic::Connection(id))
+                .cloned()
+                .unwrap_or_default()
+            {
+                self.step(watcher);
+            }
+            if let Some(connection) = self.connections.remove(id) {
+                self.watchers.remove(&Topic::Work(id));
+                self.orphan_letters(id, !connection.claimed);
+            }
+        }
+    }
+}
+
+impl Closer {
+    fn say_goodbye(&mut self, state: &mut State, me: Id, drained: bool) {
+        let connection = &state.connections[self.connection];
+        let (Some(native), Some(endpoint)) = (&state.native, &connection.endpoint) else {
+            return;
+        };
+        if connection.broken || connection.plain || std::mem::replace(&mut self.said_goodbye, true)
+        {
+            return;
+        }
+        Control::Goodbye { drained }.write(&mut self.header);
+        let (id, data) = ((CONTROL_ID, true), Local::bytes(&[]));
+        // SAFETY: the header is written once, and stays until the operation has settled.
+        let posted = unsafe { native.send(endpoint, me.0, id, &self.header, data) };
+        // A failure reaches the error callback too.
+        let _ = state.track(me, posted);
+    }
+
+    fn flush(&self, state: &mut State, me: Id) {
+        let connection = &state.connections[self.connection];
+        if let (Some(native), Some(endpoint), false) =
+            (&state.native, &connection.endpoint, connection.broken)
+        {
+            let posted = native.flush(endpoint, me.0);
+            let _ = state.track(me, posted);
+        }
+    }
+}
+
+impl Operation for Closer {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let id = self.connection;
+        loop {
+            let connection = &state.connections[id];
+            let (ended, plain) = (connection.phase >= Phase::Ended, connection.plain);
+            let idle = state.operations[me].outstanding == 0;
+            // Closing a TCP endpoint made by address writes to its socket, blocking, in the middle
+            // of whatever is being sent. So it waits until all is sent, or the socket has failed.
+            let fragile = connection.by_address
+                && connection.opened
+                && !connection.broken
+                && (connection.uses(&["tcp"]) || connection.transports.is_empty());
+            self.stage = match self.stage {
+                Stage::Drain if ended => {
+                    if connection.opened || connection.peer.is_some() {
+                        self.say_goodbye(state, me, false);
+                    }
+                    Stage::Quieten
+                }
+                Stage::Drain if connection.work == 0 => {
+                    let error = connection.error.clone().unwrap_or_else(State::stopped);
+                    state.withdraw_keys(id, &error);
+                    self.say_goodbye(state, me, true);
+                    if plain {
+                        self.flush(state, me);
+                    }
+                    Stage::AwaitPeer
+                }
+                Stage::AwaitPeer if ended => Stage::Quieten,
+                Stage::AwaitPeer if plain && idle => {
+                    state.lose(id, State::stopped());
+                    Stage::Quieten
+                }
+                Stage::Quieten if !fragile => Stage::Close,
+                Stage::Quieten if connection.requests == 0 => {
+                    self.flush(state, me);
+                    Stage::Close
+                }
+                Stage::Close if !fragile || idle => {
+                    let connection = &mut state.connections[id];
+                    for identity in connection.identities.drain(..) {
+                        if state.by_identity.get(&identity) == Some(&id) {
+                            state.by_identity.remove(&identity);
+                        }
+                    }
+                    if let (Some(native), Some(endpoint)) =
+                        (&state.native, connection.endpoint.take())
+                    {
+                        let posted = native.close(endpoint, me.0);
+                        let _ = state.track(me, posted);
+                    }
+                    Stage::AwaitClose
+                }
+                Stage::AwaitClose if idle => {
+                    let connection = &mut state.connections[id];
+                    (connection.phase, connection.close_by) = (Phase::Closed, None);
+                    state.fence_holders(id);
+                    state.notify(Topic::Connection(id));
+                    state.tidy_connection(id);
+                    return Ok(Step::Done);
+                }
+                _ => {
+                    state.watch(me, Topic::Work(id));
+                    return Ok(Step::Wait);
+                }
+            };
+        }
+    }
+
+    fn completed(&mut self, _completion: &Completion) -> Status {
+        Status::OK
+    }
+}

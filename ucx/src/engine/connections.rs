@@ -1,0 +1,266 @@
+//! Makes connections: by socket address, from a request, by worker address, or in answer to one.
+
+use std::net::SocketAddr;
+
+use memory::{Error, ErrorKind, Result};
+
+use super::operations::Ties;
+use super::records::{Connection, Phase};
+use super::slab::Id;
+use super::state::{Claim, Operation, State, Step, Topic};
+use super::ticket::Ticket;
+use crate::native::Target;
+use crate::wire::{Address, Control, Hello};
+
+/// A peer on UCX's defaults takes TCP segments up to this size, and overruns its buffer on more.
+const DEFAULT_SEGMENT: usize = 64 << 10;
+
+/// Opens a connection once the peer has greeted it or, if it is plain, once a flush gets through.
+#[derive(Default)]
+struct Open {
+    connection: Id,
+    flush: bool,
+}
+
+/// Makes this side's end of a connection that a peer began by worker address.
+#[derive(Default)]
+struct Answer(Option<(usize, Hello)>);
+
+impl State {
+    pub fn own_address(&self) -> Result<Address> {
+        let running = self.stop_by.is_none().then(|| self.address.clone());
+        running.ok_or_else(Self::stopped)
+    }
+
+    pub fn connect(&mut self, address: SocketAddr, plain: bool) -> Result<Id> {
+        self.admit_connection(plain)?;
+        // SAFETY: the target is no worker address.
+        let id = unsafe { self.create(Target::Socket(address), address.to_string(), plain) }?;
+        self.greet(id, 0);
+        Ok(id)
+    }
+
+    pub fn accept(&mut self, request: Id, plain: bool) -> Result<Id> {
+        self.admit_connection(plain)?;
+        let request = self.remove_request(request)?.native;
+        let label = request.peer.to_string();
+        // SAFETY: the target is no worker address.
+        let id = unsafe { self.create(Target::Request(request), label, plain) }?;
+        self.greet(id, 0);
+        Ok(id)
+    }
+
+    pub fn connect_to(&mut self, address: &Address) -> Result<Id> {
+        self.admit_connection(false)?;
+        // UCX pairs each side's first endpoint to the other. If the peer came first, ours exists.
+        let answered = self.connections.iter().find(|(_, each)| {
+            !each.claimed && each.peer == Some(address.worker) && each.error.is_none()
+        });
+        if let Some((id, _)) = answered {
+            let connection = &mut self.connections[id];
+            (connection.owned, connection.claimed) = (true, true);
+            return Ok(id);
+        }
+        // SAFETY: an `Address` is a worker's own, or has passed its envelope's checks.
+        let id = unsafe { self.create_to(address.worker, &address.native) }?;
+        self.greet(id, 0);
+        Ok(id)
+    }
+
+    /// # Safety
+    /// `address` is a whole worker address.
+    pub unsafe fn connect_to_raw(&mut self, address: &[u8]) -> Result<Id> {
+        self.admit_connection(true)?;
+        // SAFETY: the caller's promise.
+        let id = unsafe { self.create(Target::Address(address), "a plain worker".into(), true) }?;
+        self.greet(id, 0);
+        Ok(id)
+    }
+
+    /// Resolves when the connection is open.
+    pub fn opened(&mut self, id: Id) -> Ticket<()> {
+        self.until(Topic::Connection(id), id, |state, id| {
+            match state.connections.get(id) {
+                Some(connection) if connection.opened => Some(Ok(())),
+                Some(connection) => connection.error.clone().map(Err),
+                None => Some(Err(Connection::gone())),
+            }
+        })
+    }
+
+    /// Resolves to the connection's first error.
+    pub fn lost(&mut self, id: Id) -> Ticket<()> {
+        self.until(Topic::Connection(id), id, |state, id| {
+            state.connection_error(id).map(Err)
+        })
+    }
+
+    pub fn connection_error(&self, id: Id) -> Option<Error> {
+        (self.connections.get(id))
+            .map_or_else(|| Some(Connection::gone()), |each| each.error.clone())
+    }
+
+    fn admit_connection(&mut self, plain: bool) -> Result<()> {
+        if self.stop_by.is_some() {
+            return Err(Self::stopped());
+        }
+        if plain && self.settings.segment > DEFAULT_SEGMENT {
+            tracing::warn!("a plain peer must have as large a TCP_RX_SEG_SIZE as this context");
+        }
+        self.connections.reserve().map(drop)
+    }
+
+    unsafe fn create_to(&mut self, worker: u64, address: &[u8]) -> Result<Id> {
+        let label = format!("worker {worker:016x}");
+        // SAFETY: the caller's promise.
+        let id = unsafe { self.create(Target::Address(address), label, false) }?;
+        self.connections[id].peer = Some(worker);
+        Ok(id)
+    }
+
+    unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
+        let native = self.native.as_ref().ok_or_else(Self::stopped)?;
+        let by_address = matches!(target, Target::Address(_));
+        let kind = match target {
+            Target::Socket(_) => ErrorKind::Refused,
+            _ => ErrorKind::PeerLost,
+        };
+        // SAFETY: the caller's promise.
+        let endpoint = unsafe { native.connect(target) }
+            .map_err(|status| status.error(kind, "cannot connect").with_peer(&label))?;
+        let identity = endpoint.identity();
+        let id = (self.connections).insert(Connection::new(endpoint, label, by_address, plain));
+        self.by_identity.insert(identity, id);
+        self.kick = true;
+        Ok(id)
+    }
+
+    fn greet(&mut self, id: Id, answers: u64) {
+        let connection = &self.connections[id];
+        if connection.plain {
+            return self.open(id, true);
+        }
+        let hello = Hello {
+            worker: self.address.worker,
+            connection: id.0,
+            answers,
+            window: self.settings.receive_queue as u64,
+            segment: self.settings.segment as u32,
+            address: match connection.by_address {
+                true => self.address.native.clone(),
+                false => Vec::new(),
+            },
+        };
+        self.send_control(id, Control::Hello, &hello.to_bytes());
+    }
+
+    fn open(&mut self, connection: Id, flush: bool) {
+        let prepare = |open: &mut Open| *open = Open { connection, flush };
+        match self.insert(Ties::work(connection), Claim::Internal, &mut None, prepare) {
+            Ok(operation) => self.schedule(operation),
+            Err(error) => drop(self.lose(connection, error)),
+        }
+    }
+
+    pub fn take_hello(&mut self, id: Id, hello: &Hello) -> Result<()> {
+        let connection = &mut self.connections[id];
+        if connection.phase != Phase::Connecting {
+            return Ok(());
+        }
+        if connection
+            .peer
+            .is_some_and(|expected| expected != hello.worker)
+        {
+            let text = "the address is of an earlier worker: get the peer's current one";
+            return Err(Error::new(ErrorKind::Stale, text));
+        }
+        (connection.peer, connection.credit) = (Some(hello.worker), hello.window as i64);
+        let (ours, theirs) = (self.settings.segment, hello.segment as usize);
+        if ours != theirs {
+            let text = format!(
+                "this side has TCP segments of {ours} bytes and the peer of {theirs}: give both \
+                 the same"
+            );
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        // The peer may use the connection, and even close it, before `Open` has run.
+        (connection.phase, connection.opened) = (Phase::Open, true);
+        self.open(id, false);
+        Ok(())
+    }
+
+    /// Takes a greeting that came on an endpoint that UCX made for itself. UCX destroys such an
+    /// endpoint without notice, so it is never used, only recognised.
+    pub fn take_stranger(&mut self, identity: usize, hello: Hello) -> Result<()> {
+        let id = Id(hello.answers);
+        if let Some(connection) = self.connections.get_mut(id) {
+            if connection.phase == Phase::Connecting && connection.peer == Some(hello.worker) {
+                self.recognise(id, identity);
+                if let Err(error) = self.take_hello(id, &hello) {
+                    self.lose(id, error);
+                }
+            }
+        } else if hello.answers == 0 && !hello.address.is_empty() {
+            let prepare = |answer: &mut Answer| answer.0 = Some((identity, hello));
+            let answer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare)?;
+            self.schedule(answer);
+        }
+        Ok(())
+    }
+
+    /// Attributes messages on `identity` to a connection. It differs from the connection's own
+    /// endpoint when an abandoned attempt has put the two workers' pairing out of step.
+    fn recognise(&mut self, id: Id, identity: usize) {
+        if self.by_identity.insert(identity, id) != Some(id) {
+            self.connections[id].identities.push(identity);
+        }
+    }
+
+    fn answer(&mut self, identity: usize, hello: &Hello) -> Result<()> {
+        // This side may have connected to the peer since the greeting came.
+        if let Some(&id) = self.by_identity.get(&identity) {
+            return self
+                .take_hello(id, hello)
+                .map_err(|error| self.lose(id, error));
+        }
+        self.admit_connection(false)?;
+        // SAFETY: the address has passed its envelope's checks.
+        let id = unsafe { self.create_to(hello.worker, &hello.address) }?;
+        let connection = &mut self.connections[id];
+        (connection.owned, connection.claimed) = (false, false);
+        self.recognise(id, identity);
+        self.greet(id, hello.connection);
+        self.take_hello(id, hello)
+            .map_err(|error| self.lose(id, error))
+    }
+}
+
+impl Operation for Open {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        if std::mem::take(&mut self.flush) && state.post(me, |post| post.flush())? {
+            return Ok(Step::Wait);
+        }
+        let transports = state.post(me, |post| Ok(post.worker.transports(post.endpoint)))?;
+        let connection = &mut state.connections[self.connection];
+        (connection.transports, connection.opened) = (transports, true);
+        connection.phase = connection.phase.max(Phase::Open);
+        tracing::debug!(peer = connection.label, transports = ?connection.transports, "connected");
+        state.notify(Topic::Connection(self.connection));
+        Ok(Step::Done)
+    }
+
+    fn abort(&mut self, state: &mut State, me: Id) {
+        state.end_soon(me);
+    }
+}
+
+impl Operation for Answer {
+    fn advance(&mut self, state: &mut State, _me: Id) -> Result<Step> {
+        if let Some((identity, hello)) = self.0.take()
+            && let Err(error) = state.answer(identity, &hello)
+        {
+            tracing::debug!(%error, "did not answer a connection");
+        }
+        Ok(Step::Done)
+    }
+}

@@ -1,0 +1,237 @@
+//! Keeps a worker moving: it spins briefly after activity, then sleeps on the wake-up descriptor.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind::WouldBlock, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use memory::{Error, Result};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
+
+use super::state::{Chore, Shared};
+
+/// The shortest sleep, used where the wake-up descriptor cannot be relied on.
+const NAP: Duration = Duration::from_millis(1);
+/// Turns with nothing to show after which the driver stops believing that it is needed. Arming
+/// fails without end against a frozen shared-memory peer.
+const PATIENCE: u32 = 64;
+
+struct Driver {
+    shared: Arc<Shared>,
+    wake_up: OwnedFd,
+    last_active: Instant,
+    fruitless: u32,
+    armed_at: Option<Instant>,
+    busy_turns: u64,
+}
+
+enum Next {
+    Again,
+    /// If `armed`, the wake-up descriptor also ends the sleep.
+    Sleep {
+        until: Instant,
+        armed: bool,
+    },
+    Exit,
+}
+
+/// A driver in a tokio task. If the runtime drops the task, a thread takes over.
+struct Task(Option<Driver>);
+
+struct Doorbell(UnixStream);
+
+/// Starts the driver of a new worker.
+pub(crate) fn start(shared: &Arc<Shared>, wake_up: OwnedFd) -> Result<()> {
+    let driver = Driver {
+        shared: shared.clone(),
+        wake_up,
+        last_active: Instant::now(),
+        fruitless: 0,
+        armed_at: None,
+        busy_turns: 0,
+    };
+    match Handle::try_current() {
+        Ok(runtime) if !shared.settings.own_thread => {
+            runtime.spawn(Task(Some(driver)).run());
+            Ok(())
+        }
+        _ => (driver.spawn()).map_err(|error| Error::io("cannot start the driver's thread", error)),
+    }
+}
+
+impl Driver {
+    fn step(&mut self, waker: &Waker) -> Next {
+        let mut guard = self.shared.lock();
+        let state = &mut *guard;
+        state.chores.extend(state.sleeper.take().map(Chore::Waker));
+        // While futures poll for themselves, arming would only slow them and their senders.
+        let relieved = mem::replace(&mut self.busy_turns, state.busy_turns) != state.busy_turns;
+        let worked = !relieved && state.turn();
+        let now = Instant::now();
+        state.run_timers(now);
+        state.sweep_holders();
+        state.try_destroy(now);
+        let worked = state.catch_up() | worked;
+        if state.destroyed {
+            return Next::Exit;
+        }
+        let (mut until, mut armed) = (now + NAP * 2, false);
+        if relieved {
+            return Next::Sleep { until, armed };
+        }
+        if mem::take(&mut state.lively) {
+            self.last_active = now;
+        }
+        if worked || self.armed_at.take().is_some_and(|since| now - since > NAP) {
+            self.fruitless = 0;
+        }
+        let idle = now - self.last_active;
+        if worked || idle < state.settings.spin {
+            return Next::Again;
+        }
+        self.fruitless = self.fruitless.saturating_add(1);
+        if self.fruitless <= PATIENCE {
+            armed = state.native.as_ref().is_some_and(|native| native.arm());
+            if !armed {
+                return Next::Again;
+            }
+            (until, self.armed_at) = (state.next_timer(), Some(now));
+            // Some completions, and the end of a peer's mapping, do not show on the descriptor.
+            if state.requests > 0 || !state.leaving.is_empty() || state.stop_by.is_some() {
+                until = until.min(now + (idle / 2).max(NAP));
+            }
+        } else {
+            // One more try at arming follows each nap.
+            (until, self.fruitless) = (now + NAP, PATIENCE - 1);
+        }
+        (state.sleeper, state.kick) = (Some(waker.clone()), false);
+        Next::Sleep { until, armed }
+    }
+
+    fn give_way(&self) {
+        for _ in 0..PATIENCE {
+            if self.shared.contenders.load(Relaxed) == 0 {
+                return;
+            }
+            thread::yield_now();
+        }
+    }
+
+    fn spawn(self) -> io::Result<()> {
+        let (bell, ear) = UnixStream::pair()?;
+        bell.set_nonblocking(true)?;
+        ear.set_nonblocking(true)?;
+        let waker = Arc::new(Doorbell(bell)).into();
+        let builder = thread::Builder::new().name("ucx-driver".into());
+        builder.spawn(move || self.run(&waker, &ear)).map(drop)
+    }
+
+    fn run(mut self, waker: &Waker, mut ear: &UnixStream) {
+        loop {
+            match self.step(waker) {
+                Next::Again => self.give_way(),
+                Next::Sleep { until, armed } => {
+                    let wake_up = if armed { self.wake_up.as_raw_fd() } else { -1 };
+                    if sleep([ear.as_raw_fd(), wake_up], until) {
+                        let _ = ear.read(&mut [0; 64]);
+                    }
+                }
+                Next::Exit => return,
+            }
+        }
+    }
+}
+
+/// Waits for either descriptor to be readable, and says whether the first is.
+fn sleep(descriptors: [RawFd; 2], until: Instant) -> bool {
+    let mut descriptors = descriptors.map(|fd| libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    });
+    let left = until.saturating_duration_since(Instant::now());
+    let timeout = libc::timespec {
+        tv_sec: left.as_secs() as _,
+        tv_nsec: left.subsec_nanos().into(),
+    };
+    // SAFETY: the array has two entries. An interruption is only an early wake-up.
+    unsafe { libc::ppoll(descriptors.as_mut_ptr(), 2, &timeout, ptr::null()) };
+    descriptors[0].revents != 0
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        // A full socket is ringing already.
+        if let Err(error) = (&self.0).write(&[0])
+            && error.kind() != WouldBlock
+        {
+            tracing::debug!(%error, "the driver has gone");
+        }
+    }
+}
+
+impl Task {
+    async fn run(mut self) {
+        let Some(driver) = &mut self.0 else { return };
+        // Its successor needs a far newer tokio. The driver keeps the descriptor open for longer.
+        #[allow(deprecated)]
+        let Ok(wake_up) = AsyncFd::with_interest(driver.wake_up.as_raw_fd(), Interest::READABLE)
+        else {
+            return;
+        };
+        let mut timer = pin!(tokio::time::sleep(NAP));
+        let exited = poll_fn(|context| {
+            let again = match driver.step(context.waker()) {
+                Next::Exit => return Poll::Ready(true),
+                Next::Again => {
+                    driver.give_way();
+                    true
+                }
+                Next::Sleep { until, armed } => {
+                    if timer.deadline() != until.into() || timer.is_elapsed() {
+                        timer.as_mut().reset(until.into());
+                    }
+                    let readable = armed
+                        && match wake_up.poll_read_ready(context) {
+                            Poll::Ready(Ok(mut ready)) => {
+                                ready.clear_ready();
+                                true
+                            }
+                            Poll::Ready(Err(_)) => return Poll::Ready(false),
+                            Poll::Pending => false,
+                        };
+                    readable || timer.as_mut().poll(context).is_ready()
+                }
+            };
+            // One step a poll, so that the runtime's other tasks run in between.
+            if again {
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await;
+        drop(wake_up);
+        if exited {
+            self.0 = None;
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let Some(driver) = self.0.take() else { return };
+        let shared = driver.shared.clone();
+        if let Err(error) = driver.spawn() {
+            tracing::error!(%error, "no thread can take over a worker: its memory stays allocated");
+            mem::forget(shared);
+        }
+    }
+}

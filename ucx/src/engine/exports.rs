@@ -1,0 +1,289 @@
+//! The owner's side: registrations, exports, who holds them, and proof that they have stopped.
+
+use std::sync::Arc;
+
+use memory::engine::{RawPool, Region};
+use memory::{Access, Error, ErrorKind, Result};
+
+use super::records::{Export, Holder};
+use super::slab::Id;
+use super::state::{Chore, Shared, State, Topic};
+use super::ticket::Ticket;
+use crate::direct::{self, Gate};
+use crate::native::Mapped;
+use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
+
+/// Transports on which closing the owner's endpoint does not stop a peer's access.
+const UNFENCED: &[&str] = &[
+    "dc", "srd", "cma", "knem", "xpmem", "posix", "sysv", "cuda_ipc", "rocm_ipc",
+];
+
+impl Shared {
+    /// Adds a handle to a pool's registration. Pinning memory is slow, and is done outside the lock.
+    pub fn register(&self, pool: &RawPool) -> Result<Arc<Mapped>> {
+        let context = {
+            let mut state = self.lock();
+            state.admit()?;
+            if let Some((mapped, handles)) = state.registrations.get_mut(&pool.id()) {
+                *handles += 1;
+                return Ok(mapped.clone());
+            }
+            state
+                .native
+                .as_ref()
+                .ok_or_else(State::stopped)?
+                .context
+                .clone()
+        };
+        let mapped = Arc::new(Mapped::new(&context, pool)?);
+        let mut state = self.lock();
+        state.admit()?;
+        let entry = state.registrations.entry(pool.id());
+        let (mapped, handles) = entry.or_insert_with(|| (mapped.clone(), 0));
+        *handles += 1;
+        Ok(mapped.clone())
+    }
+}
+
+impl State {
+    /// Operations and exports hold the mapping for themselves.
+    pub fn unregister(&mut self, pool: u64) {
+        if let Some((_, handles)) = self.registrations.get_mut(&pool) {
+            *handles -= 1;
+            if *handles == 0 {
+                let mapped = self.registrations.remove(&pool).map(|(mapped, _)| mapped);
+                self.chores.extend(mapped.map(Chore::Mapped));
+            }
+        }
+    }
+
+    pub fn export(
+        &mut self,
+        mapped: &Arc<Mapped>,
+        keys: Vec<Vec<u8>>,
+        access: Access,
+    ) -> Result<Descriptor> {
+        self.admit()?;
+        let pool = mapped.pool();
+        let descriptor = Descriptor {
+            worker: self.address.worker,
+            export: self.exports.reserve()?.0,
+            access,
+            location: pool.location(),
+            layout: *pool.layout(),
+        };
+        if self.gate.is_none() && self.settings.shared_memory && direct::share(pool).is_some() {
+            self.gate = Some(Gate::new()?);
+        }
+        self.exports.insert(Export {
+            descriptor,
+            mapped: mapped.clone(),
+            exposure: pool.expose(),
+            keys,
+            holders: 0,
+            revoked: false,
+            unfenced: false,
+            doubt: None,
+        });
+        Ok(descriptor)
+    }
+
+    /// The native keys, for a plain peer. Nobody will say when that peer has stopped using them.
+    pub fn raw_keys(&mut self, id: Id) -> Result<Vec<RegionKey>> {
+        let export = self.exports.get_mut(id).filter(|export| !export.revoked);
+        let export = export.ok_or_else(|| Refusal::Stale.error())?;
+        export.unfenced = true;
+        Ok(region_keys(export))
+    }
+
+    pub fn holders_of(&self, id: Id) -> usize {
+        self.exports.get(id).map_or(0, |export| export.holders)
+    }
+
+    pub fn take_import(&mut self, connection: Id, key: u64, id: Id) {
+        let refusal = match (self.exports.get_mut(id), self.holders.reserve()) {
+            _ if self.connections[connection].error.is_some() => return,
+            (Some(export), Ok(holder)) if !export.revoked => {
+                export.holders += 1;
+                self.holders.insert(Holder {
+                    export: id,
+                    connection,
+                    key,
+                    native: true,
+                    leaving: false,
+                });
+                let offer = self.gate.as_ref().zip(direct::share(export.mapped.pool()));
+                let grant = Grant {
+                    descriptor: export.descriptor,
+                    regions: region_keys(export),
+                    direct: offer.map(|(gate, share)| {
+                        gate.admit(holder.0);
+                        (gate.handle(), share)
+                    }),
+                };
+                let holder = holder.0;
+                return self.send_control(
+                    connection,
+                    Control::Grant { key, holder },
+                    &grant.to_bytes(),
+                );
+            }
+            (_, Ok(_)) => Refusal::Stale,
+            (_, Err(_)) => Refusal::Overloaded,
+        };
+        self.send_control(connection, Control::Deny { key, refusal }, &[]);
+    }
+
+    /// The holder is done with the native keys and, if it has `released` the export, with all.
+    pub fn take_waiver(&mut self, connection: Id, id: Id, released: bool) {
+        if let Some(holder) = self
+            .holders
+            .get_mut(id)
+            .filter(|each| each.connection == connection)
+        {
+            holder.native = false;
+            if released {
+                self.dismiss(id);
+            }
+        }
+    }
+
+    pub fn start_revoking(&mut self, id: Id) {
+        let Some(export) = self.exports.get_mut(id).filter(|export| !export.revoked) else {
+            return;
+        };
+        export.revoked = true;
+        for holder in self
+            .holders
+            .select(|holder| holder.export == id && !holder.leaving)
+        {
+            let Holder {
+                connection, key, ..
+            } = self.holders[holder];
+            self.dismiss(holder);
+            self.send_control(connection, Control::Revoke { key }, &[]);
+        }
+        self.tidy_export(id);
+    }
+
+    /// Resolves when no holder can reach the export any more.
+    pub fn revoke(&mut self, id: Id) -> Ticket<()> {
+        self.start_revoking(id);
+        self.until(Topic::Export(id), id, |state, id| {
+            match state.exports.get(id) {
+                Some(export) => export.doubt.clone().map(Err),
+                None => Some(Ok(())),
+            }
+        })
+    }
+
+    /// Withdraws the access of a connection's holders. If the peer has `drained`, it has also
+    /// stopped using the native keys.
+    pub fn dismiss_holders(&mut self, connection: Id, drained: bool) {
+        for id in self
+            .holders
+            .select(|holder| holder.connection == connection)
+        {
+            self.holders[id].native &= !drained;
+            self.dismiss(id);
+        }
+    }
+
+    /// The connection's native endpoint has closed, which on most transports ends its access.
+    pub fn fence_holders(&mut self, id: Id) {
+        let connection = &self.connections[id];
+        let doubtful = !connection.broken && connection.uses(UNFENCED);
+        for holder in self
+            .holders
+            .select(|holder| holder.connection == id && holder.native)
+        {
+            let holder = &mut self.holders[holder];
+            holder.native = false;
+            let export = &mut self.exports[holder.export];
+            export.unfenced = true;
+            if doubtful {
+                let text = "a holder went silent on a transport whose access cannot be stopped: \
+                            do not reuse the blocks that it could write";
+                export.doubt =
+                    Some(Error::new(ErrorKind::PeerLost, text).with_peer(&connection.label));
+            }
+        }
+    }
+
+    fn dismiss(&mut self, id: Id) {
+        if !std::mem::replace(&mut self.holders[id].leaving, true) {
+            if let Some(gate) = &self.gate {
+                gate.shut(id.0);
+            }
+            self.leaving.push(id);
+        }
+        (self.kick, self.lively) = (true, true);
+    }
+
+    /// Forgets the dismissed holders whose access has provably ended.
+    pub fn sweep_holders(&mut self) {
+        let mut index = 0;
+        while let Some(&id) = self.leaving.get(index) {
+            let Holder { export, native, .. } = self.holders[id];
+            if native || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0)) {
+                index += 1;
+                continue;
+            }
+            self.leaving.swap_remove(index);
+            self.holders.remove(id);
+            self.exports[export].holders -= 1;
+            self.tidy_export(export);
+        }
+    }
+
+    /// Lets go of every export of a worker that has been destroyed.
+    pub fn end_exports(&mut self) {
+        self.sweep_holders();
+        for id in self.exports.select(|_| true) {
+            let export = &mut self.exports[id];
+            if std::mem::take(&mut export.holders) > 0 {
+                export.doubt.get_or_insert_with(Self::stopped);
+            }
+            export.revoked = true;
+            self.tidy_export(id);
+        }
+        self.leaving.clear();
+    }
+
+    fn tidy_export(&mut self, id: Id) {
+        let export = &self.exports[id];
+        if !export.revoked || export.holders > 0 {
+            return;
+        }
+        // Those who wait must see the doubt before the record goes.
+        if export.doubt.is_some() {
+            for watcher in self
+                .watchers
+                .get(&Topic::Export(id))
+                .cloned()
+                .unwrap_or_default()
+            {
+                self.step(watcher);
+            }
+        }
+        if let Some(export) = self.exports.remove(id) {
+            if export.unfenced {
+                self.chores.push(Chore::Other(Box::new(export.exposure)));
+            } else {
+                // The mapping holds the pool too, so this frees nothing under the lock.
+                export.exposure.release();
+            }
+            self.chores.push(Chore::Mapped(export.mapped));
+        }
+        self.notify(Topic::Export(id));
+    }
+}
+
+fn region_keys(export: &Export) -> Vec<RegionKey> {
+    let regions = export.mapped.pool().regions().iter().zip(&export.keys);
+    let key = |(region, key): (&Region, &Vec<u8>)| RegionKey {
+        address: region.start.addr().get() as u64,
+        key: key.clone(),
+    };
+    regions.map(key).collect()
+}

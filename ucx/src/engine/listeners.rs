@@ -1,0 +1,122 @@
+//! Listeners, and the connection requests that wait for an answer.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use memory::{Error, ErrorKind, Result};
+
+use super::operations::Ties;
+use super::records::{Listener, Request};
+use super::slab::Id;
+use super::state::{Operation, State, Step, Topic};
+use super::ticket::{Output, Ticket};
+use crate::native::{self, RawRequest};
+
+/// A listener rejects requests while this many are unanswered.
+const BACKLOG: usize = 1024;
+
+#[derive(Default)]
+struct NextRequest {
+    listener: Id,
+    request: Option<(Id, SocketAddr)>,
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the listener has been closed")
+}
+
+impl State {
+    pub fn listen(&mut self, address: SocketAddr) -> Result<(Id, SocketAddr)> {
+        let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
+        let token = self.listeners.reserve()?.0;
+        let native = native::Listener::new(running.ok_or_else(Self::stopped)?, address, token)?;
+        let address = native.address;
+        let listener = Listener {
+            native,
+            queue: VecDeque::new(),
+            unanswered: 0,
+        };
+        Ok((self.listeners.insert(listener), address))
+    }
+
+    /// Rejects what is unanswered: its client would hang, and rejecting it later would crash.
+    pub fn close_listener(&mut self, id: Id) {
+        for request in self.incoming.select(|request| request.listener == id) {
+            self.reject(request);
+        }
+        self.listeners.remove(id);
+        self.notify(Topic::Listener(id));
+        self.kick = true;
+    }
+
+    pub fn take_request(&mut self, id: Id, request: RawRequest) {
+        let listener = &mut self.listeners[id];
+        let native = listener.native.claim(request);
+        if listener.unanswered == BACKLOG || self.incoming.reserve().is_err() {
+            tracing::warn!(peer = %native.peer, "rejected a connection: too many are unanswered");
+            return listener.native.reject(native);
+        }
+        listener.unanswered += 1;
+        let request = Request {
+            listener: id,
+            native,
+        };
+        listener.queue.push_back(self.incoming.insert(request));
+        self.notify(Topic::Listener(id));
+    }
+
+    pub fn next_request(&mut self, listener: Id) -> Ticket<(Id, SocketAddr)> {
+        self.submit(Ok(Ties::default()), None, |next: &mut NextRequest| {
+            next.listener = listener;
+        })
+    }
+
+    pub fn remove_request(&mut self, id: Id) -> Result<Request> {
+        let request = self.incoming.remove(id).ok_or_else(closed)?;
+        self.listeners[request.listener].unanswered -= 1;
+        Ok(request)
+    }
+
+    /// Does nothing to a request that has been answered.
+    pub fn reject(&mut self, id: Id) {
+        if self.incoming.get(id).is_some()
+            && let Ok(request) = self.remove_request(id)
+        {
+            self.listeners[request.listener]
+                .native
+                .reject(request.native);
+            self.kick = true;
+        }
+    }
+}
+
+impl Operation for NextRequest {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let listener = state.listeners.get_mut(self.listener).ok_or_else(closed)?;
+        let Some(id) = listener.queue.pop_front() else {
+            state.watch(me, Topic::Listener(self.listener));
+            return Ok(Step::Wait);
+        };
+        self.request = Some((id, state.incoming[id].native.peer));
+        Ok(Step::Done)
+    }
+
+    fn outlives_its_future(&self) -> bool {
+        false
+    }
+
+    fn retire(&mut self, state: &mut State) {
+        if let Some((id, _)) = self.request.take()
+            && let Some(listener) = state.listeners.get_mut(self.listener)
+        {
+            listener.queue.push_front(id);
+            state.notify(Topic::Listener(self.listener));
+        }
+    }
+}
+
+impl Output<(Id, SocketAddr)> for NextRequest {
+    fn output(&mut self) -> (Id, SocketAddr) {
+        self.request.take().expect("it succeeded")
+    }
+}

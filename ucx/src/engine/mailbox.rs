@@ -1,0 +1,207 @@
+//! The queues in which active messages and their receivers meet.
+
+use std::collections::VecDeque;
+
+use memory::{Error, ErrorKind, Result};
+
+use super::slab::{Id, Map};
+use crate::native::Rendezvous;
+
+/// What a queued message costs beyond its bytes.
+pub(crate) const OVERHEAD: usize = 128;
+const INLINE: usize = 46;
+const SPARES: usize = 64;
+const SPARE_BYTES: usize = 256 << 10;
+
+/// Received bytes. A few need no allocation.
+pub(crate) enum Payload {
+    Inline(u8, [u8; INLINE]),
+    Heap(Vec<u8>),
+}
+
+/// A message that has arrived, though a rendezvous' data has not.
+pub(crate) struct Letter {
+    pub message: Received,
+    pub rendezvous: Option<Rendezvous>,
+    /// What it takes of its sender's share of the queue.
+    pub cost: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Received {
+    pub id: u16,
+    pub source: Option<Id>,
+    pub header: Payload,
+    /// Empty if the data went into the receiver's buffer.
+    pub data: Payload,
+    pub len: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    /// By sender and message id.
+    letters: Map<(Option<Id>, u16), Queue>,
+    /// For each id, the senders that may have letters, in the order that they are served.
+    senders: Map<u16, VecDeque<Option<Id>>>,
+    /// By the sender wanted, or `None` for any, and message id.
+    receivers: Map<(Option<Id>, u16), VecDeque<Id>>,
+    spare: Vec<Vec<u8>>,
+    /// The cost of the letters that belong to no connection.
+    pub stray: usize,
+    /// Such a letter was dropped, and no receiver has been told.
+    pub overflowed: bool,
+    /// Data to decline once progress has returned.
+    pub unwanted: Vec<Rendezvous>,
+}
+
+#[derive(Default)]
+struct Queue {
+    letters: VecDeque<Letter>,
+    listed: bool,
+}
+
+impl Default for Payload {
+    fn default() -> Self {
+        Self::Inline(0, [0; INLINE])
+    }
+}
+
+impl Payload {
+    pub fn as_slice(&self) -> &[u8] {
+        match self {
+            Self::Inline(len, bytes) => &bytes[..usize::from(*len)],
+            Self::Heap(bytes) => bytes,
+        }
+    }
+
+    pub fn into_vec(self) -> Vec<u8> {
+        match self {
+            Self::Heap(bytes) => bytes,
+            inline => inline.as_slice().to_vec(),
+        }
+    }
+}
+
+/// Makes room for a message whose size the peer chose.
+pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+    bytes.try_reserve_exact(len).map_err(|_| {
+        let text = format!("cannot allocate {len} bytes for a message");
+        Error::new(ErrorKind::OutOfMemory, text)
+    })
+}
+
+impl Mailbox {
+    pub fn store(&mut self, bytes: &[u8]) -> Result<Payload> {
+        if bytes.len() <= INLINE {
+            let mut inline = [0; INLINE];
+            inline[..bytes.len()].copy_from_slice(bytes);
+            return Ok(Payload::Inline(bytes.len() as u8, inline));
+        }
+        // A small message must not pin a large allocation, which the queue would not count.
+        let fitting = |spare: &Vec<u8>| spare.capacity() <= bytes.len() * 2;
+        let mut heap = self.spare.pop().filter(fitting).unwrap_or_default();
+        reserve(&mut heap, bytes.len())?;
+        heap.extend_from_slice(bytes);
+        Ok(Payload::Heap(heap))
+    }
+
+    pub fn recycle(&mut self, payload: Payload) {
+        if let Payload::Heap(mut bytes) = payload
+            && self.spare.len() < SPARES
+            && bytes.capacity() <= SPARE_BYTES
+        {
+            bytes.clear();
+            self.spare.push(bytes);
+        }
+    }
+
+    /// Queues a letter, at the `front` if a receiver gave it back.
+    pub fn push(&mut self, letter: Letter, front: bool) {
+        let Received { id, source, .. } = letter.message;
+        let queue = self.letters.entry((source, id)).or_default();
+        match front {
+            true => queue.letters.push_front(letter),
+            false => queue.letters.push_back(letter),
+        }
+        if !std::mem::replace(&mut queue.listed, true) {
+            self.senders.entry(id).or_default().push_back(source);
+        }
+    }
+
+    /// The next letter from `wanted`, or from each sender in turn.
+    pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<Letter> {
+        if wanted.is_some() {
+            return self.letters.get_mut(&(wanted, id))?.letters.pop_front();
+        }
+        let senders = self.senders.get_mut(&id)?;
+        loop {
+            let sender = senders.pop_front()?;
+            let Some(queue) = self.letters.get_mut(&(sender, id)) else {
+                continue;
+            };
+            let letter = queue.letters.pop_front();
+            queue.listed = !queue.letters.is_empty();
+            if queue.listed {
+                senders.push_back(sender);
+            }
+            if letter.is_some() {
+                return letter;
+            }
+        }
+    }
+
+    /// Whether [`pop`](Self::pop) may find a letter.
+    pub fn has_letters(&self, wanted: Option<Id>, id: u16) -> bool {
+        match wanted {
+            Some(_) => {
+                (self.letters.get(&(wanted, id))).is_some_and(|each| !each.letters.is_empty())
+            }
+            None => self
+                .senders
+                .get(&id)
+                .is_some_and(|senders| !senders.is_empty()),
+        }
+    }
+
+    pub fn wait(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
+        self.receivers
+            .entry((wanted, id))
+            .or_default()
+            .push_back(receiver);
+    }
+
+    pub fn stop_waiting(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
+        if let Some(receivers) = self.receivers.get_mut(&(wanted, id))
+            && let Some(position) = receivers.iter().position(|&other| other == receiver)
+        {
+            receivers.remove(position);
+        }
+    }
+
+    /// The receiver that is next for such a message. One that names the sender comes first.
+    pub fn receiver(&self, source: Option<Id>, id: u16) -> Option<Id> {
+        let first = |wanted| self.receivers.get(&(wanted, id))?.front().copied();
+        first(source).or_else(|| first(None))
+    }
+
+    /// Drops the letters from `source` whose data is still with it.
+    pub fn drop_rendezvous(&mut self, source: Option<Id>) {
+        for (_, queue) in self.letters.iter_mut().filter(|(key, _)| key.0 == source) {
+            queue.letters.retain_mut(|letter| {
+                let data = letter.rendezvous.take();
+                data.map(|data| self.unwanted.push(data)).is_none()
+            });
+        }
+    }
+
+    /// Forgets a connection, and returns its letters.
+    pub fn remove(&mut self, source: Id) -> Vec<Letter> {
+        let source = Some(source);
+        self.receivers.retain(|key, _| key.0 != source);
+        for senders in self.senders.values_mut() {
+            senders.retain(|&sender| sender != source);
+        }
+        let queues = self.letters.extract_if(|key, _| key.0 == source);
+        queues.flat_map(|(_, queue)| queue.letters).collect()
+    }
+}

@@ -1,0 +1,36 @@
+//! A worker's state, and everything that happens under its one lock.
+//!
+//! `state` defines the lock and the [`Operation`] trait, `operations` the life of an operation, and
+//! `progress` and `driver` what keeps them moving. Each other file adds one subject to `State`. A
+//! new kind of request is a new file with an `Operation` in it.
+
+mod closing;
+mod connections;
+mod control;
+mod driver;
+mod exports;
+mod flush;
+mod keys;
+mod listeners;
+mod mailbox;
+mod operations;
+mod paths;
+mod post;
+mod progress;
+mod receive;
+mod records;
+mod send;
+mod slab;
+mod state;
+mod stop;
+mod ticket;
+mod timers;
+mod watch;
+
+pub(crate) use driver::start;
+pub(crate) use mailbox::Received;
+pub(crate) use records::{Route, Settings};
+pub(crate) use slab::Id;
+pub(crate) use state::Shared;
+pub(crate) use stop::Handle;
+pub(crate) use ticket::Ticket;

@@ -1,0 +1,361 @@
+//! The life of an operation: admitted, advanced, perhaps failed, settled and retired.
+
+use std::any::{Any, TypeId};
+use std::mem;
+use std::time::Instant;
+
+use memory::engine::RawBuffer;
+use memory::{Error, ErrorKind, Result};
+
+use super::records::{Connection, Phase};
+use super::slab::Id;
+use super::state::{Chore, Claim, Entry, Operation, State, Step, Topic};
+use crate::native::{Completion, Status};
+
+/// The most boxes of one kind that are kept for reuse.
+const SPARES: usize = 4096;
+
+/// What an operation is tied to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Ties {
+    /// It fails when this connection ends.
+    pub connection: Option<Id>,
+    /// Closing the connection waits for it, instead of failing it.
+    pub is_work: bool,
+    /// This key's native parts live until it has settled.
+    pub key: Option<Id>,
+}
+
+impl Ties {
+    pub fn work(connection: Id) -> Self {
+        Self {
+            connection: Some(connection),
+            is_work: true,
+            key: None,
+        }
+    }
+}
+
+impl State {
+    /// Refuses new work once the worker is shutting down or its quarantine is full.
+    #[inline]
+    pub fn admit(&self) -> Result<()> {
+        if self.stop_by.is_some() {
+            return Err(Self::stopped());
+        }
+        self.quarantine.admit()
+    }
+
+    /// Refuses new work on a connection that has failed or is closing, with its first error.
+    #[inline]
+    pub fn admit_on(&self, connection: Id) -> Result<&Connection> {
+        let connection = self
+            .connections
+            .get(connection)
+            .ok_or_else(Connection::gone)?;
+        match &connection.error {
+            Some(error) => Err(error.clone()),
+            None => self.admit().map(|()| connection),
+        }
+    }
+
+    #[cold]
+    pub fn stopped() -> Error {
+        Error::new(ErrorKind::Closed, "the worker has shut down")
+    }
+
+    /// Puts an operation in the table without advancing it. `prepare` sets every field of a used or
+    /// default value. The buffer is taken only on success.
+    #[inline]
+    pub fn insert<O: Operation + Default>(
+        &mut self,
+        ties: Ties,
+        claim: Claim,
+        buffer: &mut Option<RawBuffer>,
+        prepare: impl FnOnce(&mut O),
+    ) -> Result<Id> {
+        self.operations.reserve()?;
+        let spare = self.spares(TypeId::of::<O>()).pop();
+        let mut operation = spare.unwrap_or_else(|| Box::new(O::default()));
+        prepare(downcast(&mut *operation).expect("spares are sorted by type"));
+        let buffer = buffer.take();
+        let pool = buffer.as_ref().and_then(RawBuffer::lease);
+        let registration = pool.and_then(|(pool, _)| self.registrations.get(&pool.id()));
+        let id = self.operations.insert(Entry {
+            operation: Some(operation),
+            bytes: buffer.as_ref().map_or(0, RawBuffer::len),
+            mapped: registration.map(|(mapped, _)| mapped.clone()),
+            buffer,
+            connection: ties.connection,
+            is_work: ties.is_work,
+            key: ties.key,
+            topic: None,
+            outstanding: 0,
+            scheduled: false,
+            done: false,
+            settled: false,
+            error: None,
+            claim,
+            deadline: None,
+            draining_since: None,
+            held: None,
+        });
+        if let Some(connection) = ties.connection.filter(|_| ties.is_work) {
+            self.connections[connection].work += 1;
+        }
+        if let Some(key) = ties.key {
+            self.keys[key].users += 1;
+        }
+        Ok(id)
+    }
+
+    /// Makes an operation work on `connection` from now on.
+    pub fn tie(&mut self, id: Id, connection: Id) {
+        let entry = &mut self.operations[id];
+        (entry.connection, entry.is_work) = (Some(connection), true);
+        self.connections[connection].work += 1;
+    }
+
+    fn spares(&mut self, kind: TypeId) -> &mut Vec<Box<dyn Operation>> {
+        let known = self.spare.iter().position(|(other, _)| *other == kind);
+        let index = known.unwrap_or_else(|| {
+            self.spare.push((kind, Vec::new()));
+            self.spare.len() - 1
+        });
+        &mut self.spare[index].1
+    }
+
+    /// Calls an unsettled operation, if `id` names one of type `O` that is not being called.
+    #[inline]
+    pub fn with<O: Operation, T>(
+        &mut self,
+        id: Id,
+        call: impl FnOnce(&mut O, &mut State) -> T,
+    ) -> Option<T> {
+        self.operations.get(id).filter(|entry| !entry.settled)?;
+        self.call(id, |operation, state| {
+            Some(call(downcast(operation)?, state))
+        })?
+    }
+
+    #[inline]
+    fn call<T>(
+        &mut self,
+        id: Id,
+        call: impl FnOnce(&mut dyn Operation, &mut State) -> T,
+    ) -> Option<T> {
+        let mut operation = self.operations.get_mut(id)?.operation.take()?;
+        let result = call(&mut *operation, self);
+        self.operations[id].operation = Some(operation);
+        Some(result)
+    }
+
+    /// Has an operation advanced before the lock is released, or soon after.
+    #[inline]
+    pub fn schedule(&mut self, id: Id) {
+        if let Some(entry) = self.operations.get_mut(id)
+            && !mem::replace(&mut entry.scheduled, true)
+        {
+            self.ready.push_back(id);
+        }
+    }
+
+    /// Advances an operation once, and settles it if it can be.
+    pub fn step(&mut self, id: Id) {
+        let Some(entry) = self.operations.get(id) else {
+            return;
+        };
+        if !entry.done {
+            match self.call(id, |operation, state| operation.advance(state, id)) {
+                None | Some(Ok(Step::Again)) => return self.schedule(id),
+                // It may have been failed while it was being called.
+                Some(Ok(Step::Wait)) => {}
+                Some(Ok(Step::Done)) => self.operations[id].done = true,
+                Some(Err(error)) => return self.report(id, error),
+            }
+        }
+        self.try_settle(id);
+    }
+
+    /// Takes the end of a native request.
+    pub fn complete(&mut self, completion: &Completion) {
+        let id = Id(completion.token);
+        self.requests -= 1;
+        let entry = &mut self.operations[id];
+        entry.outstanding -= 1;
+        self.lively |= !matches!(entry.claim, Claim::Internal) || entry.mapped.is_some();
+        let status = (entry.operation.as_mut()).map_or(completion.status, |operation| {
+            operation.completed(completion)
+        });
+        let done = entry.done;
+        if let Some(connection_id) = entry.connection {
+            let connection = &mut self.connections[connection_id];
+            connection.requests -= 1;
+            // A request that had to wait was let through by the peer.
+            connection.heard |= status == Status::OK;
+            self.notify_work(connection_id);
+        }
+        if status != Status::OK && self.operations[id].error.is_none() {
+            self.report(id, status.request_error());
+        } else if done {
+            self.try_settle(id);
+        } else {
+            self.schedule(id);
+        }
+    }
+
+    /// Fails an operation, and with it the connection if the error says that the peer is lost.
+    #[cold]
+    pub fn report(&mut self, id: Id, error: Error) {
+        match self.operations[id].connection {
+            Some(connection) if error.kind() == ErrorKind::PeerLost => {
+                let error = self.lose(connection, error);
+                self.fail(id, error);
+            }
+            _ => self.fail(id, error),
+        }
+    }
+
+    /// Gives an operation its one error. It stays in the table until it has settled.
+    #[cold]
+    pub fn fail(&mut self, id: Id, mut error: Error) {
+        let Some(entry) = self.operations.get_mut(id).filter(|entry| !entry.settled) else {
+            return;
+        };
+        if entry.error.is_none() {
+            if let Some(connection) = entry.connection.filter(|_| error.peer().is_none()) {
+                error = error.with_peer(&self.connections[connection].label);
+            }
+            (entry.error, entry.done) = (Some(error), true);
+            self.call(id, |operation, state| operation.abort(state, id));
+            self.wake(id);
+            self.start_draining(id);
+        }
+        self.try_settle(id);
+    }
+
+    /// Starts the clock after which an unsettled operation is quarantined.
+    pub fn start_draining(&mut self, id: Id) {
+        if self.operations[id].draining_since.is_none() {
+            let now = Instant::now();
+            self.operations[id].draining_since = Some(now);
+            self.set_drain_deadline(id, now);
+        }
+    }
+
+    fn wake(&mut self, id: Id) {
+        if let Claim::Future(waker) = &mut self.operations[id].claim {
+            self.chores.extend(waker.take().map(Chore::Wake));
+        }
+    }
+
+    /// Releases what an operation holds, if nothing can touch it any more.
+    pub fn try_settle(&mut self, id: Id) {
+        let Some(entry) = self.operations.get(id) else {
+            return;
+        };
+        if entry.done
+            && !entry.settled
+            && entry.outstanding == 0
+            && (entry.operation.as_ref()).is_some_and(|operation| operation.is_settled(self, id))
+        {
+            self.settle(id);
+        }
+    }
+
+    pub fn settle(&mut self, id: Id) {
+        self.call(id, |operation, state| operation.finish(state, id));
+        self.unwatch(id);
+        let entry = &mut self.operations[id];
+        (entry.settled, entry.deadline, entry.held) = (true, None, None);
+        let (connection, is_work, key) = (entry.connection.take(), entry.is_work, entry.key.take());
+        self.chores.extend(entry.mapped.take().map(Chore::Mapped));
+        if let Some(key) = key {
+            self.keys[key].users -= 1;
+            self.tidy_key(key);
+        }
+        if let Some(connection) = connection.filter(|_| is_work) {
+            self.connections[connection].work -= 1;
+            self.notify_work(connection);
+            if self.connections[connection].phase == Phase::Closed {
+                self.tidy_connection(connection);
+            }
+        }
+        if matches!(self.operations[id].claim, Claim::Future(_)) {
+            self.lively = true;
+            self.wake(id);
+        } else {
+            self.retire(id);
+        }
+    }
+
+    /// Takes a settled operation out of the table.
+    pub fn retire(&mut self, id: Id) {
+        let Some(entry) = self.operations.remove(id) else {
+            return;
+        };
+        match (entry.claim, entry.buffer) {
+            (Claim::Failure(settler), Some(buffer)) => {
+                self.chores.push(Chore::Settle(settler, buffer));
+            }
+            (Claim::Failure(settler), None) => self.chores.push(Chore::Other(Box::new(settler))),
+            (claim, buffer) => {
+                self.chores.extend(buffer.map(Chore::Buffer));
+                if let Claim::Future(Some(waker)) = claim {
+                    self.chores.push(Chore::Waker(waker));
+                }
+            }
+        }
+        if let Some(mut operation) = entry.operation {
+            operation.retire(self);
+            let spares = self.spares((&*operation as &dyn Any).type_id());
+            if spares.len() < SPARES {
+                spares.push(operation);
+            }
+        }
+    }
+
+    /// Has an operation advanced at the next change in `topic`.
+    pub fn watch(&mut self, id: Id, topic: Topic) {
+        if self.operations[id].topic != Some(topic) {
+            self.unwatch(id);
+            self.operations[id].topic = Some(topic);
+            self.watchers.entry(topic).or_default().push(id);
+        }
+        if let Topic::Work(connection) = topic {
+            self.connections[connection].work_watched = true;
+        }
+    }
+
+    fn unwatch(&mut self, id: Id) {
+        if let Some(topic) = self.operations[id].topic.take()
+            && let Some(watchers) = self.watchers.get_mut(&topic)
+        {
+            watchers.retain(|&other| other != id);
+            // A flush must not allocate, so that list stays as long as its connection.
+            if watchers.is_empty() && !matches!(topic, Topic::Work(_)) {
+                self.watchers.remove(&topic);
+            }
+        }
+    }
+
+    pub fn notify(&mut self, topic: Topic) {
+        for &id in self.watchers.get(&topic).into_iter().flatten() {
+            if !mem::replace(&mut self.operations[id].scheduled, true) {
+                self.ready.push_back(id);
+            }
+        }
+    }
+
+    #[inline]
+    fn notify_work(&mut self, connection: Id) {
+        if mem::take(&mut self.connections[connection].work_watched) {
+            self.notify(Topic::Work(connection));
+        }
+    }
+}
+
+#[inline]
+pub(super) fn downcast<O: Operation>(operation: &mut dyn Operation) -> Option<&mut O> {
+    (operation as &mut dyn Any).downcast_mut()
+}

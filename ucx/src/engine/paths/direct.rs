@@ -1,0 +1,137 @@
+//! The direct path: a small copy is made by its caller, and a large one by the copy threads.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+
+use memory::engine::{RawBuffer, Selection};
+use memory::{Error, ErrorKind, Result};
+
+use crate::direct::{Batch, Direct, Direction, Job};
+use crate::engine::operations::Ties;
+use crate::engine::slab::Id;
+use crate::engine::state::{Chore, Guard, Operation, Shared, State, Step};
+use crate::engine::ticket::Ticket;
+
+/// A transfer whose outstanding requests are pieces with the copy threads.
+#[derive(Default)]
+struct Threaded {
+    work: Arc<Work>,
+    piece: usize,
+    posted: usize,
+}
+
+/// What the threads share. It has the buffer while they may use it.
+#[derive(Default)]
+struct Work {
+    shared: Weak<Shared>,
+    operation: Id,
+    direction: Direction,
+    remote: Option<(Arc<Direct>, Selection)>,
+    buffer: Option<RawBuffer>,
+}
+
+/// # Safety
+/// As for [`Shared::transfer`], and the key has a mapping that reaches the buffer.
+pub(super) unsafe fn start(
+    mut state: Guard<'_>,
+    ties: Ties,
+    direction: Direction,
+    buffer: RawBuffer,
+    remote: &Selection,
+) -> Ticket<()> {
+    let direct = ties.key.and_then(|key| state.keys[key].direct.clone());
+    let direct = direct.expect("the key has a mapping");
+    let local = &buffer;
+    let batch = Batch {
+        direction,
+        local,
+        remote,
+    };
+    let Some(piece) = direct
+        .mapping
+        .piece_bytes(batch, state.settings.copy_threads)
+    else {
+        drop(state);
+        // SAFETY: the caller's promise.
+        let result = unsafe { direct.copy(batch, 0..remote.len()) };
+        return Ticket::ready(result, Some(buffer));
+    };
+    state.submit(Ok(ties), Some(buffer), |threaded: &mut Threaded| {
+        (threaded.piece, threaded.posted) = (piece, 0);
+        let work = threaded.work();
+        (work.direction, work.remote) = (direction, Some((direct, remote.clone())));
+    })
+}
+
+impl State {
+    /// Whether the copy threads have pieces of this operation.
+    pub fn is_copying(&self, id: Id) -> bool {
+        let entry = &self.operations[id];
+        entry.outstanding > 0 && entry.bytes > 0 && entry.buffer.is_none()
+    }
+}
+
+impl Threaded {
+    fn work(&mut self) -> &mut Work {
+        Arc::get_mut(&mut self.work).expect("a thread lets go before it reports")
+    }
+}
+
+impl Operation for Threaded {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let entry = &mut state.operations[me];
+        if self.posted == 0 {
+            let work = self.work();
+            (work.shared, work.operation) = (state.shared.clone(), me);
+            work.buffer = entry.buffer.take();
+        }
+        // Two pieces a thread keep them busy, and leave little to wait for after a failure.
+        while self.posted < entry.bytes && entry.outstanding < 2 * state.settings.copy_threads {
+            let end = entry.bytes.min(self.posted.saturating_add(self.piece));
+            state.threads.submit(self.work.clone(), self.posted..end)?;
+            entry.outstanding += 1;
+            self.posted = end;
+        }
+        Ok(if self.posted < entry.bytes {
+            Step::Wait
+        } else {
+            Step::Done
+        })
+    }
+
+    fn finish(&mut self, state: &mut State, me: Id) {
+        let work = std::mem::take(self.work());
+        state.operations[me].buffer = work.buffer;
+        state
+            .chores
+            .extend(work.remote.map(|(direct, _)| Chore::Direct(direct)));
+    }
+}
+
+impl Job for Work {
+    fn run(self: Arc<Self>, piece: Range<usize>) {
+        let (Some((direct, remote)), Some(local)) = (&self.remote, &self.buffer) else {
+            unreachable!("a transfer keeps its parts until its last piece is done");
+        };
+        let direction = self.direction;
+        let batch = Batch {
+            direction,
+            local,
+            remote,
+        };
+        // SAFETY: `start`'s caller vouched for the batch, and no two pieces overlap.
+        let copy = AssertUnwindSafe(|| unsafe { direct.copy(batch, piece) });
+        let result = catch_unwind(copy)
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Native, "a copy thread panicked")));
+        let (shared, id) = (self.shared.upgrade(), self.operation);
+        drop(self);
+        let Some(shared) = shared else { return };
+        let mut state = shared.lock();
+        state.operations[id].outstanding -= 1;
+        match result {
+            Ok(()) => state.step(id),
+            Err(error) => state.fail(id, error),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Gets and puts, on whichever of the three paths their key takes.
+
+mod direct;
+mod fragment;
+mod native;
+mod serve;
+mod served;
+
+use memory::engine::{RawBuffer, Selection};
+use memory::{Error, ErrorKind, Location, Result};
+
+use super::keys::emulation_needed;
+use super::operations::Ties;
+use super::records::Route;
+use super::slab::Id;
+use super::state::{Shared, State};
+use super::ticket::Ticket;
+use crate::direct::Direction;
+
+impl Shared {
+    /// Starts a transfer between `buffer` and `remote`.
+    ///
+    /// # Safety
+    /// `key` is this worker's and permits the direction, `remote` is of its layout and as long as
+    /// the buffer, and a get's buffer is writable.
+    pub unsafe fn transfer(
+        &self,
+        (connection, key): (Id, Id),
+        direction: Direction,
+        buffer: RawBuffer,
+        remote: &Selection,
+    ) -> Ticket<()> {
+        let mut state = self.lock();
+        let ties = Ties {
+            key: Some(key),
+            ..Ties::work(connection)
+        };
+        match state.route(connection, key, buffer.location()) {
+            // UCX lets an empty request succeed on a failed endpoint, so none is made.
+            Ok(_) if buffer.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
+            // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
+            Ok(Route::Direct) => unsafe { direct::start(state, ties, direction, buffer, remote) },
+            Ok(Route::Native) => state.start_native(ties, direction, buffer, remote),
+            Ok(Route::Served) => state.start_served(ties, direction, buffer, remote),
+            Err(error) => Ticket::ready(Err(error), Some(buffer)),
+        }
+    }
+}
+
+impl State {
+    /// The path for a buffer at `local`, if the key can be used on the connection.
+    #[inline]
+    fn route(&self, connection: Id, key: Id, local: Location) -> Result<Route> {
+        if self.keys[key].connection != connection {
+            self.admit_on(connection)?;
+            let text = "the key was imported on another endpoint: import it again on this one";
+            return Err(Error::new(ErrorKind::Stale, text));
+        }
+        let key = self.admit_key(key)?;
+        let reaches = match (key.route, &key.direct) {
+            (Route::Direct, Some(direct)) => direct.mapping.reaches(local),
+            (Route::Served, _) => local == Location::Host,
+            _ => false,
+        };
+        match reaches {
+            true => Ok(key.route),
+            false if key.native.is_empty() => Err(emulation_needed()),
+            false => Ok(Route::Native),
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The served path, as the owner runs it. Nothing is touched before it has been checked.
+
+use std::sync::Arc;
+
+use memory::engine::{Copier, Segment};
+use memory::{Location, Result};
+
+use super::fragment::{self, Fragment};
+use crate::direct::Direction;
+use crate::engine::operations::Ties;
+use crate::engine::slab::Id;
+use crate::engine::state::{Claim, Operation, State, Step};
+use crate::native::Mapped;
+use crate::wire::{Control, Refusal, SegmentList};
+
+/// The most reads that one peer can have waiting.
+const READS: usize = 1 << 16;
+
+/// Sends the segments of one read. Its entry holds the pool.
+#[derive(Default)]
+struct Reply {
+    connection: Id,
+    holder: Id,
+    ticket: u64,
+    offset: u64,
+    /// What is left to send, last first.
+    segments: Vec<Segment>,
+    total: usize,
+    sent: usize,
+    fragment: Fragment,
+}
+
+impl State {
+    /// The pool that `holder` may use in `direction`, if it holds all of `segments`.
+    fn authorise(
+        &self,
+        connection: Id,
+        holder: Id,
+        direction: Direction,
+        segments: SegmentList<'_>,
+    ) -> Result<&Arc<Mapped>, Refusal> {
+        let holder = self.holders.get(holder);
+        let holder = holder.filter(|holder| holder.connection == connection && !holder.leaving);
+        let export = &self.exports[holder.ok_or(Refusal::Stale)?.export];
+        let (access, layout) = (export.descriptor.access, &export.descriptor.layout);
+        let permitted = match direction {
+            Direction::Get => access.can_read(),
+            Direction::Put => access.can_write(),
+        };
+        if !permitted {
+            Err(Refusal::Forbidden)
+        } else if export.descriptor.location != Location::Host {
+            Err(Refusal::Unsupported)
+        } else if !segments.fits(layout.regions(), layout.region_bytes()) {
+            Err(Refusal::OutOfRange)
+        } else {
+            Ok(&export.mapped)
+        }
+    }
+
+    fn answer_request(&mut self, to: Id, ticket: u64, bytes: usize, refusal: Option<Refusal>) {
+        let bytes = bytes as u64;
+        self.send_control(
+            to,
+            Control::Done {
+                ticket,
+                bytes,
+                refusal,
+            },
+            &[],
+        );
+    }
+
+    pub fn serve_read(
+        &mut self,
+        from: Id,
+        ticket: u64,
+        holder: Id,
+        offset: u64,
+        segments: SegmentList<'_>,
+    ) {
+        // Serving more would keep a closing connection open. Its goodbye fails the read.
+        if self.connections[from].error.is_some() {
+            return;
+        }
+        let total = segments.bytes();
+        let prepare = |reply: &mut Reply| {
+            (reply.connection, reply.holder, reply.ticket) = (from, holder, ticket);
+            (reply.offset, reply.total, reply.sent) = (offset, total, 0);
+            reply.segments.clear();
+            reply.segments.extend(segments.iter());
+            reply.segments.reverse();
+        };
+        let refusal = match self
+            .authorise(from, holder, Direction::Get, segments)
+            .cloned()
+        {
+            Err(refusal) => refusal,
+            Ok(_) if self.connections[from].serving == READS => Refusal::Overloaded,
+            Ok(mapped) => {
+                match self.insert(Ties::work(from), Claim::Internal, &mut None, prepare) {
+                    Ok(id) => {
+                        self.operations[id].mapped = Some(mapped);
+                        self.connections[from].serving += 1;
+                        self.lively = true;
+                        return self.schedule(id);
+                    }
+                    Err(_) => Refusal::Overloaded,
+                }
+            }
+        };
+        self.answer_request(from, ticket, total, Some(refusal));
+    }
+
+    pub fn serve_write(
+        &mut self,
+        from: Id,
+        (ticket, total, last): (u64, u64, bool),
+        holder: Id,
+        segments: SegmentList<'_>,
+        data: &[u8],
+    ) {
+        self.lively = true;
+        let pool = match self.authorise(from, holder, Direction::Put, segments) {
+            Ok(mapped) if segments.bytes() == data.len() => mapped.pool(),
+            refused => {
+                let refusal = refused.err().unwrap_or(Refusal::OutOfRange);
+                self.confirm_writes(from);
+                return self.answer_request(from, ticket, data.len(), Some(refusal));
+            }
+        };
+        let copier = Copier::new(total as usize);
+        segments.iter().fold(data, |rest, segment| {
+            // SAFETY: the segment is inside an exposed host pool, into which no reference exists,
+            // and the segments' lengths add up to the data's.
+            unsafe { copier.copy(pool.address(segment), rest.as_ptr(), segment.len) };
+            &rest[segment.len..]
+        });
+        drop(copier);
+        if self.connections[from]
+            .unconfirmed
+            .is_some_and(|(other, _)| other != ticket)
+        {
+            self.confirm_writes(from);
+        }
+        self.connections[from]
+            .unconfirmed
+            .get_or_insert((ticket, 0))
+            .1 += data.len() as u64;
+        if last {
+            self.confirm_writes(from);
+        }
+    }
+
+    /// Tells a peer what it has written since it was last told.
+    pub fn confirm_writes(&mut self, to: Id) {
+        if let Some((ticket, bytes)) = self.connections[to].unconfirmed.take() {
+            self.answer_request(to, ticket, bytes as usize, None);
+        }
+    }
+}
+
+impl Operation for Reply {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        if state.operations[me].outstanding > 0 {
+            return Ok(Step::Wait);
+        }
+        // The pool has been read only once the last request has ended, so the verdict comes then.
+        let revoked = state
+            .holders
+            .get(self.holder)
+            .is_none_or(|holder| holder.leaving);
+        if revoked || self.sent == self.total {
+            let refusal = revoked.then_some(Refusal::Stale);
+            state.answer_request(self.connection, self.ticket, self.total, refusal);
+            return Ok(Step::Done);
+        }
+        let capacity = fragment::capacity(state.settings.segment);
+        let stop = self.total.min(self.sent + fragment::STEP_BYTES);
+        state.post(me, |post| {
+            let pool = post
+                .entry
+                .mapped
+                .as_ref()
+                .expect("it holds the pool")
+                .pool();
+            while self.sent < stop {
+                self.fragment.clear();
+                while let Some(segment) = self.segments.last_mut()
+                    && self.fragment.len < capacity
+                {
+                    let len = segment.len.min(capacity - self.fragment.len);
+                    self.fragment.push(pool.address(*segment), len);
+                    (segment.offset, segment.len) = (segment.offset + len, segment.len - len);
+                    self.segments.pop_if(|segment| segment.len == 0);
+                }
+                let whole = self.fragment.len == self.total && self.fragment.is_copied();
+                let data = Control::Data {
+                    ticket: self.ticket,
+                    offset: self.offset.saturating_add(self.sent as u64),
+                    whole,
+                };
+                self.sent += self.fragment.len;
+                // SAFETY: the segments were checked against a host pool that the table holds, and
+                // no fragment is made while one is in flight.
+                let in_flight = unsafe { self.fragment.send(post, data) }?;
+                if whole || in_flight {
+                    return Ok(if whole { Step::Done } else { Step::Wait });
+                }
+            }
+            Ok(Step::Again)
+        })
+    }
+
+    fn abort(&mut self, state: &mut State, me: Id) {
+        state.end_soon(me);
+    }
+
+    fn finish(&mut self, state: &mut State, _me: Id) {
+        state.connections[self.connection].serving -= 1;
+    }
+}

@@ -1,0 +1,135 @@
+//! One turn of the worker: native progress, its news, and the operations that are ready.
+
+use std::time::{Duration, Instant};
+
+use memory::{Error, ErrorKind};
+
+use super::records::Phase;
+use super::slab::Id;
+use super::state::State;
+use crate::native::{Arrival, Body, Event};
+use crate::wire::CONTROL_ID;
+
+/// How long ready operations may run in one hold of the lock.
+const HOLD: Duration = Duration::from_micros(200);
+/// The turns that a busy-polling future takes before it lets its executor run.
+const BUSY_TURNS: usize = 32;
+
+impl State {
+    /// Says whether anything happened.
+    pub fn turn(&mut self) -> bool {
+        let Some(mut native) = self.native.take() else {
+            return false;
+        };
+        let progressed = native.progress(&mut |arrival| self.arrive(arrival));
+        self.native = Some(native);
+        self.catch_up() | progressed
+    }
+
+    /// Progresses the worker on behalf of the future of operation `id`.
+    pub fn spin_for(&mut self, id: Id) {
+        self.busy_turns += 1;
+        for _ in 0..BUSY_TURNS {
+            let entry = &self.operations[id];
+            if entry.settled || entry.error.is_some() || self.turn() {
+                return;
+            }
+        }
+    }
+
+    /// Takes the callbacks' news and advances what is ready. Says whether there was any.
+    #[inline]
+    pub fn catch_up(&mut self) -> bool {
+        let behind = !self.ready.is_empty()
+            || !self.mailbox.unwanted.is_empty()
+            || self
+                .native
+                .as_ref()
+                .is_some_and(|native| native.has_events());
+        if behind {
+            self.run_ready();
+        }
+        behind
+    }
+
+    fn run_ready(&mut self) {
+        let mut started = None;
+        loop {
+            while let Some(event) = self.native.as_ref().and_then(|native| native.next_event()) {
+                self.take(event);
+            }
+            let Some(id) = self.ready.pop_front() else {
+                break;
+            };
+            if started.is_some_and(|started: Instant| started.elapsed() > HOLD) {
+                self.ready.push_front(id);
+                self.kick = true;
+                return;
+            }
+            if let Some(entry) = self.operations.get_mut(id) {
+                entry.scheduled = false;
+                self.step(id);
+            }
+            if !self.ready.is_empty() {
+                started.get_or_insert_with(Instant::now);
+            }
+        }
+        // Last, so that a sender hears why before its send completes.
+        if let Some(native) = &self.native {
+            self.mailbox
+                .unwanted
+                .drain(..)
+                .for_each(|data| native.decline(data));
+        }
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Completed(completion) => self.complete(&completion),
+            Event::Failed { endpoint, status } => {
+                if let Some(&id) = self.by_identity.get(&endpoint) {
+                    self.connections[id].broken = true;
+                    self.lose(
+                        id,
+                        status.error(ErrorKind::PeerLost, "the connection failed"),
+                    );
+                }
+            }
+            Event::Requested { listener, request } => self.take_request(Id(listener), request),
+            Event::Arrived(parked) => parked.deliver(|arrival| self.arrive(arrival)),
+        }
+    }
+
+    /// Takes an active message. During progress this runs inside UCX, and cannot call it.
+    fn arrive(&mut self, arrival: Arrival<'_>) {
+        let identity = arrival.source;
+        let source = identity.and_then(|identity| self.by_identity.get(&identity).copied());
+        let connection = source.map(|id| &mut self.connections[id]);
+        let ended = connection.is_some_and(|connection| {
+            connection.heard = true;
+            connection.phase >= Phase::Ended
+        });
+        let result = match arrival.body {
+            Body::Rendezvous(data) if ended || arrival.id == CONTROL_ID => {
+                self.mailbox.unwanted.push(data);
+                Ok(())
+            }
+            _ if ended => Ok(()),
+            Body::Eager(data) if arrival.id == CONTROL_ID => {
+                self.take_control(source, identity, arrival.header, data)
+            }
+            body => self.take_message(source, arrival.id, arrival.header, body),
+        };
+        if let Err(error) = result {
+            self.refuse_peer(source, error);
+        }
+    }
+
+    #[cold]
+    fn refuse_peer(&mut self, source: Option<Id>, error: Error) {
+        match source {
+            Some(connection) => drop(self.lose(connection, error)),
+            None => tracing::warn!(%error, "dropped a message from an unknown endpoint"),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! What a worker knows about its connections, keys, exports and listeners.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memory::engine::Exposure;
+use memory::{Error, ErrorKind};
+
+use super::slab::Id;
+use crate::direct::Direct;
+use crate::native::{self, ConnectionRequest, Mapped, Rkey};
+use crate::wire::{Descriptor, Grant};
+
+/// What a worker was built with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub heartbeat_interval: Duration,
+    pub heartbeat_limit: Duration,
+    pub drain_timeout: Duration,
+    pub spin: Duration,
+    pub busy_poll: bool,
+    pub own_thread: bool,
+    pub copy_threads: usize,
+    pub receive_queue: usize,
+    pub quarantine_limit: usize,
+    /// The context's TCP receive segment.
+    pub segment: usize,
+    /// Whether the context's transports include shared memory.
+    pub shared_memory: bool,
+}
+
+/// The path of a key's transfers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    Direct,
+    Native,
+    Served,
+}
+
+/// Where a connection is in its life. It only moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Connecting,
+    Open,
+    /// It takes no new work, and is finishing the old.
+    Draining,
+    /// Its operations have failed, and the native endpoint is yet to close.
+    Ended,
+    Closed,
+}
+
+pub(crate) struct Connection {
+    pub endpoint: Option<native::Endpoint>,
+    /// The native endpoints whose messages are this connection's.
+    pub identities: Vec<usize>,
+    pub label: String,
+    pub phase: Phase,
+    /// Why it takes no new work: the first thing that went wrong.
+    pub error: Option<Error>,
+    /// Made from a worker address, and not through a listener.
+    pub by_address: bool,
+    /// The peer is a plain UCX program, which gets no control message.
+    pub plain: bool,
+    /// The peer's worker, once it is known.
+    pub peer: Option<u64>,
+    pub transports: Vec<(String, String)>,
+    pub opened: bool,
+    /// UCX has called the error callback.
+    pub broken: bool,
+    /// Closing gave up on work that had not drained.
+    pub cut_short: bool,
+    pub close_by: Option<Instant>,
+    /// The operation that closes it.
+    pub closer: Option<Id>,
+    /// Some handle closes it when dropped.
+    pub owned: bool,
+    /// A handle has owned it at some time.
+    pub claimed: bool,
+    /// Unsettled operations that a close waits for.
+    pub work: usize,
+    pub work_watched: bool,
+    /// Native requests in flight.
+    pub requests: usize,
+    /// Control messages that wait to be posted.
+    pub unsent: usize,
+    /// Reads being served to the peer.
+    pub serving: usize,
+    /// The peer's ticket for served writes that it has not been told of, and their bytes.
+    pub unconfirmed: Option<(u64, u64)>,
+    pub heard: bool,
+    pub silence: Duration,
+    pub pinged: bool,
+    /// How much more the peer's receive queue takes. One message may overdraw it.
+    pub credit: i64,
+    /// Sends that wait for credit, in order.
+    pub blocked: VecDeque<Id>,
+    /// The cost of the peer's messages in the receive queue.
+    pub queued: usize,
+    /// The cost of those taken out, which the peer has not been told of.
+    pub consumed: usize,
+}
+
+/// An import of a peer's memory.
+pub(crate) struct Key {
+    pub connection: Id,
+    /// The owner's name for it, once granted. A plain peer has none.
+    pub holder: Option<u64>,
+    /// The owner's answer, until a path is chosen.
+    pub grant: Option<Grant>,
+    pub route: Route,
+    /// Each region's address and key. Empty unless the native path may be used.
+    pub native: Vec<(u64, Rkey)>,
+    pub direct: Option<Arc<Direct>>,
+    /// Why it takes no new work.
+    pub error: Option<Error>,
+    /// Unsettled operations.
+    pub users: usize,
+    pub owned: bool,
+}
+
+pub(crate) struct Export {
+    pub descriptor: Descriptor,
+    pub mapped: Arc<Mapped>,
+    pub exposure: Exposure,
+    pub keys: Vec<Vec<u8>>,
+    pub holders: usize,
+    pub revoked: bool,
+    /// An access may yet arrive, from a peer that will never say that it has stopped.
+    pub unfenced: bool,
+    /// Why revoking it proves nothing.
+    pub doubt: Option<Error>,
+}
+
+/// A peer's key to an export.
+pub(crate) struct Holder {
+    pub export: Id,
+    pub connection: Id,
+    /// The peer's name for the key.
+    pub key: u64,
+    /// The peer may use the native keys, which the owner cannot check.
+    pub native: bool,
+    /// Its access has been withdrawn, and it is kept until that is proved.
+    pub leaving: bool,
+}
+
+pub(crate) struct Listener {
+    pub native: native::Listener,
+    /// Requests that no `accept` has taken.
+    pub queue: VecDeque<Id>,
+    pub unanswered: usize,
+}
+
+pub(crate) struct Request {
+    pub listener: Id,
+    pub native: ConnectionRequest,
+}
+
+impl Connection {
+    pub fn new(endpoint: native::Endpoint, label: String, by_address: bool, plain: bool) -> Self {
+        Self {
+            identities: vec![endpoint.identity()],
+            endpoint: Some(endpoint),
+            label,
+            phase: Phase::Connecting,
+            error: None,
+            by_address,
+            plain,
+            peer: None,
+            transports: Vec::new(),
+            opened: false,
+            broken: false,
+            cut_short: false,
+            close_by: None,
+            closer: None,
+            owned: true,
+            claimed: true,
+            work: 0,
+            work_watched: false,
+            requests: 0,
+            unsent: 0,
+            serving: 0,
+            unconfirmed: None,
+            heard: false,
+            silence: Duration::ZERO,
+            pinged: false,
+            credit: if plain { i64::MAX } else { 0 },
+            blocked: VecDeque::new(),
+            queued: 0,
+            consumed: 0,
+        }
+    }
+
+    /// Whether the name of one of its transports starts with one of `prefixes`.
+    pub fn uses(&self, prefixes: &[&str]) -> bool {
+        let listed = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        self.transports.iter().any(|(name, _)| listed(name))
+    }
+
+    /// The error for a connection that nothing has kept in the table.
+    #[cold]
+    pub fn gone() -> Error {
+        Error::new(ErrorKind::PeerLost, "the connection has ended")
+    }
+}

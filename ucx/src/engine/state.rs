@@ -1,0 +1,299 @@
+//! The state behind a worker's lock, and the operations in its table.
+
+use std::any::{Any, TypeId};
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::Waker;
+use std::time::Instant;
+
+use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
+use memory::{Error, Result};
+
+use super::mailbox::Mailbox;
+use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
+use super::slab::{Id, Map, Slab};
+use crate::direct::{Direct, Gate, Threads};
+use crate::native::{self, Completion, Mapped, Status};
+use crate::wire::Address;
+
+/// One kind of request, as a state machine that the table drives under the lock.
+///
+/// The value is boxed, so UCX may point into it, and reused, so vectors in it keep their capacity.
+/// `me` is its id in the table. It must drop nothing that can run user code: see [`Chore`].
+pub(crate) trait Operation: Any + Send {
+    /// Does a bounded amount of work. It is called when the operation starts, after each
+    /// completion and whenever it is scheduled, until it is `Done` or has failed. An error of kind
+    /// `PeerLost` ends the connection.
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step>;
+
+    /// Takes the result of one of its native requests, and returns the status that counts.
+    fn completed(&mut self, completion: &Completion) -> Status {
+        completion.status
+    }
+
+    /// It has failed or been called off, and will not be advanced again.
+    fn abort(&mut self, _state: &mut State, _me: Id) {}
+
+    /// Whether it goes on when its future is dropped, or is called off.
+    fn outlives_its_future(&self) -> bool {
+        true
+    }
+
+    /// Whether, apart from its native requests, nothing more can happen on its behalf.
+    fn is_settled(&self, _state: &State, _me: Id) -> bool {
+        true
+    }
+
+    /// It has settled, and lets go of all but its output.
+    fn finish(&mut self, _state: &mut State, _me: Id) {}
+
+    /// It has left the table, and gives back any output that no future took.
+    fn retire(&mut self, _state: &mut State) {}
+}
+
+/// What an operation needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Another turn, after others have had theirs.
+    Again,
+    /// A completion, a message or a [`Topic`].
+    Wait,
+    /// Nothing: it succeeds if its outstanding requests do.
+    Done,
+}
+
+/// Something that operations can wait for a change in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Topic {
+    /// A connection's phase.
+    Connection(Id),
+    /// The operations and requests in flight on a connection.
+    Work(Id),
+    Key(Id),
+    Export(Id),
+    Listener(Id),
+    Worker,
+}
+
+/// An operation and all that it owns until it has settled.
+pub(crate) struct Entry {
+    /// Absent while it is being called.
+    pub operation: Option<Box<dyn Operation>>,
+    pub buffer: Option<RawBuffer>,
+    pub bytes: usize,
+    /// The buffer's registration.
+    pub mapped: Option<Arc<Mapped>>,
+    pub connection: Option<Id>,
+    /// It counts as work on its connection, which a close and a flush wait for.
+    pub is_work: bool,
+    pub key: Option<Id>,
+    pub topic: Option<Topic>,
+    /// Native requests, or pieces with the copy threads.
+    pub outstanding: usize,
+    pub scheduled: bool,
+    pub done: bool,
+    pub settled: bool,
+    pub error: Option<Error>,
+    pub claim: Claim,
+    pub deadline: Option<Instant>,
+    /// When it failed, or its future was dropped.
+    pub draining_since: Option<Instant>,
+    pub held: Option<Held>,
+}
+
+/// Who gets an operation's result.
+pub(crate) enum Claim {
+    Future(Option<Waker>),
+    /// The future has had the error, and this gets the buffer.
+    Failure(Settler),
+    /// The future was dropped, or has had the error and expects no buffer.
+    Nobody,
+    /// The worker started it.
+    Internal,
+}
+
+/// What is put off until the lock is released, because it can run user code or take long.
+#[allow(dead_code)] // Most payloads are here only to be dropped.
+pub(crate) enum Chore {
+    Wake(Waker),
+    Waker(Waker),
+    Settle(Settler, RawBuffer),
+    Buffer(RawBuffer),
+    Mapped(Arc<Mapped>),
+    Direct(Arc<Direct>),
+    Other(Box<dyn Send>),
+}
+
+pub(crate) struct State {
+    /// Absent during progress, so that a message's handler cannot call C, and once destroyed.
+    pub native: Option<native::Worker>,
+    pub shared: Weak<Shared>,
+    pub settings: Settings,
+    pub address: Address,
+    pub max_header: usize,
+
+    pub operations: Slab<Entry>,
+    pub spare: Vec<(TypeId, Vec<Box<dyn Operation>>)>,
+    pub ready: VecDeque<Id>,
+    pub watchers: Map<Topic, Vec<Id>>,
+    pub chores: Vec<Chore>,
+    /// Native requests in flight.
+    pub requests: usize,
+    pub quarantine: Quarantine,
+
+    pub connections: Slab<Connection>,
+    pub by_identity: Map<usize, Id>,
+    pub listeners: Slab<Listener>,
+    pub incoming: Slab<Request>,
+    /// By pool id, with the number of handles.
+    pub registrations: Map<u64, (Arc<Mapped>, usize)>,
+    pub keys: Slab<Key>,
+    pub exports: Slab<Export>,
+    pub holders: Slab<Holder>,
+    pub leaving: Vec<Id>,
+    pub gate: Option<Gate>,
+    pub mailbox: Mailbox,
+    pub threads: Threads,
+
+    /// Wakes the driver, while it sleeps.
+    pub sleeper: Option<Waker>,
+    /// The driver has something new to look at.
+    pub kick: bool,
+    /// Something has happened that more is likely to follow.
+    pub lively: bool,
+    /// The turns that futures have taken in busy-poll mode.
+    pub busy_turns: u64,
+    pub last_tick: Instant,
+    pub next_deadline: Option<Instant>,
+    /// When a worker that is shutting down stops waiting for its peers.
+    pub stop_by: Option<Instant>,
+    /// The shutdown gave up on work that had not drained.
+    pub cut_short: bool,
+    pub destroyed: bool,
+}
+
+/// A worker, as its handles, futures and driver share it.
+pub(crate) struct Shared {
+    state: Mutex<State>,
+    /// Threads that wait for the lock. A spinning driver gives way to them.
+    pub contenders: AtomicUsize,
+    pub settings: Settings,
+}
+
+/// The lock. Releasing it first runs what became ready, and then does the chores.
+pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>);
+
+impl Shared {
+    pub fn new(native: native::Worker, settings: Settings) -> Result<Arc<Self>> {
+        let (packed, max_header) = native.query()?;
+        Ok(Arc::new_cyclic(|shared| Self {
+            contenders: AtomicUsize::new(0),
+            settings,
+            state: Mutex::new(State {
+                native: Some(native),
+                shared: shared.clone(),
+                settings,
+                address: Address {
+                    worker: random_id(),
+                    native: packed,
+                },
+                max_header,
+                operations: Slab::new("operations", 1 << 20),
+                spare: Vec::new(),
+                ready: VecDeque::new(),
+                watchers: Map::default(),
+                chores: Vec::new(),
+                requests: 0,
+                quarantine: Quarantine::new(settings.quarantine_limit),
+                connections: Slab::new("endpoints", 1 << 16),
+                by_identity: Map::default(),
+                listeners: Slab::new("listeners", 1 << 10),
+                incoming: Slab::new("unanswered connections", 1 << 16),
+                registrations: Map::default(),
+                keys: Slab::new("remote keys", 1 << 20),
+                exports: Slab::new("exports", 1 << 20),
+                holders: Slab::new("holders", Gate::HOLDERS),
+                leaving: Vec::new(),
+                gate: None,
+                mailbox: Mailbox::default(),
+                threads: Threads::new(settings.copy_threads),
+                sleeper: None,
+                kick: false,
+                lively: false,
+                busy_turns: 0,
+                last_tick: Instant::now(),
+                next_deadline: None,
+                stop_by: None,
+                cut_short: false,
+                destroyed: false,
+            }),
+        }))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_> {
+        Guard(ManuallyDrop::new(self.state.try_lock().unwrap_or_else(
+            |_| {
+                self.contenders.fetch_add(1, Relaxed);
+                let guard = lock(&self.state);
+                self.contenders.fetch_sub(1, Relaxed);
+                guard
+            },
+        )))
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
+        state.catch_up();
+        if mem::take(&mut state.kick)
+            && let Some(driver) = state.sleeper.take()
+        {
+            state.chores.push(Chore::Wake(driver));
+        }
+        if !state.chores.is_empty() {
+            do_chores(state);
+        }
+    }
+}
+
+fn do_chores(mut state: MutexGuard<'_, State>) {
+    // The vectors go round between the worker and its threads, so none is allocated anew.
+    thread_local!(static SPARE: Cell<Vec<Chore>> = const { Cell::new(Vec::new()) });
+    let spare = SPARE.try_with(Cell::take).unwrap_or_default();
+    let mut chores = mem::replace(&mut state.chores, spare);
+    drop(state);
+    for chore in chores.drain(..) {
+        // A panic in a waker or a buffer's `Drop` has been reported, and must not stop the worker.
+        let _ = catch_unwind(AssertUnwindSafe(|| match chore {
+            Chore::Wake(waker) => waker.wake(),
+            Chore::Settle(settler, buffer) => settler.settle(buffer),
+            other => drop(other),
+        }));
+    }
+    let _ = SPARE.try_with(|spare| spare.set(chores));
+}

@@ -1,0 +1,146 @@
+//! Shuts a worker down, and destroys it when that is safe.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memory::{Error, ErrorKind};
+
+use super::records::Phase;
+use super::slab::Id;
+use super::state::{Chore, Claim, Shared, State, Topic};
+use super::ticket::Ticket;
+use crate::direct::Threads;
+
+/// How long requests get to complete after their endpoints have been closed by force.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// What keeps a worker running. Dropping it starts the shutdown.
+pub(crate) struct Handle {
+    pub shared: Arc<Shared>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = self.shared.lock();
+        let limit = state.settings.drain_timeout;
+        state.stop(limit);
+    }
+}
+
+impl State {
+    /// Resolves when the worker has been destroyed, or soon after `limit`.
+    pub fn shutdown(&mut self, limit: Duration) -> Ticket<()> {
+        self.stop(limit);
+        self.until(Topic::Worker, Id::default(), |state, _| {
+            let overdue = state.stop_by.is_some_and(|by| Instant::now() >= by + GRACE);
+            match (state.destroyed, state.cut_short) {
+                (true, false) => Some(Ok(())),
+                (false, _) if !overdue => None,
+                _ => Some(Err(Error::new(
+                    ErrorKind::TimedOut,
+                    "a peer did not let the worker drain in time; what it holds is freed when it \
+                     answers or dies",
+                ))),
+            }
+        })
+    }
+
+    fn stop(&mut self, limit: Duration) {
+        if self.destroyed {
+            return;
+        }
+        let deadline = Instant::now() + limit.min(Duration::from_secs(1 << 30));
+        self.stop_by = Some(
+            self.stop_by
+                .map_or(deadline, |earlier| earlier.min(deadline)),
+        );
+        for listener in self.listeners.select(|_| true) {
+            self.close_listener(listener);
+        }
+        for connection in self.connections.select(|_| true) {
+            self.start_closing(connection, Some(deadline));
+        }
+        let waits_on_nothing = self.operations.select(|entry| {
+            let internal = matches!(entry.claim, Claim::Internal);
+            entry.connection.is_none() && entry.topic.is_none() && !internal
+        });
+        for operation in waits_on_nothing {
+            self.fail(operation, Self::stopped());
+        }
+        (self.kick, self.lively) = (true, true);
+    }
+
+    /// Destroys a stopping worker once its endpoints have closed and its operations have settled.
+    pub fn try_destroy(&mut self, now: Instant) {
+        let Some(stop_by) = self.stop_by.filter(|_| !self.destroyed) else {
+            return;
+        };
+        let overdue = now >= stop_by + GRACE;
+        if overdue {
+            self.notify(Topic::Worker);
+        }
+        let finished = self.requests == 0
+            && (self.connections.iter())
+                .all(|(_, each)| each.phase == Phase::Closed && each.work == 0);
+        // On shared memory, requests to a frozen peer end only with the worker.
+        let hopeless = || {
+            self.connections
+                .iter()
+                .all(|(_, each)| each.endpoint.is_none())
+                && !self.operations.iter().any(|(id, _)| self.is_copying(id))
+        };
+        if finished || (overdue && hopeless()) {
+            self.cut_short |= !finished;
+            self.destroy();
+        }
+    }
+
+    fn destroy(&mut self) {
+        self.mailbox.drop_rendezvous(None);
+        while self.catch_up() {}
+        let Some(native) = self.native.take() else {
+            return;
+        };
+        let provable = self.requests == 0 || native.can_abandon_requests();
+        for key in self.keys.select(|_| true) {
+            let keys = mem::take(&mut self.keys[key].native);
+            if !provable {
+                mem::forget(keys);
+            }
+        }
+        if provable {
+            drop(native);
+        } else {
+            tracing::warn!("this UCX cannot destroy a worker with requests: their memory stays");
+            mem::forget(native);
+        }
+        (self.destroyed, self.requests) = (true, 0);
+        for connection in self.connections.select(|each| each.phase != Phase::Closed) {
+            self.connections[connection].phase = Phase::Closed;
+            self.fence_holders(connection);
+        }
+        self.end_exports();
+        for id in self.operations.select(|entry| !entry.settled) {
+            let Some(entry) = self.operations.get_mut(id) else {
+                continue;
+            };
+            if mem::take(&mut entry.outstanding) > 0 {
+                if !provable {
+                    mem::forget((entry.buffer.take(), entry.mapped.take(), entry.held.take()));
+                }
+            } else if !matches!(entry.claim, Claim::Internal) {
+                self.step(id);
+            }
+            self.fail(id, Self::stopped());
+        }
+        let left = (
+            mem::take(&mut self.registrations),
+            mem::take(&mut self.spare),
+            mem::replace(&mut self.threads, Threads::new(0)),
+            self.gate.take(),
+        );
+        // Before the tasks that wait for the shutdown are woken.
+        self.chores.insert(0, Chore::Other(Box::new(left)));
+    }
+}

@@ -1,0 +1,189 @@
+//! A future's claim on an operation. Dropping or forgetting one harms nothing.
+
+use std::mem;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use memory::engine::{RawBuffer, Returned, failure, from_raw, settlement};
+use memory::{Buffer, Error, ErrorKind, Failure, Result};
+
+use super::operations::{Ties, downcast};
+use super::slab::Id;
+use super::state::{Chore, Claim, Operation, Shared, State};
+
+/// Resolves to an operation's output `T`, and its buffer if it had one.
+pub(crate) struct Ticket<T>(Inner<T>);
+
+enum Inner<T> {
+    Ready(Result<T>, Option<RawBuffer>),
+    Waiting(Arc<Shared>, Id, fn(&mut dyn Operation) -> T),
+    Spent,
+}
+
+/// An operation that succeeds with a value.
+pub(crate) trait Output<T>: Operation {
+    fn output(&mut self) -> T;
+}
+
+impl<O: Operation> Output<()> for O {
+    fn output(&mut self) {}
+}
+
+impl State {
+    /// Starts an operation for a future, if it was `admitted`, and advances it once.
+    #[inline]
+    pub fn submit<T, O: Output<T> + Default>(
+        &mut self,
+        admitted: Result<Ties>,
+        mut buffer: Option<RawBuffer>,
+        prepare: impl FnOnce(&mut O),
+    ) -> Ticket<T> {
+        let claim = Claim::Future(None);
+        let shared = self.shared.upgrade().expect("the caller holds the worker");
+        match admitted.and_then(|ties| self.insert(ties, claim, &mut buffer, prepare)) {
+            Ok(id) => {
+                self.step(id);
+                self.kick |= !self.operations[id].settled;
+                self.lively = true;
+                Ticket(Inner::Waiting(shared, id, |operation| {
+                    O::output(downcast(operation).expect("a ticket knows its operation's type"))
+                }))
+            }
+            Err(error) => Ticket::ready(Err(error), buffer),
+        }
+    }
+}
+
+impl<T> Ticket<T> {
+    #[inline]
+    pub fn ready(result: Result<T>, buffer: Option<RawBuffer>) -> Self {
+        Self(Inner::Ready(result, buffer))
+    }
+
+    /// Fails the operation with `TimedOut` if it is not done in `limit` from now.
+    pub fn set_timeout(&self, limit: Duration) {
+        if let Inner::Waiting(shared, id, _) = &self.0 {
+            let mut state = shared.lock();
+            if state.operations[*id].error.is_none() && !state.operations[*id].settled {
+                state.set_deadline(*id, Instant::now().checked_add(limit));
+            }
+        }
+    }
+
+    /// Fails the operation with `Cancelled`, unless it has ended.
+    pub fn cancel(&self) {
+        if let Inner::Waiting(shared, id, _) = &self.0 {
+            shared.lock().fail(*id, cancelled());
+        }
+    }
+
+    /// For an operation with no buffer.
+    #[inline]
+    pub fn poll(&mut self, context: &Context<'_>) -> Poll<Result<T>> {
+        self.poll_raw(context).map(|(result, _)| result)
+    }
+
+    /// For an operation with a buffer.
+    ///
+    /// # Safety
+    /// The buffer was a `B`.
+    #[inline]
+    pub unsafe fn poll_buffer<B: Buffer>(
+        &mut self,
+        context: &Context<'_>,
+    ) -> Poll<Result<(T, B), Failure<B>>> {
+        // SAFETY: the caller's promise, and the table gives a buffer up only once it has settled.
+        self.poll_raw(context).map(|outcome| unsafe {
+            match outcome {
+                (Ok(output), Some(Returned::Now(buffer))) => Ok((output, from_raw(buffer))),
+                (Err(error), Some(returned)) => Err(failure(error, returned)),
+                (Err(error), None) => Err(failure(error, Returned::Later(settlement().1))),
+                (Ok(_), _) => unreachable!("a success has its buffer"),
+            }
+        })
+    }
+
+    #[inline]
+    fn poll_raw(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
+        let Inner::Waiting(shared, id, output) = &self.0 else {
+            let Inner::Ready(result, buffer) = mem::replace(&mut self.0, Inner::Spent) else {
+                panic!("a future was polled after it had resolved");
+            };
+            return Poll::Ready((result, buffer.map(Returned::Now)));
+        };
+        let (id, busy) = (*id, shared.settings.busy_poll);
+        let mut guard = shared.lock();
+        let state = &mut *guard;
+        if busy {
+            state.spin_for(id);
+        }
+        let entry = &mut state.operations[id];
+        let outcome = if entry.settled {
+            let result = match (entry.error.take(), &mut entry.operation) {
+                (None, Some(operation)) => Ok(output(&mut **operation)),
+                (error, _) => Err(error.unwrap_or_else(cancelled)),
+            };
+            let buffer = entry.buffer.take().map(Returned::Now);
+            state.retire(id);
+            (result, buffer)
+        } else if let Some(error) = entry.error.clone() {
+            let (settler, pending) = settlement();
+            entry.claim = Claim::Failure(settler);
+            (Err(error), Some(Returned::Later(pending)))
+        } else if busy {
+            drop(guard);
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        } else {
+            if let Claim::Future(waker) = &mut entry.claim
+                && !waker
+                    .as_ref()
+                    .is_some_and(|old| old.will_wake(context.waker()))
+            {
+                let old = waker.replace(context.waker().clone());
+                state.chores.extend(old.map(Chore::Waker));
+            }
+            return Poll::Pending;
+        };
+        drop(guard);
+        self.0 = Inner::Spent;
+        Poll::Ready(outcome)
+    }
+}
+
+impl<T> Drop for Ticket<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Inner::Waiting(shared, id, _) = &self.0 {
+            shared.lock().abandon(*id);
+        }
+    }
+}
+
+impl<T> Unpin for Ticket<T> {}
+
+impl State {
+    fn abandon(&mut self, id: Id) {
+        let entry = &mut self.operations[id];
+        if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
+            self.chores.push(Chore::Waker(waker));
+        }
+        if entry.settled {
+            self.retire(id);
+        } else if entry
+            .operation
+            .as_ref()
+            .is_some_and(|each| each.outlives_its_future())
+        {
+            self.start_draining(id);
+        } else {
+            self.fail(id, cancelled());
+        }
+    }
+}
+
+#[cold]
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the operation was called off")
+}

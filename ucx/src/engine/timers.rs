@@ -1,0 +1,154 @@
+//! Deadlines, the drain's clock and heartbeats. The driver keeps them, so they need no runtime.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use memory::{Error, ErrorKind};
+
+use super::records::Phase;
+use super::slab::Id;
+use super::state::State;
+use crate::wire::Control;
+
+const TICK: Duration = Duration::from_millis(100);
+const DRAIN_WARNING: Duration = Duration::from_secs(5);
+
+impl State {
+    /// The longest that the driver sleeps.
+    pub fn tick_period(&self) -> Duration {
+        (self.settings.heartbeat_interval / 2).clamp(Duration::from_millis(1), TICK)
+    }
+
+    /// When [`run_timers`](Self::run_timers) next has something to do.
+    pub fn next_timer(&self) -> Instant {
+        let tick = self.last_tick + self.tick_period();
+        self.next_deadline
+            .map_or(tick, |deadline| deadline.min(tick))
+    }
+
+    pub fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
+        self.operations[id].deadline = deadline;
+        self.wake_at(deadline);
+    }
+
+    /// Has the timers run no later than `deadline`.
+    pub fn wake_at(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = deadline
+            && self.next_deadline.is_none_or(|next| deadline < next)
+        {
+            self.kick |= deadline < self.next_timer();
+            self.next_deadline = Some(deadline);
+        }
+    }
+
+    /// The next time to warn about, or quarantine, an operation that is draining.
+    pub fn set_drain_deadline(&mut self, id: Id, now: Instant) {
+        let since = self.operations[id].draining_since.unwrap_or(now);
+        let warning = now + DRAIN_WARNING;
+        let limit = since.checked_add(self.settings.drain_timeout);
+        self.set_deadline(id, Some(limit.map_or(warning, |limit| limit.min(warning))));
+    }
+
+    pub fn run_timers(&mut self, now: Instant) {
+        if now < self.next_timer() {
+            return;
+        }
+        if self
+            .next_deadline
+            .take_if(|deadline| *deadline <= now)
+            .is_some()
+        {
+            let mut cursor = 0;
+            while let Some(id) = self.operations.next_id(&mut cursor) {
+                match self.operations[id].deadline {
+                    Some(deadline) if deadline <= now => self.expire(id, now),
+                    later => self.wake_at(later),
+                }
+            }
+            let mut cursor = 0;
+            while let Some(id) = self.connections.next_id(&mut cursor) {
+                match self.connections[id].close_by {
+                    Some(deadline) if deadline <= now => self.give_up_draining(id),
+                    later => self.wake_at(later),
+                }
+            }
+        }
+        let (period, elapsed) = (self.tick_period(), now - self.last_tick);
+        if elapsed >= period {
+            self.last_tick = now;
+            let mut cursor = 0;
+            while let Some(id) = self.connections.next_id(&mut cursor) {
+                let connection = &self.connections[id];
+                if connection.error.is_some() && connection.closer.is_none() {
+                    self.run_closer(id);
+                }
+                self.confirm_writes(id);
+                // Time that this process spent stopped or starved is not the peer's silence.
+                self.beat(id, elapsed.min(period * 2));
+            }
+        }
+    }
+
+    fn expire(&mut self, id: Id, now: Instant) {
+        let entry = &self.operations[id];
+        let error = match entry.draining_since.map(|since| now - since) {
+            None => Error::new(ErrorKind::TimedOut, "the operation's deadline passed"),
+            Some(waited) if waited < self.settings.drain_timeout => {
+                tracing::warn!(
+                    bytes = entry.bytes,
+                    ?waited,
+                    "an operation is still draining"
+                );
+                return self.set_drain_deadline(id, now);
+            }
+            Some(waited) => {
+                tracing::warn!(
+                    bytes = entry.bytes,
+                    ?waited,
+                    "an operation did not drain in time"
+                );
+                Error::new(ErrorKind::Cancelled, "the operation did not drain in time")
+            }
+        };
+        self.fail(id, error);
+        if let Some(entry) = self.operations.get_mut(id).filter(|entry| !entry.settled) {
+            entry.deadline = None;
+            entry
+                .held
+                .get_or_insert_with(|| self.quarantine.hold(entry.bytes));
+        }
+    }
+
+    /// UCX never notices a frozen peer, so a quiet one is asked for a sign of life.
+    fn beat(&mut self, id: Id, elapsed: Duration) {
+        let connection = &mut self.connections[id];
+        let connecting = connection.phase == Phase::Connecting;
+        if connection.phase >= Phase::Ended || (connection.plain && !connecting) {
+            return;
+        }
+        if mem::take(&mut connection.heard) {
+            (connection.silence, connection.pinged) = (Duration::ZERO, false);
+            return;
+        }
+        connection.silence += elapsed;
+        let limit = self.settings.heartbeat_limit;
+        if connection.silence >= limit {
+            let error = if connecting {
+                let text = format!(
+                    "the peer did not answer the connection in {limit:?}; a plain UCX program \
+                     needs one of the methods for plain peers"
+                );
+                Error::new(ErrorKind::TimedOut, text)
+            } else {
+                let text = format!("the peer has not answered heartbeats for {limit:?}");
+                Error::new(ErrorKind::PeerLost, text)
+            };
+            self.lose(id, error);
+        } else if connection.silence >= self.settings.heartbeat_interval
+            && !connecting
+            && !mem::replace(&mut connection.pinged, true)
+        {
+            self.send_control(id, Control::Ping, &[]);
+        }
+    }
+}

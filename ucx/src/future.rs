@@ -1,0 +1,86 @@
+//! The futures that many operations share, and what every future has.
+
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use memory::{Buffer, Failure, Result};
+
+use crate::engine::Ticket;
+
+/// Gives a future with a `ticket` field its `timeout`, `cancel` and `Debug`.
+macro_rules! operation {
+    ($name:ident $(<$generic:ident>)?) => {
+        impl$(<$generic>)? $name$(<$generic>)? {
+            /// Fails with `TimedOut` unless it is done within `limit` from now. The worker keeps
+            /// the deadline, so it needs no runtime.
+            pub fn timeout(self, limit: std::time::Duration) -> Self {
+                self.ticket.set_timeout(limit);
+                self
+            }
+
+            /// Fails with `Cancelled` unless it is done already. What has been sent stays sent.
+            pub fn cancel(&self) {
+                self.ticket.cancel();
+            }
+        }
+
+        impl$(<$generic>)? std::fmt::Debug for $name$(<$generic>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use operation;
+
+/// A get, put or send that is under way. It resolves to its buffer.
+///
+/// # Cancel safety
+/// If the future is dropped, the operation goes on for up to the worker's drain timeout. Its buffer
+/// is freed only when the transport has finished with it.
+#[must_use = "the operation has started, but its result and buffer would be lost"]
+pub struct Transfer<B> {
+    ticket: Ticket<()>,
+    buffer: PhantomData<fn() -> B>,
+}
+
+/// A flush, close, revocation or shutdown that is under way.
+///
+/// # Cancel safety
+/// Dropping the future, or its timing out, stops only the waiting.
+#[must_use = "the operation has started, but its result would be lost"]
+pub struct Completion {
+    pub(crate) ticket: Ticket<()>,
+}
+
+operation!(Transfer<B>);
+operation!(Completion);
+
+impl<B: Buffer> Transfer<B> {
+    /// # Safety
+    /// The ticket's buffer was a `B`.
+    #[inline]
+    pub(crate) unsafe fn new(ticket: Ticket<()>) -> Self {
+        let buffer = PhantomData;
+        Self { ticket, buffer }
+    }
+}
+
+impl<B: Buffer> Future for Transfer<B> {
+    type Output = Result<B, Failure<B>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.ticket.poll_buffer(context) }.map_ok(|((), buffer)| buffer)
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.ticket.poll(context)
+    }
+}

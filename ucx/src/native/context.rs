@@ -1,0 +1,142 @@
+//! The library and its context.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+
+use memory::{Error, ErrorKind, Result};
+use ucx_sys::*;
+
+use super::log;
+use super::status::Status;
+
+/// Loads UCX and takes over its log.
+pub(crate) fn library() -> Result<&'static Library> {
+    let ucx = load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))?;
+    log::install(ucx);
+    Ok(ucx)
+}
+
+/// A `ucp_context_h`.
+pub(crate) struct Context {
+    pub ucx: &'static Library,
+    pub raw: ucp_context_h,
+}
+
+// SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+struct Config(&'static Library, *mut ucp_config_t);
+
+impl Context {
+    /// Reads the environment, then applies the `defaults` that this UCX knows, then all `settings`.
+    pub fn new(defaults: &[(String, String)], settings: &[(String, String)]) -> Result<Self> {
+        let ucx = library()?;
+        // Modules that UCX loads on the way may take signals.
+        let _signals = SignalGuard::new();
+        let mut raw = ptr::null_mut();
+        // SAFETY: both names may be null.
+        Status(unsafe { (ucx.ucp_config_read)(ptr::null(), ptr::null(), &mut raw) })
+            .check("cannot read the UCX_ variables of the environment")?;
+        let config = Config(ucx, raw);
+        for (name, value) in defaults {
+            if let Err(error) = config.set(name, value) {
+                tracing::debug!(%error, "left a default to UCX");
+            }
+        }
+        for (name, value) in settings {
+            config.set(name, value)?;
+        }
+        let features = UCP_FEATURE_TAG
+            | UCP_FEATURE_RMA
+            | UCP_FEATURE_AMO32
+            | UCP_FEATURE_AMO64
+            | UCP_FEATURE_WAKEUP
+            | UCP_FEATURE_STREAM
+            | UCP_FEATURE_AM;
+        let fields = UCP_PARAM_FIELD_FEATURES
+            | UCP_PARAM_FIELD_REQUEST_SIZE
+            | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+        let params = ucp_params_t {
+            field_mask: fields.into(),
+            features: features.into(),
+            // Each request holds the token of its operation.
+            request_size: size_of::<u64>(),
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the parameters and the configuration are live.
+        Status(unsafe { ucx.ucp_init(&params, config.1, &mut raw) })
+            .check("cannot start UCX; check its TLS and NET_DEVICES settings")?;
+        Ok(Self { ucx, raw })
+    }
+
+    /// The transports and devices that the configuration left.
+    pub fn transports(&self) -> Vec<(String, String)> {
+        // SAFETY: the context and the stream are live.
+        let text = printed(|stream| unsafe { (self.ucx.ucp_context_print_info)(self.raw, stream) });
+        let resources = text.lines().filter(|line| line.contains(" resource "));
+        resources
+            .filter_map(|line| line.split_whitespace().last()?.split_once('/'))
+            .map(|(name, device)| (name.to_owned(), device.to_owned()))
+            .collect()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: workers and mappings hold the context, so none is left.
+        unsafe { (self.ucx.ucp_cleanup)(self.raw) }
+    }
+}
+
+impl Config {
+    fn set(&self, name: &str, value: &str) -> Result<()> {
+        let what = || format!("cannot set UCX's {name} to {value:?}");
+        let Ok(value) = CString::new(value) else {
+            return Err(Error::new(ErrorKind::InvalidInput, what()));
+        };
+        // Old releases match a transport's setting by its name without the transport's prefix.
+        let bare = name
+            .strip_prefix("TCP_")
+            .filter(|_| self.0.version().minor < 17);
+        let full = Some(name).filter(|_| bare.is_none() || self.0.version().minor > 13);
+        for name in [full, bare].into_iter().flatten() {
+            let name =
+                CString::new(name).map_err(|_| Error::new(ErrorKind::InvalidInput, what()))?;
+            // SAFETY: the configuration is live and both strings end in a NUL.
+            Status(unsafe { (self.0.ucp_config_modify)(self.1, name.as_ptr(), value.as_ptr()) })
+                .check(what())?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Config {
+    fn drop(&mut self) {
+        // SAFETY: it came from `ucp_config_read`, and `ucp_init` keeps no pointer to it.
+        unsafe { (self.0.ucp_config_release)(self.1) }
+    }
+}
+
+/// What `print` writes to a C stream.
+pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
+    let (mut text, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: both variables outlive the stream, and closing it leaves a C string to be freed.
+    unsafe {
+        let stream = libc::open_memstream(&raw mut text, &raw mut len);
+        if stream.is_null() {
+            return String::new();
+        }
+        print(stream);
+        libc::fclose(stream);
+        if text.is_null() {
+            return String::new();
+        }
+        let owned = CStr::from_ptr(text).to_string_lossy().into_owned();
+        libc::free(text.cast());
+        owned
+    }
+}

@@ -1,0 +1,154 @@
+//! Endpoints: making them, asking about them and unpacking keys on them.
+
+use std::ffi::CStr;
+use std::net::SocketAddr;
+use std::ptr;
+use std::rc::Rc;
+
+use ucx_sys::*;
+
+use super::context::printed;
+use super::inbox::on_failed;
+use super::listener::ConnectionRequest;
+use super::memory::Rkey;
+use super::socket::CSocketAddr;
+use super::status::Status;
+use super::worker::Worker;
+
+/// A `ucp_ep_h` in error mode PEER. Closing consumes it.
+pub(crate) struct Endpoint {
+    pub raw: ucp_ep_h,
+}
+
+// SAFETY: an endpoint is tied to its worker, not to a thread.
+unsafe impl Send for Endpoint {}
+
+/// What an endpoint is made from.
+pub(crate) enum Target<'a> {
+    Socket(SocketAddr),
+    Request(ConnectionRequest),
+    Address(&'a [u8]),
+}
+
+impl Endpoint {
+    /// How callbacks name this endpoint.
+    pub fn identity(&self) -> usize {
+        self.raw.addr()
+    }
+}
+
+impl Worker {
+    /// # Safety
+    /// An address is a whole worker address: UCX parses it with no length.
+    pub unsafe fn connect(&self, target: Target<'_>) -> Result<Endpoint, Status> {
+        let mut fields = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        let mut params = ucp_ep_params_t {
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t {
+                cb: Some(on_failed),
+                arg: Rc::as_ptr(&self.inbox).cast_mut().cast(),
+            },
+            ..Default::default()
+        };
+        let socket;
+        match target {
+            Target::Socket(address) => {
+                socket = CSocketAddr::new(address);
+                fields |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
+                params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+                params.sockaddr = socket.as_ucs();
+            }
+            Target::Request(request) => {
+                fields |= UCP_EP_PARAM_FIELD_CONN_REQUEST;
+                params.conn_request = request.raw;
+            }
+            Target::Address(address) => {
+                fields |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+                params.address = address.as_ptr().cast();
+            }
+        }
+        params.field_mask = fields.into();
+        let mut raw = ptr::null_mut();
+        // SAFETY: the caller's promise. UCX frees a connection request whatever the outcome.
+        match unsafe { (self.ucx.ucp_ep_create)(self.raw, &params, &mut raw) } {
+            UCS_OK => Ok(Endpoint { raw }),
+            status => Err(Status(status)),
+        }
+    }
+
+    /// The failure of `endpoint` that a callback has reported and the engine has not yet taken.
+    #[inline]
+    pub fn failure(&self, endpoint: &Endpoint) -> Option<Status> {
+        let failures = self.inbox.failures.borrow();
+        let found = failures.iter().find(|(id, _)| *id == endpoint.identity());
+        found.map(|&(_, status)| status)
+    }
+
+    /// # Safety
+    /// `packed` is a whole key from the endpoint's peer: UCX parses it with no length.
+    pub unsafe fn unpack(&self, endpoint: &Endpoint, packed: &[u8]) -> Result<Rkey, Status> {
+        if let Some(status) = self.failure(endpoint) {
+            return Err(status);
+        }
+        let (ucx, mut raw) = (self.ucx, ptr::null_mut());
+        // SAFETY: the caller's promise, and the endpoint is open.
+        match unsafe { (ucx.ucp_ep_rkey_unpack)(endpoint.raw, packed.as_ptr().cast(), &mut raw) } {
+            UCS_OK => Ok(Rkey { ucx, raw }),
+            status => Err(Status(status)),
+        }
+    }
+
+    /// The transport and device of each data lane of a connected endpoint.
+    pub fn transports(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
+        if self.failure(endpoint).is_some() {
+            return Vec::new();
+        }
+        let mut lanes = if self.ucx.version().minor >= 14 {
+            self.queried_lanes(endpoint)
+        } else {
+            self.printed_lanes(endpoint)
+        };
+        let mut seen = std::collections::HashSet::new();
+        lanes.retain(|lane| !lane.0.starts_with('<') && seen.insert(lane.clone()));
+        lanes
+    }
+
+    fn queried_lanes(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
+        let mut entries = [ucp_transport_entry_t::default(); 64];
+        let mut attr = ucp_ep_attr_t {
+            field_mask: UCP_EP_ATTR_FIELD_TRANSPORTS.into(),
+            transports: ucp_transports_t {
+                entries: entries.as_mut_ptr(),
+                num_entries: entries.len() as _,
+                entry_size: size_of::<ucp_transport_entry_t>(),
+            },
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is open, and `attr` describes `entries`.
+        if unsafe { (self.ucx.ucp_ep_query)(endpoint.raw, &mut attr) } != UCS_OK {
+            return Vec::new();
+        }
+        // SAFETY: UCX filled the entries that it counted with its own C strings.
+        let text = |name| {
+            unsafe { CStr::from_ptr(name) }
+                .to_string_lossy()
+                .into_owned()
+        };
+        let filled = entries.iter().take(attr.transports.num_entries as usize);
+        filled
+            .map(|entry| (text(entry.transport_name), text(entry.device_name)))
+            .collect()
+    }
+
+    /// Reads lines such as `lane[1]:  2:tcp/lo.0 md[1] -> md[1]/tcp`.
+    fn printed_lanes(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
+        // SAFETY: the endpoint is open and the stream is live.
+        let text = printed(|stream| unsafe { (self.ucx.ucp_ep_print_info)(endpoint.raw, stream) });
+        let lane = |line: &str| {
+            let word = line.split_once("lane[")?.1.split_whitespace().nth(1)?;
+            let (name, device) = word.split_once(':')?.1.split_once('/')?;
+            Some((name.to_owned(), device.rsplit_once('.')?.0.to_owned()))
+        };
+        text.lines().filter_map(lane).collect()
+    }
+}

@@ -1,0 +1,202 @@
+//! Where UCX's callbacks leave their news.
+//!
+//! Callbacks fire inside almost any native call, while the engine's state is borrowed, so they only
+//! record. The exception is a message that arrives during progress: it goes straight to a handler,
+//! because its bytes are valid only until the callback returns.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::slice;
+
+use ucx_sys::*;
+
+use super::status::Status;
+
+/// An active message.
+pub(crate) struct Arrival<'a> {
+    pub id: u16,
+    /// The identity of the endpoint that it came on, if the sender asked for replies.
+    pub source: Option<usize>,
+    pub header: &'a [u8],
+    pub body: Body<'a>,
+}
+
+pub(crate) enum Body<'a> {
+    Eager(&'a [u8]),
+    Rendezvous(Rendezvous),
+}
+
+/// Data that is still with its sender. It must be received or released before the worker goes.
+pub(crate) struct Rendezvous {
+    pub(super) descriptor: *mut c_void,
+    pub len: usize,
+}
+
+// SAFETY: the descriptor is tied to its worker, not to a thread.
+unsafe impl Send for Rendezvous {}
+
+/// A message that a loopback endpoint delivered inside the call that sent it.
+pub(crate) struct Parked {
+    id: u16,
+    source: Option<usize>,
+    header: Vec<u8>,
+    body: Result<Vec<u8>, Rendezvous>,
+}
+
+pub(super) enum Note {
+    Completed {
+        request: *mut c_void,
+        status: Status,
+        length: usize,
+    },
+    Requested {
+        listener: u64,
+        request: ucp_conn_request_h,
+    },
+    Arrived(Box<Parked>),
+}
+
+pub(super) type Handler<'a> = dyn FnMut(Arrival<'_>) + 'a;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub notes: RefCell<VecDeque<Note>>,
+    pub failures: RefCell<Vec<(usize, Status)>>,
+    pub handler: Cell<Option<NonNull<Handler<'static>>>>,
+}
+
+/// The argument of a callback that needs more than the inbox.
+pub(super) struct Route {
+    pub inbox: *const Inbox,
+    pub token: u64,
+}
+
+impl Parked {
+    pub fn deliver(self, handler: impl FnOnce(Arrival<'_>)) {
+        let eager;
+        handler(Arrival {
+            id: self.id,
+            source: self.source,
+            header: &self.header,
+            body: match self.body {
+                Ok(bytes) => {
+                    eager = bytes;
+                    Body::Eager(&eager)
+                }
+                Err(rendezvous) => Body::Rendezvous(rendezvous),
+            },
+        });
+    }
+}
+
+impl Inbox {
+    fn arrive(&self, arrival: Arrival<'_>) {
+        let Some(mut handler) = self.handler.take() else {
+            let parked = Box::new(Parked {
+                id: arrival.id,
+                source: arrival.source,
+                header: arrival.header.to_vec(),
+                body: match arrival.body {
+                    Body::Eager(bytes) => Ok(bytes.to_vec()),
+                    Body::Rendezvous(rendezvous) => Err(rendezvous),
+                },
+            });
+            return self.notes.borrow_mut().push_back(Note::Arrived(parked));
+        };
+        // SAFETY: `Worker::progress` lends the handler for the call that this one is inside, and
+        // taking it out of the cell keeps the borrow unique.
+        let call = AssertUnwindSafe(|| unsafe { handler.as_mut()(arrival) });
+        let _ = catch_unwind(call);
+        self.handler.set(Some(handler));
+    }
+}
+
+pub(super) unsafe extern "C" fn on_sent(
+    request: *mut c_void,
+    status: ucs_status_t,
+    inbox: *mut c_void,
+) {
+    // SAFETY: the same arguments, with nothing received.
+    unsafe { on_received(request, status, 0, inbox) }
+}
+
+pub(super) unsafe extern "C" fn on_received(
+    request: *mut c_void,
+    status: ucs_status_t,
+    length: usize,
+    inbox: *mut c_void,
+) {
+    // SAFETY: every request's user data is its worker's inbox, which outlives the worker.
+    let inbox = unsafe { &*inbox.cast::<Inbox>() };
+    inbox.notes.borrow_mut().push_back(Note::Completed {
+        request,
+        status: Status(status),
+        length,
+    });
+}
+
+pub(super) unsafe extern "C" fn on_failed(inbox: *mut c_void, ep: ucp_ep_h, status: ucs_status_t) {
+    // SAFETY: every endpoint's handler argument is its worker's inbox.
+    let inbox = unsafe { &*inbox.cast::<Inbox>() };
+    inbox
+        .failures
+        .borrow_mut()
+        .push((ep.addr(), Status(status)));
+}
+
+pub(super) unsafe extern "C" fn on_requested(request: ucp_conn_request_h, route: *mut c_void) {
+    // SAFETY: a listener owns its route, and the route's inbox outlives the worker.
+    let (inbox, listener) = unsafe { follow(route) };
+    let note = Note::Requested { listener, request };
+    inbox.notes.borrow_mut().push_back(note);
+}
+
+pub(super) unsafe extern "C" fn on_message(
+    route: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    param: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: the worker owns its routes, and UCX's arguments are valid for this call.
+    let ((inbox, id), header, param) =
+        unsafe { (follow(route), bytes(header, header_len), &*param) };
+    let has = |flag: u32| param.recv_attr & u64::from(flag) != 0;
+    let (body, status) = if has(UCP_AM_RECV_ATTR_FLAG_RNDV) {
+        let descriptor = data;
+        (
+            Body::Rendezvous(Rendezvous { descriptor, len }),
+            UCS_INPROGRESS,
+        )
+    } else {
+        // SAFETY: an eager message's data is `len` bytes for the length of this call.
+        (Body::Eager(unsafe { bytes(data, len) }), UCS_OK)
+    };
+    inbox.arrive(Arrival {
+        id: id as u16,
+        source: has(UCP_AM_RECV_ATTR_FIELD_REPLY_EP).then(|| param.reply_ep.addr()),
+        header,
+        body,
+    });
+    status
+}
+
+unsafe fn follow<'a>(route: *mut c_void) -> (&'a Inbox, u64) {
+    // SAFETY: the caller passes a live route.
+    unsafe {
+        let route = &*route.cast::<Route>();
+        (&*route.inbox, route.token)
+    }
+}
+
+unsafe fn bytes<'a>(start: *const c_void, len: usize) -> &'a [u8] {
+    if len == 0 {
+        return &[];
+    }
+    // SAFETY: the caller passes `len` readable bytes.
+    unsafe { slice::from_raw_parts(start.cast(), len) }
+}

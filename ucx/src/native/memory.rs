@@ -1,0 +1,119 @@
+//! Memory handles and remote keys.
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use memory::engine::RawPool;
+use memory::{Location, Result};
+use ucx_sys::*;
+
+use super::context::Context;
+use super::status::Status;
+
+/// A pool with a `ucp_mem_h` for each region. It keeps the memory until it has unmapped it.
+pub(crate) struct Mapped {
+    handles: Vec<ucp_mem_h>,
+    context: Arc<Context>,
+    pool: RawPool,
+}
+
+// SAFETY: the handles belong to a context that UCX locks, and are never changed here.
+unsafe impl Send for Mapped {}
+// SAFETY: as above.
+unsafe impl Sync for Mapped {}
+
+/// A `ucp_rkey_h`. Drop it under its worker's lock, after its requests and before its worker.
+pub(crate) struct Rkey {
+    pub(super) ucx: &'static Library,
+    pub raw: ucp_rkey_h,
+}
+
+// SAFETY: a key is tied to its worker, not to a thread.
+unsafe impl Send for Rkey {}
+
+/// `None` leaves UCX to detect it: the value of its "unknown" differs between versions.
+pub(super) fn memory_type(location: Location) -> Option<ucs_memory_type_t> {
+    match location {
+        Location::Host => Some(UCS_MEMORY_TYPE_HOST),
+        Location::Cuda(_) => Some(UCS_MEMORY_TYPE_CUDA),
+        _ => None,
+    }
+}
+
+impl Mapped {
+    pub fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
+        let mut mapped = Self {
+            handles: Vec::with_capacity(pool.regions().len()),
+            context: context.clone(),
+            pool: pool.clone(),
+        };
+        for region in pool.regions() {
+            let memory_type = memory_type(pool.location());
+            let fields = UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | memory_type.map_or(0, |_| UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+            let params = ucp_mem_map_params_t {
+                field_mask: fields.into(),
+                address: region.start.as_ptr().cast(),
+                length: region.len,
+                memory_type: memory_type.unwrap_or_default(),
+                ..Default::default()
+            };
+            let mut handle = ptr::null_mut();
+            // SAFETY: `mapped` holds the pool for as long as it holds the handle.
+            Status(unsafe { (context.ucx.ucp_mem_map)(context.raw, &params, &mut handle) }).check(
+                format_args!(
+                    "cannot register {} bytes of {:?} memory",
+                    region.len,
+                    pool.location()
+                ),
+            )?;
+            mapped.handles.push(handle);
+        }
+        Ok(mapped)
+    }
+
+    pub fn pool(&self) -> &RawPool {
+        &self.pool
+    }
+
+    pub fn handles(&self) -> &[ucp_mem_h] {
+        &self.handles
+    }
+
+    /// The packed key of each region.
+    pub fn pack(&self) -> Result<Vec<Vec<u8>>> {
+        let Context { ucx, raw } = *self.context;
+        let pack = |&handle| {
+            let (mut packed, mut len) = (ptr::null_mut(), 0);
+            // SAFETY: the handle is of this context. On success UCX returns `len` bytes to release.
+            unsafe {
+                Status((ucx.ucp_rkey_pack)(raw, handle, &mut packed, &mut len))
+                    .check("cannot pack a remote key")?;
+                let bytes = slice::from_raw_parts(packed.cast::<u8>(), len).to_vec();
+                (ucx.ucp_rkey_buffer_release)(packed);
+                Ok(bytes)
+            }
+        };
+        self.handles.iter().map(pack).collect()
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        for &handle in &self.handles {
+            // SAFETY: every operation that passed the handle held `self` until it had settled.
+            let status = unsafe { (self.context.ucx.ucp_mem_unmap)(self.context.raw, handle) };
+            if let Err(error) = Status(status).check("cannot unregister memory") {
+                tracing::warn!(%error);
+            }
+        }
+    }
+}
+
+impl Drop for Rkey {
+    fn drop(&mut self) {
+        // SAFETY: the engine drops a key as the type's description demands.
+        unsafe { (self.ucx.ucp_rkey_destroy)(self.raw) }
+    }
+}

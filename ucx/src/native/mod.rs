@@ -1,0 +1,24 @@
+//! The only layer that calls C. Nothing here knows about futures, locks or wire formats.
+//!
+//! A [`Worker`] and everything made from it must be used by one thread at a time, and endpoints,
+//! listeners and keys must go before their worker. The engine's lock and tables see to both.
+
+mod context;
+mod endpoint;
+mod inbox;
+mod listener;
+mod log;
+mod memory;
+mod request;
+mod socket;
+mod status;
+mod worker;
+
+pub(crate) use context::{Context, library};
+pub(crate) use endpoint::{Endpoint, Target};
+pub(crate) use inbox::{Arrival, Body, Rendezvous};
+pub(crate) use listener::{ConnectionRequest, Listener};
+pub(crate) use memory::{Mapped, Rkey};
+pub(crate) use request::{Iov, Local, Posted};
+pub(crate) use status::Status;
+pub(crate) use worker::{Completion, Event, RawRequest, Worker};

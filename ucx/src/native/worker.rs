@@ -1,0 +1,198 @@
+//! The worker: progress, wake-up and the news that callbacks left.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{mem, slice};
+
+use memory::{Error, Result};
+use ucx_sys::*;
+
+use super::context::Context;
+use super::inbox::{Handler, Inbox, Note, Parked, Route, on_message};
+use super::status::Status;
+
+/// A `ucp_worker_h`.
+pub(crate) struct Worker {
+    pub ucx: &'static Library,
+    pub raw: ucp_worker_h,
+    // `Rc` and `Vec`, unlike `Box`, may move while C holds pointers to their contents.
+    pub(super) inbox: Rc<Inbox>,
+    routes: Vec<Route>,
+    pub context: Arc<Context>,
+    /// The number of requests to let through, and the status with which to refuse the next.
+    #[cfg(test)]
+    pub fault: std::cell::Cell<Option<(usize, Status)>>,
+}
+
+// SAFETY: the worker is in serialized mode, so any thread may use it while no other does. The `Rc`
+// is never cloned.
+unsafe impl Send for Worker {}
+
+/// Something that a callback reported.
+pub(crate) enum Event {
+    Failed { endpoint: usize, status: Status },
+    Completed(Completion),
+    Requested { listener: u64, request: RawRequest },
+    Arrived(Box<Parked>),
+}
+
+/// The end of a request that was posted with `token`.
+pub(crate) struct Completion {
+    pub token: u64,
+    pub status: Status,
+    /// The bytes received, if the request was a receive.
+    pub length: usize,
+}
+
+/// A `ucp_conn_request_h` that no listener has claimed yet.
+pub(crate) struct RawRequest(pub(super) ucp_conn_request_h);
+
+impl Worker {
+    /// A worker that takes active messages with ids up to `last_id`. UCX drops a message whose id
+    /// has no handler, so all are set now.
+    pub fn new(context: &Arc<Context>, last_id: u16) -> Result<Self> {
+        let ucx = context.ucx;
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the context is live, and the worker holds it.
+        Status(unsafe { (ucx.ucp_worker_create)(context.raw, &params, &mut raw) })
+            .check("cannot create a worker")?;
+        let inbox = Rc::<Inbox>::default();
+        let route = |id: u16| Route {
+            inbox: Rc::as_ptr(&inbox),
+            token: id.into(),
+        };
+        let worker = Self {
+            ucx,
+            raw,
+            routes: (0..=last_id).map(route).collect(),
+            inbox,
+            context: context.clone(),
+            #[cfg(test)]
+            fault: None.into(),
+        };
+        // From the top, so that UCX sizes its table once.
+        for route in worker.routes.iter().rev() {
+            let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+            let params = ucp_am_handler_param_t {
+                field_mask: fields.into(),
+                id: route.token as _,
+                flags: UCP_AM_FLAG_WHOLE_MSG,
+                cb: Some(on_message),
+                arg: ptr::from_ref(route).cast_mut().cast(),
+            };
+            // SAFETY: the route is dropped after the worker is destroyed.
+            Status(unsafe { (ucx.ucp_worker_set_am_recv_handler)(raw, &params) })
+                .check("cannot set a message handler")?;
+        }
+        Ok(worker)
+    }
+
+    /// The packed address, and the largest header that an active message can have.
+    pub fn query(&self) -> Result<(Vec<u8>, usize)> {
+        let mut attr = ucp_worker_attr_t {
+            field_mask: (UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER)
+                .into(),
+            ..Default::default()
+        };
+        // SAFETY: on success UCX returns an address of the stated length, to be released.
+        unsafe {
+            Status((self.ucx.ucp_worker_query)(self.raw, &mut attr))
+                .check("cannot get the worker's address")?;
+            let address = slice::from_raw_parts(attr.address.cast(), attr.address_length).to_vec();
+            (self.ucx.ucp_worker_release_address)(self.raw, attr.address);
+            Ok((address, attr.max_am_header))
+        }
+    }
+
+    /// A copy of the wake-up descriptor, which may outlive the worker.
+    pub fn wake_up_descriptor(&self) -> Result<OwnedFd> {
+        let mut fd = -1;
+        // SAFETY: the worker is live.
+        Status(unsafe { (self.ucx.ucp_worker_get_efd)(self.raw, &mut fd) })
+            .check("cannot get the worker's wake-up descriptor")?;
+        // SAFETY: it is open as long as the worker.
+        unsafe { BorrowedFd::borrow_raw(fd) }
+            .try_clone_to_owned()
+            .map_err(|error| Error::io("cannot copy the worker's wake-up descriptor", error))
+    }
+
+    /// Whether the wake-up descriptor will now report the next event.
+    pub fn arm(&self) -> bool {
+        // SAFETY: the worker is live.
+        unsafe { (self.ucx.ucp_worker_arm)(self.raw) == UCS_OK }
+    }
+
+    /// Progresses the transports once, and says whether anything happened.
+    #[inline]
+    pub fn progress(&mut self, handler: &mut Handler<'_>) -> bool {
+        // SAFETY: only the lifetime changes, and the pointer is withdrawn before this returns.
+        let handler = unsafe {
+            mem::transmute::<NonNull<Handler<'_>>, NonNull<Handler<'static>>>(handler.into())
+        };
+        self.inbox.handler.set(Some(handler));
+        // SAFETY: the worker is live.
+        let count = unsafe { (self.ucx.ucp_worker_progress)(self.raw) };
+        self.inbox.handler.set(None);
+        count != 0
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.inbox.notes.borrow().is_empty() || !self.inbox.failures.borrow().is_empty()
+    }
+
+    /// The next event. Failures come first: when its peer dies, a flush reports success just before
+    /// the error callback.
+    pub fn next_event(&self) -> Option<Event> {
+        if let Some((endpoint, status)) = self.inbox.failures.borrow_mut().pop() {
+            return Some(Event::Failed { endpoint, status });
+        }
+        let note = self.inbox.notes.borrow_mut().pop_front()?;
+        Some(match note {
+            Note::Completed {
+                request,
+                status,
+                length,
+            } => {
+                // SAFETY: posting wrote the token into the request, which is complete and ours.
+                let token = unsafe {
+                    let token = request.cast::<u64>().read_unaligned();
+                    (self.ucx.ucp_request_free)(request);
+                    token
+                };
+                Event::Completed(Completion {
+                    token,
+                    status,
+                    length,
+                })
+            }
+            Note::Requested { listener, request } => Event::Requested {
+                listener,
+                request: RawRequest(request),
+            },
+            Note::Arrived(parked) => Event::Arrived(parked),
+        })
+    }
+
+    /// Whether the worker can be destroyed with requests outstanding. Debian's 1.13 aborts on that.
+    pub fn can_abandon_requests(&self) -> bool {
+        self.ucx.version().minor >= 17
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: the engine has closed the endpoints and listeners and destroyed the keys.
+        unsafe { (self.ucx.ucp_worker_destroy)(self.raw) }
+    }
+}

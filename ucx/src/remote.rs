@@ -1,0 +1,349 @@
+//! A peer's memory: importing it, naming parts of it, and moving data to and from it.
+
+use std::fmt;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use memory::engine::{Selection, into_raw};
+use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Result, Window};
+
+use crate::direct::Direction;
+use crate::endpoint::Endpoint;
+use crate::engine::{Id, Route, Shared, Ticket};
+use crate::export::RawRegion;
+use crate::future::{Transfer, operation};
+use crate::wire::{Descriptor, Refusal};
+
+/// How a key's transfers move their data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// The peer's memory is mapped here and copied, which needs nothing from the peer.
+    Direct,
+    /// UCX's put and get. Without RDMA hardware UCX emulates them: the owner then checks nothing,
+    /// and aborts if the initiator dies at the wrong moment.
+    Native,
+    /// Active messages that the owner checks and answers.
+    Served,
+}
+
+/// Leave to reach a peer's pool through one endpoint. Clones share it.
+///
+/// It ends when the owner revokes the export, the endpoint ends, or the last clone is dropped.
+/// When the transfers in flight have then settled, the peer's memory is unmapped and it is told.
+#[derive(Clone)]
+#[doc(alias = "ucp_rkey_h", alias = "ucp_rkey_destroy")]
+pub struct RemoteKey(pub(crate) Arc<Imported>);
+
+pub(crate) struct Imported {
+    pub key: Claimed,
+    layout: Layout,
+    access: Access,
+    path: Path,
+}
+
+/// A key in a worker's table.
+pub(crate) struct Claimed {
+    pub shared: Arc<Shared>,
+    pub id: Id,
+}
+
+/// Bytes of a peer's pool, in the order in which they are transferred. Cloning does not allocate.
+#[derive(Clone, Debug)]
+pub struct RemoteBlocks {
+    pub(crate) key: RemoteKey,
+    pub(crate) selection: Selection,
+}
+
+/// An import that waits for the owner's answer.
+///
+/// # Cancel safety
+/// Dropping the future gives the key back.
+#[must_use = "dropping it gives the key back"]
+pub struct Import {
+    ticket: Ticket<()>,
+    key: Option<Claimed>,
+    descriptor: Descriptor,
+    wanted: Option<Path>,
+}
+
+operation!(Import);
+
+impl Endpoint {
+    /// Asks the peer for a key to one of its exports.
+    ///
+    /// The path is the direct one if the pool can be mapped and both sides' `TLS` settings allow
+    /// shared memory; else the native one on RDMA hardware; else the served one.
+    ///
+    /// It fails with `Stale` if the export has been revoked or is of another life of the peer, and
+    /// with the endpoint's error if that has ended.
+    #[doc(alias = "ucp_ep_rkey_unpack", alias = "ucp_rkey_ptr")]
+    pub fn import(&self, descriptor: &Descriptor) -> Import {
+        let shared = self.handle.shared.clone();
+        let asked = shared.lock().import(self.connection, descriptor);
+        let (key, ticket) = match asked {
+            Ok((id, ticket)) => (Some(Claimed { shared, id }), ticket),
+            Err(error) => (None, Ticket::ready(Err(error), None)),
+        };
+        Import {
+            ticket,
+            key,
+            descriptor: *descriptor,
+            wanted: None,
+        }
+    }
+
+    /// Makes a key, on the native path, of what a plain UCX program packed.
+    ///
+    /// # Safety
+    /// Each key is all of what this endpoint's peer packed, since UCX parses it unchecked. It
+    /// covers a region of `layout` at its address, which the peer keeps mapped while it is used.
+    ///
+    /// ```compile_fail,E0133
+    /// fn misuse(endpoint: ucx::Endpoint, layout: ucx::Layout, region: ucx::RawRegion) {
+    ///     endpoint.import_raw(layout, ucx::Access::Read, &[region]);
+    /// }
+    /// ```
+    pub unsafe fn import_raw(
+        &self,
+        layout: Layout,
+        access: Access,
+        regions: &[RawRegion],
+    ) -> Result<RemoteKey> {
+        Selection::all(&layout)?;
+        let sound = |each: &RawRegion| {
+            !each.key().is_empty()
+                && each
+                    .address()
+                    .checked_add(layout.region_bytes() as u64)
+                    .is_some()
+        };
+        if regions.len() != layout.regions() || !regions.iter().all(sound) {
+            let text = "each region of the layout needs an address and a key";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        let regions: Vec<_> = regions.iter().map(|region| region.0.clone()).collect();
+        let shared = self.handle.shared.clone();
+        // SAFETY: the caller's promise.
+        let id = unsafe { shared.lock().import_raw(self.connection, &regions) }?;
+        Ok(RemoteKey(Arc::new(Imported {
+            key: Claimed { shared, id },
+            layout,
+            access,
+            path: Path::Native,
+        })))
+    }
+
+    /// Fills `buffer` from the peer's `source`, which must be as long.
+    ///
+    /// What others share cannot be filled, and the buffer is the transfer's until it resolves:
+    ///
+    /// ```compile_fail,E0277
+    /// fn misuse(endpoint: ucx::Endpoint, shared: ucx::SharedLease, source: ucx::RemoteBlocks) {
+    ///     endpoint.get(shared, source);
+    /// }
+    /// ```
+    /// ```compile_fail,E0277
+    /// fn misuse(endpoint: ucx::Endpoint, borrowed: &mut [u8], source: ucx::RemoteBlocks) {
+    ///     endpoint.get(borrowed, source);
+    /// }
+    /// ```
+    /// ```compile_fail,E0382
+    /// fn misuse(endpoint: ucx::Endpoint, buffer: Vec<u8>, source: ucx::RemoteBlocks) -> u8 {
+    ///     std::mem::forget(endpoint.get(buffer, source));
+    ///     buffer[0]
+    /// }
+    /// ```
+    #[doc(alias = "ucp_get_nbx")]
+    pub fn get<B: BufferMut>(&self, buffer: B, source: RemoteBlocks) -> Transfer<B> {
+        // SAFETY: the buffer is writable.
+        unsafe { self.transfer(Direction::Get, buffer, &source) }
+    }
+
+    /// Writes `buffer` to the peer's `target`, which must be as long. Success means that the data
+    /// has arrived. After a failure, any part of it may have.
+    #[doc(alias = "ucp_put_nbx")]
+    pub fn put<B: Buffer>(&self, buffer: B, target: RemoteBlocks) -> Transfer<B> {
+        // SAFETY: a put only reads the buffer.
+        unsafe { self.transfer(Direction::Put, buffer, &target) }
+    }
+
+    /// # Safety
+    /// A get's buffer is writable.
+    #[inline]
+    unsafe fn transfer<B: Buffer>(
+        &self,
+        direction: Direction,
+        buffer: B,
+        remote: &RemoteBlocks,
+    ) -> Transfer<B> {
+        let (buffer, shared) = (into_raw(buffer), &self.handle.shared);
+        let ticket = match remote.check(shared, direction, buffer.len()) {
+            // SAFETY: the caller's promise and the check; the selection was made from the key.
+            Ok(key) => unsafe {
+                shared.transfer((self.connection, key), direction, buffer, &remote.selection)
+            },
+            Err(error) => Ticket::ready(Err(error), Some(buffer)),
+        };
+        // SAFETY: the buffer was a `B`.
+        unsafe { Transfer::new(ticket) }
+    }
+}
+
+impl Import {
+    /// Uses this path or fails, whatever the automatic choice would be.
+    pub fn path(mut self, path: Path) -> Self {
+        self.wanted = Some(path);
+        self
+    }
+}
+
+impl Future for Import {
+    type Output = Result<RemoteKey>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let granted = ready!(self.ticket.poll(context));
+        let key = self.key.take();
+        granted?;
+        let key = key.expect("an import that was granted has a key");
+        let wanted = self.wanted.map(|path| match path {
+            Path::Direct => Route::Direct,
+            Path::Native => Route::Native,
+            Path::Served => Route::Served,
+        });
+        let path = match key.shared.choose_route(key.id, &self.descriptor, wanted)? {
+            Route::Direct => Path::Direct,
+            Route::Native => Path::Native,
+            Route::Served => Path::Served,
+        };
+        let Descriptor { layout, access, .. } = self.descriptor;
+        Poll::Ready(Ok(RemoteKey(Arc::new(Imported {
+            key,
+            layout,
+            access,
+            path,
+        }))))
+    }
+}
+
+impl RemoteKey {
+    /// The path that its transfers take.
+    pub fn path(&self) -> Path {
+        self.0.path
+    }
+
+    /// How the peer's pool divides into blocks.
+    pub fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    /// What the export permits.
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// The blocks `ids`, in that order.
+    ///
+    /// # Errors
+    /// `OutOfRange` if the pool has no such block.
+    pub fn blocks(&self, ids: &[u32]) -> Result<RemoteBlocks> {
+        Selection::blocks(self.layout(), ids).map(|selection| self.select(selection))
+    }
+
+    /// A range of the pool's bytes, counted block by block.
+    ///
+    /// # Errors
+    /// `OutOfRange` if the pool is smaller.
+    pub fn slice(&self, bytes: Range<usize>) -> Result<RemoteBlocks> {
+        Selection::slice(self.layout(), bytes).map(|selection| self.select(selection))
+    }
+
+    fn select(&self, selection: Selection) -> RemoteBlocks {
+        let key = self.clone();
+        RemoteBlocks { key, selection }
+    }
+}
+
+impl RemoteBlocks {
+    /// Narrows the blocks to `window`, in place of any earlier one.
+    ///
+    /// # Errors
+    /// `OutOfRange` if the window does not fit.
+    pub fn window(mut self, window: Window) -> Result<Self> {
+        self.selection.set_window(&window).map(|()| self)
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.selection.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.selection.is_empty()
+    }
+
+    /// The key, if `worker` may use it to move `len` bytes in `direction`.
+    #[inline]
+    pub(crate) fn check(
+        &self,
+        worker: &Arc<Shared>,
+        direction: Direction,
+        len: usize,
+    ) -> Result<Id> {
+        let Imported { key, access, .. } = &*self.key.0;
+        let permitted = match direction {
+            Direction::Get => access.can_read(),
+            Direction::Put => access.can_write(),
+        };
+        if !Arc::ptr_eq(worker, &key.shared) {
+            Err(Error::new(
+                ErrorKind::Stale,
+                "the key was imported on another worker",
+            ))
+        } else if !permitted {
+            Err(Refusal::Forbidden.error())
+        } else if len != self.len() {
+            let text = format!(
+                "the buffer has {len} bytes and the remote range {}",
+                self.len()
+            );
+            Err(Error::new(ErrorKind::Mismatch, text))
+        } else {
+            Ok(key.id)
+        }
+    }
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        self.shared.lock().disown_key(self.id);
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Imported {
+            layout,
+            access,
+            path,
+            ..
+        } = &*self.0;
+        (f.debug_struct("RemoteKey").field("layout", layout))
+            .field("access", access)
+            .field("path", path)
+            .finish()
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+            Self::Native => "native",
+            Self::Served => "served",
+        })
+    }
+}

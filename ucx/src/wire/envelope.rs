@@ -1,0 +1,257 @@
+//! The checksummed envelopes: two that users carry, and two that hold what C will parse.
+
+use std::fmt;
+
+use memory::engine::ShareHandle;
+use memory::engine::wire::{Format, Reader};
+use memory::{Access, Layout, Location, Result};
+
+const ADDRESS: Format = Format {
+    tag: *b"UADR",
+    name: "UCX worker address",
+    limit: 64 << 10,
+};
+const DESCRIPTOR: Format = Format {
+    tag: *b"UDSC",
+    name: "UCX descriptor",
+    limit: 70,
+};
+const HELLO: Format = Format {
+    tag: *b"UHLO",
+    name: "peer's greeting",
+    limit: 65 << 10,
+};
+const GRANT: Format = Format {
+    tag: *b"UGRT",
+    name: "peer's keys",
+    limit: 16 << 20,
+};
+
+/// How to reach one life of a worker, in a form that can travel by any means.
+#[derive(Clone, PartialEq, Eq)]
+#[doc(alias = "ucp_address_t")]
+pub struct Address {
+    pub(crate) worker: u64,
+    pub(crate) native: Vec<u8>,
+}
+
+/// Names one export of one life of a worker, in a form that can travel by any means.
+///
+/// It holds no key or address. The owner hands those out when a peer imports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    pub(crate) worker: u64,
+    pub(crate) export: u64,
+    pub(crate) access: Access,
+    pub(crate) location: Location,
+    pub(crate) layout: Layout,
+}
+
+/// The first message from each side of a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    pub worker: u64,
+    /// The sender's name for the connection.
+    pub connection: u64,
+    /// The receiver's name for it, if the sender made its end in answer to a greeting, or else 0.
+    pub answers: u64,
+    /// The credit for messages that the receiver starts with.
+    pub window: u64,
+    /// The sender's TCP receive segment.
+    pub segment: u32,
+    /// The sender's worker address, or nothing on a connection made through a listener.
+    pub address: Vec<u8>,
+}
+
+/// The owner's answer to an import.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Grant {
+    pub descriptor: Descriptor,
+    pub regions: Vec<RegionKey>,
+    /// The owner's gate and its memory, if a process on its host may map them.
+    pub direct: Option<(ShareHandle, Share)>,
+}
+
+/// One region as the native path names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct RegionKey {
+    pub address: u64,
+    pub key: Vec<u8>,
+}
+
+/// How to map a pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Share {
+    /// One piece of shared memory, which the owner has at `base`, holds every region.
+    Host { memory: ShareHandle, base: u64 },
+}
+
+impl Address {
+    /// The address in a versioned envelope with a checksum.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        ADDRESS.seal(|writer| {
+            writer.u64(self.worker).bytes(&self.native);
+        })
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut reader = ADDRESS.open(bytes)?;
+        let (worker, native) = (reader.u64()?, filled(&mut reader)?);
+        reader.finish()?;
+        Ok(Self { worker, native })
+    }
+
+    /// The address as UCX packs it, for a peer written in C.
+    pub fn as_raw(&self) -> &[u8] {
+        &self.native
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({:016x})", self.worker)
+    }
+}
+
+impl Descriptor {
+    /// The descriptor in a versioned envelope with a checksum.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        DESCRIPTOR.seal(|writer| self.write(writer))
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut reader = DESCRIPTOR.open(bytes)?;
+        let descriptor = Self::read(&mut reader)?;
+        reader.finish()?;
+        Ok(descriptor)
+    }
+
+    /// How the exported memory divides into blocks.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// What holders may do.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Where the memory is, on its owner's machine.
+    pub fn location(&self) -> Location {
+        self.location
+    }
+
+    fn write(&self, writer: &mut memory::engine::wire::Writer<'_>) {
+        writer.u64(self.worker).u64(self.export).access(self.access);
+        writer.location(self.location).layout(&self.layout);
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self {
+            worker: reader.u64()?,
+            export: reader.u64()?,
+            access: reader.access()?,
+            location: reader.location()?,
+            layout: reader.layout()?,
+        })
+    }
+}
+
+impl Hello {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        HELLO.seal(|writer| {
+            writer
+                .u64(self.worker)
+                .u64(self.connection)
+                .u64(self.answers);
+            writer
+                .u64(self.window)
+                .u32(self.segment)
+                .bytes(&self.address);
+        })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut reader = HELLO.open(bytes)?;
+        let hello = Self {
+            worker: reader.u64()?,
+            connection: reader.u64()?,
+            answers: reader.u64()?,
+            window: reader.u64()?,
+            segment: reader.u32()?,
+            address: reader.bytes()?.to_vec(),
+        };
+        reader.finish()?;
+        if !(1..1 << 62).contains(&hello.window) {
+            return Err(reader.malformed("its receive queue has an impossible size"));
+        }
+        Ok(hello)
+    }
+}
+
+impl Grant {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        GRANT.seal(|writer| {
+            self.descriptor.write(writer);
+            for region in &self.regions {
+                writer.u64(region.address).bytes(&region.key);
+            }
+            let Some((gate, share)) = &self.direct else {
+                writer.u8(0);
+                return;
+            };
+            let Share::Host { memory, base } = share;
+            gate.encode(writer.u8(1));
+            memory.encode(writer);
+            writer.u64(*base);
+        })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut reader = GRANT.open(bytes)?;
+        let descriptor = Descriptor::read(&mut reader)?;
+        let mut regions = Vec::new();
+        for _ in 0..descriptor.layout.regions() {
+            let (address, key) = (reader.u64()?, filled(&mut reader)?);
+            let len = descriptor.layout.region_bytes() as u64;
+            if address.checked_add(len).is_none() {
+                return Err(reader.malformed("a region wraps round the address space"));
+            }
+            regions.push(RegionKey { address, key });
+        }
+        let direct = match reader.u8()? {
+            0 => None,
+            1 => {
+                let gate = ShareHandle::decode(&mut reader)?;
+                let (memory, base) = (ShareHandle::decode(&mut reader)?, reader.u64()?);
+                Some((gate, Share::Host { memory, base }))
+            }
+            // A way of mapping that this build lacks leaves the other paths.
+            _ => {
+                reader.rest();
+                None
+            }
+        };
+        reader.finish()?;
+        Ok(Self {
+            descriptor,
+            regions,
+            direct,
+        })
+    }
+}
+
+fn filled(reader: &mut Reader<'_>) -> Result<Vec<u8>> {
+    match reader.bytes()? {
+        [] => Err(reader.malformed("its native part is empty")),
+        bytes => Ok(bytes.to_vec()),
+    }
+}

@@ -1,0 +1,207 @@
+//! Workers and their settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, thread};
+
+use memory::engine::Quarantine;
+use memory::{Error, ErrorKind, Quarantined, Result};
+
+use crate::context::Context;
+use crate::engine::{self, Handle, Settings, Shared};
+use crate::future::Completion;
+use crate::native;
+use crate::wire::{Address, CONTROL_ID};
+
+/// Makes connections and keeps their operations moving. Clones are handles to the same worker.
+///
+/// Its endpoints, listeners and registrations keep it running. When the last of them and the last
+/// clone have gone, it drains and shuts down in the background.
+#[derive(Clone)]
+#[doc(alias = "ucp_worker_h")]
+pub struct Worker {
+    pub(crate) handle: Arc<Handle>,
+}
+
+/// Configures a [`Worker`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct WorkerBuilder {
+    context: Context,
+    settings: Settings,
+    error_mode: ErrorMode,
+}
+
+/// What UCX does when a connection fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "ucp_err_handling_mode_t")]
+pub enum ErrorMode {
+    /// The endpoint's operations fail, and can be reissued on a new one.
+    #[default]
+    Peer,
+    /// UCX restarts operations on another lane. Refused for every release so far, whose restart
+    /// uses a key that it has destroyed.
+    Failover,
+}
+
+impl Context {
+    /// Starts to configure a worker. A context can have any number.
+    pub fn worker(&self) -> WorkerBuilder {
+        WorkerBuilder {
+            context: self.clone(),
+            error_mode: ErrorMode::Peer,
+            settings: Settings {
+                heartbeat_interval: Duration::from_secs(1),
+                heartbeat_limit: Duration::from_secs(10),
+                drain_timeout: Duration::from_secs(10),
+                spin: Duration::from_micros(50),
+                busy_poll: false,
+                own_thread: false,
+                copy_threads: thread::available_parallelism().map_or(1, |cores| cores.get().min(2)),
+                receive_queue: 16 << 20,
+                quarantine_limit: Quarantine::DEFAULT_LIMIT,
+                segment: self.segment,
+                shared_memory: self.allows_shared_memory(),
+            },
+        }
+    }
+}
+
+impl WorkerBuilder {
+    /// Asks a peer for a sign of life when it has been quiet for `interval`, and counts it lost
+    /// after `limit`, which also bounds connecting. The defaults are 1 s and 10 s. The peer need not
+    /// have the same, and `Duration::MAX` turns either off.
+    pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
+        (
+            self.settings.heartbeat_interval,
+            self.settings.heartbeat_limit,
+        ) = (interval, limit);
+        self
+    }
+
+    /// How long dropped operations and closing endpoints may take to finish, 10 s by default.
+    /// After that they are called off, and buffers that may still be in use are quarantined.
+    pub fn drain_timeout(mut self, limit: Duration) -> Self {
+        self.settings.drain_timeout = limit;
+        self
+    }
+
+    /// Refuses new work while this many bytes are quarantined, 16 GiB by default.
+    pub fn quarantine_limit(mut self, bytes: usize) -> Self {
+        self.settings.quarantine_limit = bytes;
+        self
+    }
+
+    /// Runs the driver on a thread of its own even inside a tokio runtime, where it is otherwise a
+    /// task. Choose this if the runtime's threads may block, or it has no I/O or time driver.
+    pub fn own_thread(mut self, own_thread: bool) -> Self {
+        self.settings.own_thread = own_thread;
+        self
+    }
+
+    /// How long the driver keeps polling after activity before it sleeps, 50 µs by default.
+    pub fn spin(mut self, spin: Duration) -> Self {
+        self.settings.spin = spin;
+        self
+    }
+
+    /// Makes each awaited future progress the worker itself and never sleep. That gives the lowest
+    /// latency, and takes a whole core while any future is awaited.
+    pub fn busy_poll(mut self, busy_poll: bool) -> Self {
+        self.settings.busy_poll = busy_poll;
+        self
+    }
+
+    /// The threads that make large copies on the direct path: from 1 to 256, and by default 2 where
+    /// there are as many cores. They start on first use.
+    pub fn copy_threads(mut self, threads: usize) -> Self {
+        self.settings.copy_threads = threads;
+        self
+    }
+
+    /// The bytes of unreceived messages to hold for each peer, 16 MiB by default, which one message
+    /// may exceed. Past it a peer's sends wait. A plain peer cannot be told to, and is disconnected.
+    pub fn receive_queue(mut self, bytes: usize) -> Self {
+        self.settings.receive_queue = bytes;
+        self
+    }
+
+    /// The error mode of the worker's endpoints.
+    pub fn error_mode(mut self, mode: ErrorMode) -> Self {
+        self.error_mode = mode;
+        self
+    }
+
+    /// Creates the worker and starts its driver. If that is a task and its runtime shuts down, a
+    /// thread takes over.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a setting out of range, and `Unsupported` for [`ErrorMode::Failover`].
+    #[doc(alias = "ucp_worker_create")]
+    pub fn build(self) -> Result<Worker> {
+        self.check()?;
+        let context = self.context.native;
+        let native = native::Worker::new(&context, CONTROL_ID)?;
+        let wake_up = native.wake_up_descriptor()?;
+        let shared = Shared::new(native, self.settings)?;
+        engine::start(&shared, wake_up)?;
+        let handle = Arc::new(Handle { shared });
+        Ok(Worker { handle })
+    }
+
+    fn check(&self) -> Result<()> {
+        let Settings {
+            heartbeat_interval: interval,
+            heartbeat_limit: limit,
+            ..
+        } = self.settings;
+        let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
+        if self.error_mode == ErrorMode::Failover {
+            Err(Error::new(
+                ErrorKind::Unsupported,
+                "UCX's FAILOVER mode restarts a rendezvous put with a key that it has destroyed: \
+                 use ErrorMode::Peer, and reissue a failed transfer on a new endpoint",
+            ))
+        } else if interval.is_zero() || (interval >= limit && limit != Duration::MAX) {
+            invalid("the heartbeat's interval must be above zero and below its limit")
+        } else if !(1..=256).contains(&self.settings.copy_threads) {
+            invalid("there must be from 1 to 256 copy threads")
+        } else if !(1 << 10..1 << 48).contains(&(self.settings.receive_queue as u64)) {
+            invalid("the receive queue must hold at least 1 KiB, and less than 256 TiB")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Worker {
+    /// What a peer needs to [`connect_to`](Self::connect_to) this worker. Whoever has it can
+    /// connect without being asked about; use a listener to vet peers.
+    #[doc(alias = "ucp_worker_get_address", alias = "ucp_worker_query")]
+    pub fn address(&self) -> Result<Address> {
+        self.handle.shared.lock().own_address()
+    }
+
+    /// The buffers of failed operations that are held because a transport may still use them.
+    pub fn quarantined(&self) -> Quarantined {
+        self.handle.shared.lock().quarantine.usage()
+    }
+
+    /// Refuses new work, closes every listener and endpoint, and destroys the worker. Work in
+    /// flight has `limit` to finish.
+    ///
+    /// It resolves within a second of `limit`: to `TimedOut` if work was cut off, or a peer still
+    /// holds some up. The worker then lingers in the background until that has settled.
+    #[doc(alias = "ucp_worker_destroy")]
+    pub fn shutdown(&self, limit: Duration) -> Completion {
+        let ticket = self.handle.shared.lock().shutdown(limit);
+        Completion { ticket }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").finish_non_exhaustive()
+    }
+}
