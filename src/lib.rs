@@ -1,1 +1,11 @@
-//! A KV-cache exchange over UCX or NIXL that survives its peers.
+//! Safe, async transfer of KV caches and weights between processes, over UCX or NIXL.
+//!
+//! [`kv`] is the exchange that an inference service uses as it is. [`ucx`] and [`nixl`] are the
+//! safe crates below it, for programs that bring their own protocol.
+
+#![forbid(unsafe_code)]
+
+pub mod kv;
+
+pub use memory::user::*;
+pub use {nixl, ucx};

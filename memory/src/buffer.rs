@@ -1,6 +1,7 @@
 use bytes::Bytes;
 
 use crate::engine::raw_buffer::{Kind, RawBuffer};
+use crate::error::Result;
 
 /// Memory that a transfer can take by value and read, without a copy.
 ///
@@ -46,6 +47,9 @@ pub trait ExposedBuffer: BufferMut {}
 pub trait Leased: Buffer {
     /// The ids of the blocks, in the lease's order.
     fn ids(&self) -> impl ExactSizeIterator<Item = u32>;
+
+    /// See [`Lease::ready`](crate::Lease::ready).
+    fn ready(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// Seals [`Buffer`].

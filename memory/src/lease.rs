@@ -94,6 +94,10 @@ macro_rules! lease_buffer {
             fn ids(&self) -> impl ExactSizeIterator<Item = u32> {
                 self.raw.selection().ids()
             }
+
+            fn ready(&self) -> impl Future<Output = Result<()>> + Send {
+                self.raw.gates().clone().opened()
+            }
         }
 
         impl<V: Visibility, P: Place> Convert for $name<V, P> {

@@ -1,0 +1,131 @@
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, ValueEnum, value_parser};
+use xferguard::kv::{Engine, Path};
+
+/// Moves blocks of memory between processes over UCX or NIXL.
+///
+/// Exits 0 on success, 1 on failure and 2 on bad usage. RUST_LOG sets what is logged.
+#[derive(Debug, Parser)]
+#[command(name = "xferguard", version)]
+pub enum Command {
+    /// Show which native libraries are found, what they can do, and how to mend what is missing
+    Doctor(Doctor),
+    /// Serve a file, or generated blocks, until SIGINT or SIGTERM
+    Serve(Serve),
+    /// Pull from a server and verify every byte
+    Pull(Pull),
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Serve {
+    /// The library that moves the data
+    #[arg(long)]
+    pub engine: EngineName,
+    /// The TCP address for handshakes, as HOST:PORT; port 0 picks one
+    #[arg(long, value_name = "ADDR", value_parser = resolve)]
+    pub listen: SocketAddr,
+    /// Serve this file, which is read into memory
+    #[arg(long, value_name = "PATH", conflicts_with = "blocks")]
+    pub file: Option<PathBuf>,
+    /// Serve this many generated blocks
+    #[arg(long, value_name = "N", default_value_t = 16384, value_parser = value_parser!(u32).range(1..))]
+    pub blocks: u32,
+    /// The size of a block
+    #[arg(long, value_name = "BYTES", default_value_t = 32768, value_parser = value_parser!(u32).range(1..))]
+    pub block_size: u32,
+}
+
+#[derive(Debug, Args)]
+pub struct Pull {
+    /// The server, as HOST:PORT
+    #[arg(value_name = "ADDR", value_parser = host_and_port)]
+    pub addr: String,
+    /// The library that moves the data; it must be the server's
+    #[arg(long)]
+    pub engine: EngineName,
+    /// Write all that the server has to this file
+    #[arg(long, value_name = "PATH", conflicts_with = "blocks")]
+    pub out: Option<PathBuf>,
+    /// Pull this many random blocks instead of everything
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub blocks: Option<u32>,
+    /// Pull this many times and report the median
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub repeat: u32,
+    /// The limit on each connect and each transfer
+    #[arg(long, value_name = "SECS", default_value = "30", value_parser = seconds)]
+    pub timeout: Duration,
+    /// How the data moves
+    #[arg(long, default_value = "auto")]
+    pub path: PathName,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum EngineName {
+    Ucx,
+    Nixl,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum PathName {
+    /// The fastest path that no client's death can harm the server on
+    Auto,
+    /// Map the server's memory and copy (ucx, same host)
+    Direct,
+    /// The library's own reads; over TCP, killing this client can abort the server
+    Native,
+    /// The server checks each request and sends the blocks
+    Served,
+}
+
+impl EngineName {
+    pub fn engine(self, path: PathName) -> Engine {
+        let engine = match self {
+            Self::Ucx => Engine::ucx(),
+            Self::Nixl => Engine::nixl(),
+        };
+        match path {
+            PathName::Auto => engine,
+            PathName::Direct => engine.with_path(Path::Direct),
+            PathName::Native => engine.with_path(Path::Native),
+            PathName::Served => engine.with_path(Path::Served),
+        }
+    }
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:7000"),
+    }
+}
+
+fn resolve(text: &str) -> Result<SocketAddr, String> {
+    let mut addrs = host_and_port(text)?
+        .to_socket_addrs()
+        .map_err(|error| error.to_string())?;
+    addrs.next().ok_or_else(|| "the host has no address".into())
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or("expected a number of seconds above 0")
+}

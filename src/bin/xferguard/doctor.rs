@@ -1,0 +1,110 @@
+use serde_json::{Value, json};
+use xferguard::{Error, ErrorKind, Result};
+
+use crate::args::Doctor;
+use crate::output::print;
+
+/// What no wrapper can prevent. docs/safety.md has the causes.
+const LIMITS: [&str; 4] = [
+    "a C or Python peer that uses emulated RMA (no RDMA hardware) is not checked, and can crash the owner",
+    "over TCP, a reader that dies in a plain NIXL READ or on UCX's native path can abort the owner; the default paths avoid both",
+    "stray bytes on the ports that UCX opens itself can abort it: keep them behind a firewall",
+    "UCX's own descriptors are not close-on-exec",
+];
+
+pub fn run(args: &Doctor) -> Result<()> {
+    let sections = [
+        (
+            "ucx",
+            section(
+                ucx_facts,
+                "pip install libucx-cu12 in the active environment, or set UCX_PREFIX",
+            ),
+        ),
+        (
+            "nixl",
+            section(
+                nixl_facts,
+                "pip install --no-deps nixl-cu12 in the active environment, or set NIXL_PREFIX",
+            ),
+        ),
+    ];
+    if args.json {
+        let mut report = json!({"limits": LIMITS});
+        sections
+            .iter()
+            .for_each(|(name, facts)| report[name] = facts.clone());
+        print(report)?;
+    } else {
+        for (name, facts) in &sections {
+            print(name)?;
+            for (fact, value) in facts.as_object().into_iter().flatten() {
+                print(format_args!(
+                    "  {fact:<11}{}",
+                    text(value).replace('\n', "\n             ")
+                ))?;
+            }
+        }
+        print(format_args!("limits\n  {}", LIMITS.join("\n  ")))?;
+    }
+    let broken: Vec<_> = sections
+        .iter()
+        .filter(|(_, facts)| facts["ok"] == false)
+        .map(|&(name, _)| name)
+        .collect();
+    if broken.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::new(
+            ErrorKind::LibraryMissing,
+            format!("cannot use {}", broken.join(" or ")),
+        ))
+    }
+}
+
+/// The facts that `gather` found before it ended, and how it ended.
+fn section(gather: fn(&mut Value) -> Result<()>, install: &str) -> Value {
+    let mut facts = json!({"ok": true});
+    if let Err(error) = gather(&mut facts) {
+        facts["ok"] = false.into();
+        facts["error"] = error.to_string().into();
+        facts["remedy"] = match error.kind() {
+            ErrorKind::LibraryMissing => format!("{install}; in a checkout, run scripts/setup"),
+            _ => "check the UCX_ and NIXL_ variables, and run again with RUST_LOG=debug".into(),
+        }
+        .into();
+    }
+    facts
+}
+
+fn ucx_facts(facts: &mut Value) -> Result<()> {
+    let library = ucx::library()?;
+    let (major, minor, patch) = library.version();
+    facts["path"] = library.path().to_string_lossy().into();
+    facts["version"] = format!("{major}.{minor}.{patch}").into();
+    facts["transports"] = ucx::Context::new()?
+        .transports()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    Ok(())
+}
+
+fn nixl_facts(facts: &mut Value) -> Result<()> {
+    let library = nixl::library()?;
+    facts["path"] = library.path().to_string_lossy().into();
+    facts["version"] = library
+        .version()
+        .map_or("1.5 or later".into(), |version| version.to_string())
+        .into();
+    facts["plugins"] = nixl::Agent::builder("doctor").build()?.plugins()?.into();
+    Ok(())
+}
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(", "),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,66 @@
+//! The `xferguard` command: checks an installation, and serves and pulls blocks.
+
+mod args;
+mod catalog;
+mod doctor;
+mod output;
+mod pull;
+mod serve;
+mod signals;
+
+use std::io::stderr;
+use std::process::exit;
+
+use clap::Parser;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use args::Command;
+
+fn main() {
+    // NIXL writes to standard error itself, and reads its level only from here.
+    if std::env::var_os("NIXL_LOG_LEVEL").is_none() {
+        // SAFETY: the process has no other thread yet.
+        unsafe { std::env::set_var("NIXL_LOG_LEVEL", "FATAL") };
+    }
+    run(Command::parse());
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn run(command: Command) {
+    // A failure of `pull` or `doctor` is one line, so only a server logs unasked.
+    log(if matches!(command, Command::Serve(_)) {
+        LevelFilter::WARN
+    } else {
+        LevelFilter::OFF
+    });
+    let result = match command {
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Serve(args) => serve::run(&args).await,
+        Command::Pull(args) => pull::run(&args).await,
+    };
+    if let Err(error) = result {
+        eprintln!("xferguard: {}", error.to_string().replace('\n', " "));
+        // Returning would wait for the runtime, and so for whatever timed out.
+        exit(1);
+    }
+}
+
+fn log(default: LevelFilter) {
+    let filter = match std::env::var("RUST_LOG")
+        .ok()
+        .filter(|filter| !filter.is_empty())
+    {
+        None => Targets::new().with_default(default),
+        Some(filter) => filter.parse().unwrap_or_else(|error| {
+            eprintln!("xferguard: ignoring RUST_LOG: {error}");
+            Targets::new().with_default(default)
+        }),
+    };
+    let lines = tracing_subscriber::fmt::layer().with_writer(stderr);
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(filter)
+        .init();
+}

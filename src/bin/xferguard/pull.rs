@@ -1,0 +1,201 @@
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::json;
+use xferguard::kv::{self, Exchange, MAX_TRANSFER_BLOCKS, Peer};
+use xferguard::{Error, ErrorKind, Exposed, Lease, Pool, Result};
+
+use crate::args::Pull;
+use crate::catalog::{CHECKSUM_BYTES, Catalog, KEY, checksum};
+use crate::output::{Output, print};
+use crate::signals;
+
+/// A file of any size passes through this much memory.
+const BATCH_BYTES: usize = 128 << 20;
+/// The result is in hand by then, so a server that does not answer is not waited for.
+const PARTING: Duration = Duration::from_secs(1);
+
+struct Client {
+    exchange: Exchange,
+    server: Peer,
+    catalog: Catalog,
+    /// The most blocks in one transfer.
+    batch: usize,
+}
+
+pub async fn run(args: &Pull) -> Result<()> {
+    let stop = signals::stop()?;
+    tokio::select! {
+        result = pull(args) => result,
+        () = stop => Err(Error::new(ErrorKind::Cancelled, "interrupted")),
+    }
+}
+
+async fn pull(args: &Pull) -> Result<()> {
+    let output = args.out.as_deref().map(Output::create).transpose()?;
+    let client = Client::connect(args).await?;
+    let lost = client.server.lost();
+    let Some(route) = client.server.route() else {
+        return Err(lost.await);
+    };
+    let (bytes, median) = tokio::select! {
+        biased;
+        result = client.measure(args, output) => result?,
+        // A server that comes back may hold other data.
+        error = lost => return Err(error),
+    };
+
+    let (engine, path, transport) = (
+        client.exchange.identity().engine(),
+        route.path(),
+        route.transport(),
+    );
+    let (milliseconds, rate) = (
+        median.as_secs_f64() * 1e3,
+        bytes as f64 / median.as_secs_f64() / 1e9,
+    );
+    if args.json {
+        print(
+            json!({"engine": engine.to_string(), "path": path.to_string(), "transport": transport, "bytes": bytes, "median_ms": milliseconds, "verified": true}),
+        )?;
+    } else {
+        print(format_args!(
+            "{engine}: {bytes} bytes in {milliseconds:.2} ms, {rate:.2} GB/s, path {path} over {transport}, every byte verified"
+        ))?;
+    }
+    if let Err(error) = client.exchange.shutdown(PARTING).await {
+        tracing::debug!(%error, "leaving without the server's answer");
+    }
+    Ok(())
+}
+
+impl Client {
+    async fn connect(args: &Pull) -> Result<Self> {
+        let identity = tokio::time::timeout(args.timeout, kv::inspect(&args.addr)).await;
+        let identity = identity.unwrap_or_else(|_| {
+            Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("no answer within {:?}", args.timeout),
+            ))
+        });
+        let identity = identity.map_err(|error| error.with_peer(&args.addr))?;
+        let catalog = Catalog::of(&identity)?;
+        let available = catalog.data_blocks().len();
+        let batch = match args.blocks.map(|blocks| blocks as usize) {
+            Some(blocks) if blocks > available => {
+                return Err(Error::new(
+                    ErrorKind::OutOfRange,
+                    format!("cannot pull {blocks} blocks: the server has {available}"),
+                ));
+            }
+            Some(blocks) => blocks,
+            None => (BATCH_BYTES / catalog.block_bytes).clamp(1, available),
+        };
+        let batch = batch.min(MAX_TRANSFER_BLOCKS);
+        // Twice the room, so that the destination is scattered too.
+        let pool = Pool::exposed(identity.shape().layout(available.min(2 * batch)))?;
+        let builder = Exchange::builder(
+            format!("pull-{:016x}", fastrand::u64(..)),
+            identity.shape().clone(),
+        );
+        let exchange = builder
+            .timeout(args.timeout)
+            .build(args.engine.engine(args.path), &pool)
+            .await?;
+        let server = exchange.connect(&args.addr).await?;
+        if server.identity().is_some_and(|now| now != identity) {
+            return Err(Error::new(
+                ErrorKind::Stale,
+                "the server was replaced during the handshake",
+            )
+            .with_peer(&args.addr));
+        }
+        Ok(Self {
+            exchange,
+            server,
+            catalog,
+            batch,
+        })
+    }
+
+    /// Returns the bytes of one repeat and the median of their times.
+    async fn measure(&self, args: &Pull, mut output: Option<Output>) -> Result<(usize, Duration)> {
+        let (catalog, checksums) = (self.catalog, self.checksums().await?);
+        let bytes = args.blocks.map_or(catalog.bytes, |blocks| {
+            blocks as usize * catalog.block_bytes
+        });
+        let progress = progress_bar((bytes as u64).saturating_mul(args.repeat.into()));
+        let (mut times, mut block) = (Vec::new(), vec![0; catalog.block_bytes]);
+        for _ in 0..args.repeat {
+            let sources = match args.blocks {
+                Some(count) => draw(catalog.data_blocks(), count as usize),
+                None => catalog.data_blocks().collect(),
+            };
+            let mut time = Duration::ZERO;
+            for ids in sources.chunks(self.batch) {
+                let (blocks, elapsed) = self.fetch(ids).await?;
+                time += elapsed;
+                for (index, &id) in ids.iter().enumerate() {
+                    blocks.read(index * block.len(), &mut block)?;
+                    if !checksums[id as usize * CHECKSUM_BYTES..].starts_with(&checksum(id, &block))
+                    {
+                        return Err(Error::new(
+                            ErrorKind::Mismatch,
+                            format!("block {id} does not match the server's checksum"),
+                        ));
+                    }
+                    if let Some(output) = output.as_mut().filter(|_| times.is_empty()) {
+                        output.write(&block[..catalog.bytes_in(id)])?;
+                    }
+                }
+                progress.inc((ids.len() * block.len()) as u64);
+            }
+            times.push(time);
+        }
+        output.map_or(Ok(()), Output::finish)?;
+        times.sort_unstable();
+        Ok((
+            bytes,
+            (times[times.len() / 2] + times[(times.len() - 1) / 2]) / 2,
+        ))
+    }
+
+    async fn checksums(&self) -> Result<Vec<u8>> {
+        let mut checksums = Vec::new();
+        for ids in Vec::from_iter(self.catalog.checksum_blocks()).chunks(self.batch) {
+            checksums.extend(self.fetch(ids).await?.0.to_vec());
+        }
+        Ok(checksums)
+    }
+
+    /// Pulls `ids` into random blocks, cleared first, and times only the pull.
+    async fn fetch(&self, ids: &[u32]) -> Result<(Lease<Exposed>, Duration)> {
+        let pool = self.exchange.pool();
+        let mut blocks = pool.lease(&draw(0..pool.layout().blocks() as u32, ids.len()))?;
+        blocks.fill(0);
+        let started = Instant::now();
+        let blocks = self
+            .exchange
+            .pull([&self.server], KEY, blocks)
+            .blocks(ids)
+            .partial()
+            .await?;
+        Ok((blocks, started.elapsed()))
+    }
+}
+
+/// `count` distinct ids in random order.
+fn draw(ids: Range<u32>, count: usize) -> Vec<u32> {
+    let mut drawn = fastrand::choose_multiple(ids, count);
+    fastrand::shuffle(&mut drawn);
+    drawn
+}
+
+/// It draws only on a terminal.
+fn progress_bar(bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}");
+    ProgressBar::new(bytes)
+        .with_style(style.expect("the template is valid"))
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,222 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+
+use super::board::{Board, OnDrop};
+use super::engine::{Engine, Plane};
+use super::exchange::Exchange;
+use super::identity::{Applicant, Identity};
+use super::limits::{MAX_PAYLOAD_BYTES, at_most};
+use super::link::Heartbeat;
+use super::mailbox::Mailbox;
+use super::node::{Node, Owner, Settings};
+use super::request::Requests;
+use super::shape::Shape;
+use super::{connection, observe};
+use crate::{Error, ErrorKind, Exposed, Place, Pool, Result};
+
+/// The settings of an [`Exchange`].
+#[must_use = "nothing starts until `build` is awaited"]
+pub struct Builder {
+    name: String,
+    shape: Shape,
+    label: Vec<u8>,
+    listen: Option<SocketAddr>,
+    settings: Settings,
+}
+
+impl Exchange {
+    /// Begins an exchange of blocks of `shape`. Peers know it as `name`, which no two live
+    /// exchanges should share and a restarted one should keep.
+    pub fn builder(name: impl Into<String>, shape: Shape) -> Builder {
+        let settings = Settings {
+            timeout: Duration::from_secs(30),
+            lease: Duration::from_secs(30),
+            heartbeat: Heartbeat {
+                interval: Duration::from_secs(1),
+                limit: Duration::from_secs(10),
+            },
+            max_peers: 1024,
+            credential: Vec::new(),
+            vet: None,
+        };
+        Builder {
+            name: name.into(),
+            shape,
+            label: Vec::new(),
+            listen: None,
+            settings,
+        }
+    }
+}
+
+impl Builder {
+    /// Accepts peers on this TCP address. Port 0 picks a free one.
+    pub fn listen(mut self, addr: impl Into<SocketAddr>) -> Self {
+        self.listen = Some(addr.into());
+        self
+    }
+
+    /// The deadline of each handshake, and of each operation that sets none. The default is 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// How long an offer holds its blocks, and an early notification is kept. The default is 30 s.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.settings.lease = lease;
+        self
+    }
+
+    /// Shows life every `interval`, and counts a peer as lost after `limit` of silence. The
+    /// defaults are 1 s and 10 s. Keep `limit` several times every peer's `interval`.
+    pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
+        self.settings.heartbeat = Heartbeat { interval, limit };
+        self
+    }
+
+    /// The most clients at once. Further ones get `LimitReached`. The default is 1,024.
+    pub fn max_peers(mut self, max_peers: usize) -> Self {
+        self.settings.max_peers = max_peers;
+        self
+    }
+
+    /// Bytes of the application's own that anyone who connects can read.
+    pub fn label(mut self, label: impl Into<Vec<u8>>) -> Self {
+        self.label = label.into();
+        self
+    }
+
+    /// Bytes to show to the servers that this exchange connects to. They are not encrypted.
+    pub fn credential(mut self, credential: impl Into<Vec<u8>>) -> Self {
+        self.settings.credential = credential.into();
+        self
+    }
+
+    /// Admits only the clients for which `vet` returns true. The others, and those on which it
+    /// panics, are `Refused` before they get any key or address. It must not block.
+    pub fn vet(mut self, vet: impl Fn(&Applicant) -> bool + Send + Sync + 'static) -> Self {
+        self.settings.vet = Some(Box::new(vet));
+        self
+    }
+
+    /// Starts the exchange over `pool`, on the current tokio runtime, which needs I/O and timers.
+    /// Admitted peers can read the whole pool and write none of it.
+    pub async fn build<P: Place>(
+        self,
+        engine: Engine,
+        pool: &Pool<Exposed, P>,
+    ) -> Result<Exchange<P>> {
+        let Self {
+            name,
+            shape,
+            label,
+            listen,
+            settings,
+        } = self;
+        let identity = Identity {
+            name,
+            engine: engine.kind(),
+            shape,
+            label,
+        };
+        identity.check()?;
+        identity.shape.check_layout(pool.layout())?;
+        at_most(
+            "the length of the credential",
+            settings.credential.len(),
+            MAX_PAYLOAD_BYTES,
+        )?;
+        let heartbeat = settings.heartbeat;
+        if heartbeat.interval.is_zero() || heartbeat.limit <= heartbeat.interval {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a heartbeat needs an interval above zero and a longer limit",
+            ));
+        }
+        let runtime = Handle::try_current().map_err(|_| {
+            Error::new(
+                ErrorKind::Unsupported,
+                "an exchange must be built inside a tokio runtime",
+            )
+        })?;
+        let listener = match listen {
+            Some(addr) => Some(
+                TcpListener::bind(addr)
+                    .await
+                    .map_err(|error| Error::io(format_args!("cannot listen on {addr}"), error))?,
+            ),
+            None => None,
+        };
+        let local_addr = listener
+            .as_ref()
+            .and_then(|listener| listener.local_addr().ok());
+
+        // Loading a library and registering memory take up to seconds.
+        let (name, registered) = (identity.name.clone(), pool.clone());
+        let plane = runtime.spawn_blocking(move || {
+            Plane::start(
+                engine,
+                &name,
+                &registered,
+                heartbeat.interval,
+                heartbeat.limit,
+            )
+        });
+        let plane = plane.await.map_err(|error| {
+            Error::new(
+                ErrorKind::Closed,
+                format!("the engine did not start: {error}"),
+            )
+        })??;
+
+        let node = Arc::new(Node {
+            identity,
+            settings,
+            plane,
+            requests: Requests::new(),
+            mailbox: Mailbox::new(),
+            peers: Board::new(),
+            runtime,
+            closed: SetOnce::new(),
+        });
+        node.spawn(watch(node.clone()));
+        if let Some(listener) = listener {
+            node.spawn(connection::accept(node.clone(), listener));
+        }
+        Ok(Exchange {
+            node: Arc::new(Owner(node)),
+            pool: pool.clone(),
+            local_addr,
+        })
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("name", &self.name)
+            .field("shape", &self.shape)
+            .field("listen", &self.listen)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Reports the quarantine, and closes the exchange if the runtime drops this task.
+fn watch(node: Arc<Node>) -> impl Future<Output = ()> {
+    let closing = node.clone();
+    let running = OnDrop(move || closing.close());
+    async move {
+        let _running = running;
+        loop {
+            observe::quarantined(&node.identity.name, node.plane.quarantined());
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}

@@ -1,0 +1,197 @@
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use memory::engine::wire::Reader;
+use ucx::Path;
+
+use super::channel::Channel;
+use super::choice::{Engine, Source};
+use crate::kv::message::Keys;
+use crate::{Access, Error, ErrorKind, Exposed, Place, Pool, Quarantined, Result};
+
+/// A running engine, with the pool exported for reading.
+pub(in crate::kv) struct Plane {
+    running: Running,
+    path: Option<Path>,
+    /// Whether the exchange started the engine, and so ends it.
+    is_own: bool,
+    _registration: Box<dyn Send + Sync>,
+}
+
+enum Running {
+    Ucx(ucx::Worker, ucx::Export),
+    Nixl(nixl::Agent, nixl::Export),
+}
+
+/// One side's half of connecting two engines.
+pub(in crate::kv) struct Meeting {
+    side: Side,
+    path: Option<Path>,
+}
+
+enum Side {
+    /// UCX parses whatever reaches its port, so each vetted client gets a port that is open only
+    /// until it has arrived.
+    UcxHost(ucx::Listener, IpAddr),
+    UcxVisitor(ucx::Worker, SocketAddr),
+    Nixl(nixl::Agent),
+}
+
+impl Plane {
+    pub fn start<P: Place>(
+        engine: Engine,
+        name: &str,
+        pool: &Pool<Exposed, P>,
+        interval: Duration,
+        limit: Duration,
+    ) -> Result<Self> {
+        let Engine { source, path } = engine;
+        let is_own = matches!(source, Source::Ucx(None) | Source::Nixl(None));
+        let (running, registration): (_, Box<dyn Send + Sync>) = match source {
+            Source::Ucx(worker) => {
+                let own = || {
+                    ucx::Context::new()?
+                        .worker()
+                        .own_thread(true)
+                        .heartbeat(interval, limit)
+                        .build()
+                };
+                let worker = worker.map_or_else(own, Ok)?;
+                let registration = worker.register(pool)?;
+                (
+                    Running::Ucx(worker, registration.export(Access::Read)?),
+                    Box::new(registration),
+                )
+            }
+            Source::Nixl(_) if path == Some(Path::Direct) => {
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    "NIXL has no direct path: use UCX, or another path",
+                ));
+            }
+            Source::Nixl(agent) => {
+                let agent = agent.map_or_else(
+                    || {
+                        nixl::Agent::builder(name)
+                            .heartbeat(interval, limit)
+                            .build()
+                    },
+                    Ok,
+                )?;
+                let registration = agent.register(pool)?;
+                (
+                    Running::Nixl(agent, registration.export(Access::Read)?),
+                    Box::new(registration),
+                )
+            }
+        };
+        Ok(Self {
+            running,
+            path,
+            is_own,
+            _registration: registration,
+        })
+    }
+
+    /// The server's keys and its half, for a client that reached it at `local` from `client`.
+    pub fn host(&self, mut local: SocketAddr, client: SocketAddr) -> Result<(Keys, Meeting)> {
+        let Running::Ucx(worker, export) = &self.running else {
+            return self.visit(client);
+        };
+        local.set_ip(local.ip().to_canonical());
+        local.set_port(0);
+        let listener = worker.listen(local)?;
+        let keys = Keys {
+            contact: listener.local_addr().port().to_le_bytes().into(),
+            descriptor: export.descriptor().to_bytes(),
+        };
+        Ok((
+            keys,
+            Meeting {
+                side: Side::UcxHost(listener, client.ip().to_canonical()),
+                path: self.path,
+            },
+        ))
+    }
+
+    /// The client's keys and its half.
+    pub fn visit(&self, server: SocketAddr) -> Result<(Keys, Meeting)> {
+        let (contact, descriptor, side) = match &self.running {
+            Running::Ucx(worker, export) => (
+                Vec::new(),
+                export.descriptor().to_bytes(),
+                Side::UcxVisitor(worker.clone(), server),
+            ),
+            Running::Nixl(agent, export) => (
+                agent.metadata()?.to_bytes(),
+                export.descriptor().to_bytes(),
+                Side::Nixl(agent.clone()),
+            ),
+        };
+        Ok((
+            Keys {
+                contact,
+                descriptor,
+            },
+            Meeting {
+                side,
+                path: self.path,
+            },
+        ))
+    }
+
+    pub fn quarantined(&self) -> Quarantined {
+        match &self.running {
+            Running::Ucx(worker, _) => worker.quarantined(),
+            Running::Nixl(agent, _) => agent.quarantined(),
+        }
+    }
+
+    pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        match &self.running {
+            Running::Ucx(worker, _) if self.is_own => worker.shutdown(timeout).await,
+            Running::Nixl(agent, _) if self.is_own => agent.shutdown(timeout).await,
+            Running::Ucx(_, export) => export.revoke().timeout(timeout).await,
+            Running::Nixl(_, export) => export.revoke().timeout(timeout).await,
+        }
+    }
+}
+
+impl Meeting {
+    /// Connects to the peer's engine and imports its pool.
+    pub async fn join(self, theirs: Keys) -> Result<Channel> {
+        let endpoint = match self.side {
+            Side::Nixl(agent) => {
+                let peer = agent
+                    .connect(&nixl::Metadata::from_bytes(&theirs.contact)?)
+                    .await?;
+                let key = peer
+                    .import(&nixl::Descriptor::from_bytes(&theirs.descriptor)?)
+                    .await?;
+                let path = self.path.unwrap_or(if peer.read_is_safe() {
+                    Path::Native
+                } else {
+                    Path::Served
+                });
+                return Ok(Channel::Nixl(peer, key, path));
+            }
+            Side::UcxHost(listener, client) => loop {
+                let incoming = listener.accept().await?;
+                if incoming.peer_addr().ip().to_canonical() == client {
+                    break incoming.accept().await?;
+                }
+            },
+            Side::UcxVisitor(worker, mut server) => {
+                server.set_ip(server.ip().to_canonical());
+                server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
+                worker.connect(server).await?
+            }
+        };
+        let import = endpoint.import(&ucx::Descriptor::from_bytes(&theirs.descriptor)?);
+        let key = match self.path {
+            Some(path) => import.path(path).await?,
+            None => import.await?,
+        };
+        Ok(Channel::Ucx(endpoint, key))
+    }
+}

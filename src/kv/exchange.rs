@@ -1,0 +1,185 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::board::Cell;
+use super::connection;
+use super::fetch::Target;
+use super::identity::Identity;
+use super::node::Owner;
+use super::notify::Notifications;
+use super::offer::Offer;
+use super::peer::{Peer, newest};
+use super::pull::Pull;
+use super::push::Push;
+use super::receive::Receive;
+use crate::{Exposed, Host, Lease, Leased, Place, Pool, Quarantined, Result, SharedLease};
+
+/// One process's end of the exchange: a pool, an engine and any number of peers.
+///
+/// Clones are handles to the same exchange. It closes, without blocking, when the last handle,
+/// [`Peer`] and operation have gone or its tokio runtime shuts down.
+///
+/// Operations move whole blocks or the layers and heads that they name, whatever window a lease has.
+pub struct Exchange<P: Place = Host> {
+    pub(super) node: Arc<Owner>,
+    pub(super) pool: Pool<Exposed, P>,
+    pub(super) local_addr: Option<SocketAddr>,
+}
+
+impl<P: Place> Exchange<P> {
+    /// What this exchange tells its peers.
+    pub fn identity(&self) -> &Identity {
+        &self.node.identity
+    }
+
+    /// The pool, to lease blocks from.
+    pub fn pool(&self) -> &Pool<Exposed, P> {
+        &self.pool
+    }
+
+    /// Where the exchange [listens](super::Builder::listen), if it does.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.local_addr
+    }
+
+    /// Connects to the exchange that listens at `addr`, a `host:port`, within the exchange's timeout.
+    /// A shape or engine that differs is a `Mismatch` that names the field.
+    ///
+    /// From then on the address is dialled again whenever the connection is lost, until the last
+    /// clone of the [`Peer`] is dropped, which hangs up. Cancel safe.
+    pub async fn connect(&self, addr: impl ToString) -> Result<Peer> {
+        let links = Cell::alone(addr.to_string());
+        let ((dialling, hung_up), (first, connected)) = (oneshot::channel(), oneshot::channel());
+        let dial = connection::dial(self.node.0.clone(), links.clone(), first);
+        self.node.spawn(async move {
+            tokio::select! {
+                biased;
+                () = dial => {}
+                _ = hung_up => {}
+            }
+        });
+        match connected.await {
+            Ok(outcome) => outcome.map(|()| Peer {
+                node: self.node.clone(),
+                links,
+                _dialling: Some(Arc::new(dialling)),
+            }),
+            Err(_) => Err(self.node.closed().await),
+        }
+    }
+
+    /// The peer called `name`, whichever side connects, and whether or not it has yet.
+    pub fn peer(&self, name: &str) -> Peer {
+        Peer {
+            node: self.node.clone(),
+            links: self.node.peers.enter(name),
+            _dialling: None,
+        }
+    }
+
+    /// The peers that are connected now, in no order.
+    pub fn peers(&self) -> Vec<Identity> {
+        self.node
+            .peers
+            .cells()
+            .iter()
+            .filter_map(|links| Some(links.read(newest)?.peer.clone()))
+            .collect()
+    }
+
+    /// Offers `blocks` under `key` until its consumers have pulled them.
+    ///
+    /// It fails with `TimedOut` when the lease time expires and `Cancelled` on an abort; dropping it
+    /// withdraws the offer. The blocks are let go at once in every case: a pull that is still
+    /// reading them then fails, and never yields their next contents.
+    pub fn offer(&self, key: &str, blocks: SharedLease<Exposed, P>) -> Offer<P> {
+        Offer::new(&self.node, &self.pool, key, blocks)
+    }
+
+    /// Fills `blocks` from what `producers` offer under `key`, waiting for an offer not yet made.
+    ///
+    /// Each producer supplies the heads that its shard shares with this one's, and together they
+    /// must supply all. An offer that has ended is `Stale`. After a failure, or if the future is
+    /// dropped, the blocks come back only when every read into them has settled, and the offer stays
+    /// open for another try.
+    pub fn pull<'a>(
+        &self,
+        producers: impl IntoIterator<Item = &'a Peer>,
+        key: &str,
+        blocks: Lease<Exposed, P>,
+    ) -> Pull<P> {
+        Pull::new(
+            Target::new(&self.node, &self.pool, blocks),
+            key,
+            producers.into_iter().cloned().collect(),
+        )
+    }
+
+    /// Sends layers of `blocks` into the blocks that `consumer` [reserves](Self::receive) under
+    /// `key`, and yields `blocks` when they have arrived. Only the heads that both shards have are sent.
+    ///
+    /// Pushes of different layers may run at once, from clones of a shared lease or pieces of a
+    /// split one. Dropping a push that has begun fails the consumer's reservation.
+    pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
+        Push::new(&self.node, &self.pool, consumer, key, blocks)
+    }
+
+    /// Reserves `blocks` for pushes under `key`, and yields them when every layer of every head has
+    /// arrived, from however many producers.
+    ///
+    /// After a failure, or if the future is dropped, further pushes are `Stale` and the blocks come
+    /// back only when nothing can land in them any more.
+    pub fn receive(&self, key: &str, blocks: Lease<Exposed, P>) -> Receive<P> {
+        Receive::new(Target::new(&self.node, &self.pool, blocks), key)
+    }
+
+    /// Waits for `count` [notifications](Peer::notify) under `key`, those that came early included.
+    ///
+    /// Cancel safe: a wait that is dropped or times out takes none.
+    pub fn notifications(&self, key: &str, count: usize) -> Notifications {
+        Notifications::new(&self.node, key, count)
+    }
+
+    /// Fails every operation under `key` with `Cancelled`: this side's, the peers' halves of them,
+    /// and those that start later. [`Peer::abort`] also reaches a peer that has not been asked yet.
+    pub fn abort(&self, key: &str) -> Result<()> {
+        self.node.requests.abort(key)
+    }
+
+    /// The blocks of failed transfers that the engine has not let go of yet.
+    pub fn quarantined(&self) -> Quarantined {
+        self.node.plane.quarantined()
+    }
+
+    /// Closes the exchange for all its handles, and waits up to `timeout` for peers to let go of the
+    /// pool. An [`Engine`](super::Engine) that the exchange started itself is shut down too.
+    ///
+    /// If the future is dropped or times out, the rest happens in the background.
+    pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        self.node.close();
+        self.node.plane.shutdown(timeout).await
+    }
+}
+
+impl<P: Place> Clone for Exchange<P> {
+    fn clone(&self) -> Self {
+        Self {
+            node: self.node.clone(),
+            pool: self.pool.clone(),
+            local_addr: self.local_addr,
+        }
+    }
+}
+
+impl<P: Place> fmt::Debug for Exchange<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exchange")
+            .field("identity", self.identity())
+            .field("local_addr", &self.local_addr)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,152 @@
+//! Reading a peer's blocks, which is how both a pull and a push move data.
+//!
+//! The side that owns the destination always does the reading. No peer is ever given leave to write
+//! a pool at will, so blocks are free again as soon as this side's engine has let go of them. A
+//! producer may reuse its blocks at any time, so a read counts only once the producer has confirmed,
+//! afterwards, that it still held them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
+use super::link::Call;
+use super::message::Message;
+use super::node::{Owner, own_ids};
+use super::shape::{Extent, Shape};
+use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Pool, Result, Split};
+
+/// A lease that is being filled, and with what.
+pub(super) struct Target<P: Place> {
+    pub node: Arc<Owner>,
+    pub extent: Extent,
+    pub blocks: usize,
+    pub timeout: Duration,
+    split: Split<Exposed, P>,
+    refusal: Option<Error>,
+}
+
+/// Which layers and heads of an extent have been covered.
+pub(super) struct Coverage {
+    extent: Extent,
+    covered: Vec<bool>,
+}
+
+impl<P: Place> Target<P> {
+    pub fn new(node: &Arc<Owner>, pool: &Pool<Exposed, P>, lease: Lease<Exposed, P>) -> Self {
+        let blocks = lease.ids().len();
+        Self {
+            node: node.clone(),
+            extent: node.identity.shape.extent(),
+            blocks,
+            timeout: node.settings.timeout,
+            refusal: own_ids(pool, &lease).err(),
+            split: lease.split(),
+        }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.node.identity.shape
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
+        at_most("the number of blocks", self.blocks, MAX_TRANSFER_BLOCKS)?;
+        self.shape().extent().check_holds(&self.extent)
+    }
+
+    /// Reads `extent` of the `blocks` that the call's peer holds ready. Returns the bytes read.
+    pub async fn fetch(&self, mut call: Call, blocks: &[u32], extent: &Extent) -> Result<usize> {
+        let link = call.link().clone();
+        let read = call.during(async {
+            if blocks.len() != self.blocks {
+                return Err(Error::new(
+                    ErrorKind::Mismatch,
+                    format!(
+                        "the producer has {} blocks and the consumer {}",
+                        blocks.len(),
+                        self.blocks
+                    ),
+                ));
+            }
+            let piece = self.split.piece(self.shape().window(extent)?)?;
+            let bytes = piece.len();
+            link.channel()?
+                .read(piece, blocks, link.peer.shape.window(extent)?, self.timeout)
+                .await?;
+            Ok(bytes)
+        });
+        match read.await {
+            Ok(bytes) => {
+                call.send(Message::Done);
+                call.confirmed().await.map(|()| bytes)
+            }
+            Err(error) => Err(call.refuse(error)),
+        }
+    }
+
+    /// Reports an error at once, and gives the lease back once every read has settled.
+    pub async fn finish(
+        self,
+        outcome: Result<()>,
+    ) -> Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>> {
+        match outcome {
+            Ok(()) => Ok(self.split.join().await),
+            Err(error) => Err(Failure::settling(error, self.split.join())),
+        }
+    }
+}
+
+impl Coverage {
+    pub fn new(extent: &Extent) -> Self {
+        Self {
+            extent: extent.clone(),
+            covered: vec![false; extent.layers.len() * extent.heads.len()],
+        }
+    }
+
+    /// `part` lies within the extent.
+    pub fn add(&mut self, part: &Extent) {
+        for cell in cells(&self.extent, part) {
+            self.covered[cell] = true;
+        }
+    }
+
+    /// Whether all of `part`, which lies within the extent, is covered.
+    pub fn has(&self, part: &Extent) -> bool {
+        cells(&self.extent, part).all(|cell| self.covered[cell])
+    }
+}
+
+fn cells(whole: &Extent, part: &Extent) -> impl Iterator<Item = usize> {
+    part.layers.clone().flat_map(move |layer| {
+        let row = (layer - whole.layers.start) * whole.heads.len();
+        part.heads
+            .clone()
+            .map(move |head| row + head - whole.heads.start)
+    })
+}
+
+/// The options that every transfer has. The arguments lead to its extent and its timeout.
+macro_rules! transfer_options {
+    ($($field:ident).*) => {
+        /// Moves only these layers. The default is all of them.
+        pub fn layers(mut self, layers: std::ops::Range<usize>) -> Self {
+            self$(.$field)*.extent.layers = layers;
+            self
+        }
+
+        /// Moves only these heads, numbered as in the whole model. The default is this side's shard.
+        pub fn heads(mut self, heads: std::ops::Range<usize>) -> Self {
+            self$(.$field)*.extent.heads = heads;
+            self
+        }
+
+        /// Replaces the exchange's [timeout](super::Builder::timeout), which covers the wait for the
+        /// other side as well as the transfer.
+        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
+            self$(.$field)*.timeout = timeout;
+            self
+        }
+    };
+}
+pub(super) use transfer_options;

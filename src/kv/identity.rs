@@ -1,0 +1,135 @@
+use std::fmt;
+use std::net::SocketAddr;
+
+use memory::engine::wire::{Reader, Writer};
+
+use super::limits::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, at_most};
+use super::shape::{Shape, agree};
+use crate::Result;
+
+/// What an exchange says of itself to anyone who connects. It holds no key or address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub(super) name: String,
+    pub(super) engine: EngineKind,
+    pub(super) shape: Shape,
+    pub(super) label: Vec<u8>,
+}
+
+/// The native library under an exchange.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EngineKind {
+    /// UCX.
+    Ucx,
+    /// NIXL.
+    Nixl,
+}
+
+/// A client that waits to be [vetted](super::Builder::vet).
+pub struct Applicant {
+    pub(super) identity: Identity,
+    pub(super) addr: SocketAddr,
+    pub(super) credential: Vec<u8>,
+}
+
+impl Identity {
+    /// The exchange's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its engine.
+    pub fn engine(&self) -> EngineKind {
+        self.engine
+    }
+
+    /// Its blocks and shard.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Its [label](super::Builder::label).
+    pub fn label(&self) -> &[u8] {
+        &self.label
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        at_most(
+            "the length of the exchange's name",
+            self.name.len(),
+            MAX_NAME_BYTES,
+        )?;
+        at_most(
+            "the length of the label",
+            self.label.len(),
+            MAX_PAYLOAD_BYTES,
+        )?;
+        self.shape.check()
+    }
+
+    pub(super) fn check_peer(&self, peer: &Self) -> Result<()> {
+        agree("engine", self.engine, "the peer", peer.engine)?;
+        self.shape.check_peer(&peer.shape)
+    }
+
+    pub(super) fn encode(&self, writer: &mut Writer<'_>) {
+        writer
+            .bytes(self.name.as_bytes())
+            .u8(u8::from(self.engine == EngineKind::Nixl));
+        self.shape.encode(writer);
+        writer.bytes(&self.label);
+    }
+
+    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        let identity = Self {
+            name: reader.str()?.into(),
+            engine: match reader.u8()? {
+                0 => EngineKind::Ucx,
+                1 => EngineKind::Nixl,
+                _ => return Err(reader.malformed("its engine is unknown")),
+            },
+            shape: Shape::decode(reader)?,
+            label: reader.bytes()?.into(),
+        };
+        identity
+            .check()
+            .map_err(|error| reader.malformed(&error.to_string()))?;
+        Ok(identity)
+    }
+}
+
+impl fmt::Display for EngineKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ucx => "ucx",
+            Self::Nixl => "nixl",
+        })
+    }
+}
+
+impl Applicant {
+    /// What the client says of itself.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Where it connects from.
+    pub fn addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// Its [credential](super::Builder::credential).
+    pub fn credential(&self) -> &[u8] {
+        &self.credential
+    }
+}
+
+impl fmt::Debug for Applicant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Applicant")
+            .field("identity", &self.identity)
+            .field("addr", &self.addr)
+            .finish_non_exhaustive()
+    }
+}

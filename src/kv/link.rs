@@ -1,0 +1,359 @@
+//! One life of a connection to a peer, and the calls that run on it.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use memory::engine::lock;
+use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::engine::{Channel, Route};
+use super::identity::Identity;
+use super::limits::MAX_PEER_OPERATIONS;
+use super::message::{Frame, Message, Purpose};
+use super::stream;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Link {
+    pub peer: Identity,
+    pub route: Route,
+    /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
+    live: Mutex<Option<Live>>,
+    lost: SetOnce<Error>,
+    turns: Arc<Semaphore>,
+}
+
+/// A short exchange of messages about one request. Dropping it tells the peer that it is off.
+pub(super) struct Call {
+    link: Arc<Link>,
+    ticket: u64,
+    inbox: mpsc::Receiver<Message>,
+    outcome: Option<Result<()>>,
+    turn: Option<OwnedSemaphorePermit>,
+    sent: Option<oneshot::Sender<()>>,
+}
+
+/// The half of a link that moves its messages. The link is lost when this ends or is dropped.
+pub(super) struct Pump {
+    link: Arc<Link>,
+    socket: TcpStream,
+    outbox: mpsc::UnboundedReceiver<Outgoing>,
+}
+
+/// How often to show life, and how much silence means that the peer is lost.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Heartbeat {
+    pub interval: Duration,
+    pub limit: Duration,
+}
+
+struct Live {
+    channel: Channel,
+    calls: HashMap<u64, mpsc::Sender<Message>>,
+    next_ticket: u64,
+    outbox: mpsc::UnboundedSender<Outgoing>,
+}
+
+struct Outgoing {
+    frame: Frame,
+    /// A call's turn leaves with its last frame, which is what bounds the outbox.
+    _turn: Option<OwnedSemaphorePermit>,
+    /// Dropped once the frame is with the kernel.
+    sent: Option<oneshot::Sender<()>>,
+}
+
+/// How long a confirmation that left before the peer did may take to be read.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+impl Outgoing {
+    fn new(ticket: u64, message: Message) -> Self {
+        Self {
+            frame: Frame { ticket, message },
+            _turn: None,
+            sent: None,
+        }
+    }
+}
+
+impl Link {
+    /// The side that dialled numbers its calls 1, 3, 5 and the other 2, 4, 6.
+    pub fn begin(peer: Identity, channel: Channel, socket: TcpStream, dialled: bool) -> Pump {
+        let (sender, outbox) = mpsc::unbounded_channel();
+        let link = Self {
+            peer,
+            route: channel.route(),
+            live: Mutex::new(Some(Live {
+                channel,
+                calls: HashMap::new(),
+                next_ticket: if dialled { 1 } else { 2 },
+                outbox: sender,
+            })),
+            lost: SetOnce::new(),
+            turns: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
+        };
+        Pump {
+            link: Arc::new(link),
+            socket,
+            outbox,
+        }
+    }
+
+    /// Starts a call, once fewer than `MAX_PEER_OPERATIONS` are running.
+    pub async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
+        let turn = self
+            .turns
+            .clone()
+            .acquire_owned()
+            .await
+            .map_err(|_| self.error())?;
+        let ticket = self.with(|live| {
+            live.next_ticket += 2;
+            live.next_ticket - 2
+        })?;
+        let call = self.call(ticket, turn)?;
+        call.send(Message::Open {
+            key: key.into(),
+            purpose,
+        });
+        Ok(call)
+    }
+
+    pub fn channel(&self) -> Result<Channel> {
+        self.with(|live| live.channel.clone())
+    }
+
+    pub async fn lost(&self) -> Error {
+        self.lost.wait().await.clone()
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.lost.initialized()
+    }
+
+    fn call(self: &Arc<Self>, ticket: u64, turn: OwnedSemaphorePermit) -> Result<Call> {
+        // No side sends more than one message and the end without hearing back.
+        let (sender, inbox) = mpsc::channel(2);
+        self.with(|live| live.calls.insert(ticket, sender))?;
+        Ok(Call {
+            link: self.clone(),
+            ticket,
+            inbox,
+            outcome: None,
+            turn: Some(turn),
+            sent: None,
+        })
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut Live) -> R) -> Result<R> {
+        lock(&self.live)
+            .as_mut()
+            .map(act)
+            .ok_or_else(|| self.error())
+    }
+
+    fn error(&self) -> Error {
+        self.lost.get().cloned().unwrap_or_else(|| self.violation())
+    }
+
+    fn violation(&self) -> Error {
+        Error::new(ErrorKind::Malformed, "the peer sent a message out of turn")
+            .with_peer(&self.peer.name)
+    }
+
+    /// The first error stays the link's error.
+    fn fail(&self, error: Error) {
+        _ = self.lost.set(error.with_peer(&self.peer.name));
+        self.turns.close();
+        let live = lock(&self.live).take();
+        drop(live);
+    }
+}
+
+impl Call {
+    pub fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    pub fn send(&self, message: Message) {
+        _ = self.link.with(|live| {
+            live.outbox
+                .send(Outgoing::new(self.ticket, message))
+                .is_ok()
+        });
+    }
+
+    /// Waits for the next message, which `pick` must recognise. Cancel safe.
+    pub async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+        match self.inbox.recv().await.ok_or_else(|| self.link.error())? {
+            Message::End(Err(error)) => Err(error.with_peer(&self.link.peer.name)),
+            message => pick(message).ok_or_else(|| self.link.violation()),
+        }
+    }
+
+    /// Waits for the peer to end the call well.
+    pub async fn confirmed(&mut self) -> Result<()> {
+        self.expect(|message| matches!(message, Message::End(_)).then_some(()))
+            .await
+    }
+
+    /// Waits for the peer to have read the blocks.
+    pub async fn done(&mut self) -> Result<()> {
+        self.expect(|message| matches!(message, Message::Done).then_some(()))
+            .await
+    }
+
+    /// Runs `work`, unless the peer ends the call or is lost first.
+    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            Err(error) = self.expect(|_| None::<Infallible>) => Err(error),
+            result = work => result,
+        }
+    }
+
+    /// Ends the call well, and waits until the peer will hear of it even if this process exits.
+    pub async fn confirm(mut self) {
+        let (sent, gone) = oneshot::channel();
+        (self.outcome, self.sent) = (Some(Ok(())), Some(sent));
+        drop(self);
+        _ = gone.await;
+    }
+
+    /// Ends the call with `error`, which it passes on.
+    pub fn refuse(mut self, error: Error) -> Error {
+        self.outcome = Some(Err(error.clone()));
+        error
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        _ = self.link.with(|live| {
+            // A call that the peer ended has left the table already.
+            if live.calls.remove(&self.ticket).is_some() {
+                let outcome = self.outcome.take().unwrap_or_else(|| {
+                    Err(Error::new(ErrorKind::Cancelled, "it gave up the operation"))
+                });
+                _ = live.outbox.send(Outgoing {
+                    _turn: self.turn.take(),
+                    sent: self.sent.take(),
+                    ..Outgoing::new(self.ticket, Message::End(outcome))
+                });
+            }
+        });
+    }
+}
+
+impl Pump {
+    pub fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    /// Moves messages until the peer is lost or `closed` resolves, and returns the link's error.
+    /// Each call that the peer starts goes to `answer`.
+    pub async fn run(
+        mut self,
+        heartbeat: Heartbeat,
+        closed: impl Future<Output = Error>,
+        answer: impl Fn(Call, String, Purpose),
+    ) -> Error {
+        let link = self.link.clone();
+        let (reader, writer) = self.socket.split();
+        let engine_lost = async {
+            let error = link.channel()?.lost().await;
+            sleep(LAST_WORDS).await;
+            Err::<Infallible, _>(error)
+        };
+        let Err(error) = tokio::select! {
+            biased;
+            error = closed => Err(error),
+            result = read(&link, reader, heartbeat.limit, answer) => result,
+            result = write(writer, &mut self.outbox, heartbeat.interval) => result,
+            result = engine_lost => result,
+        };
+        link.fail(error);
+        link.error()
+    }
+}
+
+impl Drop for Pump {
+    fn drop(&mut self) {
+        self.link.fail(Error::new(
+            ErrorKind::Closed,
+            "this side closed the connection",
+        ));
+    }
+}
+
+async fn read(
+    link: &Arc<Link>,
+    reader: ReadHalf<'_>,
+    limit: Duration,
+    answer: impl Fn(Call, String, Purpose),
+) -> Result<Infallible> {
+    let mut reader = BufReader::with_capacity(32 << 10, reader);
+    // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
+    let turns = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
+    let silent = |_| {
+        Error::new(
+            ErrorKind::PeerLost,
+            format!("no heartbeat for {limit:?}: the peer is frozen or cut off"),
+        )
+    };
+    loop {
+        let Frame { ticket, message } = timeout(limit, stream::receive(&mut reader))
+            .await
+            .map_err(silent)??;
+        match message {
+            Message::Ping => {}
+            Message::Open { key, purpose } => {
+                let turn = timeout(limit, turns.clone().acquire_owned())
+                    .await
+                    .map_err(silent)?;
+                answer(
+                    link.call(ticket, turn.map_err(|_| link.error())?)?,
+                    key,
+                    purpose,
+                );
+            }
+            message => {
+                let ends = matches!(message, Message::End(_));
+                let call = link.with(|live| {
+                    if ends {
+                        live.calls.remove(&ticket)
+                    } else {
+                        live.calls.get(&ticket).cloned()
+                    }
+                })?;
+                if let Some(Err(mpsc::error::TrySendError::Full(_))) =
+                    call.map(|call| call.try_send(message))
+                {
+                    return Err(link.violation());
+                }
+            }
+        }
+    }
+}
+
+async fn write(
+    writer: WriteHalf<'_>,
+    outbox: &mut mpsc::UnboundedReceiver<Outgoing>,
+    interval: Duration,
+) -> Result<Infallible> {
+    let mut writer = BufWriter::new(writer);
+    loop {
+        let outgoing = match timeout(interval, outbox.recv()).await {
+            Ok(Some(outgoing)) => outgoing,
+            _ => Outgoing::new(0, Message::Ping),
+        };
+        stream::send(&mut writer, &outgoing.frame).await?;
+        if outbox.is_empty() || outgoing.sent.is_some() {
+            writer.flush().await.map_err(stream::broken)?;
+        }
+    }
+}

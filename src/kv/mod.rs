@@ -1,0 +1,77 @@
+//! An exchange of KV-cache blocks between the processes of an inference service.
+//!
+//! Each process makes one [`Exchange`] over its pool. A producer then [offers](Exchange::offer) a
+//! request's blocks for consumers to [pull](Exchange::pull), or [pushes](Exchange::push) them layer
+//! by layer into blocks that a consumer [reserved](Exchange::receive). Both sides name the request
+//! by a key, and either may come first.
+//!
+//! ```
+//! use xferguard::Pool;
+//! use xferguard::kv::{Engine, Exchange, Shape};
+//!
+//! # #[tokio::main] async fn main() -> xferguard::Result<()> {
+//! let shape = Shape::new().with_layers(2).with_heads(8).with_head_size(128).with_tokens(16);
+//! let pool = || Pool::exposed(shape.layout(64));
+//! let prefill = Exchange::builder("prefill", shape.clone()).listen(([127, 0, 0, 1], 0));
+//! let prefill = prefill.build(Engine::ucx(), &pool()?).await?;
+//! let decode = Exchange::builder("decode", shape.clone()).build(Engine::ucx(), &pool()?).await?;
+//! let peer = decode.connect(prefill.local_addr().unwrap()).await?;
+//!
+//! let mut computed = prefill.pool().reserve(3).await?;
+//! computed.fill(7);
+//! tokio::spawn(prefill.offer("request-1", computed.into_shared()).into_future());
+//!
+//! let blocks = decode.pull([&peer], "request-1", decode.pool().reserve(3).await?).await?;
+//! assert!(blocks.to_vec().iter().all(|&byte| byte == 7));
+//! # Ok(()) }
+//! ```
+//!
+//! Every operation is a builder that starts when it is awaited, owns all it needs, and is called
+//! off by dropping it.
+
+mod board;
+mod builder;
+mod connection;
+mod engine;
+mod exchange;
+mod fetch;
+mod handshake;
+mod identity;
+mod limits;
+mod link;
+mod mailbox;
+mod message;
+mod node;
+mod notify;
+mod observe;
+mod offer;
+mod peer;
+mod pull;
+mod push;
+mod receive;
+mod request;
+mod shape;
+mod stream;
+
+pub use builder::Builder;
+pub use engine::{Engine, Route};
+pub use exchange::Exchange;
+pub use handshake::inspect;
+pub use identity::{Applicant, EngineKind, Identity};
+pub use limits::*;
+pub use mailbox::Notification;
+pub use notify::{Notifications, Signal};
+pub use offer::Offer;
+pub use peer::Peer;
+pub use pull::Pull;
+pub use push::Push;
+pub use receive::Receive;
+pub use shape::{Order, Shape};
+pub use ucx::Path;
+
+/// The future that each operation becomes.
+type Running<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
+
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use message::{fuzz, fuzz_seeds};

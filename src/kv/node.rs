@@ -1,0 +1,115 @@
+//! The state of an exchange, which its handles and its tasks share.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+
+use super::board::Board;
+use super::engine::Plane;
+use super::identity::{Applicant, Identity};
+use super::link::{Heartbeat, Link};
+use super::mailbox::Mailbox;
+use super::request::Requests;
+use crate::{Error, ErrorKind, Exposed, Leased, Place, Pool, Result};
+
+pub(super) struct Node {
+    pub identity: Identity,
+    pub settings: Settings,
+    pub plane: Plane,
+    pub requests: Requests,
+    pub mailbox: Mailbox,
+    pub peers: Board<Links>,
+    pub runtime: Handle,
+    pub closed: SetOnce<()>,
+}
+
+/// The live links to one peer, newest last.
+pub(super) type Links = Vec<Arc<Link>>;
+
+pub(super) type Vet = Box<dyn Fn(&Applicant) -> bool + Send + Sync>;
+
+pub(super) struct Settings {
+    pub timeout: Duration,
+    pub lease: Duration,
+    pub heartbeat: Heartbeat,
+    pub max_peers: usize,
+    pub credential: Vec<u8>,
+    pub vet: Option<Vet>,
+}
+
+/// The user's hold on a node. Tasks hold the node itself, so they end with the last of these.
+pub(super) struct Owner(pub Arc<Node>);
+
+impl Node {
+    pub fn close(&self) {
+        _ = self.closed.set(());
+    }
+
+    pub async fn closed(&self) -> Error {
+        self.closed.wait().await;
+        Error::new(ErrorKind::Closed, "the exchange has shut down")
+    }
+
+    /// Runs `work` on the exchange's runtime until it ends or the exchange closes.
+    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let node = self.clone();
+        self.runtime.spawn(async move {
+            tokio::select! {
+                biased;
+                () = work => {}
+                _ = node.closed() => {}
+            }
+        });
+    }
+
+    /// Runs `work` until `timeout` has passed or the exchange closes. Any executor may poll this.
+    pub async fn within<T>(
+        &self,
+        timeout: Duration,
+        what: impl FnOnce() -> String,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let deadline = {
+            let _runtime = self.runtime.enter();
+            tokio::time::sleep(timeout)
+        };
+        tokio::select! {
+            // A runtime that shuts down closes the exchange first, and its timers then panic.
+            biased;
+            error = self.closed() => Err(error),
+            result = work => result,
+            () = deadline => Err(Error::new(ErrorKind::TimedOut, format!("{} within {timeout:?}", what()))),
+        }
+    }
+}
+
+impl Deref for Owner {
+    type Target = Arc<Node>;
+
+    fn deref(&self) -> &Arc<Node> {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// The ids of `blocks`, which must be `pool`'s.
+pub(super) fn own_ids<P: Place>(
+    pool: &Pool<Exposed, P>,
+    blocks: &impl Leased,
+) -> Result<Arc<[u32]>> {
+    if !pool.owns(blocks) {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            "the lease is not from the exchange's pool",
+        ));
+    }
+    Ok(blocks.ids().collect())
+}

@@ -1,0 +1,161 @@
+//! Small messages about a request: notifications and aborts.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Running;
+use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_PAYLOAD_BYTES, at_most};
+use super::mailbox::Notification;
+use super::message::Purpose;
+use super::node::Owner;
+use super::peer::Peer;
+use super::request::check_key;
+use crate::Result;
+
+/// A notification or an abort on its way. It resolves when the peer has it.
+#[derive(Debug)]
+#[must_use = "nothing is sent until this is awaited"]
+pub struct Signal {
+    peer: Peer,
+    key: String,
+    purpose: Purpose,
+    timeout: Duration,
+}
+
+/// A wait for notifications. See [`Exchange::notifications`](super::Exchange::notifications).
+#[must_use = "nothing is awaited until this is"]
+pub struct Notifications {
+    node: Arc<Owner>,
+    key: String,
+    count: usize,
+    timeout: Duration,
+}
+
+impl Peer {
+    /// Sends `payload` to whoever [awaits](super::Exchange::notifications) `key` there, now or
+    /// within the peer's lease time. While the peer has no room for early notifications, this waits.
+    /// Notifications have no order.
+    ///
+    /// If the future is dropped or fails, the notification may or may not have arrived.
+    pub fn notify(&self, key: &str, payload: impl Into<Vec<u8>>) -> Signal {
+        self.signal(key, Purpose::Notify(payload.into()))
+    }
+
+    /// [Aborts](super::Exchange::abort) the request `key` on this side, and then at the peer.
+    pub fn abort(&self, key: &str) -> Signal {
+        self.signal(key, Purpose::Abort)
+    }
+
+    fn signal(&self, key: &str, purpose: Purpose) -> Signal {
+        Signal {
+            peer: self.clone(),
+            key: key.into(),
+            purpose,
+            timeout: self.node.settings.timeout,
+        }
+    }
+}
+
+impl Signal {
+    /// Replaces the exchange's [timeout](super::Builder::timeout).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+}
+
+impl IntoFuture for Signal {
+    type Output = Result<()>;
+    type IntoFuture = Running<Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self {
+            peer,
+            key,
+            purpose,
+            timeout,
+        } = self;
+        Box::pin(async move {
+            check_key(&key)?;
+            match &purpose {
+                Purpose::Notify(payload) => at_most(
+                    "the length of the payload",
+                    payload.len(),
+                    MAX_PAYLOAD_BYTES,
+                )?,
+                _ => peer.node.requests.abort(&key)?,
+            }
+            let work = async {
+                peer.link(&peer.node)
+                    .await?
+                    .open(&key, purpose)
+                    .await?
+                    .confirmed()
+                    .await
+            };
+            peer.node
+                .within(
+                    timeout,
+                    || format!("{} did not take a message about {key:?}", peer.describe()),
+                    work,
+                )
+                .await
+        })
+    }
+}
+
+impl Notifications {
+    pub(super) fn new(node: &Arc<Owner>, key: &str, count: usize) -> Self {
+        Self {
+            node: node.clone(),
+            key: key.into(),
+            count,
+            timeout: node.settings.timeout,
+        }
+    }
+
+    /// Replaces the exchange's [timeout](super::Builder::timeout).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+}
+
+impl IntoFuture for Notifications {
+    type Output = Result<Vec<Notification>>;
+    type IntoFuture = Running<Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self {
+            node,
+            key,
+            count,
+            timeout,
+        } = self;
+        Box::pin(async move {
+            at_most(
+                "the number of notifications",
+                count,
+                MAX_EARLY_NOTIFICATIONS,
+            )?;
+            let request = node.requests.enter(&key)?;
+            let work = request.unless_aborted(async { Ok(node.mailbox.take(&key, count).await) });
+            node.within(
+                timeout,
+                || format!("{count} notifications for {key:?} did not arrive"),
+                work,
+            )
+            .await
+        })
+    }
+}
+
+impl fmt::Debug for Notifications {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Notifications")
+            .field("key", &self.key)
+            .field("count", &self.count)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! The consumer's side of a push.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc;
+
+use super::board::OnDrop;
+use super::fetch::{Coverage, Target, transfer_options};
+use super::node::Node;
+use super::request::{Delivery, Slot};
+use super::shape::Extent;
+use super::{Running, observe};
+use crate::{Exposed, Failure, Lease, Place, Result};
+
+/// Blocks reserved for a push. See [`Exchange::receive`](super::Exchange::receive).
+#[must_use = "nothing is reserved until this is awaited"]
+pub struct Receive<P: Place> {
+    target: Target<P>,
+    key: String,
+}
+
+impl<P: Place> Receive<P> {
+    pub(super) fn new(target: Target<P>, key: &str) -> Self {
+        Self {
+            target,
+            key: key.into(),
+        }
+    }
+
+    transfer_options!(target);
+
+    async fn run(&self) -> Result<usize> {
+        let Self { target, key } = self;
+        target.check()?;
+        let request = target.node.requests.enter(key)?;
+        let (sender, mut deliveries) = mpsc::unbounded_channel();
+        request
+            .0
+            .update(|state| state.reservation.open(key, sender))?;
+        let _open = OnDrop(|| {
+            let ended = request.stale("its reservation is complete or was given up");
+            request
+                .0
+                .update(|state| state.reservation = Slot::Ended(ended));
+            target.node.requests.remember(request.clone());
+        });
+        let work = request.unless_aborted(self.fill(&mut deliveries));
+        target
+            .node
+            .within(
+                target.timeout,
+                || format!("not all of request {key:?} was pushed"),
+                work,
+            )
+            .await
+    }
+
+    async fn fill(&self, deliveries: &mut mpsc::UnboundedReceiver<Delivery>) -> Result<usize> {
+        let wanted = &self.target.extent;
+        let (mut coverage, mut bytes, mut producers) = (Coverage::new(wanted), 0, Vec::new());
+        let (mut reads, mut losses) = (FuturesUnordered::new(), FuturesUnordered::new());
+        while !(reads.is_empty() && coverage.has(wanted)) {
+            tokio::select! {
+                biased;
+                Some(read) = reads.next() => {
+                    let (extent, read): (Extent, usize) = read?;
+                    coverage.add(&extent);
+                    bytes += read;
+                }
+                Some(delivery) = deliveries.recv() => {
+                    let link = delivery.call.link().clone();
+                    reads.push(self.read(delivery));
+                    if !producers.iter().any(|known| Arc::ptr_eq(known, &link)) {
+                        producers.push(link.clone());
+                        losses.push(async move { (link.lost().await, link.peer.shape.shard()) });
+                    }
+                }
+                // A producer may leave once its heads are in, but not between layers.
+                Some((error, shard)) = losses.next(), if reads.is_empty() => {
+                    if wanted.shared_with(shard).is_ok_and(|owed| !coverage.has(&owed)) {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    async fn read(
+        &self,
+        Delivery {
+            call,
+            blocks,
+            extent,
+        }: Delivery,
+    ) -> Result<(Extent, usize)> {
+        let wanted = &self.target.extent;
+        match extent
+            .shared_with(wanted.heads.clone())
+            .and_then(|extent| wanted.check_holds(&extent).map(|()| extent))
+        {
+            Ok(extent) => self
+                .target
+                .fetch(call, &blocks, &extent)
+                .await
+                .map(|bytes| (extent, bytes)),
+            Err(error) => Err(call.refuse(error)),
+        }
+    }
+}
+
+impl<P: Place> IntoFuture for Receive<P> {
+    type Output = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>>;
+    type IntoFuture = Running<Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let outcome =
+                observe::transfer("receive", &self.key, self.target.blocks, self.run()).await;
+            self.target.finish(outcome).await
+        })
+    }
+}
+
+impl<P: Place> fmt::Debug for Receive<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receive")
+            .field("key", &self.key)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Hands a producer's push to its reservation, which may not have been made yet.
+pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {
+    let Ok(request) = node.requests.enter(key) else {
+        return;
+    };
+    let reserved = request
+        .0
+        .until(|state| Some(state.reservation.get()?.cloned()));
+    match delivery.call.during(request.unless_aborted(reserved)).await {
+        Ok(reservation) => _ = reservation.send(delivery),
+        Err(error) => _ = delivery.call.refuse(error),
+    }
+}

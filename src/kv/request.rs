@@ -1,0 +1,137 @@
+//! What this side knows of each request, by key.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use memory::engine::lock;
+use tokio::sync::mpsc;
+
+use super::board::{Board, Cell};
+use super::limits::{MAX_NAME_BYTES, at_most};
+use super::link::Call;
+use super::shape::Extent;
+use crate::{Error, ErrorKind, Result};
+
+/// How many ended requests are remembered, so that a latecomer fails at once rather than at its deadline.
+const REMEMBERED: usize = 4096;
+
+pub(super) struct Requests {
+    board: Board<State>,
+    ended: Mutex<VecDeque<Request>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Request(pub Arc<Cell<State>>);
+
+#[derive(Default)]
+pub(super) struct State {
+    aborted: bool,
+    pub offer: Slot<Offered>,
+    /// Bounded by the calls that peers may have open.
+    pub reservation: Slot<mpsc::UnboundedSender<Delivery>>,
+}
+
+#[derive(Default)]
+pub(super) enum Slot<T> {
+    #[default]
+    Empty,
+    Open(T),
+    Ended(Error),
+}
+
+/// An offer is open only while its blocks are held.
+pub(super) struct Offered {
+    pub blocks: Arc<OfferedBlocks>,
+    pub consumers: usize,
+}
+
+pub(super) struct OfferedBlocks {
+    pub ids: Arc<[u32]>,
+    pub sorted: OnceLock<Vec<u32>>,
+}
+
+/// Blocks that a peer holds ready for a reservation.
+pub(super) struct Delivery {
+    pub call: Call,
+    pub blocks: Arc<[u32]>,
+    pub extent: Extent,
+}
+
+impl Requests {
+    pub fn new() -> Self {
+        Self {
+            board: Board::new(),
+            ended: Mutex::default(),
+        }
+    }
+
+    pub fn enter(&self, key: &str) -> Result<Request> {
+        check_key(key)?;
+        Ok(Request(self.board.enter(key)))
+    }
+
+    pub fn abort(&self, key: &str) -> Result<()> {
+        let request = self.enter(key)?;
+        request.0.update(|state| state.aborted = true);
+        self.remember(request);
+        Ok(())
+    }
+
+    pub fn remember(&self, request: Request) {
+        let mut ended = lock(&self.ended);
+        if ended.len() == REMEMBERED {
+            ended.pop_front();
+        }
+        ended.push_back(request);
+    }
+}
+
+impl Request {
+    pub fn key(&self) -> &str {
+        self.0.name()
+    }
+
+    /// Runs `work`, unless the request is or gets aborted.
+    pub async fn unless_aborted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.0.until(|state| state.aborted.then_some(())) => {
+                Err(Error::new(ErrorKind::Cancelled, format!("request {:?} was aborted", self.key())))
+            }
+            result = work => result,
+        }
+    }
+
+    pub fn stale(&self, what: &str) -> Error {
+        Error::new(
+            ErrorKind::Stale,
+            format!("request {:?}: {what}", self.key()),
+        )
+    }
+}
+
+impl<T> Slot<T> {
+    pub fn open(&mut self, key: &str, value: T) -> Result<()> {
+        if matches!(self, Self::Open(_)) {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                format!("the key {key:?} is in use: give each request its own"),
+            ));
+        }
+        *self = Self::Open(value);
+        Ok(())
+    }
+
+    /// `None` while the slot has never been opened.
+    pub fn get(&self) -> Option<Result<&T>> {
+        match self {
+            Self::Empty => None,
+            Self::Open(value) => Some(Ok(value)),
+            Self::Ended(error) => Some(Err(error.clone())),
+        }
+    }
+}
+
+pub(super) fn check_key(key: &str) -> Result<()> {
+    at_most("the length of the key", key.len(), MAX_NAME_BYTES)
+}

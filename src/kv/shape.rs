@@ -1,0 +1,346 @@
+use std::fmt::Debug;
+use std::ops::Range;
+
+use memory::engine::wire::{Reader, Writer};
+
+use super::limits::{MAX_NAME_BYTES, at_most};
+use crate::{Error, ErrorKind, Layout, Result, Window};
+
+/// What one block of a KV cache holds, and which of the model's heads this process has.
+///
+/// Peers must agree on everything but the shard. How blocks lie in memory is the pool's
+/// [`Layout`] and may differ: it needs one part for each tensor of each layer, in that order.
+///
+/// ```
+/// // Llama-3-8B, on the second of two tensor-parallel ranks.
+/// let shape = xferguard::kv::Shape::new()
+///     .with_layers(32).with_heads(8).with_head_size(128).with_tokens(16).with_shard(1, 2);
+/// assert_eq!(shape.shard(), 4..8);
+/// assert_eq!(shape.layout(1000).block_bytes(), 1 << 20);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    model: String,
+    layers: usize,
+    tensors: usize,
+    heads: usize,
+    head_size: usize,
+    element_bytes: usize,
+    tokens: usize,
+    order: Order,
+    rank: usize,
+    ranks: usize,
+}
+
+/// The order of the elements within one layer's keys or values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// `[token][head][element]`, known as NHD.
+    #[default]
+    TokensFirst,
+    /// `[head][token][element]`, known as HND. A slice of heads is one range, which moves faster.
+    HeadsFirst,
+}
+
+/// The layers and heads that a transfer covers, numbered as in the whole model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Extent {
+    pub layers: Range<usize>,
+    pub heads: Range<usize>,
+}
+
+macro_rules! dimensions {
+    ($($(#[$doc:meta])* $field:ident $setter:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $field(&self) -> usize {
+            self.$field
+        }
+
+        #[doc = concat!("Sets [`", stringify!($field), "`](Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $setter(mut self, $field: usize) -> Self {
+            self.$field = $field;
+            self
+        }
+    )*};
+}
+
+impl Shape {
+    /// The most layers, and the most heads.
+    pub const MAX_DIMENSION: usize = 1024;
+
+    /// Keys and values of 16-bit elements, unsharded, with every other dimension 1.
+    pub fn new() -> Self {
+        Self {
+            model: String::new(),
+            layers: 1,
+            tensors: 2,
+            heads: 1,
+            head_size: 1,
+            element_bytes: 2,
+            tokens: 1,
+            order: Order::default(),
+            rank: 0,
+            ranks: 1,
+        }
+    }
+
+    /// Blocks of `bytes` with no inner structure, as for weights.
+    pub fn opaque(bytes: usize) -> Self {
+        Self::new()
+            .with_tensors(1)
+            .with_element_bytes(1)
+            .with_head_size(bytes)
+    }
+
+    dimensions! {
+        /// The number of layers.
+        layers with_layers,
+        /// The tensors in a layer: 2 for keys and values, 1 for a latent cache.
+        tensors with_tensors,
+        /// The number of KV heads in the whole model.
+        heads with_heads,
+        /// The elements in one head of one token.
+        head_size with_head_size,
+        /// The size of an element.
+        element_bytes with_element_bytes,
+        /// The tokens in a block.
+        tokens with_tokens,
+    }
+
+    /// Text that peers must share, for what the numbers miss: the model, its revision, the data type.
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    /// Sets [`model`](Self::model).
+    #[must_use]
+    pub fn with_model(mut self, model: impl Into<String>) -> Self {
+        self.model = model.into();
+        self
+    }
+
+    /// The order of elements.
+    pub fn order(&self) -> Order {
+        self.order
+    }
+
+    /// Sets [`order`](Self::order).
+    #[must_use]
+    pub fn with_order(mut self, order: Order) -> Self {
+        self.order = order;
+        self
+    }
+
+    /// The heads that this process holds.
+    pub fn shard(&self) -> Range<usize> {
+        let first = self.rank.saturating_mul(self.heads) / self.ranks.max(1);
+        first..first.saturating_add((self.heads / self.ranks.max(1)).max(1))
+    }
+
+    /// Makes this process tensor-parallel rank `rank` of `ranks`. One of `ranks` and the number of
+    /// heads must divide the other; with more ranks than heads, several ranks hold the same head.
+    #[must_use]
+    pub fn with_shard(mut self, rank: usize, ranks: usize) -> Self {
+        (self.rank, self.ranks) = (rank, ranks);
+        self
+    }
+
+    /// A layout of `blocks` such blocks, with one region for each layer.
+    pub fn layout(&self, blocks: usize) -> Layout {
+        Layout::paged(blocks, self.part_bytes())
+            .with_parts(self.tensors)
+            .with_regions(self.layers)
+    }
+
+    fn part_bytes(&self) -> usize {
+        [
+            self.shard().len(),
+            self.tokens,
+            self.head_size,
+            self.element_bytes,
+        ]
+        .into_iter()
+        .fold(1, usize::saturating_mul)
+    }
+
+    fn dimensions(&self) -> [(&'static str, usize); 6] {
+        [
+            ("layers", self.layers),
+            ("tensors", self.tensors),
+            ("heads", self.heads),
+            ("head_size", self.head_size),
+            ("element_bytes", self.element_bytes),
+            ("tokens", self.tokens),
+        ]
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let invalid = |why: String| Err(Error::new(ErrorKind::InvalidInput, why));
+        if let Some((name, _)) = self.dimensions().into_iter().find(|&(_, value)| value == 0) {
+            return invalid(format!("the shape's {name} is 0"));
+        }
+        at_most(
+            "the length of the model's name",
+            self.model.len(),
+            MAX_NAME_BYTES,
+        )?;
+        for (name, value) in &self.dimensions()[..3] {
+            at_most(
+                &format!("the number of {name}"),
+                *value,
+                Self::MAX_DIMENSION,
+            )?;
+        }
+        let Self {
+            rank, ranks, heads, ..
+        } = *self;
+        if rank >= ranks
+            || ranks > u32::MAX as usize
+            || !(heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads))
+        {
+            return invalid(format!(
+                "{heads} heads cannot be sharded to rank {rank} of {ranks}"
+            ));
+        }
+        at_most("the size of one layer's tensor", self.part_bytes(), 1 << 40)
+    }
+
+    pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
+        let theirs = "the pool's layout";
+        agree(
+            "parts (layers × tensors)",
+            self.layers * self.tensors,
+            theirs,
+            layout.parts(),
+        )?;
+        agree("part_bytes", self.part_bytes(), theirs, layout.part_bytes())
+    }
+
+    pub(super) fn check_peer(&self, other: &Self) -> Result<()> {
+        agree("model", &self.model, "the peer", &other.model)?;
+        for ((name, ours), (_, theirs)) in self.dimensions().into_iter().zip(other.dimensions()) {
+            agree(name, ours, "the peer", theirs)?;
+        }
+        agree("order", self.order, "the peer", other.order)
+    }
+
+    /// Every layer of this shard.
+    pub(super) fn extent(&self) -> Extent {
+        Extent {
+            layers: 0..self.layers,
+            heads: self.shard(),
+        }
+    }
+
+    /// The size of `extent` in one block.
+    pub(super) fn bytes(&self, extent: &Extent) -> usize {
+        self.part_bytes() / self.shard().len()
+            * extent.heads.len()
+            * self.tensors
+            * extent.layers.len()
+    }
+
+    /// The bytes of `extent` within this shard's blocks.
+    pub(super) fn window(&self, extent: &Extent) -> Result<Window> {
+        self.extent().check_holds(extent)?;
+        let (shard, head) = (self.shard(), self.head_size * self.element_bytes);
+        let heads = |bytes: usize| {
+            (extent.heads.start - shard.start) * bytes..(extent.heads.end - shard.start) * bytes
+        };
+        let window = Window::all()
+            .parts(extent.layers.start * self.tensors..extent.layers.end * self.tensors);
+        Ok(match self.order {
+            Order::TokensFirst => window.runs(heads(head), shard.len() * head, self.tokens),
+            Order::HeadsFirst => window.runs(heads(head * self.tokens), 0, 1),
+        })
+    }
+
+    pub(super) fn encode(&self, writer: &mut Writer<'_>) {
+        writer.bytes(self.model.as_bytes());
+        for (_, value) in self.dimensions() {
+            writer.usize(value);
+        }
+        writer
+            .u8(u8::from(self.order == Order::HeadsFirst))
+            .usize(self.rank)
+            .usize(self.ranks);
+    }
+
+    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        let shape = Self {
+            model: reader.str()?.into(),
+            layers: reader.usize()?,
+            tensors: reader.usize()?,
+            heads: reader.usize()?,
+            head_size: reader.usize()?,
+            element_bytes: reader.usize()?,
+            tokens: reader.usize()?,
+            order: match reader.u8()? {
+                0 => Order::TokensFirst,
+                1 => Order::HeadsFirst,
+                _ => return Err(reader.malformed("its order is unknown")),
+            },
+            rank: reader.usize()?,
+            ranks: reader.usize()?,
+        };
+        shape
+            .check()
+            .map_err(|error| reader.malformed(&error.to_string()))?;
+        Ok(shape)
+    }
+}
+
+impl Default for Shape {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Extent {
+    /// The same layers, and of the heads only those in `shard`. It is an error if none is.
+    pub fn shared_with(&self, shard: Range<usize>) -> Result<Self> {
+        let heads = self.heads.start.max(shard.start)..self.heads.end.min(shard.end);
+        if heads.is_empty() {
+            return Err(Error::new(
+                ErrorKind::Mismatch,
+                format!("heads {:?} and {shard:?} have none in common", self.heads),
+            ));
+        }
+        Ok(Self {
+            layers: self.layers.clone(),
+            heads,
+        })
+    }
+
+    pub fn check_holds(&self, inner: &Self) -> Result<()> {
+        for (name, outer, inner) in [
+            ("layers", &self.layers, &inner.layers),
+            ("heads", &self.heads, &inner.heads),
+        ] {
+            if inner.is_empty() || inner.start < outer.start || inner.end > outer.end {
+                return Err(Error::new(
+                    ErrorKind::OutOfRange,
+                    format!("{name} {inner:?} must be some of {outer:?}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn agree<T: PartialEq + Debug>(
+    field: &str,
+    ours: T,
+    other: &str,
+    theirs: T,
+) -> Result<()> {
+    if ours != theirs {
+        return Err(Error::new(
+            ErrorKind::Mismatch,
+            format!("{field} differs: {ours:?} here, {theirs:?} for {other}"),
+        ));
+    }
+    Ok(())
+}

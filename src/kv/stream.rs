@@ -1,0 +1,38 @@
+//! Envelopes on a byte stream.
+
+use memory::engine::wire::HEADER_BYTES;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::message::Framed;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    value: &impl Framed,
+) -> Result<()> {
+    stream.write_all(&value.to_bytes()).await.map_err(broken)
+}
+
+/// Memory grows with the bytes that arrive, not with the length that the header claims.
+pub(super) async fn receive<T: Framed>(stream: &mut (impl AsyncRead + Unpin)) -> Result<T> {
+    let mut bytes = vec![0; HEADER_BYTES];
+    stream.read_exact(&mut bytes).await.map_err(broken)?;
+    let len = T::FORMAT.envelope_bytes(&bytes)?;
+    stream
+        .take((len - HEADER_BYTES) as u64)
+        .read_to_end(&mut bytes)
+        .await
+        .map_err(broken)?;
+    if bytes.len() < len {
+        return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
+    }
+    T::from_bytes(&bytes)
+}
+
+pub(super) fn broken(error: std::io::Error) -> Error {
+    let why = match error.kind() {
+        std::io::ErrorKind::UnexpectedEof => "the peer closed the connection".into(),
+        _ => format!("the connection broke: {error}"),
+    };
+    Error::new(ErrorKind::PeerLost, why)
+}

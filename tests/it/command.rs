@@ -1,0 +1,315 @@
+use std::fs;
+use std::process::{Command, Output};
+use std::time::Duration;
+
+use serde_json::Value;
+use support::{Env, Process, TempDir, eventually, pattern};
+
+const ENGINES: [&str; 2] = ["ucx", "nixl"];
+const TCP: Env = &[("UCX_TLS", "tcp")];
+
+struct Server {
+    process: Process,
+    addr: String,
+    engine: &'static str,
+    env: Env<'static>,
+}
+
+fn xferguard(env: Env, args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_xferguard"));
+    command
+        .envs(env.iter().copied())
+        .args(args.split_whitespace());
+    command
+}
+
+fn json(output: &Output) -> Value {
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+}
+
+#[track_caller]
+fn assert_fails(mut command: Command, cause: &str) {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(1) && text.lines().count() == 1 && text.contains(cause),
+        "{output:?}"
+    );
+}
+
+impl Server {
+    fn start(engine: &'static str, env: Env<'static>, args: &str) -> Self {
+        let mut process = Process::spawn(
+            "serve",
+            xferguard(
+                env,
+                &format!("serve --engine {engine} --listen 127.0.0.1:0 {args}"),
+            ),
+        );
+        let addr = process
+            .wait_for_line("listening on ")
+            .rsplit(' ')
+            .next()
+            .unwrap()
+            .into();
+        Self {
+            process,
+            addr,
+            engine,
+            env,
+        }
+    }
+
+    fn pull(&self, args: &str) -> Command {
+        xferguard(
+            self.env,
+            &format!("pull {} --engine {} {args}", self.addr, self.engine),
+        )
+    }
+
+    fn report(&self, args: &str) -> Value {
+        let output = self.pull(&format!("--json {args}")).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        json(&output)
+    }
+
+    /// A client that has finished one transfer and has no end of others to go.
+    fn busy_client(&self, args: &str) -> Process {
+        let mut command = self.pull(&format!("--repeat 1000000 {args}"));
+        command.env("RUST_LOG", "xferguard::kv=debug");
+        let mut client = Process::spawn("pull", command);
+        client.wait_for_line("transferred");
+        client
+    }
+}
+
+#[test]
+fn files_of_any_length_arrive_byte_for_byte() {
+    let folder = TempDir::new();
+    let [source, copy] = ["source", "copy"].map(|name| folder.path().join(name));
+    for (engine, env) in ENGINES
+        .into_iter()
+        .flat_map(|engine| [(engine, &[][..]), (engine, TCP)])
+    {
+        for len in [0, 3 * 32768 * 11 + 7] {
+            fs::write(&source, pattern::bytes(1, len)).unwrap();
+            let mut server = Server::start(engine, env, &format!("--file {}", source.display()));
+            assert_eq!(
+                server.report(&format!("--out {}", copy.display()))["bytes"],
+                len
+            );
+            assert!(fs::read(&copy).unwrap() == pattern::bytes(1, len));
+            server.process.signal(if len == 0 {
+                libc::SIGINT
+            } else {
+                libc::SIGTERM
+            });
+            server.process.join();
+        }
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
+    for (engine, env, paths) in [
+        (
+            "ucx",
+            &[][..],
+            &[
+                ("auto", "direct"),
+                ("direct", "direct"),
+                ("native", "native"),
+                ("served", "served"),
+            ][..],
+        ),
+        ("ucx", TCP, &[("auto", "served"), ("native", "native")]),
+        ("nixl", &[], &[("auto", "native"), ("served", "served")]),
+        ("nixl", TCP, &[("auto", "served"), ("native", "native")]),
+    ] {
+        let server = Server::start(engine, env, "--blocks 100 --block-size 1000");
+        for (asked, taken) in paths {
+            let report = server.report(&format!("--blocks 30 --repeat 3 --path {asked}"));
+            assert_eq!(
+                (&report["engine"], &report["path"]),
+                (&engine.into(), &(*taken).into())
+            );
+            assert_eq!(
+                (&report["bytes"], &report["verified"]),
+                (&30_000.into(), &true.into())
+            );
+            assert!(report["median_ms"].as_f64().unwrap() > 0.0);
+            assert!(
+                env.is_empty() || report["transport"].as_str().unwrap().contains("tcp"),
+                "{report}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_failure_is_one_line_and_exit_1_and_bad_usage_is_exit_2() {
+    let server = Server::start("ucx", &[], "--blocks 4 --block-size 1");
+    assert_fails(server.pull("--blocks 5"), "the server has 4");
+    assert_fails(server.pull("--out /dev/null"), "not a regular file");
+    assert_fails(server.pull("--out /no/such/folder/file"), "cannot write");
+    assert_fails(
+        xferguard(&[], &format!("pull {} --engine nixl", server.addr)),
+        "engine differs",
+    );
+    assert_fails(
+        xferguard(
+            &[],
+            &format!("pull {} --engine nixl --path direct", server.addr),
+        ),
+        "direct",
+    );
+    assert_fails(
+        xferguard(
+            &[],
+            &format!("serve --engine ucx --blocks 1 --listen {}", server.addr),
+        ),
+        "cannot listen",
+    );
+    assert_fails(
+        xferguard(
+            &[],
+            "serve --engine ucx --listen 127.0.0.1:0 --file /no/such/file",
+        ),
+        "cannot read",
+    );
+    assert_fails(
+        xferguard(
+            &[],
+            "serve --engine ucx --listen 127.0.0.1:0 --blocks 9999999 --block-size 999999999",
+        ),
+        "cannot allocate",
+    );
+    assert_fails(
+        xferguard(&[], "pull 127.0.0.1:0 --engine ucx"),
+        "cannot connect",
+    );
+    for usage in [
+        "",
+        "pull 127.0.0.1:0",
+        "pull nowhere --engine ucx",
+        "pull 127.0.0.1:0 --engine ucx --blocks 0",
+        "pull 127.0.0.1:0 --engine ucx --timeout nan",
+        "pull 127.0.0.1:0 --engine ucx --blocks 1 --out file",
+        "serve --engine ucx --listen 127.0.0.1:0 --file file --blocks 1",
+    ] {
+        assert_eq!(
+            xferguard(&[], usage).output().unwrap().status.code(),
+            Some(2),
+            "{usage}"
+        );
+    }
+}
+
+#[test]
+fn a_pull_from_a_killed_or_frozen_server_exits_1_and_leaves_no_file() {
+    let folder = TempDir::new();
+    for (engine, env) in ENGINES
+        .into_iter()
+        .flat_map(|engine| [(engine, &[][..]), (engine, TCP)])
+    {
+        for freeze in [false, true] {
+            let mut server = Server::start(engine, env, "--blocks 256");
+            let mut client = server.busy_client(&format!(
+                "--timeout 4 --out {}/copy",
+                folder.path().display()
+            ));
+            if freeze {
+                server.process.freeze()
+            } else {
+                _ = server.process.kill()
+            }
+            assert_eq!(client.wait().code(), Some(1));
+            assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+            if freeze {
+                client.wait_for_line("within 4s");
+                assert_fails(server.pull("--timeout 0.2"), "no answer");
+            }
+        }
+    }
+}
+
+fn outlives_killed_clients(engine: &'static str) {
+    let mut server = Server::start(engine, TCP, "--blocks 512");
+    let (probe, mut random) = (server.process.probe(), fastrand::Rng::with_seed(1));
+    let mut kill = |clients| {
+        for _ in 0..clients {
+            let mut client = server.busy_client("");
+            std::thread::sleep(Duration::from_micros(random.u64(..15_000)));
+            client.kill();
+        }
+        assert_eq!(server.report("")["verified"], true);
+    };
+    kill(20);
+    let (descriptors, resident) = (probe.descriptors(), probe.resident_bytes());
+    kill(180);
+    eventually("descriptors to be flat", || {
+        probe.descriptors() <= descriptors
+    });
+    eventually("memory to be flat", || {
+        probe.resident_bytes() < resident + (16 << 20)
+    });
+    println!(
+        "{engine}: {descriptors} to {} descriptors, {resident} to {} bytes",
+        probe.descriptors(),
+        probe.resident_bytes()
+    );
+    server.process.signal(libc::SIGTERM);
+    server.process.join();
+}
+
+#[test]
+fn a_ucx_server_outlives_200_clients_killed_mid_pull_over_tcp() {
+    outlives_killed_clients("ucx");
+}
+
+#[test]
+fn a_nixl_server_outlives_200_clients_killed_mid_pull_over_tcp() {
+    outlives_killed_clients("nixl");
+}
+
+#[test]
+fn an_idle_server_uses_under_one_percent_of_a_core() {
+    let servers = ENGINES.map(|engine| Server::start(engine, &[], "--blocks 4"));
+    let before = servers.each_ref().map(|server| {
+        server.report("");
+        server.process.probe().cpu_time()
+    });
+    let idle = Duration::from_secs(8);
+    std::thread::sleep(idle);
+    for (server, before) in servers.iter().zip(before) {
+        let used = server.process.probe().cpu_time() - before;
+        assert!(used < idle / 100, "{} used {used:?}", server.engine);
+    }
+}
+
+#[test]
+fn doctor_reports_the_libraries_or_how_to_get_them() {
+    let output = xferguard(&[], "doctor --json").output().unwrap();
+    let report = json(&output);
+    assert!(output.status.success(), "{report}");
+    assert!(fs::exists(report["ucx"]["path"].as_str().unwrap()).unwrap());
+    assert!(report["ucx"]["transports"].to_string().contains("tcp"));
+    assert!(
+        report["nixl"]["plugins"]
+            .as_array()
+            .unwrap()
+            .contains(&"UCX".into())
+    );
+
+    let empty = TempDir::new();
+    let output = xferguard(&[("NIXL_PREFIX", empty.path().to_str().unwrap())], "doctor")
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(output.status.code(), Some(1));
+    assert!(
+        text.contains(empty.path().to_str().unwrap()) && text.contains("pip install"),
+        "{text}"
+    );
+}

@@ -1,0 +1,50 @@
+use std::process::Command;
+
+use support::{PATIENCE, Process};
+
+/// `cargo test` builds the examples, unless it is told to build only tests.
+fn example(name: &str, args: &[&str]) -> Process {
+    let path = std::env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("examples")
+        .join(name);
+    assert!(path.exists(), "run `cargo build --examples` first");
+    let mut command = Command::new(path);
+    command.args(args);
+    Process::spawn(name, command)
+}
+
+#[test]
+fn the_minimal_pair_moves_a_request() {
+    let mut prefill = example("prefill", &["127.0.0.1:0"]);
+    let addr = prefill.wait_for_line("listening on ");
+    let mut decode = example("decode", &[addr.rsplit(' ').next().unwrap()]);
+    decode.wait_for_line("pulled 20971520 bytes");
+    prefill.wait_for_line("64 blocks are free");
+    decode.join();
+    prefill.join();
+}
+
+fn cluster(args: &[&str]) {
+    for engine in ["ucx", "nixl"] {
+        let mut cluster = example(
+            "cluster",
+            &[&["--engine", engine, "--kills", "4"], args].concat(),
+        );
+        assert!(cluster.wait_within(4 * PATIENCE).success(), "{engine}");
+        cluster.wait_for_line("every block is free");
+    }
+}
+
+#[test]
+fn the_cluster_survives_kills_on_one_host() {
+    support::in_network_namespace(&[], || cluster(&[]));
+}
+
+#[test]
+fn the_cluster_survives_kills_across_network_namespaces() {
+    support::in_network_namespace(&[], || cluster(&["--namespaces"]));
+}

@@ -1,0 +1,108 @@
+//! Each test runs in a process of its own, with the other side in another.
+
+mod handshake;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod notifications;
+mod parallel;
+mod peers;
+mod pull;
+mod push;
+
+use std::time::Duration;
+
+use support::{Channel, PATIENCE, pattern};
+use xferguard::kv::{Builder, Engine, Exchange, Peer, Shape};
+use xferguard::{Exposed, Lease, Pool, SharedLease};
+
+const BLOCKS: usize = 64;
+const BRIEF: Duration = Duration::from_millis(300);
+
+/// Runs `body` with each engine, on shared memory and on TCP.
+fn on_each_path(body: fn()) {
+    for engine in ["ucx", "nixl"] {
+        support::isolated(&[("ENGINE", engine)], body);
+        support::isolated(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
+    }
+}
+
+/// For what does not depend on the engine.
+fn on_one_path(body: fn()) {
+    support::isolated(&[("ENGINE", "ucx")], body);
+}
+
+fn run<T>(body: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build();
+    runtime.unwrap().block_on(body)
+}
+
+fn engine() -> Engine {
+    if std::env::var("ENGINE").unwrap() == "ucx" {
+        Engine::ucx()
+    } else {
+        Engine::nixl()
+    }
+}
+
+fn shape() -> Shape {
+    Shape::new()
+        .with_layers(4)
+        .with_heads(4)
+        .with_head_size(64)
+        .with_tokens(16)
+}
+
+fn builder(name: &str) -> Builder {
+    Exchange::builder(name, shape())
+        .timeout(PATIENCE)
+        .lease(PATIENCE)
+        .heartbeat(BRIEF, PATIENCE)
+}
+
+async fn build(builder: Builder) -> Exchange {
+    builder
+        .build(engine(), &Pool::exposed(shape().layout(BLOCKS)).unwrap())
+        .await
+        .unwrap()
+}
+
+/// In a child: starts listening, on `PORT` if that is set, and tells the parent where.
+async fn listen(builder: Builder, parent: &Channel) -> Exchange {
+    let port = std::env::var("PORT").map_or(0, |port| port.parse().unwrap());
+    let exchange = build(builder.listen(([127, 0, 0, 1], port))).await;
+    parent.send(exchange.local_addr().unwrap().to_string());
+    exchange
+}
+
+async fn producer(parent: &Channel) -> Exchange {
+    listen(builder("producer"), parent).await
+}
+
+/// Starts a producer process and connects to it. The test's own future may block on the child,
+/// because the exchange's tasks have another thread.
+async fn pair(producer: fn(Channel)) -> (support::Peer, Exchange, Peer) {
+    let child = support::peer("producer", &[], producer);
+    let exchange = build(builder("consumer")).await;
+    let peer = exchange.connect(child.recv_string()).await.unwrap();
+    (child, exchange, peer)
+}
+
+fn filled(exchange: &Exchange, ids: &[u32], seed: u64) -> SharedLease<Exposed> {
+    let mut lease = exchange.pool().lease(ids).unwrap();
+    lease.write(0, &pattern::bytes(seed, lease.len())).unwrap();
+    lease.into_shared()
+}
+
+fn lease(exchange: &Exchange, ids: &[u32]) -> Lease<Exposed> {
+    exchange.pool().lease(ids).unwrap()
+}
+
+async fn all_free(exchange: &Exchange) {
+    support::eventually_async("every block to be free", || {
+        exchange.pool().free_blocks() == BLOCKS
+    })
+    .await;
+}

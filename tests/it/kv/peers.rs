@@ -1,0 +1,190 @@
+use xferguard::{ErrorKind, Wait};
+
+use super::*;
+
+/// Offers the same blocks for as long as it lives, and exits when told to.
+fn standing(parent: Channel) {
+    run(async {
+        let exchange = producer(&parent).await;
+        let offer = exchange
+            .offer("r", filled(&exchange, &[4, 1], 1))
+            .consumers(usize::MAX);
+        tokio::spawn(offer.lease(Duration::MAX).into_future());
+        parent.recv();
+        exchange.shutdown(PATIENCE).await.unwrap();
+    });
+}
+
+async fn pull(exchange: &Exchange, peer: &Peer) {
+    let blocks = exchange.pool().reserve(2).await.unwrap();
+    pattern::check(
+        1,
+        &exchange.pull([peer], "r", blocks).await.unwrap().to_vec(),
+    );
+}
+
+#[test]
+fn a_restarted_peer_is_reconnected_and_waited_for() {
+    on_each_path(|| {
+        // Nothing else can take the port between the two lives.
+        support::in_network_namespace(&[("PORT", "7000")], || {
+            run(async {
+                let (mut child, exchange, peer) = pair(standing).await;
+                pull(&exchange, &peer).await;
+                let lost = peer.lost();
+                child.kill();
+                assert_eq!(lost.await.kind(), ErrorKind::PeerLost);
+                assert!(peer.identity().is_none() && exchange.peers().is_empty());
+                let _reborn = support::peer("reborn", &[], standing);
+                pull(&exchange, &peer).await;
+                pull(&exchange, &exchange.peer("producer")).await;
+            })
+        });
+    });
+}
+
+#[test]
+fn a_frozen_peer_is_found_by_heartbeat_and_stalls_no_other() {
+    on_each_path(|| {
+        run(async {
+            let [mut frozen, healthy] =
+                ["frozen", "healthy"].map(|name| support::peer(name, &[], standing));
+            let exchange =
+                build(builder("consumer").heartbeat(BRIEF, Duration::from_secs(4))).await;
+            let stuck = exchange.connect(frozen.recv_string()).await.unwrap();
+            let other = exchange.connect(healthy.recv_string()).await.unwrap();
+            frozen.freeze();
+            let doomed = tokio::spawn(
+                exchange
+                    .pull([&stuck], "r", lease(&exchange, &[0, 1]))
+                    .into_future(),
+            );
+            pull(&exchange, &other).await;
+            assert_eq!(
+                doomed.await.unwrap().unwrap_err().kind(),
+                ErrorKind::PeerLost
+            );
+            pull(&exchange, &other).await;
+            frozen.resume();
+            pull(&exchange, &stuck).await;
+            all_free(&exchange).await;
+        })
+    });
+}
+
+#[test]
+fn sixty_four_peers_work_on_one_engine() {
+    on_each_path(|| {
+        run(async {
+            let children: Vec<_> = (0..2)
+                .map(|_| {
+                    support::peer("consumers", &[], |parent| {
+                        run(async {
+                            let (addr, mut consumers) = (parent.recv_string(), Vec::new());
+                            for index in 0..32 {
+                                let pool = Pool::exposed(shape().layout(2)).unwrap();
+                                let name = format!("{}-{index}", std::process::id());
+                                let exchange = builder(&name).build(engine(), &pool).await.unwrap();
+                                consumers.push((exchange.connect(&addr).await.unwrap(), exchange));
+                            }
+                            futures_util::future::join_all(
+                                consumers
+                                    .iter()
+                                    .map(|(peer, exchange)| pull(exchange, peer)),
+                            )
+                            .await;
+                            parent.recv();
+                        })
+                    })
+                })
+                .collect();
+            let exchange = build(builder("producer").listen(([127, 0, 0, 1], 0))).await;
+            children
+                .iter()
+                .for_each(|child| child.send(exchange.local_addr().unwrap().to_string()));
+            exchange
+                .offer("r", filled(&exchange, &[4, 1], 1))
+                .consumers(64)
+                .await
+                .unwrap();
+            assert_eq!(exchange.peers().len(), 64);
+            for mut child in children {
+                child.send("done");
+                child.join();
+            }
+            support::eventually_async("the peers to go", || exchange.peers().is_empty()).await;
+        })
+    });
+}
+
+#[test]
+fn dropping_the_last_handle_of_a_peer_hangs_up() {
+    on_one_path(|| {
+        run(async {
+            let (mut child, _exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    let consumer = exchange.peer("consumer");
+                    assert_eq!(consumer.connected().await.unwrap().shape(), &shape());
+                    let lost = consumer.lost();
+                    parent.send("watching");
+                    assert_eq!(lost.await.kind(), ErrorKind::PeerLost);
+                })
+            })
+            .await;
+            child.expect("watching");
+            drop(peer);
+            child.join();
+        })
+    });
+}
+
+#[test]
+fn shutting_down_fails_what_is_running_on_both_sides() {
+    on_each_path(|| {
+        run(async {
+            let (mut child, exchange, peer) = pair(standing).await;
+            let waiting = tokio::spawn(
+                exchange
+                    .pull([&peer], "never", lease(&exchange, &[0]))
+                    .into_future(),
+            );
+            let reserved = tokio::spawn(
+                exchange
+                    .receive("never", lease(&exchange, &[1]))
+                    .into_future(),
+            );
+            pull(&exchange, &peer).await;
+            child.send("shut down");
+            child.join();
+            assert_eq!(
+                waiting.await.unwrap().unwrap_err().kind(),
+                ErrorKind::PeerLost
+            );
+            exchange.shutdown(PATIENCE).await.unwrap();
+            assert_eq!(
+                reserved.await.unwrap().unwrap_err().kind(),
+                ErrorKind::Closed
+            );
+            assert_eq!(
+                exchange.connect("127.0.0.1:0").await.unwrap_err().kind(),
+                ErrorKind::Closed
+            );
+            all_free(&exchange).await;
+        })
+    });
+}
+
+#[test]
+fn an_exchange_that_outlives_its_runtime_is_closed() {
+    on_each_path(|| {
+        let (_child, exchange, peer) = run(pair(standing));
+        let failure = exchange
+            .pull([&peer], "r", lease(&exchange, &[0, 1]))
+            .wait()
+            .unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Closed);
+        assert_eq!(peer.lost().wait().kind(), ErrorKind::PeerLost);
+        exchange.shutdown(PATIENCE).wait().unwrap();
+    });
+}
