@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{lock, raw_pool};
-use memory::{Error, ErrorKind, Place, Pool, Quarantined, Result, Visibility};
+use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility};
 
 use crate::desk::Start;
 use crate::driver::{Driver, Running};
@@ -102,6 +103,12 @@ impl AgentBuilder {
         self
     }
 
+    /// How long a peer's GPU memory stays mapped here. By default NIXL never unmaps it.
+    pub fn mapping_lifetime(mut self, lifetime: MappingLifetime) -> Self {
+        self.0.mapping_lifetime = lifetime;
+        self
+    }
+
     /// Loads NIXL, creates the agent and its backends, and starts its thread. This blocks for some
     /// milliseconds.
     #[doc(
@@ -173,6 +180,9 @@ impl Agent {
         &self,
         pool: &Pool<V, P>,
     ) -> Result<Registration<V, P>> {
+        if let Location::Cuda(ordinal) = pool.location() {
+            _ = self.running.gpu.set(Gpu::new(ordinal)?);
+        }
         let token = self.running.lock()?.register(raw_pool(pool))?;
         Ok(Registration::new(self.running.clone(), pool.clone(), token))
     }

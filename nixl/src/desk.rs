@@ -18,7 +18,7 @@ use crate::doorbell::Doorbell;
 use crate::format::envelope::Metadata;
 use crate::format::serdes::Blob;
 use crate::inbox::Inbox;
-use crate::info::MemoryKind;
+use crate::info::{MemoryKind, Transport};
 use crate::native::Direction;
 use crate::slots::{Slots, Ticket};
 
@@ -103,6 +103,7 @@ pub(crate) struct Key {
     pub(crate) id: u64,
     pub(crate) layout: Layout,
     pub(crate) kind: MemoryKind,
+    pub(crate) transport: Transport,
     pub(crate) access: Access,
     /// Each region's address and device number.
     pub(crate) regions: Box<[(usize, u64)]>,

@@ -3,10 +3,12 @@
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::{Duration, Instant};
 use std::{hint, mem, thread};
 
+use memory::cuda::Gpu;
+use memory::cuda::engine::{Bound, bind};
 use memory::engine::{Quarantine, Returned, lock};
 use memory::{Error, Result};
 
@@ -31,6 +33,8 @@ static AGENTS: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Driver {
     pub(crate) desk: Arc<Desk>,
+    /// The GPU of the first device pool, whose context is current while the engine is locked.
+    pub(crate) gpu: OnceLock<Gpu>,
     /// `None` once the agent is destroyed.
     engine: Mutex<Option<Engine>>,
     /// Callers blocked on the lock, which the thread would otherwise win every time.
@@ -47,6 +51,7 @@ pub(crate) struct Driver {
 pub(crate) struct Locked<'a> {
     driver: &'a Driver,
     guard: Option<MutexGuard<'a, Option<Engine>>>,
+    bound: Option<Bound>,
 }
 
 impl Driver {
@@ -63,6 +68,7 @@ impl Driver {
         unsafe { libc::atexit(park_all) };
         let driver = Arc::new(Self {
             desk,
+            gpu: OnceLock::new(),
             engine: Mutex::new(Some(engine?)),
             contenders: AtomicUsize::new(0),
             spare: Mutex::default(),
@@ -111,7 +117,13 @@ impl Driver {
         Some(Locked {
             driver: self,
             guard: Some(guard),
+            bound: self.bind(),
         })
+    }
+
+    #[inline]
+    fn bind(&self) -> Option<Bound> {
+        bind(self.gpu.get()?).ok()
     }
 
     /// Runs a `light` command here if the engine is free, and else leaves it to the thread.
@@ -184,6 +196,7 @@ impl Driver {
             let mut engine = Locked {
                 driver: self,
                 guard: Some(lock(&self.engine)),
+                bound: self.bind(),
             };
             let turn = engine.turn();
             let (now, hears) = (Instant::now(), engine.hears_traffic);
@@ -234,9 +247,9 @@ impl Driver {
     }
 
     fn finish(&self) {
-        let mut engine = lock(&self.engine);
+        let (mut engine, bound) = (lock(&self.engine), self.bind());
         let destroyed = catch_unwind(AssertUnwindSafe(|| engine.take().map(Engine::destroy)));
-        drop(engine);
+        drop((engine, bound));
         let (deferred, shutdowns) = destroyed.ok().flatten().unwrap_or_default();
         run(deferred);
         let commands = lock(&self.desk.commands).take();
@@ -293,6 +306,7 @@ fn hold<T>(mutex: &Mutex<T>, deadline: Instant) -> Option<MutexGuard<'_, T>> {
 impl Locked<'_> {
     #[inline]
     fn unlock(&mut self) {
+        self.bound = None;
         if self.deferred().is_empty() {
             self.guard = None;
             return;

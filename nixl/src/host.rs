@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::{fs, io, process};
 
 use crate::doorbell::owned;
@@ -86,8 +85,4 @@ impl Neighbour {
 
 pub(crate) fn has_rdma() -> bool {
     fs::read_dir("/dev/infiniband").is_ok_and(|mut devices| devices.next().is_some())
-}
-
-pub(crate) fn has_gpu() -> bool {
-    Path::new("/dev/nvidiactl").exists()
 }

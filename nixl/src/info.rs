@@ -138,7 +138,7 @@ impl Backend {
     }
 }
 
-/// What carries transfers of host memory to a peer. NIXL does not say, so this is worked out from
+/// What carries transfers to a peer. NIXL does not say, so this is worked out from
 /// the speed that UCX reports for the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -151,18 +151,20 @@ pub enum Transport {
     Tcp,
     /// It may be TCP.
     Unknown,
+    /// A GPU copies between two processes of this host.
+    CudaIpc,
 }
 
 impl Transport {
     /// Whether transfers need nothing of the process that owns the memory.
     pub(crate) fn is_one_sided(self) -> bool {
-        matches!(self, Self::Cma | Self::Rdma)
+        matches!(self, Self::Cma | Self::Rdma | Self::CudaIpc)
     }
 }
 
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["cma", "rdma", "tcp", "unknown"][*self as usize])
+        f.pad(["cma", "rdma", "tcp", "unknown", "cuda_ipc"][*self as usize])
     }
 }
 

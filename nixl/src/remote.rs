@@ -8,7 +8,7 @@ use memory::engine::Selection;
 use memory::{Access, Layout, Result, Window};
 
 use crate::desk::Key;
-use crate::info::MemoryKind;
+use crate::info::{MemoryKind, Transport};
 
 /// A pool that a peer has exported, as one connection has imported it.
 ///
@@ -42,6 +42,13 @@ impl RemoteKey {
     /// Whether the pool is in host or GPU memory.
     pub fn memory_kind(&self) -> MemoryKind {
         self.key.kind
+    }
+
+    /// What carries transfers between this pool and memory of the same kind here. For GPU memory,
+    /// `Tcp` means a slow copy through the host, and then [`pull`](crate::Peer::pull) is the safe
+    /// way to read.
+    pub fn transport(&self) -> Transport {
+        self.key.transport
     }
 
     /// These blocks, in this order.

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::env;
 use std::time::Duration;
 
+use memory::cuda::MappingLifetime;
+use memory::cuda::engine::ucx_defaults;
 use memory::engine::Quarantine;
 use memory::{Error, ErrorKind, Result};
 
-use crate::host;
 use crate::info::Backend;
 
 #[derive(Clone, Debug)]
@@ -22,6 +23,7 @@ pub(crate) struct Settings {
     pub(crate) max_peers: usize,
     pub(crate) telemetry: bool,
     pub(crate) busy_poll: bool,
+    pub(crate) mapping_lifetime: MappingLifetime,
 }
 
 /// UCX parameters whose other values would have NIXL run threads, hide a peer's death, or close
@@ -46,6 +48,7 @@ impl Settings {
             max_peers: 4096,
             telemetry: false,
             busy_poll: false,
+            mapping_lifetime: MappingLifetime::default(),
         }
     }
 
@@ -60,6 +63,7 @@ impl Settings {
         if self.backends.is_empty() {
             self.backends.push(Backend::new("UCX"));
         }
+        let gpu = ucx_defaults(self.mapping_lifetime, self.allows_cuda_ipc());
         let Some(backend) = self
             .backends
             .iter_mut()
@@ -89,8 +93,6 @@ impl Settings {
         // 64 KiB is the most that a peer on UCX's defaults can receive. A blocking connect to a
         // host that is cut off would stall every other peer for minutes.
         let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
-        // Without NVLink, UCX turns these gets off and copies through the host at 0.4 GB/s.
-        let gpu = host::has_gpu().then_some(("CUDA_IPC_ENABLE_GET_ZCOPY", "on"));
         // UCX warns of a setting that no transport in use has taken.
         let uses_tcp = allows(lookup(&self.ucx, "TLS").as_deref(), &["tcp"]);
         let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu);
@@ -102,6 +104,8 @@ impl Settings {
                 .entry(key.to_owned())
                 .or_insert_with(|| value.to_owned());
         }
+        self.mapping_lifetime
+            .check(lookup(&self.ucx, "CUDA_IPC_CACHE").as_deref())?;
         let mut pairs = Vec::new();
         for (key, value) in &self.ucx {
             if key.contains([',', '=']) || value.contains(',') {
@@ -116,6 +120,16 @@ impl Settings {
         }
         *backend = backend.clone().parameter("engine_config", pairs.join(","));
         Ok(())
+    }
+
+    fn allows_cuda_ipc(&self) -> bool {
+        allows(lookup(&self.ucx, "TLS").as_deref(), &["cuda_ipc", "cuda"])
+    }
+
+    /// Whether UCX both reads and writes through CUDA IPC where it can.
+    pub(crate) fn offers_cuda_ipc(&self) -> bool {
+        self.allows_cuda_ipc()
+            && lookup(&self.ucx, "CUDA_IPC_ENABLE_GET_ZCOPY").is_some_and(|gets| gets == "on")
     }
 
     pub(crate) fn offers_cma(&self) -> bool {

@@ -78,6 +78,7 @@ declare! {
     const NO_DEVICE = 100 as CUresult::CUDA_ERROR_NO_DEVICE;
     const NOT_READY = 600 as CUresult::CUDA_ERROR_NOT_READY;
     const NOT_SUPPORTED = 801 as CUresult::CUDA_ERROR_NOT_SUPPORTED;
+    const CAPTURE_UNSUPPORTED = 900 as CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     const COMPUTE_MAJOR = 75 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     const COMPUTE_MINOR = 76 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
     const CAPTURE_RELAXED = 2 as CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -99,6 +100,7 @@ declare! {
     fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32);
     fn cuCtxPushCurrent_v2(context: Handle);
     fn cuCtxPopCurrent_v2(context: *mut Handle);
+    fn cuCtxSynchronize();
     fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);

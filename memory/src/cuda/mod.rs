@@ -19,6 +19,7 @@
 mod allocation;
 mod context;
 mod copy;
+mod drain;
 mod driver;
 mod event;
 mod extent;
@@ -45,6 +46,7 @@ pub use transport::MappingLifetime;
 #[doc(hidden)]
 pub mod engine {
     pub use super::context::Bound;
+    pub use super::drain::Drain;
     pub use super::extent::Extent;
     pub use super::gpu::{bind, start_copy};
     pub use super::ipc::{DeviceHandle, DeviceMapping, DeviceShare};

@@ -1,6 +1,7 @@
 //! What UCX must be told, in both crates, to move GPU memory well.
 
 use super::driver::is_installed;
+use crate::error::{Error, ErrorKind, Result};
 
 /// How long UCX keeps a peer's GPU memory mapped after it has copied through CUDA IPC. While it is
 /// mapped, that memory cannot go back to the GPU, even if its owner has freed it or died.
@@ -17,6 +18,21 @@ pub enum MappingLifetime {
     /// While transfers use it, and in any case no longer than the connection. A transfer that finds
     /// it unmapped pays to map it again, and unmapping can make the driver wait for the GPU.
     Transfer,
+}
+
+impl MappingLifetime {
+    /// Refuses a value of UCX's `CUDA_IPC_CACHE`, set some other way, that would override this.
+    #[doc(hidden)]
+    pub fn check(self, cache: Option<&str>) -> Result<()> {
+        let off = |value: &str| ["n", "no", "0", "off"].contains(&&*value.to_lowercase());
+        if self == Self::Transfer && !cache.is_none_or(off) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "MappingLifetime::Transfer contradicts the setting of UCX_CUDA_IPC_CACHE: unset that",
+            ));
+        }
+        Ok(())
+    }
 }
 
 /// The UCX settings for GPU memory, or none on a machine where UCX cannot load its CUDA module.

@@ -7,10 +7,11 @@ use std::mem;
 use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Segment, Segments, Selection};
-use memory::{Error, Result};
+use memory::{Error, Location, Result};
 
 use super::call::Call;
 use super::context::{Context, Custody};
+use super::device::Strays;
 use super::line::Line;
 use crate::desk::{Key, Token};
 use crate::format::control::Verdict;
@@ -40,6 +41,7 @@ pub(super) struct Job {
     fence: Option<u64>,
     /// Whether a request's success needs confirming.
     doubtful: bool,
+    strays: Strays,
 }
 
 pub(super) enum Client {
@@ -139,6 +141,7 @@ impl Job {
             flights: [const { None }; WINDOW],
             fence: None,
             doubtful: false,
+            strays: Strays::default(),
         }
     }
 
@@ -183,7 +186,29 @@ impl Job {
     pub(super) fn has_settled(&self, line: &Line) -> bool {
         (self.posted == self.len() || self.is_stopped())
             && self.flights.iter().all(Option::is_none)
-            && self.fence.is_none_or(|probe| line.has_flushed(probe))
+            && self.fence.is_none_or(|probe| {
+                line.has_flushed(probe) && (!self.uses_gpu() || self.strays.have_ended())
+            })
+    }
+
+    fn uses_gpu(&self) -> bool {
+        let local = match &self.client {
+            Client::Caller(_, custody, _) => custody.buffer().location(),
+            Client::Peer { source, .. } => source.0.location(),
+        };
+        local != Location::Host || self.key.kind == MemoryKind::Vram
+    }
+
+    /// Whether the CUDA events that the caller's lease waits for have happened.
+    #[inline]
+    fn is_ready(&mut self) -> bool {
+        let Client::Caller(call, custody, _) = &mut self.client else {
+            return true;
+        };
+        custody.buffer().is_ready().unwrap_or_else(|error| {
+            call.fail(&error);
+            false
+        })
     }
 
     /// Collects the requests that have ended, and posts one more if there is room.
@@ -199,6 +224,7 @@ impl Job {
         if self.posted < self.len()
             && !self.is_stopped()
             && line.trouble().is_none()
+            && self.is_ready()
             && (small || (cx.budget > 0 && *load < LINE_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
@@ -234,8 +260,8 @@ impl Job {
                 return self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
             }
         };
-        let remote_put =
-            self.direction == Direction::Write && line.connection.transport() != Transport::Cma;
+        let remote_put = self.direction == Direction::Write
+            && (line.connection.transport() != Transport::Cma || self.uses_gpu());
         self.doubtful |= line.storage.is_none() && (several || remote_put);
         let flight = Flight {
             request,
@@ -365,7 +391,7 @@ impl<'a> Far<'a> {
     ) -> Result<(Request, usize, usize)> {
         // A GPU copies after the post has returned, and is slowed by small pieces.
         let on_device = (kind, self.key.kind) == (MemoryKind::Vram, MemoryKind::Vram)
-            && self.line.connection.transport().is_one_sided();
+            && self.key.transport.is_one_sided();
         // An object is written whole or not at all.
         let room = if on_device || self.key.kind == MemoryKind::Object {
             usize::MAX

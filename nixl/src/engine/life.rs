@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use memory::cuda::engine::Drain;
 use memory::engine::{random_id, raw_pool};
 use memory::{Error, ErrorKind, Layout, Pool, Result};
 
@@ -99,6 +100,9 @@ impl Engine {
         } = self.cx;
         drop(native);
         drop(network);
+        if unsettled > 0 {
+            Drain::block();
+        }
 
         // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
         let near = self.links.values().filter(|link| link.line.may_use_cma());

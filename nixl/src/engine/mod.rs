@@ -5,6 +5,7 @@
 mod call;
 mod connect;
 mod context;
+mod device;
 mod job;
 mod life;
 mod line;

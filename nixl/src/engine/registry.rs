@@ -168,6 +168,7 @@ pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Res
     Ok(Keys {
         layout: *pool.layout(),
         location: pool.location(),
+        mappable: false,
         regions: regions.ok_or_else(missing)?,
     })
 }

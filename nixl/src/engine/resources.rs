@@ -17,7 +17,7 @@ use crate::connection::{Connection, shut_down};
 use crate::desk::{Key, Resource, Token};
 use crate::format::envelope::{Metadata, place};
 use crate::format::serdes::Blob;
-use crate::info::{Backend, Cost, MemoryKind, Telemetry};
+use crate::info::{Backend, Cost, MemoryKind, Telemetry, Transport};
 use crate::native::{self, Direction, Span, View};
 
 /// A memory view, and what it keeps registered or loaded.
@@ -68,7 +68,8 @@ impl Engine {
 
     pub(crate) fn export(&mut self, pool: &RawPool, access: Access) -> Result<u64> {
         self.check_running()?;
-        let keys = registry::keys(&self.cx.native, &self.metadata()?.0.backend, pool)?;
+        let mut keys = registry::keys(&self.cx.native, &self.metadata()?.0.backend, pool)?;
+        keys.mappable = super::device::is_mappable(&self.cx, pool);
         self.cx.registry.export(pool, keys, access)
     }
 
@@ -146,6 +147,10 @@ impl Engine {
             id: 0,
             layout,
             kind,
+            transport: match location {
+                Location::Host => connection.transport(),
+                _ => Transport::Unknown,
+            },
             access: Access::ReadWrite,
             regions,
             _token: None,
@@ -295,6 +300,7 @@ impl Engine {
             id: 0,
             layout: Layout::paged(1, len),
             kind,
+            transport: Transport::Unknown,
             access,
             regions: Box::new([(0, span.device)]),
             _token: Some(self.cx.desk.token(Resource::Connection(id))),

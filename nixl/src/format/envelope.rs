@@ -61,6 +61,8 @@ pub struct Descriptor {
 pub(crate) struct Keys {
     pub(crate) layout: Layout,
     pub(crate) location: Location,
+    /// Whether a peer on the same host can map it through CUDA IPC. Only a GPU pool writes this.
+    pub(crate) mappable: bool,
     pub(crate) regions: Vec<(usize, Vec<u8>)>,
 }
 
@@ -182,6 +184,7 @@ impl Descriptor {
 impl Keys {
     pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self> {
         let (layout, location) = (reader.layout()?, reader.location()?);
+        let mappable = location != Location::Host && reader.u8()? == 1;
         let mut regions = Vec::new();
         for _ in 0..layout.regions() {
             let (address, key) = (reader.usize()?, reader.bytes()?);
@@ -193,12 +196,16 @@ impl Keys {
         Ok(Self {
             layout,
             location,
+            mappable,
             regions,
         })
     }
 
     pub(crate) fn write(&self, writer: &mut Writer<'_>) {
         writer.layout(&self.layout).location(self.location);
+        if self.location != Location::Host {
+            writer.u8(self.mappable.into());
+        }
         for (address, key) in &self.regions {
             writer.usize(*address).bytes(key);
         }

@@ -35,6 +35,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let keys = || Keys {
         layout,
         location,
+        mappable: false,
         regions: vec![(0x1000, b"key".to_vec())],
     };
     let metadata = Metadata(Arc::new(Card {

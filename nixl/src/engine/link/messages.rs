@@ -11,6 +11,7 @@ use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
 use crate::desk::{Key, Resource, Token};
 use crate::engine::call::Note;
 use crate::engine::context::Context;
+use crate::engine::device;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
 use crate::inbox::{self, Notification, Sender};
@@ -165,7 +166,9 @@ impl Link {
         self.heed_line(cx);
         let connection = self.connection().clone();
         let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
+        let peer = self.peer.as_ref().map(|peer| &*peer.0);
         Ok(Arc::new(Key {
+            transport: device::transport(cx, peer, connection.transport(), keys),
             connection,
             id,
             layout: keys.layout,

@@ -1,7 +1,7 @@
 //! Pulls: the requester names blocks and a destination, and the owner checks and WRITEs them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use memory::engine::wire::{Reader, Writer};
 use memory::engine::{RawBuffer, Selection};
@@ -11,6 +11,7 @@ use super::{Link, MAX_OPERATIONS, earlier};
 use crate::desk::Key;
 use crate::engine::call::Call;
 use crate::engine::context::{Context, Custody};
+use crate::engine::device;
 use crate::engine::job::{Client, Job};
 use crate::engine::registry;
 use crate::format::control::{Message, Verdict};
@@ -19,6 +20,8 @@ use crate::slots::Ticket;
 
 /// The most bytes in a request. A scattered block takes four on each side.
 const MAX_REQUEST: usize = 64 << 20;
+/// How often a pull looks at the CUDA events that it waits for.
+const EVENT_POLL: Duration = Duration::from_micros(250);
 
 pub(super) struct Pull {
     pub(super) call: Call,
@@ -26,7 +29,9 @@ pub(super) struct Pull {
     id: u64,
     pool: u64,
     cancelled: bool,
-    _key: Arc<Key>,
+    key: Arc<Key>,
+    /// What to ask for, while a CUDA event holds the request back. `id` and `pool` are 0 till then.
+    unsent: Option<Selection>,
 }
 
 impl Link {
@@ -38,14 +43,19 @@ impl Link {
         key: Arc<Key>,
         remote: &Selection,
     ) {
-        match self.request_pull(cx, &buffer, &key, remote) {
+        let requested = buffer.is_ready().and_then(|ready| match ready {
+            true => self.request_pull(cx, &buffer, &key, remote),
+            false => self.admit(cx, &key).map(|()| (0, 0)),
+        });
+        match requested {
             Ok((id, pool)) => self.pulls.push_back(Pull {
                 call: Call::new(ticket),
                 custody: Custody::new(buffer),
                 id,
                 pool,
                 cancelled: false,
-                _key: key,
+                key,
+                unsent: (id == 0).then(|| remote.clone()),
             }),
             Err(error) => cx.refuse(ticket, error, buffer),
         }
@@ -78,8 +88,9 @@ impl Link {
         }
         let target = cx.registry.acquire(pool.id())?.serial;
         if !self.announced.contains(&target) {
-            let keys = registry::keys(&cx.native, &peer.0.backend, pool)
+            let mut keys = registry::keys(&cx.native, &peer.0.backend, pool)
                 .inspect_err(|_| cx.release_pool(pool.id()))?;
+            keys.mappable = device::is_mappable(cx, pool);
             self.line.send(cx, Message::Target { target, keys });
             self.announced.insert(target);
         }
@@ -103,16 +114,52 @@ impl Link {
         if self.has_let_go(cx) {
             self.settle_pulls(cx);
         }
-        let mut next = None;
+        let mut next = self.send_held_pulls(cx);
         for pull in &mut self.pulls {
             next = earlier(
                 next,
                 pull.call.expire(cx, Some(&self.line.connection), "pull"),
             );
-            if pull.call.error.is_some() && !pull.cancelled {
+            if pull.call.error.is_some() && !pull.cancelled && pull.unsent.is_none() {
                 pull.cancelled = true;
                 self.line.send(cx, Message::Cancel { pull: pull.id });
                 pull.call.report(cx, pull.custody.buffer().len());
+            }
+        }
+        next
+    }
+
+    /// Requests the pulls whose events have happened, and says when to look at the rest.
+    fn send_held_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
+        let mut next = None;
+        if self.pulls.iter().all(|pull| pull.unsent.is_none()) {
+            return None;
+        }
+        for mut pull in std::mem::take(&mut self.pulls) {
+            let Some(remote) = pull.unsent.take() else {
+                self.pulls.push_back(pull);
+                continue;
+            };
+            let buffer = pull.custody.buffer();
+            let sent = match pull
+                .call
+                .error
+                .clone()
+                .map_or_else(|| buffer.is_ready(), Err)
+            {
+                Ok(true) => self.request_pull(cx, buffer, &pull.key, &remote),
+                Ok(false) => {
+                    (pull.unsent, next) = (Some(remote), Some(cx.now + EVENT_POLL));
+                    Ok((0, 0))
+                }
+                Err(error) => Err(error),
+            };
+            match sent {
+                Ok(names) => {
+                    (pull.id, pull.pool) = names;
+                    self.pulls.push_back(pull);
+                }
+                Err(error) => self.settle_pull(cx, pull, Err(error)),
             }
         }
         next

@@ -9,6 +9,7 @@ use super::{Link, MAX_OPERATIONS, earlier, too_many};
 use crate::desk::{How, Key, Order, Resource, Token};
 use crate::engine::call::Call;
 use crate::engine::context::{Context, Custody};
+use crate::engine::device::wake_when_ready;
 use crate::engine::job::{Client, Far, Hold, Job, Plan};
 use crate::format::control::{Message, Verdict};
 use crate::info::Cost;
@@ -27,6 +28,7 @@ impl Link {
             key,
             remote,
         } = order;
+        wake_when_ready(&cx.desk, &buffer);
         let taken = match how {
             How::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
             How::Native(direction) => self

@@ -1,0 +1,63 @@
+//! What GPU memory adds to a transfer.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use memory::Location;
+use memory::cuda::engine::{DeviceShare, Drain};
+use memory::engine::{RawBuffer, RawPool};
+
+use super::context::Context;
+use crate::desk::Desk;
+use crate::format::envelope::{Card, Keys};
+use crate::host;
+use crate::info::Transport;
+
+/// The copies that NIXL leaves running on the GPU when it gives up on a request.
+#[derive(Default)]
+pub(super) struct Strays(OnceCell<Drain>);
+
+impl Strays {
+    /// Whether they have ended. Call this only once NIXL can start no more.
+    pub(super) fn have_ended(&self) -> bool {
+        self.0.get_or_init(Drain::start).is_done()
+    }
+}
+
+/// Has the agent's thread look again when a buffer's CUDA events have happened.
+#[inline]
+pub(super) fn wake_when_ready(desk: &Arc<Desk>, buffer: &RawBuffer) {
+    if matches!(buffer.is_ready(), Ok(false)) {
+        let desk = desk.clone();
+        buffer.when_ready(move || desk.doorbell.ring());
+    }
+}
+
+/// Whether this agent's UCX lets a peer on this host map `pool`.
+pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
+    pool.location() != Location::Host
+        && cx.settings.offers_cuda_ipc()
+        && DeviceShare::new(pool).is_ok()
+}
+
+/// What carries a transfer between a peer's pool and memory of the same kind here, on a connection
+/// whose host memory goes by `host`.
+pub(super) fn transport(
+    cx: &Context,
+    peer: Option<&Card>,
+    host: Transport,
+    keys: &Keys,
+) -> Transport {
+    let own = cx
+        .network
+        .as_ref()
+        .map(|network| network.metadata.0.process.boot);
+    let near = peer.is_some_and(|peer| peer.process.boot != 0 && Some(peer.process.boot) == own);
+    match host {
+        _ if keys.location == Location::Host => host,
+        _ if near && keys.mappable && cx.settings.offers_cuda_ipc() => Transport::CudaIpc,
+        Transport::Rdma => Transport::Rdma,
+        _ if host::has_rdma() => Transport::Unknown,
+        _ => Transport::Tcp,
+    }
+}
