@@ -28,6 +28,7 @@
 //! method. It takes its buffer by value and gives it back, so dropping or forgetting the future is
 //! harmless. Dropping a handle never blocks: the worker drains in the background.
 
+mod atomic;
 mod context;
 mod direct;
 mod endpoint;
@@ -41,9 +42,13 @@ mod message;
 mod native;
 mod registration;
 mod remote;
+mod stream;
+mod tag;
+mod update;
 mod wire;
 mod worker;
 
+pub use atomic::{Atomic, Fetch, Word};
 pub use context::{Context, ContextBuilder, Library, Transport, library};
 pub use endpoint::{Connect, Endpoint, Lost};
 pub use export::{Export, RawRegion};
@@ -53,5 +58,7 @@ pub use memory::user::*;
 pub use message::{Message, Receive, ReceiveInto};
 pub use registration::Registration;
 pub use remote::{Import, Path, RemoteBlocks, RemoteKey};
+pub use stream::Stream;
+pub use tag::{TagProbe, TagReceive, Tagged, Tags};
 pub use wire::{Address, Descriptor};
 pub use worker::{ErrorMode, Worker, WorkerBuilder};

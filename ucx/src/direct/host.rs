@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memory::engine::{Copier, ShareHandle, SharedMemory};
+use memory::engine::{Copier, Segment, ShareHandle, SharedMemory};
 use memory::{Error, ErrorKind, Location, Result};
 
 use super::{Batch, Direction, Mapping};
@@ -43,6 +43,11 @@ impl HostMapping {
 impl Mapping for HostMapping {
     fn reaches(&self, local: Location) -> bool {
         local == Location::Host
+    }
+
+    fn address(&self, segment: Segment) -> Option<*mut u8> {
+        let offset = self.offsets[segment.region] + segment.offset;
+        Some(self.memory.start().as_ptr().wrapping_add(offset))
     }
 
     fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {

@@ -2,13 +2,14 @@
 //!
 //! [`Mapping`] is the seam: a new kind of memory implements it and joins [`Direct::open`].
 
+mod atomic;
 mod gate;
 mod host;
 mod threads;
 
 use std::ops::Range;
 
-use memory::engine::{RawBuffer, RawPool, Selection};
+use memory::engine::{RawBuffer, RawPool, Segment, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
 use crate::wire::{Grant, Refusal, Share};
@@ -41,6 +42,11 @@ pub(crate) trait Mapping: Send + Sync {
     /// The size of the pieces in which `threads` copy threads should take `batch`, or `None` if it
     /// is so quick that the caller should copy it.
     fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize>;
+
+    /// Where a segment of the pool is, if the processor can reach it.
+    fn address(&self, _segment: Segment) -> Option<*mut u8> {
+        None
+    }
 
     /// Copies the bytes `range` of `batch`, and returns when other threads can see them.
     ///

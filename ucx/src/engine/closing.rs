@@ -147,6 +147,8 @@ impl State {
         }
         self.withdraw_keys(id, &error);
         self.dismiss_holders(id, false);
+        self.end_tags(id);
+        self.wake_stream(id);
         self.mailbox.drop_rendezvous(Some(id));
         error
     }
@@ -185,6 +187,7 @@ impl State {
             }
             if let Some(connection) = self.connections.remove(id) {
                 self.watchers.remove(&Topic::Work(id));
+                self.forget_stream(id);
                 self.orphan_letters(id, !connection.claimed);
             }
         }

@@ -71,6 +71,7 @@ impl State {
             Control::Goodbye { drained } => self.take_goodbye(id, drained),
             Control::Ping => self.send_control(id, Control::Pong, &[]),
             Control::Pong => {}
+            Control::Service(service) => self.take_service(id, service, data)?,
             Control::Credit { bytes } => self.take_credit(id, bytes),
             Control::Import { key, export } => self.take_import(id, key, Id(export)),
             Control::Grant { key, holder } => self.take_grant(id, Id(key), holder, data)?,

@@ -59,6 +59,7 @@ impl State {
             holder: None,
             grant: None,
             route: Route::Native,
+            location: Location::Host,
             native: Vec::new(),
             direct: None,
             error: None,
@@ -202,6 +203,7 @@ impl State {
         self.admit_key(id)?;
         let key = &mut self.keys[id];
         (key.route, key.direct) = (route, direct.take());
+        key.location = grant.descriptor.location;
         Ok(route)
     }
 }

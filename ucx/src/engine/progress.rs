@@ -23,6 +23,10 @@ impl State {
         };
         let progressed = native.progress(&mut |arrival| self.arrive(arrival));
         self.native = Some(native);
+        if progressed {
+            self.drain_streams();
+        }
+        self.run_probes();
         self.catch_up() | progressed
     }
 

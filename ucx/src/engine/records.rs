@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::engine::Exposure;
-use memory::{Error, ErrorKind};
+use memory::{Error, ErrorKind, Location};
 
 use super::slab::Id;
 use crate::direct::Direct;
@@ -109,6 +109,8 @@ pub(crate) struct Key {
     /// The owner's answer, until a path is chosen.
     pub grant: Option<Grant>,
     pub route: Route,
+    /// Where the owner has the memory.
+    pub location: Location,
     /// Each region's address and key. Empty unless the native path may be used.
     pub native: Vec<(u64, Rkey)>,
     pub direct: Option<Arc<Direct>>,

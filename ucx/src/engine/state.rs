@@ -17,6 +17,8 @@ use memory::{Error, Result};
 use super::mailbox::Mailbox;
 use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
 use super::slab::{Id, Map, Slab};
+use super::stream::Streams;
+use super::tag_receive::Tags;
 use crate::direct::{Direct, Gate, Threads};
 use crate::native::{self, Completion, Mapped, Status};
 use crate::wire::Address;
@@ -158,6 +160,8 @@ pub(crate) struct State {
     pub leaving: Vec<Id>,
     pub gate: Option<Gate>,
     pub mailbox: Mailbox,
+    pub tags: Tags,
+    pub streams: Streams,
     pub threads: Threads,
 
     /// Wakes the driver, while it sleeps.
@@ -221,6 +225,8 @@ impl Shared {
                 leaving: Vec::new(),
                 gate: None,
                 mailbox: Mailbox::default(),
+                tags: Tags::default(),
+                streams: Streams::default(),
                 threads: Threads::new(settings.copy_threads),
                 sleeper: None,
                 kick: false,

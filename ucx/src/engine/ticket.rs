@@ -78,6 +78,13 @@ impl<T> Ticket<T> {
         }
     }
 
+    /// Calls `visit` under the lock, if the operation is in the table.
+    pub fn visit(&self, visit: impl FnOnce(&mut State, Id)) {
+        if let Inner::Waiting(shared, id, _) = &self.0 {
+            visit(&mut shared.lock(), *id);
+        }
+    }
+
     /// For an operation with no buffer.
     #[inline]
     pub fn poll(&mut self, context: &Context<'_>) -> Poll<Result<T>> {

@@ -76,6 +76,7 @@ impl State {
         let (period, elapsed) = (self.tick_period(), now - self.last_tick);
         if elapsed >= period {
             self.last_tick = now;
+            self.audit_tags(now);
             let mut cursor = 0;
             while let Some(id) = self.connections.next_id(&mut cursor) {
                 let connection = &self.connections[id];

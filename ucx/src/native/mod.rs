@@ -3,6 +3,7 @@
 //! A [`Worker`] and everything made from it must be used by one thread at a time, and endpoints,
 //! listeners and keys must go before their worker. The engine's lock and tables see to both.
 
+mod atomic;
 mod context;
 mod endpoint;
 mod inbox;
@@ -12,8 +13,11 @@ mod memory;
 mod request;
 mod socket;
 mod status;
+mod stream;
+mod tag;
 mod worker;
 
+pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};
 pub(crate) use endpoint::{Endpoint, Target};
 pub(crate) use inbox::{Arrival, Body, Rendezvous};
@@ -21,4 +25,5 @@ pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Mapped, Rkey};
 pub(crate) use request::{Iov, Local, Posted};
 pub(crate) use status::Status;
+pub(crate) use tag::{Expected, Label};
 pub(crate) use worker::{Completion, Event, RawRequest, Worker};

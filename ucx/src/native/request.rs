@@ -21,7 +21,7 @@ use super::worker::Worker;
 pub(crate) enum Posted {
     Done,
     /// A completion will follow. Until then the request may be named to UCX.
-    Pending(#[allow(dead_code)] ucs_status_ptr_t),
+    Pending(ucs_status_ptr_t),
     Failed(Status),
 }
 

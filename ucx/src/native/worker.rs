@@ -44,6 +44,8 @@ pub(crate) struct Completion {
     pub status: Status,
     /// The bytes received, if the request was a receive.
     pub length: usize,
+    /// The tag that a tag receive matched.
+    pub tag: u64,
 }
 
 /// A `ucp_conn_request_h` that no listener has claimed yet.
@@ -163,6 +165,7 @@ impl Worker {
                 request,
                 status,
                 length,
+                tag,
             } => {
                 // SAFETY: posting wrote the token into the request, which is complete and ours.
                 let token = unsafe {
@@ -174,6 +177,7 @@ impl Worker {
                     token,
                     status,
                     length,
+                    tag,
                 })
             }
             Note::Requested { listener, request } => Event::Requested {

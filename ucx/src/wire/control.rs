@@ -1,8 +1,11 @@
 //! The headers of the active messages that workers send each other.
 
+use memory::Result;
 use memory::engine::Segment;
 use memory::engine::wire::{Reader, Writer};
-use memory::{Error, ErrorKind, Result};
+
+use super::refusal::Refusal;
+use super::service::Service;
 
 /// The active-message id of all of them. Users have the ids below it.
 pub(crate) const CONTROL_ID: u16 = 4095;
@@ -72,16 +75,7 @@ pub(crate) enum Control<'a> {
         bytes: u64,
         refusal: Option<Refusal>,
     },
-}
-
-/// Why an owner turns a request down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    Stale = 1,
-    Forbidden = 2,
-    OutOfRange = 3,
-    Overloaded = 4,
-    Unsupported = 5,
+    Service(Service),
 }
 
 /// Encoded segments of a pool.
@@ -94,6 +88,7 @@ impl<'a> Control<'a> {
         header.clear();
         let mut writer = Writer::new(header);
         match *self {
+            Self::Service(service) => service.write(&mut writer),
             Self::Hello => writer.u8(1),
             Self::Goodbye { drained } => writer.u8(2).u8(drained.into()),
             Self::Ping => writer.u8(3),
@@ -189,7 +184,7 @@ impl<'a> Control<'a> {
                 bytes: reader.u64()?,
                 refusal: Refusal::read(reader)?,
             },
-            _ => return Err(reader.malformed("its kind is unknown")),
+            kind => Self::Service(Service::parse(kind, reader)?),
         };
         reader.finish()?;
         Ok(control)
@@ -200,41 +195,6 @@ fn flag(reader: &mut Reader<'_>) -> Result<bool> {
     match reader.u8()? {
         value @ 0..=1 => Ok(value == 1),
         _ => Err(reader.malformed("a flag is neither 0 nor 1")),
-    }
-}
-
-impl Refusal {
-    fn read(reader: &mut Reader<'_>) -> Result<Option<Self>> {
-        Ok(Some(match reader.u8()? {
-            0 => return Ok(None),
-            1 => Self::Stale,
-            2 => Self::Forbidden,
-            3 => Self::OutOfRange,
-            4 => Self::Overloaded,
-            5 => Self::Unsupported,
-            _ => return Err(reader.malformed("its reason is unknown")),
-        }))
-    }
-
-    #[cold]
-    pub fn error(self) -> Error {
-        let (kind, why) = match self {
-            Self::Stale => (ErrorKind::Stale, "the owner has revoked the export"),
-            Self::Forbidden => (
-                ErrorKind::Forbidden,
-                "the export does not permit this access",
-            ),
-            Self::OutOfRange => (ErrorKind::OutOfRange, "the range is outside the export"),
-            Self::Overloaded => (
-                ErrorKind::LimitReached,
-                "the owner has too many keys or requests open: try again later",
-            ),
-            Self::Unsupported => (
-                ErrorKind::Unsupported,
-                "the owner cannot serve device memory",
-            ),
-        };
-        Error::new(kind, why)
     }
 }
 

@@ -4,7 +4,11 @@
 
 mod control;
 mod envelope;
+mod refusal;
+mod service;
 
-pub(crate) use control::{CONTROL_ID, Control, Refusal, SegmentList};
+pub(crate) use control::{CONTROL_ID, Control, SegmentList};
 pub use envelope::{Address, Descriptor};
 pub(crate) use envelope::{Grant, Hello, RegionKey, Share};
+pub(crate) use refusal::Refusal;
+pub(crate) use service::Service;

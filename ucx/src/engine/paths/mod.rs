@@ -1,5 +1,6 @@
 //! Gets and puts, on whichever of the three paths their key takes.
 
+mod atomic;
 mod direct;
 mod fragment;
 mod native;

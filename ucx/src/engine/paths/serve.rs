@@ -32,7 +32,7 @@ struct Reply {
 
 impl State {
     /// The pool that `holder` may use in `direction`, if it holds all of `segments`.
-    fn authorise(
+    pub(super) fn authorise(
         &self,
         connection: Id,
         holder: Id,
