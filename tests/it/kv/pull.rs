@@ -194,7 +194,7 @@ fn a_pull_never_yields_blocks_that_the_producer_has_reused() {
                                 _ => std::thread::sleep(Duration::from_micros(random.u64(..1500))),
                             }
                         };
-                        tokio::select! { biased; () = withdraw => {}, _ = offer => {} }
+                        tokio::select! { biased; _ = offer => {}, () = withdraw => {} }
                         exchange.pool().lease_all().unwrap().fill(0);
                     }
                     parent.recv();
