@@ -5,7 +5,7 @@ use std::env;
 use std::time::Duration;
 
 use memory::cuda::MappingLifetime;
-use memory::cuda::engine::ucx_defaults;
+use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
 use memory::engine::Quarantine;
 use memory::{Error, ErrorKind, Result};
 
@@ -63,7 +63,7 @@ impl Settings {
         if self.backends.is_empty() {
             self.backends.push(Backend::new("UCX"));
         }
-        let gpu = ucx_defaults(self.mapping_lifetime, self.allows_cuda_ipc());
+        let gpu = ucx_defaults(self.mapping_lifetime, lookup(&self.ucx, "TLS").as_deref());
         let Some(backend) = self
             .backends
             .iter_mut()
@@ -122,13 +122,9 @@ impl Settings {
         Ok(())
     }
 
-    fn allows_cuda_ipc(&self) -> bool {
-        allows(lookup(&self.ucx, "TLS").as_deref(), &["cuda_ipc", "cuda"])
-    }
-
     /// Whether UCX both reads and writes through CUDA IPC where it can.
     pub(crate) fn offers_cuda_ipc(&self) -> bool {
-        self.allows_cuda_ipc()
+        allows_cuda_ipc(lookup(&self.ucx, "TLS").as_deref())
             && lookup(&self.ucx, "CUDA_IPC_ENABLE_GET_ZCOPY").is_some_and(|gets| gets == "on")
     }
 

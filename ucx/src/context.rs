@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{env, fmt};
 
+use memory::cuda::MappingLifetime;
+use memory::cuda::engine::ucx_defaults;
 use memory::{Error, ErrorKind, Result};
 
 use crate::native;
@@ -38,6 +40,7 @@ pub struct Context {
 #[doc(alias = "ucp_config_t")]
 pub struct ContextBuilder {
     settings: Vec<(String, String)>,
+    mapping_lifetime: MappingLifetime,
 }
 
 /// One of UCX's transports on one device, such as `tcp/eth0` or `rc_mlx5/mlx5_0:1`.
@@ -79,6 +82,10 @@ impl Context {
         &self.transports
     }
 
+    pub(crate) fn has_transport(&self, name: &str) -> bool {
+        self.transports.iter().any(|each| each.name() == name)
+    }
+
     pub(crate) fn allows_shared_memory(&self) -> bool {
         self.transports
             .iter()
@@ -102,6 +109,12 @@ impl ContextBuilder {
         self
     }
 
+    /// How long the native path keeps a peer's GPU memory mapped.
+    pub fn mapping_lifetime(mut self, lifetime: MappingLifetime) -> Self {
+        self.mapping_lifetime = lifetime;
+        self
+    }
+
     /// Starts UCX.
     ///
     /// # Errors
@@ -122,10 +135,9 @@ impl ContextBuilder {
             ("TCP_CONN_NB", "y"),
             ("TCP_CM_REUSEADDR", "y"),
         ];
-        if library()?.version() >= (1, 17, 0) {
-            // Without NVLink, UCX would otherwise read a GPU on this host through host memory.
-            defaults.push(("CUDA_IPC_ENABLE_GET_ZCOPY", "on"));
-        }
+        let tls = self.value("TLS");
+        defaults.extend(ucx_defaults(self.mapping_lifetime, tls.as_deref()));
+        (self.mapping_lifetime).check(self.value("CUDA_IPC_CACHE").as_deref())?;
         let unset = defaults
             .into_iter()
             .filter(|(name, _)| self.value(name).is_none());

@@ -63,6 +63,8 @@ impl Context {
                 quarantine_limit: Quarantine::DEFAULT_LIMIT,
                 segment: self.segment,
                 shared_memory: self.allows_shared_memory(),
+                cuda: self.has_transport("cuda_copy"),
+                cuda_ipc: self.has_transport("cuda_ipc"),
             },
         }
     }

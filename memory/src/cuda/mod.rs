@@ -50,5 +50,5 @@ pub mod engine {
     pub use super::extent::Extent;
     pub use super::gpu::{bind, start_copy};
     pub use super::ipc::{DeviceHandle, DeviceMapping, DeviceShare};
-    pub use super::transport::ucx_defaults;
+    pub use super::transport::{allows_cuda_ipc, ucx_defaults};
 }

@@ -36,11 +36,12 @@ impl MappingLifetime {
 }
 
 /// The UCX settings for GPU memory, or none on a machine where UCX cannot load its CUDA module.
-/// `cuda_ipc` is whether that transport is allowed: UCX warns of a setting that none has taken.
+/// `tls` is the value of UCX's `TLS`: it warns of a setting that no transport has taken.
 pub fn ucx_defaults(
     lifetime: MappingLifetime,
-    cuda_ipc: bool,
+    tls: Option<&str>,
 ) -> Vec<(&'static str, &'static str)> {
+    let cuda_ipc = allows_cuda_ipc(tls);
     let cache = cuda_ipc && lifetime == MappingLifetime::Transfer;
     let settings = [
         // The cache learns of GPU memory from hooks that need the CUDA runtime library. Without
@@ -54,4 +55,12 @@ pub fn ucx_defaults(
         .into_iter()
         .filter(|&(wanted, _)| wanted && is_installed());
     wanted.map(|(_, setting)| setting).collect()
+}
+
+/// Whether this value of UCX's `TLS` admits CUDA IPC.
+pub fn allows_cuda_ipc(tls: Option<&str>) -> bool {
+    let list = tls.unwrap_or("all");
+    let mut names = list.trim_start_matches('^').split(',');
+    let listed = names.any(|name| ["all", "cuda", "cuda_ipc", "\\cuda_ipc"].contains(&name));
+    listed != list.starts_with('^')
 }

@@ -9,7 +9,8 @@ use std::thread;
 use super::gate::Action;
 
 /// A value that is dropped on the cleanup thread.
-pub(crate) struct Deferred<T: Send + 'static>(Option<T>);
+#[derive(Debug)]
+pub struct Deferred<T: Send + 'static>(Option<T>);
 
 /// Runs `action` on the cleanup thread, after all that were deferred before it. If no thread can
 /// be started, it runs here.
@@ -31,6 +32,7 @@ pub fn defer(action: impl FnOnce() + Send + 'static) {
 }
 
 impl<T: Send> Deferred<T> {
+    /// Wraps `value`.
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }

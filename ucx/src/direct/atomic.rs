@@ -3,7 +3,7 @@
 use memory::Result;
 use memory::engine::Segment;
 
-use super::Direct;
+use super::{Direct, Mapping};
 use crate::update::Update;
 use crate::wire::Refusal;
 
@@ -15,10 +15,13 @@ impl Direct {
     pub unsafe fn atomic(&self, word: Segment, update: Update) -> Result<u64> {
         let check = || self.pass.is_valid().then_some(()).ok_or(Refusal::Stale);
         let apply = || {
-            let address = self.mapping.address(word).ok_or(Refusal::Unsupported)?;
+            let Mapping::Host(mapping) = &self.mapping else {
+                return Err(Refusal::Unsupported);
+            };
             check()?;
             // SAFETY: the caller's promise, and no reference into a mapping exists.
-            let found = unsafe { update.apply(address) }.ok_or(Refusal::OutOfRange)?;
+            let found =
+                unsafe { update.apply(mapping.address(word)) }.ok_or(Refusal::OutOfRange)?;
             check().map(|()| found)
         };
         apply().map_err(Refusal::error)

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use memory::engine::{Copier, Segment, ShareHandle, SharedMemory};
-use memory::{Error, ErrorKind, Location, Result};
+use memory::{Error, ErrorKind, Result};
 
-use super::{Batch, Direction, Mapping};
+use super::{Batch, Direction};
 use crate::wire::Grant;
 
 /// Up to here a copy costs less than handing it to a thread.
@@ -38,19 +38,15 @@ impl HostMapping {
         })?;
         Ok(Self { memory, offsets })
     }
-}
 
-impl Mapping for HostMapping {
-    fn reaches(&self, local: Location) -> bool {
-        local == Location::Host
-    }
-
-    fn address(&self, segment: Segment) -> Option<*mut u8> {
+    /// Where a segment of the pool's layout is.
+    #[inline]
+    pub fn address(&self, segment: Segment) -> *mut u8 {
         let offset = self.offsets[segment.region] + segment.offset;
-        Some(self.memory.start().as_ptr().wrapping_add(offset))
+        self.memory.start().as_ptr().wrapping_add(offset)
     }
 
-    fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
+    pub fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
         let len = batch.remote.len();
         let few = || {
             let mut pairs = batch
@@ -63,22 +59,21 @@ impl Mapping for HostMapping {
         (len > INLINE_BYTES || !few()).then_some(piece.clamp(INLINE_BYTES, PIECE_BYTES))
     }
 
-    unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()> {
+    /// # Safety
+    /// As for [`Direct::copy`](super::Direct::copy).
+    pub unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) {
         let copier = Copier::new(batch.remote.len());
         let pairs = batch.local.segments(range.clone());
         for (local, remote) in pairs.pair(batch.remote.segments(range)) {
-            let here = batch.local.address(local);
+            let (here, there) = (batch.local.address(local), self.address(remote));
             // SAFETY: `open` proved that every region of the layout lies inside the mapping, and
             // the caller vouches for the rest.
             unsafe {
-                let offset = self.offsets[remote.region] + remote.offset;
-                let there = self.memory.start().add(offset).as_ptr();
                 match batch.direction {
                     Direction::Get => copier.copy(here, there, local.len),
                     Direction::Put => copier.copy(there, here, local.len),
                 }
             }
         }
-        Ok(())
     }
 }

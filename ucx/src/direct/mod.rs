@@ -1,18 +1,21 @@
 //! A peer's memory mapped into this process, and the means to copy to and from it.
-//!
-//! [`Mapping`] is the seam: a new kind of memory implements it and joins [`Direct::open`].
 
 mod atomic;
+mod device;
 mod gate;
 mod host;
 mod threads;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use memory::engine::{RawBuffer, RawPool, Segment, Selection};
+use memory::cuda::Gpu;
+use memory::cuda::engine::{DeviceMapping, DeviceShare, Extent};
+use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
 use crate::wire::{Grant, Refusal, Share};
+use device::GpuMapping;
 pub(crate) use gate::Gate;
 use gate::Pass;
 use host::HostMapping;
@@ -35,72 +38,129 @@ pub(crate) struct Batch<'a> {
 }
 
 /// A mapped pool. Dropping it unmaps it.
-pub(crate) trait Mapping: Send + Sync {
-    /// Whether it can copy to and from memory at `local`.
-    fn reaches(&self, local: Location) -> bool;
-
-    /// The size of the pieces in which `threads` copy threads should take `batch`, or `None` if it
-    /// is so quick that the caller should copy it.
-    fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize>;
-
-    /// Where a segment of the pool is, if the processor can reach it.
-    fn address(&self, _segment: Segment) -> Option<*mut u8> {
-        None
-    }
-
-    /// Copies the bytes `range` of `batch`, and returns when other threads can see them.
-    ///
-    /// # Safety
-    /// The selection is of the mapped pool's layout, the mapping reaches the buffer, and the target
-    /// is writable.
-    unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()>;
+enum Mapping {
+    Host(HostMapping),
+    Gpu(GpuMapping),
 }
 
 /// A mapping, with the owner's leave to use it.
 pub(crate) struct Direct {
-    pub mapping: Box<dyn Mapping>,
+    mapping: Mapping,
     /// Dropped last: its going tells the owner that the mapping has gone.
-    pass: Pass,
+    pass: Arc<Pass>,
 }
 
-/// How a peer on this host can map `pool`.
-pub(crate) fn share(pool: &RawPool) -> Option<Share> {
-    pool.shared().map(|memory| Share::Host {
-        memory: memory.handle(),
-        base: memory.start().addr().get() as u64,
-    })
+/// How a peer on this host can map a pool, for as long as this lives.
+pub(crate) struct Offer {
+    pub share: Share,
+    _device: Option<DeviceShare>,
+}
+
+impl Offer {
+    pub fn new(pool: &RawPool) -> Option<Self> {
+        if pool.location() == Location::Host {
+            let memory = pool.shared()?;
+            let (memory, base) = (memory.handle(), memory.start().addr().get() as u64);
+            return Some(Self {
+                share: Share::Host { memory, base },
+                _device: None,
+            });
+        }
+        let slower = |error: &Error| tracing::warn!(%error, "peers cannot use the direct path");
+        let device = DeviceShare::new(pool).inspect_err(slower).ok()?;
+        Some(Self {
+            share: Share::Device(device.handle().clone()),
+            _device: Some(device),
+        })
+    }
 }
 
 impl Direct {
-    /// Maps what `grant` offers to `holder`.
-    pub fn open(grant: &Grant, holder: u64) -> Result<Self> {
-        let Some((gate, share)) = &grant.direct else {
-            return Err(Error::new(
+    /// Maps what `grant` offers to `holder`. GPU memory comes as `on_gpu`, mapped already.
+    pub fn open(grant: &Grant, holder: u64, on_gpu: Option<Result<DeviceMapping>>) -> Result<Self> {
+        let not_offered = || {
+            Error::new(
                 ErrorKind::Unsupported,
-                "the owner offers no mapping: its pool is not from Pool::exposed, or its TLS \
+                "the pool cannot be mapped: it is not from Pool::exposed or Gpu::pool, or a TLS \
                  setting excludes shared memory",
-            ));
+            )
         };
-        let pass = Pass::open(gate, holder)?;
+        let (gate, share) = grant.direct.as_ref().ok_or_else(not_offered)?;
+        let pass = Arc::new(Pass::open(gate, holder)?);
         let mapping = match share {
-            Share::Host { memory, base } => Box::new(HostMapping::open(grant, memory, *base)?),
+            Share::Host { memory, base } => Mapping::Host(HostMapping::open(grant, memory, *base)?),
+            Share::Device(_) => {
+                Mapping::Gpu(GpuMapping::new(on_gpu.ok_or_else(not_offered)??, &pass))
+            }
         };
         Ok(Self { mapping, pass })
     }
 
-    /// Copies the bytes `range` of `batch`. The owner cannot stop a copy, so one that overlaps a
-    /// revocation is reported as stale afterwards.
-    ///
-    /// # Safety
-    /// As for [`Mapping::copy`].
-    pub unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()> {
-        let check = || match self.pass.is_valid() {
+    /// Whether it can copy to and from memory at `local`.
+    #[inline]
+    pub fn reaches(&self, local: Location) -> bool {
+        match &self.mapping {
+            Mapping::Host(_) => true,
+            Mapping::Gpu(mapping) => mapping.reaches(local),
+        }
+    }
+
+    /// Whether a GPU makes the copies to and from memory at `local`, and not the processor.
+    #[inline]
+    pub fn needs_gpu(&self, local: Location) -> bool {
+        local != Location::Host || matches!(self.mapping, Mapping::Gpu(_))
+    }
+
+    /// The GPU that copies between `remote` and memory at `local`, and `remote` as it sees it.
+    pub fn extent(&self, local: Location, remote: &Selection) -> Result<(Gpu, Extent)> {
+        match (&self.mapping, local) {
+            (Mapping::Gpu(mapping), _) => mapping.extent(local, remote),
+            (Mapping::Host(mapping), Location::Cuda(ordinal)) => {
+                let segments = remote.segments(0..remote.len());
+                let spans = segments.map(|segment| (mapping.address(segment), segment.len));
+                Ok((Gpu::new(ordinal)?, Extent::of_spans(Location::Host, spans)))
+            }
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                "neither side is on a GPU",
+            )),
+        }
+    }
+
+    /// Fails once the owner has revoked the export.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self.pass.is_valid() {
             true => Ok(()),
             false => Err(Refusal::Stale.error()),
-        };
-        check()?;
+        }
+    }
+
+    /// The size of the pieces in which `threads` copy threads should take `batch`, or `None` if it
+    /// is so quick that the caller should copy it.
+    #[inline]
+    pub fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
+        self.on_host().piece_bytes(batch, threads)
+    }
+
+    /// Copies the bytes `range` of `batch` with the processor. The owner cannot stop a copy, so one
+    /// that overlaps a revocation is reported as stale afterwards.
+    ///
+    /// # Safety
+    /// The selection is of the mapped pool's layout, the buffer is on the host, and the target is
+    /// writable.
+    pub unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()> {
+        self.check()?;
         // SAFETY: the caller's promise.
-        unsafe { self.mapping.copy(batch, range) }?;
-        check()
+        unsafe { self.on_host().copy(batch, range) };
+        self.check()
+    }
+
+    #[inline]
+    fn on_host(&self) -> &HostMapping {
+        match &self.mapping {
+            Mapping::Host(mapping) => mapping,
+            Mapping::Gpu(_) => unreachable!("the processor copies only what needs no GPU"),
+        }
     }
 }

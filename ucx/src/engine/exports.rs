@@ -9,7 +9,7 @@ use super::records::{Export, Holder};
 use super::slab::Id;
 use super::state::{Chore, Shared, State, Topic};
 use super::ticket::Ticket;
-use crate::direct::{self, Gate};
+use crate::direct::{Gate, Offer};
 use crate::native::Mapped;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
 
@@ -21,6 +21,7 @@ const UNFENCED: &[&str] = &[
 impl Shared {
     /// Adds a handle to a pool's registration. Pinning memory is slow, and is done outside the lock.
     pub fn register(&self, pool: &RawPool) -> Result<Arc<Mapped>> {
+        self.admit_location(pool.location())?;
         let context = {
             let mut state = self.lock();
             state.admit()?;
@@ -72,7 +73,9 @@ impl State {
             location: pool.location(),
             layout: *pool.layout(),
         };
-        if self.gate.is_none() && self.settings.shared_memory && direct::share(pool).is_some() {
+        let allowed = self.settings.allows_direct(pool.location());
+        let offer = allowed.then(|| Offer::new(pool)).flatten();
+        if self.gate.is_none() && offer.is_some() {
             self.gate = Some(Gate::new()?);
         }
         self.exports.insert(Export {
@@ -80,6 +83,7 @@ impl State {
             mapped: mapped.clone(),
             exposure: pool.expose(),
             keys,
+            offer,
             holders: 0,
             revoked: false,
             unfenced: false,
@@ -111,14 +115,15 @@ impl State {
                     key,
                     native: true,
                     leaving: false,
+                    landing: 0,
                 });
-                let offer = self.gate.as_ref().zip(direct::share(export.mapped.pool()));
+                let offer = self.gate.as_ref().zip(export.offer.as_ref());
                 let grant = Grant {
                     descriptor: export.descriptor,
                     regions: region_keys(export),
-                    direct: offer.map(|(gate, share)| {
+                    direct: offer.map(|(gate, offer)| {
                         gate.admit(holder.0);
-                        (gate.handle(), share)
+                        (gate.handle(), offer.share.clone())
                     }),
                 };
                 let holder = holder.0;
@@ -224,8 +229,14 @@ impl State {
     pub fn sweep_holders(&mut self) {
         let mut index = 0;
         while let Some(&id) = self.leaving.get(index) {
-            let Holder { export, native, .. } = self.holders[id];
-            if native || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0)) {
+            let Holder {
+                export,
+                native,
+                landing,
+                ..
+            } = self.holders[id];
+            if native || landing > 0 || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0))
+            {
                 index += 1;
                 continue;
             }

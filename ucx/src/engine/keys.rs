@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::records::{Connection, Key, Route};
+use super::device::no_cuda;
+use super::records::{Connection, GpuMap, Key, Route};
 use super::slab::Id;
 use super::state::{Chore, Shared, State, Topic};
 use super::ticket::Ticket;
 use crate::direct::Direct;
-use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
+use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey, Share};
 
 /// Transports that read and write a peer's memory with no help from its processor. On the others
 /// UCX emulates that, checks nothing, and aborts the owner if the initiator dies.
@@ -36,6 +37,10 @@ impl State {
             Some(Key {
                 error: Some(error), ..
             }) => Some(Err(error.clone())),
+            Some(Key {
+                gpu_map: GpuMap::Opening,
+                ..
+            }) => None,
             Some(key) => key.grant.is_some().then_some(Ok(())),
             None => Some(Err(Connection::gone())),
         });
@@ -62,6 +67,8 @@ impl State {
             location: Location::Host,
             native: Vec::new(),
             direct: None,
+            gpu_map: GpuMap::None,
+            between_gpus: false,
             error: None,
             users: 0,
             owned: true,
@@ -104,7 +111,16 @@ impl State {
             Some(key)
                 if key.connection == connection && key.error.is_none() && key.holder.is_none() =>
             {
+                let Descriptor {
+                    layout, location, ..
+                } = grant.descriptor;
+                let offered = grant.direct.clone();
                 (key.holder, key.grant) = (Some(holder), Some(grant));
+                if let Some((_, Share::Device(handle))) = offered
+                    && self.settings.allows_direct(location)
+                {
+                    self.start_mapping(id, &handle, &layout);
+                }
                 self.notify(Topic::Key(id));
             }
             _ => self.send_control(connection, Control::Release { holder }, &[]),
@@ -162,6 +178,7 @@ impl State {
             return;
         }
         key.native.clear();
+        key.gpu_map = GpuMap::None;
         self.chores.extend(key.direct.take().map(Chore::Direct));
         let (connection, holder) = (key.connection, key.holder.take());
         if !key.owned {
@@ -178,23 +195,32 @@ impl State {
         grant: &Grant,
         wanted: Option<Route>,
         direct: &mut Option<Arc<Direct>>,
+        cuda_maps_it: bool,
     ) -> Result<Route> {
         let Key {
             connection, holder, ..
         } = *self.admit_key(id)?;
         let peer = &self.connections[connection];
         let on_host = grant.descriptor.location == Location::Host;
-        let in_hardware = peer.uses(RDMA) || (!on_host && peer.uses(DEVICE_RMA));
+        let in_hardware = peer.uses(RDMA) && (on_host || self.settings.cuda);
+        let between_gpus = !in_hardware && cuda_maps_it && peer.uses(DEVICE_RMA);
         let route = match wanted {
-            Some(Route::Served) if !on_host => return Err(Refusal::Unsupported.error()),
+            Some(Route::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
             Some(route) => route,
             None if direct.is_some() => Route::Direct,
-            None if in_hardware => Route::Native,
-            None if on_host => Route::Served,
-            None => return Err(emulation_needed()),
+            None if in_hardware || between_gpus => Route::Native,
+            None => Route::Served,
         };
-        // A buffer that the chosen path cannot reach can still take a safe native one.
-        if route == Route::Native || (wanted.is_none() && in_hardware) {
+        if wanted.is_none() && route == Route::Served && !on_host {
+            tracing::warn!(
+                peer = peer.label,
+                "GPU memory will be copied through the host"
+            );
+        }
+        self.keys[id].between_gpus = wanted.is_none() && between_gpus;
+        // What the chosen path cannot do can still take a safe native one. But UCX maps GPU memory
+        // as it unpacks a key, and keeps it mapped when the key has gone.
+        if route == Route::Native || (wanted.is_none() && in_hardware && on_host) {
             // SAFETY: the keys come from the endpoint's peer, and have passed their checksum.
             unsafe { self.unpack(id, &grant.regions) }?;
         } else if let Some(holder) = holder {
@@ -211,34 +237,36 @@ impl State {
 impl Shared {
     /// Chooses the path of a key that the owner has granted. Mapping happens outside the lock.
     pub fn choose_route(&self, id: Id, asked: &Descriptor, wanted: Option<Route>) -> Result<Route> {
-        let (grant, holder) = {
+        let ((grant, holder), gpu_map) = {
             let mut state = self.lock();
             let holder = state.admit_key(id)?.holder;
-            (state.keys[id].grant.take().zip(holder)).ok_or_else(Connection::gone)?
+            let key = &mut state.keys[id];
+            let granted = key.grant.take().zip(holder).ok_or_else(Connection::gone)?;
+            (granted, std::mem::take(&mut key.gpu_map))
         };
         if grant.descriptor != *asked {
             let text = "the descriptor differs from what its owner exported";
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
+        let on_gpu = match gpu_map {
+            GpuMap::Opened(outcome) => Some(outcome),
+            _ => None,
+        };
+        // Where CUDA refuses us, it refuses UCX, which then emulates the transfer.
+        let cuda_maps_it = matches!(on_gpu, Some(Ok(_)));
         let mut direct = match wanted {
-            Some(Route::Direct) => Some(Direct::open(&grant, holder)?),
-            None if self.settings.shared_memory && grant.direct.is_some() => {
+            Some(Route::Direct) => Some(Direct::open(&grant, holder, on_gpu)?),
+            None if self.settings.allows_direct(asked.location) && grant.direct.is_some() => {
                 let fall_back =
                     |error: &Error| tracing::debug!(%error, "not using the direct path");
-                Direct::open(&grant, holder).inspect_err(fall_back).ok()
+                Direct::open(&grant, holder, on_gpu)
+                    .inspect_err(fall_back)
+                    .ok()
             }
             _ => None,
         }
         .map(Arc::new);
-        self.lock().settle_route(id, &grant, wanted, &mut direct)
+        self.lock()
+            .settle_route(id, &grant, wanted, &mut direct, cuda_maps_it)
     }
-}
-
-#[cold]
-pub(super) fn emulation_needed() -> Error {
-    Error::new(
-        ErrorKind::Unsupported,
-        "device memory needs the native path, which UCX would emulate on this connection, and then \
-         this process dying can abort the owner: to accept that, import with Path::Native",
-    )
 }

@@ -7,6 +7,7 @@
 mod closing;
 mod connections;
 mod control;
+mod device;
 mod driver;
 mod exports;
 mod flush;

@@ -91,6 +91,7 @@ impl State {
             key: ties.key,
             topic: None,
             outstanding: 0,
+            on_gpu: false,
             scheduled: false,
             done: false,
             settled: false,
@@ -166,6 +167,11 @@ impl State {
             return;
         };
         if !entry.done {
+            match self.buffer_is_ready(id) {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => return self.fail(id, error),
+            }
             match self.call(id, |operation, state| operation.advance(state, id)) {
                 None | Some(Ok(Step::Again)) => return self.schedule(id),
                 // It may have been failed while it was being called.

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memory::cuda::engine::DeviceMapping;
 use memory::engine::Exposure;
-use memory::{Error, ErrorKind, Location};
+use memory::{Error, ErrorKind, Location, Result};
 
 use super::slab::Id;
-use crate::direct::Direct;
+use crate::direct::{Direct, Offer};
 use crate::native::{self, ConnectionRequest, Mapped, Rkey};
 use crate::wire::{Descriptor, Grant};
 
@@ -28,6 +29,25 @@ pub(crate) struct Settings {
     pub segment: usize,
     /// Whether the context's transports include shared memory.
     pub shared_memory: bool,
+    /// Whether they include `cuda_copy`, and `cuda_ipc`.
+    pub cuda: bool,
+    pub cuda_ipc: bool,
+}
+
+impl Settings {
+    /// Whether the context's transports allow the direct path to memory at `location`.
+    pub fn allows_direct(&self, location: Location) -> bool {
+        self.shared_memory || (self.cuda_ipc && location != Location::Host)
+    }
+}
+
+/// A key's mapping of GPU memory, until a path is chosen.
+#[derive(Default)]
+pub(crate) enum GpuMap {
+    #[default]
+    None,
+    Opening,
+    Opened(Result<DeviceMapping>),
 }
 
 /// The path of a key's transfers.
@@ -114,6 +134,9 @@ pub(crate) struct Key {
     /// Each region's address and key. Empty unless the native path may be used.
     pub native: Vec<(u64, Rkey)>,
     pub direct: Option<Arc<Direct>>,
+    pub gpu_map: GpuMap,
+    /// The native path is CUDA IPC, and UCX would emulate it for a buffer on the host.
+    pub between_gpus: bool,
     /// Why it takes no new work.
     pub error: Option<Error>,
     /// Unsettled operations.
@@ -126,6 +149,7 @@ pub(crate) struct Export {
     pub mapped: Arc<Mapped>,
     pub exposure: Exposure,
     pub keys: Vec<Vec<u8>>,
+    pub offer: Option<Offer>,
     pub holders: usize,
     pub revoked: bool,
     /// An access may yet arrive, from a peer that will never say that it has stopped.
@@ -144,6 +168,8 @@ pub(crate) struct Holder {
     pub native: bool,
     /// Its access has been withdrawn, and it is kept until that is proved.
     pub leaving: bool,
+    /// Its served writes that a GPU has yet to finish.
+    pub landing: usize,
 }
 
 pub(crate) struct Listener {

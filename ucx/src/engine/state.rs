@@ -1,16 +1,18 @@
 //! The state behind a worker's lock, and the operations in its table.
 
 use std::any::{Any, TypeId};
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::VecDeque;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
+use memory::cuda::Gpu;
+use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, Result};
 
@@ -97,6 +99,8 @@ pub(crate) struct Entry {
     pub topic: Option<Topic>,
     /// Native requests, or pieces with the copy threads.
     pub outstanding: usize,
+    /// One of those is a copy on a GPU.
+    pub on_gpu: bool,
     pub scheduled: bool,
     pub done: bool,
     pub settled: bool,
@@ -163,6 +167,9 @@ pub(crate) struct State {
     pub tags: Tags,
     pub streams: Streams,
     pub threads: Threads,
+    /// The GPU's context is current on the thread that holds the lock.
+    pub bound: bool,
+    pub strays: OnceCell<Drain>,
 
     /// Wakes the driver, while it sleeps.
     pub sleeper: Option<Waker>,
@@ -186,17 +193,20 @@ pub(crate) struct Shared {
     state: Mutex<State>,
     /// Threads that wait for the lock. A spinning driver gives way to them.
     pub contenders: AtomicUsize,
+    /// The first GPU whose memory the worker was given.
+    pub gpu: OnceLock<Gpu>,
     pub settings: Settings,
 }
 
 /// The lock. Releasing it first runs what became ready, and then does the chores.
-pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>);
+pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>, Option<Bound>);
 
 impl Shared {
     pub fn new(native: native::Worker, settings: Settings) -> Result<Arc<Self>> {
         let (packed, max_header) = native.query()?;
         Ok(Arc::new_cyclic(|shared| Self {
             contenders: AtomicUsize::new(0),
+            gpu: OnceLock::new(),
             settings,
             state: Mutex::new(State {
                 native: Some(native),
@@ -228,6 +238,8 @@ impl Shared {
                 tags: Tags::default(),
                 streams: Streams::default(),
                 threads: Threads::new(settings.copy_threads),
+                bound: false,
+                strays: OnceCell::new(),
                 sleeper: None,
                 kick: false,
                 lively: false,
@@ -243,14 +255,15 @@ impl Shared {
 
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
-        Guard(ManuallyDrop::new(self.state.try_lock().unwrap_or_else(
-            |_| {
-                self.contenders.fetch_add(1, Relaxed);
-                let guard = lock(&self.state);
-                self.contenders.fetch_sub(1, Relaxed);
-                guard
-            },
-        )))
+        let mut state = self.state.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Relaxed);
+            let guard = lock(&self.state);
+            self.contenders.fetch_sub(1, Relaxed);
+            guard
+        });
+        let bound = self.gpu.get().and_then(|gpu| bind(gpu).ok());
+        state.bound = bound.is_some();
+        Guard(ManuallyDrop::new(state), bound)
     }
 }
 
@@ -276,6 +289,7 @@ impl Drop for Guard<'_> {
         // SAFETY: the field is not used again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
         state.catch_up();
+        self.1 = None;
         if mem::take(&mut state.kick)
             && let Some(driver) = state.sleeper.take()
         {

@@ -89,6 +89,7 @@ impl State {
                 .iter()
                 .all(|(_, each)| each.endpoint.is_none())
                 && !self.operations.iter().any(|(id, _)| self.is_copying(id))
+                && self.gpu_has_drained()
         };
         if finished || (overdue && hopeless()) {
             self.cut_short |= !finished;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use memory::cuda::Gpu;
+use memory::cuda::engine::{Bound, bind};
 use memory::engine::RawPool;
 use memory::{Location, Result};
 use ucx_sys::*;
@@ -40,6 +42,14 @@ pub(super) fn memory_type(location: Location) -> Option<ucs_memory_type_t> {
     }
 }
 
+/// Makes a GPU pool's context current, which older releases of UCX expect.
+fn context_of(pool: &RawPool) -> Option<Bound> {
+    match pool.location() {
+        Location::Cuda(ordinal) => bind(&Gpu::new(ordinal).ok()?).ok(),
+        _ => None,
+    }
+}
+
 impl Mapped {
     pub fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
         let mut mapped = Self {
@@ -47,6 +57,7 @@ impl Mapped {
             context: context.clone(),
             pool: pool.clone(),
         };
+        let _bound = context_of(pool);
         for region in pool.regions() {
             let memory_type = memory_type(pool.location());
             let fields = UCP_MEM_MAP_PARAM_FIELD_ADDRESS
@@ -84,6 +95,7 @@ impl Mapped {
     /// The packed key of each region.
     pub fn pack(&self) -> Result<Vec<Vec<u8>>> {
         let Context { ucx, raw } = *self.context;
+        let _bound = context_of(&self.pool);
         let pack = |&handle| {
             let (mut packed, mut len) = (ptr::null_mut(), 0);
             // SAFETY: the handle is of this context. On success UCX returns `len` bytes to release.
@@ -101,6 +113,7 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
+        let _bound = context_of(&self.pool);
         for &handle in &self.handles {
             // SAFETY: every operation that passed the handle held `self` until it had settled.
             let status = unsafe { (self.context.ucx.ucp_mem_unmap)(self.context.raw, handle) };

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use memory::cuda::engine::DeviceHandle;
 use memory::engine::ShareHandle;
 use memory::engine::wire::{Format, Reader};
 use memory::{Access, Layout, Location, Result};
@@ -84,6 +85,8 @@ pub(crate) struct RegionKey {
 pub(crate) enum Share {
     /// One piece of shared memory, which the owner has at `base`, holds every region.
     Host { memory: ShareHandle, base: u64 },
+    /// CUDA IPC handles.
+    Device(DeviceHandle),
 }
 
 impl Address {
@@ -208,10 +211,17 @@ impl Grant {
                 writer.u8(0);
                 return;
             };
-            let Share::Host { memory, base } = share;
-            gate.encode(writer.u8(1));
-            memory.encode(writer);
-            writer.u64(*base);
+            match share {
+                Share::Host { memory, base } => {
+                    gate.encode(writer.u8(1));
+                    memory.encode(writer);
+                    writer.u64(*base);
+                }
+                Share::Device(handle) => {
+                    gate.encode(writer.u8(2));
+                    handle.encode(writer);
+                }
+            }
         })
     }
 
@@ -233,6 +243,11 @@ impl Grant {
                 let gate = ShareHandle::decode(&mut reader)?;
                 let (memory, base) = (ShareHandle::decode(&mut reader)?, reader.u64()?);
                 Some((gate, Share::Host { memory, base }))
+            }
+            2 => {
+                let gate = ShareHandle::decode(&mut reader)?;
+                let handle = DeviceHandle::decode(&descriptor.layout, &mut reader)?;
+                Some((gate, Share::Device(handle)))
             }
             // A way of mapping that this build lacks leaves the other paths.
             _ => {

@@ -41,7 +41,7 @@ impl Refusal {
             ),
             Self::Unsupported => (
                 ErrorKind::Unsupported,
-                "the owner cannot serve device memory",
+                "atomics do not work on GPU memory",
             ),
         };
         Error::new(kind, why)

@@ -113,6 +113,9 @@ impl State {
     ) -> Result<u64, Refusal> {
         self.authorise(from, holder, Direction::Get, list)?;
         let pool = self.authorise(from, holder, Direction::Put, list)?.pool();
+        if pool.location() != Location::Host {
+            return Err(Refusal::Unsupported);
+        }
         let word = list.iter().next().filter(|word| word.len == update.bytes);
         // SAFETY: the word is inside an exposed host pool, into which no reference exists.
         word.and_then(|word| unsafe { update.apply(pool.address(word)) })

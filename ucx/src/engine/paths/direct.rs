@@ -42,16 +42,17 @@ pub(super) unsafe fn start(
 ) -> Ticket<()> {
     let direct = ties.key.and_then(|key| state.keys[key].direct.clone());
     let direct = direct.expect("the key has a mapping");
+    if direct.needs_gpu(buffer.location()) {
+        // SAFETY: the caller's promise.
+        return unsafe { state.start_kernel(ties, direction, buffer, (direct, remote.clone())) };
+    }
     let local = &buffer;
     let batch = Batch {
         direction,
         local,
         remote,
     };
-    let Some(piece) = direct
-        .mapping
-        .piece_bytes(batch, state.settings.copy_threads)
-    else {
+    let Some(piece) = direct.piece_bytes(batch, state.settings.copy_threads) else {
         drop(state);
         // SAFETY: the caller's promise.
         let result = unsafe { direct.copy(batch, 0..remote.len()) };
@@ -65,10 +66,10 @@ pub(super) unsafe fn start(
 }
 
 impl State {
-    /// Whether the copy threads have pieces of this operation.
+    /// Whether the copy threads or a GPU have pieces of this operation.
     pub fn is_copying(&self, id: Id) -> bool {
         let entry = &self.operations[id];
-        entry.outstanding > 0 && entry.bytes > 0 && entry.buffer.is_none()
+        entry.on_gpu || (entry.outstanding > 0 && entry.bytes > 0 && entry.buffer.is_none())
     }
 }
 

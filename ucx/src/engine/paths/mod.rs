@@ -3,14 +3,16 @@
 mod atomic;
 mod direct;
 mod fragment;
+mod kernel;
+mod landing;
 mod native;
 mod serve;
 mod served;
+mod staging;
 
 use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::keys::emulation_needed;
 use super::operations::Ties;
 use super::records::Route;
 use super::slab::Id;
@@ -58,15 +60,10 @@ impl State {
             return Err(Error::new(ErrorKind::Stale, text));
         }
         let key = self.admit_key(key)?;
-        let reaches = match (key.route, &key.direct) {
-            (Route::Direct, Some(direct)) => direct.mapping.reaches(local),
-            (Route::Served, _) => local == Location::Host,
-            _ => false,
-        };
-        match reaches {
-            true => Ok(key.route),
-            false if key.native.is_empty() => Err(emulation_needed()),
-            false => Ok(Route::Native),
-        }
+        Ok(match (key.route, &key.direct) {
+            (Route::Direct, Some(direct)) if !direct.reaches(local) => Route::Served,
+            (Route::Native, _) if key.between_gpus && local == Location::Host => Route::Served,
+            (route, _) => route,
+        })
     }
 }

@@ -6,6 +6,7 @@ use memory::engine::{Copier, Segment};
 use memory::{Location, Result};
 
 use super::fragment::{self, Fragment};
+use super::staging::{StagedSegments, pool_of};
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
 use crate::engine::slab::Id;
@@ -28,6 +29,8 @@ struct Reply {
     total: usize,
     sent: usize,
     fragment: Fragment,
+    /// What a GPU pool's segments held.
+    staged: StagedSegments,
 }
 
 impl State {
@@ -49,8 +52,6 @@ impl State {
         };
         if !permitted {
             Err(Refusal::Forbidden)
-        } else if export.descriptor.location != Location::Host {
-            Err(Refusal::Unsupported)
         } else if !segments.fits(layout.regions(), layout.region_bytes()) {
             Err(Refusal::OutOfRange)
         } else {
@@ -58,7 +59,13 @@ impl State {
         }
     }
 
-    fn answer_request(&mut self, to: Id, ticket: u64, bytes: usize, refusal: Option<Refusal>) {
+    pub(super) fn answer_request(
+        &mut self,
+        to: Id,
+        ticket: u64,
+        bytes: usize,
+        refusal: Option<Refusal>,
+    ) {
         let bytes = bytes as u64;
         self.send_control(
             to,
@@ -122,7 +129,14 @@ impl State {
     ) {
         self.lively = true;
         let pool = match self.authorise(from, holder, Direction::Put, segments) {
-            Ok(mapped) if segments.bytes() == data.len() => mapped.pool(),
+            Ok(mapped) if segments.bytes() == data.len() => {
+                if mapped.pool().location() != Location::Host {
+                    let (names, mapped) = ((from, ticket, holder), mapped.clone());
+                    // SAFETY: the write has just been authorised.
+                    return unsafe { self.land_on_gpu(names, mapped, segments, data) };
+                }
+                mapped.pool()
+            }
             refused => {
                 let refusal = refused.err().unwrap_or(Refusal::OutOfRange);
                 self.confirm_writes(from);
@@ -175,6 +189,20 @@ impl Operation for Reply {
             state.answer_request(self.connection, self.ticket, self.total, refusal);
             return Ok(Step::Done);
         }
+        if pool_of(state, me).location() != Location::Host && self.staged.start().is_none() {
+            self.staged = StagedSegments::zeroed(self.total)?;
+            let whole = Segment {
+                len: self.total,
+                ..Segment::default()
+            };
+            let segments = std::mem::replace(&mut self.segments, vec![whole])
+                .into_iter()
+                .rev();
+            // SAFETY: the segments were checked against the pool that the table holds.
+            return unsafe { self.staged.copy(state, me, Direction::Get, segments) }
+                .map(|()| Step::Wait);
+        }
+        let staged = self.staged.start();
         let capacity = fragment::capacity(state.settings.segment);
         let stop = self.total.min(self.sent + fragment::STEP_BYTES);
         state.post(me, |post| {
@@ -190,7 +218,11 @@ impl Operation for Reply {
                     && self.fragment.len < capacity
                 {
                     let len = segment.len.min(capacity - self.fragment.len);
-                    self.fragment.push(pool.address(*segment), len);
+                    let start = match staged {
+                        Some(start) => start.wrapping_add(segment.offset),
+                        None => pool.address(*segment),
+                    };
+                    self.fragment.push(start, len);
                     (segment.offset, segment.len) = (segment.offset + len, segment.len - len);
                     self.segments.pop_if(|segment| segment.len == 0);
                 }
@@ -201,8 +233,8 @@ impl Operation for Reply {
                     whole,
                 };
                 self.sent += self.fragment.len;
-                // SAFETY: the segments were checked against a host pool that the table holds, and
-                // no fragment is made while one is in flight.
+                // SAFETY: the segments were checked against a host pool that the table holds, or
+                // are staged, and no fragment is made while one is in flight.
                 let in_flight = unsafe { self.fragment.send(post, data) }?;
                 if whole || in_flight {
                     return Ok(if whole { Step::Done } else { Step::Wait });
@@ -218,5 +250,6 @@ impl Operation for Reply {
 
     fn finish(&mut self, state: &mut State, _me: Id) {
         state.connections[self.connection].serving -= 1;
+        self.staged = StagedSegments::default();
     }
 }

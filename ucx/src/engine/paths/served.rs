@@ -4,6 +4,7 @@ use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Result};
 
 use super::fragment::{self, Fragment};
+use super::staging::StagedLease;
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
 use crate::engine::receive::scatter;
@@ -32,6 +33,7 @@ struct Served {
     reads: usize,
     list: Vec<u8>,
     fragment: Fragment,
+    staged: StagedLease,
 }
 
 impl State {
@@ -189,13 +191,19 @@ impl Served {
 
 impl Operation for Served {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        if !self.staged.begin(state, me, self.direction)? {
+            return Ok(Step::Wait);
+        }
         let remote = self.remote.take().expect("it was prepared");
         let step = match self.direction {
             Direction::Get => Ok(self.read(state, me, &remote)),
             Direction::Put => self.write(state, me, &remote),
         };
         self.remote = Some(remote);
-        step
+        match step? {
+            Step::Done => self.staged.end(state, me, self.direction),
+            step => Ok(step),
+        }
     }
 
     /// A failed put has settled when no more of it can land.
@@ -205,7 +213,8 @@ impl Operation for Served {
             || state.connections[self.connection].phase >= Phase::Ended
     }
 
-    fn finish(&mut self, _state: &mut State, _me: Id) {
+    fn finish(&mut self, state: &mut State, me: Id) {
+        self.staged.restore(state, me);
         self.remote = None;
     }
 }

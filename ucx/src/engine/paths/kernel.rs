@@ -1,0 +1,65 @@
+//! The direct path when either side is on a GPU: one kernel launch for the whole transfer.
+
+use std::sync::Arc;
+
+use memory::Result;
+use memory::cuda::engine::Extent;
+use memory::engine::{RawBuffer, Selection};
+
+use crate::direct::{Direct, Direction};
+use crate::engine::operations::Ties;
+use crate::engine::slab::Id;
+use crate::engine::state::{Chore, Operation, State, Step};
+use crate::engine::ticket::Ticket;
+
+#[derive(Default)]
+struct Kernel {
+    direction: Direction,
+    remote: Option<(Arc<Direct>, Selection)>,
+    launched: bool,
+}
+
+impl State {
+    /// # Safety
+    /// As for `Shared::transfer`, and `direct` is the key's mapping.
+    pub(super) unsafe fn start_kernel(
+        &mut self,
+        ties: Ties,
+        direction: Direction,
+        buffer: RawBuffer,
+        remote: (Arc<Direct>, Selection),
+    ) -> Ticket<()> {
+        self.submit(Ok(ties), Some(buffer), |kernel: &mut Kernel| {
+            (kernel.direction, kernel.remote, kernel.launched) = (direction, Some(remote), false);
+        })
+    }
+}
+
+impl Operation for Kernel {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        if state.operations[me].outstanding > 0 {
+            return Ok(Step::Wait);
+        }
+        let (direct, remote) = self.remote.as_ref().expect("it was prepared");
+        // Before and after: the owner cannot stop a copy that overlaps a revocation.
+        direct.check()?;
+        if std::mem::replace(&mut self.launched, true) {
+            return Ok(Step::Done);
+        }
+        let buffer = state.operations[me].buffer();
+        let (gpu, there) = direct.extent(buffer.location(), remote)?;
+        let here = Extent::of_buffer(gpu.ordinal(), buffer, 0..buffer.len());
+        let (source, target) = match self.direction {
+            Direction::Get => (there, here),
+            Direction::Put => (here, there),
+        };
+        // SAFETY: the table holds the buffer, and this operation the mapping.
+        unsafe { state.copy_on_gpu(me, &gpu, source, target) }.map(|()| Step::Wait)
+    }
+
+    fn finish(&mut self, state: &mut State, _me: Id) {
+        state
+            .chores
+            .extend(self.remote.take().map(|(direct, _)| Chore::Direct(direct)));
+    }
+}

@@ -1,0 +1,88 @@
+//! One fragment of a served write on its way into the owner's GPU memory.
+
+use std::sync::Arc;
+
+use memory::Result;
+use memory::engine::Segment;
+
+use super::staging::StagedSegments;
+use crate::direct::Direction;
+use crate::engine::operations::Ties;
+use crate::engine::slab::Id;
+use crate::engine::state::{Claim, Operation, State, Step};
+use crate::native::Mapped;
+use crate::wire::{Refusal, SegmentList};
+
+/// The most fragments of one holder that wait for the GPU.
+const FRAGMENTS: usize = 1 << 14;
+
+#[derive(Default)]
+struct Landing {
+    connection: Id,
+    holder: Id,
+    ticket: u64,
+    segments: Vec<Segment>,
+    staged: StagedSegments,
+    launched: bool,
+}
+
+impl State {
+    /// # Safety
+    /// The segments are inside `mapped`, which `holder` may write, and add up to `data`'s length.
+    pub(super) unsafe fn land_on_gpu(
+        &mut self,
+        (from, ticket, holder): (Id, u64, Id),
+        mapped: Arc<Mapped>,
+        segments: SegmentList<'_>,
+        data: &[u8],
+    ) {
+        // Serving more would keep a closing connection open. Its goodbye fails the write.
+        if self.connections[from].error.is_some() {
+            return;
+        }
+        let prepare = |landing: &mut Landing| {
+            *landing = Landing {
+                connection: from,
+                holder,
+                ticket,
+                segments: segments.iter().collect(),
+                staged: StagedSegments::of(data),
+                launched: false,
+            }
+        };
+        if self.holders[holder].landing < FRAGMENTS
+            && let Ok(id) = self.insert(Ties::work(from), Claim::Internal, &mut None, prepare)
+        {
+            self.operations[id].mapped = Some(mapped);
+            self.holders[holder].landing += 1;
+            return self.schedule(id);
+        }
+        self.answer_request(from, ticket, data.len(), Some(Refusal::Overloaded));
+    }
+}
+
+impl Operation for Landing {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        if state.operations[me].outstanding > 0 {
+            return Ok(Step::Wait);
+        }
+        if std::mem::replace(&mut self.launched, true) {
+            state.answer_request(self.connection, self.ticket, self.staged.len(), None);
+            return Ok(Step::Done);
+        }
+        let segments = self.segments.iter().copied();
+        // SAFETY: `land_on_gpu`'s caller vouched for the segments.
+        unsafe { self.staged.copy(state, me, Direction::Put, segments) }.map(|()| Step::Wait)
+    }
+
+    fn abort(&mut self, state: &mut State, me: Id) {
+        state.end_soon(me);
+    }
+
+    fn finish(&mut self, state: &mut State, _me: Id) {
+        // The holder stays until now, so that a revocation waits for the write.
+        state.holders[self.holder].landing -= 1;
+        state.kick |= state.holders[self.holder].leaving;
+        *self = Self::default();
+    }
+}
