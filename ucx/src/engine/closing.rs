@@ -232,8 +232,8 @@ impl Operation for Closer {
             let idle = state.operations[me].outstanding == 0;
             // Closing a TCP endpoint made by address writes to its socket, blocking, in the middle
             // of whatever is being sent. So it waits until all is sent, or the socket has failed.
+            // Closing one that is still connecting leaves the peer a dead socket, which it reuses.
             let fragile = connection.by_address
-                && connection.opened
                 && !connection.broken
                 && (connection.uses(&["tcp"]) || connection.transports.is_empty());
             self.stage = match self.stage {
@@ -264,14 +264,10 @@ impl Operation for Closer {
                 }
                 Stage::Close if !fragile || idle => {
                     let connection = &mut state.connections[id];
-                    for identity in connection.identities.drain(..) {
-                        if state.by_identity.get(&identity) == Some(&id) {
-                            state.by_identity.remove(&identity);
-                        }
-                    }
                     if let (Some(native), Some(endpoint)) =
                         (&state.native, connection.endpoint.take())
                     {
+                        state.by_identity.remove(&endpoint.identity());
                         let posted = native.close(endpoint, me.0);
                         let _ = state.track(me, posted);
                     }

@@ -1,4 +1,4 @@
-//! Makes connections: by socket address, from a request, by worker address, or in answer to one.
+//! Makes connections and opens them with an exchange of greetings.
 
 use std::net::SocketAddr;
 
@@ -22,10 +22,6 @@ struct Open {
     flush: bool,
 }
 
-/// Makes this side's end of a connection that a peer began by worker address.
-#[derive(Default)]
-struct Answer(Option<(usize, Hello)>);
-
 impl State {
     pub fn own_address(&self) -> Result<Address> {
         let running = self.stop_by.is_none().then(|| self.address.clone());
@@ -46,23 +42,6 @@ impl State {
         let label = request.peer.to_string();
         // SAFETY: the target is no worker address.
         let id = unsafe { self.create(Target::Request(request), label, plain) }?;
-        self.greet(id, 0);
-        Ok(id)
-    }
-
-    pub fn connect_to(&mut self, address: &Address) -> Result<Id> {
-        self.admit_connection(false)?;
-        // UCX pairs each side's first endpoint to the other. If the peer came first, ours exists.
-        let answered = self.connections.iter().find(|(_, each)| {
-            !each.claimed && each.peer == Some(address.worker) && each.error.is_none()
-        });
-        if let Some((id, _)) = answered {
-            let connection = &mut self.connections[id];
-            (connection.owned, connection.claimed) = (true, true);
-            return Ok(id);
-        }
-        // SAFETY: an `Address` is a worker's own, or has passed its envelope's checks.
-        let id = unsafe { self.create_to(address.worker, &address.native) }?;
         self.greet(id, 0);
         Ok(id)
     }
@@ -100,7 +79,7 @@ impl State {
             .map_or_else(|| Some(Connection::gone()), |each| each.error.clone())
     }
 
-    fn admit_connection(&mut self, plain: bool) -> Result<()> {
+    pub fn admit_connection(&mut self, plain: bool) -> Result<()> {
         if self.stop_by.is_some() {
             return Err(Self::stopped());
         }
@@ -110,15 +89,9 @@ impl State {
         self.connections.reserve().map(drop)
     }
 
-    unsafe fn create_to(&mut self, worker: u64, address: &[u8]) -> Result<Id> {
-        let label = format!("worker {worker:016x}");
-        // SAFETY: the caller's promise.
-        let id = unsafe { self.create(Target::Address(address), label, false) }?;
-        self.connections[id].peer = Some(worker);
-        Ok(id)
-    }
-
-    unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
+    /// # Safety
+    /// An address is a whole worker address.
+    pub unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
         let native = self.native.as_ref().ok_or_else(Self::stopped)?;
         let by_address = matches!(target, Target::Address(_));
         let kind = match target {
@@ -135,7 +108,7 @@ impl State {
         Ok(id)
     }
 
-    fn greet(&mut self, id: Id, answers: u64) {
+    pub fn greet(&mut self, id: Id, answers: u64) {
         let connection = &self.connections[id];
         if connection.plain {
             return self.open(id, true);
@@ -144,6 +117,7 @@ impl State {
             worker: self.address.worker,
             connection: id.0,
             answers,
+            sequence: connection.sequence,
             window: self.settings.receive_queue as u64,
             segment: self.settings.segment as u32,
             address: match connection.by_address {
@@ -188,51 +162,6 @@ impl State {
         self.open(id, false);
         Ok(())
     }
-
-    /// Takes a greeting that came on an endpoint that UCX made for itself. UCX destroys such an
-    /// endpoint without notice, so it is never used, only recognised.
-    pub fn take_stranger(&mut self, identity: usize, hello: Hello) -> Result<()> {
-        let id = Id(hello.answers);
-        if let Some(connection) = self.connections.get_mut(id) {
-            if connection.phase == Phase::Connecting && connection.peer == Some(hello.worker) {
-                self.recognise(id, identity);
-                if let Err(error) = self.take_hello(id, &hello) {
-                    self.lose(id, error);
-                }
-            }
-        } else if hello.answers == 0 && !hello.address.is_empty() {
-            let prepare = |answer: &mut Answer| answer.0 = Some((identity, hello));
-            let answer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare)?;
-            self.schedule(answer);
-        }
-        Ok(())
-    }
-
-    /// Attributes messages on `identity` to a connection. It differs from the connection's own
-    /// endpoint when an abandoned attempt has put the two workers' pairing out of step.
-    fn recognise(&mut self, id: Id, identity: usize) {
-        if self.by_identity.insert(identity, id) != Some(id) {
-            self.connections[id].identities.push(identity);
-        }
-    }
-
-    fn answer(&mut self, identity: usize, hello: &Hello) -> Result<()> {
-        // This side may have connected to the peer since the greeting came.
-        if let Some(&id) = self.by_identity.get(&identity) {
-            return self
-                .take_hello(id, hello)
-                .map_err(|error| self.lose(id, error));
-        }
-        self.admit_connection(false)?;
-        // SAFETY: the address has passed its envelope's checks.
-        let id = unsafe { self.create_to(hello.worker, &hello.address) }?;
-        let connection = &mut self.connections[id];
-        (connection.owned, connection.claimed) = (false, false);
-        self.recognise(id, identity);
-        self.greet(id, hello.connection);
-        self.take_hello(id, hello)
-            .map_err(|error| self.lose(id, error))
-    }
 }
 
 impl Operation for Open {
@@ -251,16 +180,5 @@ impl Operation for Open {
 
     fn abort(&mut self, state: &mut State, me: Id) {
         state.end_soon(me);
-    }
-}
-
-impl Operation for Answer {
-    fn advance(&mut self, state: &mut State, _me: Id) -> Result<Step> {
-        if let Some((identity, hello)) = self.0.take()
-            && let Err(error) = state.answer(identity, &hello)
-        {
-            tracing::debug!(%error, "did not answer a connection");
-        }
-        Ok(Step::Done)
     }
 }

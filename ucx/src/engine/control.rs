@@ -58,8 +58,9 @@ impl State {
         let Some(id) = source else {
             return match (control, identity) {
                 (Control::Hello, Some(identity)) => {
-                    self.take_stranger(identity, Hello::from_bytes(data)?)
+                    self.take_stranger(identity, Some(Hello::from_bytes(data)?))
                 }
+                (Control::Goodbye { .. }, Some(identity)) => self.take_stranger(identity, None),
                 _ => Ok(()),
             };
         };

@@ -15,6 +15,7 @@ mod keys;
 mod listeners;
 mod mailbox;
 mod operations;
+mod pairing;
 mod paths;
 mod post;
 mod progress;

@@ -72,8 +72,8 @@ pub(crate) enum Phase {
 
 pub(crate) struct Connection {
     pub endpoint: Option<native::Endpoint>,
-    /// The native endpoints whose messages are this connection's.
-    pub identities: Vec<usize>,
+    /// The place of its endpoint among those made to the peer's address.
+    pub sequence: u32,
     pub label: String,
     pub phase: Phase,
     /// Why it takes no new work: the first thing that went wrong.
@@ -187,7 +187,7 @@ pub(crate) struct Request {
 impl Connection {
     pub fn new(endpoint: native::Endpoint, label: String, by_address: bool, plain: bool) -> Self {
         Self {
-            identities: vec![endpoint.identity()],
+            sequence: 0,
             endpoint: Some(endpoint),
             label,
             phase: Phase::Connecting,

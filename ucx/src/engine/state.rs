@@ -154,6 +154,8 @@ pub(crate) struct State {
 
     pub connections: Slab<Connection>,
     pub by_identity: Map<usize, Id>,
+    /// The number of endpoints ever made to each worker's address.
+    pub dialled: Map<u64, u32>,
     pub listeners: Slab<Listener>,
     pub incoming: Slab<Request>,
     /// By pool id, with the number of handles.
@@ -226,6 +228,7 @@ impl Shared {
                 quarantine: Quarantine::new(settings.quarantine_limit),
                 connections: Slab::new("endpoints", 1 << 16),
                 by_identity: Map::default(),
+                dialled: Map::default(),
                 listeners: Slab::new("listeners", 1 << 10),
                 incoming: Slab::new("unanswered connections", 1 << 16),
                 registrations: Map::default(),

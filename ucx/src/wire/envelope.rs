@@ -56,6 +56,8 @@ pub(crate) struct Hello {
     pub connection: u64,
     /// The receiver's name for it, if the sender made its end in answer to a greeting, or else 0.
     pub answers: u64,
+    /// How many endpoints the sender had made to the receiver's address before this one.
+    pub sequence: u32,
     /// The credit for messages that the receiver starts with.
     pub window: u64,
     /// The sender's TCP receive segment.
@@ -174,7 +176,8 @@ impl Hello {
             writer
                 .u64(self.worker)
                 .u64(self.connection)
-                .u64(self.answers);
+                .u64(self.answers)
+                .u32(self.sequence);
             writer
                 .u64(self.window)
                 .u32(self.segment)
@@ -188,6 +191,7 @@ impl Hello {
             worker: reader.u64()?,
             connection: reader.u64()?,
             answers: reader.u64()?,
+            sequence: reader.u32()?,
             window: reader.u64()?,
             segment: reader.u32()?,
             address: reader.bytes()?.to_vec(),

@@ -34,7 +34,9 @@ pub fn context() -> Context {
 
 /// A loaded machine must not look like a frozen peer.
 pub fn builder() -> WorkerBuilder {
-    context().worker().heartbeat(Duration::from_secs(1), PATIENCE)
+    context()
+        .worker()
+        .heartbeat(Duration::from_secs(1), PATIENCE)
 }
 
 pub fn worker() -> Worker {
@@ -47,7 +49,9 @@ pub fn any_port() -> SocketAddr {
 
 /// Every path over every kind of link.
 pub fn cases(paths: &[Path]) -> impl Iterator<Item = (Link, Path)> {
-    let all = LINKS.into_iter().flat_map(move |link| paths.iter().map(move |&path| (link, path)));
+    let all = LINKS
+        .into_iter()
+        .flat_map(move |link| paths.iter().map(move |&path| (link, path)));
     all.inspect(|case| println!("case {case:?}"))
 }
 
@@ -146,7 +150,12 @@ impl Server {
                 }
             }
         });
-        Self { worker, pool, export, contact }
+        Self {
+            worker,
+            pool,
+            export,
+            contact,
+        }
     }
 
     pub fn bytes(&self) -> Vec<u8> {

@@ -11,7 +11,10 @@ use crate::common::*;
 fn exchange(one: &Endpoint, other: &Endpoint) {
     for (from, to) in [(one, other), (other, one)] {
         from.send(3, vec![9; 8]).wait().unwrap();
-        assert_eq!(to.receive(3).timeout(PATIENCE).wait().unwrap().data(), [9; 8]);
+        assert_eq!(
+            to.receive(3).timeout(PATIENCE).wait().unwrap().data(),
+            [9; 8]
+        );
     }
 }
 
@@ -23,7 +26,10 @@ fn connecting_where_nobody_listens_is_refused_every_time() {
         let worker = worker();
         for _ in 0..32 {
             assert_eq!(kind(worker.connect(closed).wait()), ErrorKind::Refused);
-            assert_eq!(kind(worker.connect_plain(closed).wait()), ErrorKind::Refused);
+            assert_eq!(
+                kind(worker.connect_plain(closed).wait()),
+                ErrorKind::Refused
+            );
         }
         worker.shutdown(PATIENCE).wait().unwrap();
     });
@@ -73,7 +79,10 @@ fn a_dropped_accept_leaves_its_request_for_the_next() {
 fn an_unanswered_connection_times_out() {
     let hasty = builder().heartbeat(BRIEF / 2, BRIEF * 2).build().unwrap();
     let listener = worker().listen(any_port()).unwrap();
-    assert_eq!(kind(hasty.connect(listener.local_addr()).wait()), ErrorKind::TimedOut);
+    assert_eq!(
+        kind(hasty.connect(listener.local_addr()).wait()),
+        ErrorKind::TimedOut
+    );
     let connect = worker().connect(listener.local_addr()).timeout(BRIEF);
     assert_eq!(kind(connect.wait()), ErrorKind::TimedOut);
     // Answering clients that have given up is harmless.
@@ -96,7 +105,10 @@ fn workers_that_connect_to_each_other_share_one_connection() {
             let (there, back) = (there.wait().unwrap(), back.wait().unwrap());
             exchange(&there, &back);
             there.close().wait().unwrap();
-            assert_eq!(back.lost().timeout(PATIENCE).wait().kind(), ErrorKind::PeerLost);
+            assert_eq!(
+                back.lost().timeout(PATIENCE).wait().kind(),
+                ErrorKind::PeerLost
+            );
         }
         one.shutdown(PATIENCE).wait().unwrap();
         other.shutdown(PATIENCE).wait().unwrap();
@@ -110,9 +122,54 @@ fn abandoned_attempts_do_not_spoil_a_later_connection_by_address() {
         (0..round).for_each(|_| drop(worker.connect_to(&owner.contact.address)));
         let endpoint = owner.contact.connect(&worker, Link::Address);
         endpoint.send(ECHO, vec![round]).wait().unwrap();
-        assert_eq!(endpoint.receive(ECHO).timeout(PATIENCE).wait().unwrap().data(), [round]);
+        assert_eq!(
+            endpoint
+                .receive(ECHO)
+                .timeout(PATIENCE)
+                .wait()
+                .unwrap()
+                .data(),
+            [round]
+        );
     }
     owner.finish();
+}
+
+#[test]
+fn a_worker_can_be_reached_by_a_peer_that_it_gave_up_on() {
+    let worker = worker();
+    let mut peer = support::peer("peer", &[], |parent| {
+        let worker = crate::common::worker();
+        parent.send(worker.address().unwrap().to_bytes());
+        let address = Address::from_bytes(&parent.recv()).unwrap();
+        let exchange = || {
+            let endpoint = worker.connect_to(&address).timeout(PATIENCE).wait()?;
+            endpoint.send(7, vec![1]).wait()?;
+            endpoint.receive(7).timeout(PATIENCE).wait()
+        };
+        // An attempt may meet one of the six that were given up, and so end with it.
+        let lost = |result: &Result<_>| matches!(result, Err(e) if e.kind() == ErrorKind::PeerLost);
+        let reply = (0..7).map(|_| exchange()).find(|result| !lost(result));
+        assert_eq!(reply.unwrap().unwrap().data(), [1]);
+    });
+    let address = Address::from_bytes(&peer.recv()).unwrap();
+    peer.freeze();
+    for _ in 0..6 {
+        assert_eq!(
+            kind(worker.connect_to(&address).timeout(BRIEF / 10).wait()),
+            ErrorKind::TimedOut
+        );
+    }
+    peer.resume();
+    peer.send(worker.address().unwrap().to_bytes());
+    let message = worker.receive(7).timeout(PATIENCE).wait().unwrap();
+    message
+        .sender()
+        .unwrap()
+        .send(7, message.into_vec())
+        .wait()
+        .unwrap();
+    peer.join();
 }
 
 #[test]
@@ -131,18 +188,42 @@ fn plain_endpoints_use_raw_addresses_and_keys() {
     let (server, worker) = (Server::new(worker(), Layout::paged(4, BLOCK)), worker());
     let regions = server.export.raw_regions().unwrap();
     // SAFETY: the address is whole.
-    let endpoint = unsafe { worker.connect_to_raw(server.contact.address.as_raw()) }.wait().unwrap();
-    assert_eq!(kind(endpoint.import(&server.contact.descriptor).wait()), ErrorKind::Unsupported);
+    let endpoint = unsafe { worker.connect_to_raw(server.contact.address.as_raw()) }
+        .wait()
+        .unwrap();
+    assert_eq!(
+        kind(endpoint.import(&server.contact.descriptor).wait()),
+        ErrorKind::Unsupported
+    );
     // SAFETY: the keys are the peer's, for this layout.
-    let import = |regions| unsafe { endpoint.import_raw(*server.pool.layout(), Access::ReadWrite, regions) };
+    let import =
+        |regions| unsafe { endpoint.import_raw(*server.pool.layout(), Access::ReadWrite, regions) };
     assert_eq!(kind(import(&[])), ErrorKind::InvalidInput);
     let all = import(&regions).unwrap().slice(0..4 * BLOCK).unwrap();
-    pattern::check(SEED, &endpoint.get(vec![0; 4 * BLOCK], all.clone()).wait().unwrap());
-    endpoint.put(pattern::bytes(2, 4 * BLOCK), all).wait().unwrap();
+    pattern::check(
+        SEED,
+        &endpoint
+            .get(vec![0; 4 * BLOCK], all.clone())
+            .wait()
+            .unwrap(),
+    );
+    endpoint
+        .put(pattern::bytes(2, 4 * BLOCK), all)
+        .wait()
+        .unwrap();
     pattern::check(2, &server.bytes());
     // The sender is known only to a side that has made an endpoint, as a greeting would have had it.
     endpoint.send(7, vec![1]).wait().unwrap();
-    assert!(server.worker.receive(7).timeout(PATIENCE).wait().unwrap().sender().is_none());
+    assert!(
+        server
+            .worker
+            .receive(7)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap()
+            .sender()
+            .is_none()
+    );
     endpoint.close().wait().unwrap();
 }
 
@@ -155,8 +236,14 @@ fn closing_twice_is_harmless_and_refuses_new_work() {
         let closes = [endpoint.close(), endpoint.close()];
         assert!(closes.into_iter().all(|close| close.wait().is_ok()));
         endpoint.close().wait().unwrap();
-        assert_eq!((kind(receive.wait()), lost.wait().kind()), (ErrorKind::Closed, ErrorKind::Closed));
-        assert_eq!(kind(endpoint.get(vec![0], remote.slice(0..1).unwrap()).wait()), ErrorKind::Closed);
+        assert_eq!(
+            (kind(receive.wait()), lost.wait().kind()),
+            (ErrorKind::Closed, ErrorKind::Closed)
+        );
+        assert_eq!(
+            kind(endpoint.get(vec![0], remote.slice(0..1).unwrap()).wait()),
+            ErrorKind::Closed
+        );
         assert_eq!(kind(endpoint.send(7, vec![0]).wait()), ErrorKind::Closed);
         assert_eq!(kind(endpoint.flush().wait()), ErrorKind::Closed);
     }
@@ -166,8 +253,13 @@ fn closing_twice_is_harmless_and_refuses_new_work() {
 fn a_worker_that_has_shut_down_refuses_everything() {
     let (server, worker) = (Server::new(worker(), Layout::paged(4, BLOCK)), worker());
     let (endpoint, remote) = server.contact.open(&worker, Link::Socket, Path::Native);
-    let pool = worker.register(&Pool::exposed(Layout::paged(1, 8)).unwrap()).unwrap();
-    let (listener, export) = (worker.listen(any_port()).unwrap(), pool.export(Access::Read).unwrap());
+    let pool = worker
+        .register(&Pool::exposed(Layout::paged(1, 8)).unwrap())
+        .unwrap();
+    let (listener, export) = (
+        worker.listen(any_port()).unwrap(),
+        pool.export(Access::Read).unwrap(),
+    );
     let (accept, receive) = (listener.accept(), worker.receive(7));
     worker.shutdown(PATIENCE).wait().unwrap();
     worker.shutdown(Duration::ZERO).wait().unwrap();
@@ -197,10 +289,15 @@ fn silent_connections_cost_a_server_nothing_lasting() {
         // These complete UCX's handshake and never greet.
         let mute = [(); 8].map(|()| client.connect_plain(server.contact.socket));
         for endpoint in mute.map(Wait::wait).into_iter().flatten() {
-            assert_eq!(endpoint.lost().timeout(PATIENCE).wait().kind(), ErrorKind::PeerLost);
+            assert_eq!(
+                endpoint.lost().timeout(PATIENCE).wait().kind(),
+                ErrorKind::PeerLost
+            );
         }
         drop(sockets);
-        eventually("the descriptors are back", || Probe::this().descriptors() <= before);
+        eventually("the descriptors are back", || {
+            Probe::this().descriptors() <= before
+        });
         server.contact.connect(&client, Link::Socket);
     });
 }
@@ -210,8 +307,13 @@ fn a_peer_with_other_tcp_segments_is_refused_before_it_can_overrun_them() {
     let owner = Owner::start(&[("UCX_TCP_RX_SEG_SIZE", "256k")]);
     // Whichever side reads the other's greeting first ends the connection.
     let refused = kind(worker().connect(owner.contact.socket).wait());
-    assert!([ErrorKind::Mismatch, ErrorKind::Refused].contains(&refused), "{refused:?}");
-    let large = Context::builder().set("NET_DEVICES", "lo").set("TCP_RX_SEG_SIZE", "256kb");
+    assert!(
+        [ErrorKind::Mismatch, ErrorKind::Refused].contains(&refused),
+        "{refused:?}"
+    );
+    let large = Context::builder()
+        .set("NET_DEVICES", "lo")
+        .set("TCP_RX_SEG_SIZE", "256kb");
     let worker = large.build().unwrap().worker().build().unwrap();
     let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Served);
     let all = remote.slice(0..256 * BLOCK).unwrap();
@@ -221,15 +323,28 @@ fn a_peer_with_other_tcp_segments_is_refused_before_it_can_overrun_them() {
 
 #[test]
 fn bad_settings_are_refused() {
-    let set = |name: &str, value: &str| kind(Context::builder().set("NET_DEVICES", "lo").set(name, value).build());
+    let set = |name: &str, value: &str| {
+        kind(
+            Context::builder()
+                .set("NET_DEVICES", "lo")
+                .set(name, value)
+                .build(),
+        )
+    };
     assert_eq!(set("RNDV_THRESH", "soon"), ErrorKind::InvalidInput);
     assert_eq!(set("TLS", "t\0cp"), ErrorKind::InvalidInput);
     assert_eq!(set("TCP_RX_SEG_SIZE", "1"), ErrorKind::InvalidInput);
     assert_eq!(set("TLS", "pigeon"), ErrorKind::Unsupported);
-    for bad in [builder().heartbeat(BRIEF, BRIEF), builder().copy_threads(0), builder().receive_queue(0)] {
+    for bad in [
+        builder().heartbeat(BRIEF, BRIEF),
+        builder().copy_threads(0),
+        builder().receive_queue(0),
+    ] {
         assert_eq!(kind(bad.build()), ErrorKind::InvalidInput);
     }
-    let never = builder().heartbeat(Duration::MAX, Duration::MAX).drain_timeout(Duration::MAX);
+    let never = builder()
+        .heartbeat(Duration::MAX, Duration::MAX)
+        .drain_timeout(Duration::MAX);
     let never = never.build().unwrap();
     drop(pair(&never, &never));
     never.shutdown(Duration::MAX).wait().unwrap();

@@ -32,16 +32,31 @@ fn hold(parent: Channel) {
         };
         match command.ends_with("start") {
             true => parent.send("started"),
-            false => parent.send(format!("{:?}", transfer.wait().map(drop).map_err(|each| each.kind()))),
+            false => parent.send(format!(
+                "{:?}",
+                transfer.wait().map(drop).map_err(|each| each.kind())
+            )),
         }
     }
 }
 
 fn holder(contact: &Contact, link: Link, path: Option<Path>) -> Peer {
-    let link = LINKS.iter().position(|&each| each == link).unwrap().to_string();
-    let index = PATHS.iter().position(|&each| Some(each) == path).unwrap_or(9).to_string();
+    let link = LINKS
+        .iter()
+        .position(|&each| each == link)
+        .unwrap()
+        .to_string();
+    let index = PATHS
+        .iter()
+        .position(|&each| Some(each) == path)
+        .unwrap_or(9)
+        .to_string();
     let tls = if path.is_some() { "all" } else { "tcp" };
-    let peer = support::peer("holder", &[("LINK", &link), ("PATH_INDEX", &index), ("UCX_TLS", tls)], hold);
+    let peer = support::peer(
+        "holder",
+        &[("LINK", &link), ("PATH_INDEX", &index), ("UCX_TLS", tls)],
+        hold,
+    );
     contact.send(|bytes| peer.send(bytes));
     peer.expect("holding");
     peer
@@ -57,10 +72,19 @@ fn a_revoked_key_is_stale_on_every_path_and_writes_nothing() {
         assert_eq!(owner.ask("holders"), [0]);
         for len in [8, 16 * BLOCK] {
             let range = remote.slice(0..len).unwrap();
-            assert_eq!(kind(endpoint.put(vec![0; len], range.clone()).wait()), ErrorKind::Stale);
-            assert_eq!(kind(endpoint.get(vec![0; len], range).wait()), ErrorKind::Stale);
+            assert_eq!(
+                kind(endpoint.put(vec![0; len], range.clone()).wait()),
+                ErrorKind::Stale
+            );
+            assert_eq!(
+                kind(endpoint.get(vec![0; len], range).wait()),
+                ErrorKind::Stale
+            );
         }
-        assert_eq!(kind(endpoint.import(&owner.contact.descriptor).wait()), ErrorKind::Stale);
+        assert_eq!(
+            kind(endpoint.import(&owner.contact.descriptor).wait()),
+            ErrorKind::Stale
+        );
         pattern::check(SEED, &owner.ask("bytes"));
         owner.finish();
     }
@@ -71,13 +95,24 @@ fn permissions_hold_on_every_path() {
     let (server, worker) = (Server::new(worker(), Layout::paged(4, BLOCK)), worker());
     let endpoint = server.contact.connect(&worker, Link::Socket);
     for path in PATHS {
-        let exports = [Access::Read, Access::Write].map(|access| server.pool.export(access).unwrap());
+        let exports =
+            [Access::Read, Access::Write].map(|access| server.pool.export(access).unwrap());
         let [readable, writable] = exports.each_ref().map(|export| {
-            let remote = endpoint.import(export.descriptor()).path(path).wait().unwrap();
+            let remote = endpoint
+                .import(export.descriptor())
+                .path(path)
+                .wait()
+                .unwrap();
             remote.slice(0..8).unwrap()
         });
-        assert_eq!(kind(endpoint.put(vec![0; 8], readable.clone()).wait()), ErrorKind::Forbidden);
-        assert_eq!(kind(endpoint.get(vec![0; 8], writable.clone()).wait()), ErrorKind::Forbidden);
+        assert_eq!(
+            kind(endpoint.put(vec![0; 8], readable.clone()).wait()),
+            ErrorKind::Forbidden
+        );
+        assert_eq!(
+            kind(endpoint.get(vec![0; 8], writable.clone()).wait()),
+            ErrorKind::Forbidden
+        );
         let bytes = endpoint.get(vec![0; 8], readable).wait().unwrap();
         endpoint.put(bytes, writable).wait().unwrap();
     }
@@ -104,7 +139,10 @@ fn revocation_waits_for_a_frozen_holder_that_the_owner_cannot_stop() {
             let server = Server::new(worker(), Layout::paged(4, BLOCK));
             let mut holder = holder(&server.contact, link, Some(path));
             holder.freeze();
-            assert_eq!(kind(server.export.revoke().timeout(BRIEF).wait()), ErrorKind::TimedOut);
+            assert_eq!(
+                kind(server.export.revoke().timeout(BRIEF).wait()),
+                ErrorKind::TimedOut
+            );
             if resume {
                 holder.resume();
             } else {
@@ -202,7 +240,10 @@ fn memory_that_cannot_be_mapped_falls_back_or_is_reported() {
     let (endpoint, _accepted) = pair(&client, &server);
     let foreign = server.register(&Freed::pool::<Exposed>(BLOCK).0).unwrap();
     let export = foreign.export(Access::Read).unwrap();
-    assert_eq!(endpoint.import(export.descriptor()).wait().unwrap().path(), Path::Served);
+    assert_eq!(
+        endpoint.import(export.descriptor()).wait().unwrap().path(),
+        Path::Served
+    );
     let forced = endpoint.import(export.descriptor()).path(Path::Direct);
     assert_eq!(kind(forced.wait()), ErrorKind::Unsupported);
 }
@@ -212,14 +253,26 @@ fn a_failed_mapping_falls_back_or_is_reported() {
     support::isolated(&[("UCX_TLS", "all")], || {
         let owner = Owner::start(&[]);
         let endpoint = owner.contact.connect(&worker(), Link::Socket);
-        let limit = libc::rlimit { rlim_cur: 256, rlim_max: 256 };
+        let limit = libc::rlimit {
+            rlim_cur: 256,
+            rlim_max: 256,
+        };
         // SAFETY: the pointer is to a limit.
         assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
         let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
-        let forced = endpoint.import(&owner.contact.descriptor).path(Path::Direct).wait();
+        let forced = endpoint
+            .import(&owner.contact.descriptor)
+            .path(Path::Direct)
+            .wait();
         let remote = endpoint.import(&owner.contact.descriptor).wait().unwrap();
         drop(hoard);
         assert_eq!((kind(forced), remote.path()), (ErrorKind::Io, Path::Served));
-        pattern::check(SEED, &endpoint.get(vec![0; 99], remote.slice(0..99).unwrap()).wait().unwrap());
+        pattern::check(
+            SEED,
+            &endpoint
+                .get(vec![0; 99], remote.slice(0..99).unwrap())
+                .wait()
+                .unwrap(),
+        );
     });
 }

@@ -41,12 +41,22 @@ fn our_descriptors_are_closed_on_exec() {
         let (mut ours, mut polls) = (0, 0);
         for entry in fs::read_dir("/proc/self/fd").unwrap().flatten() {
             let fd: i32 = entry.file_name().to_str().unwrap().parse().unwrap();
-            let target = fs::read_link(entry.path()).unwrap_or_default().display().to_string();
+            let target = fs::read_link(entry.path())
+                .unwrap_or_default()
+                .display()
+                .to_string();
             // SAFETY: the call only reads flags.
             let closes = unsafe { libc::fcntl(fd, libc::F_GETFD) } & libc::FD_CLOEXEC != 0;
-            let inode = target.strip_prefix("socket:[").map(|rest| rest.trim_end_matches(']'));
-            let unnamed = |inode| unix.lines().any(|line| line.ends_with(&format!(" {inode}")));
-            if target.contains("memfd:xferguard") || (fd > 2 && inode.is_some_and(unnamed) && closes) {
+            let inode = target
+                .strip_prefix("socket:[")
+                .map(|rest| rest.trim_end_matches(']'));
+            let unnamed = |inode| {
+                unix.lines()
+                    .any(|line| line.ends_with(&format!(" {inode}")))
+            };
+            if target.contains("memfd:xferguard")
+                || (fd > 2 && inode.is_some_and(unnamed) && closes)
+            {
                 assert!(closes, "{target}");
                 ours += 1;
             }
@@ -71,7 +81,13 @@ impl io::Write for Log {
 }
 
 fn make_ucx_complain() {
-    assert!(Context::builder().set("NET_DEVICES", "lo").set("TLS", "pigeon").build().is_err());
+    assert!(
+        Context::builder()
+            .set("NET_DEVICES", "lo")
+            .set("TLS", "pigeon")
+            .build()
+            .is_err()
+    );
 }
 
 #[test]
@@ -82,7 +98,10 @@ fn native_logs_go_to_tracing() {
         subscriber.with_writer(move || writer.clone()).init();
         make_ucx_complain();
         let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-        assert!(text.contains("ucx::native") && text.contains("pigeon"), "{text}");
+        assert!(
+            text.contains("ucx::native") && text.contains("pigeon"),
+            "{text}"
+        );
     });
 }
 
@@ -124,14 +143,25 @@ impl Wake for BadWaker {
 #[test]
 fn a_panicking_waker_or_destructor_does_not_stop_the_worker() {
     let (sender, receiver) = pair(&worker(), &worker());
-    let (mut receive, waker) = (Box::pin(receiver.receive(7)), Waker::from(Arc::new(BadWaker)));
-    assert!(receive.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+    let (mut receive, waker) = (
+        Box::pin(receiver.receive(7)),
+        Waker::from(Arc::new(BadWaker)),
+    );
+    assert!(
+        receive
+            .as_mut()
+            .poll(&mut std::task::Context::from_waker(&waker))
+            .is_pending()
+    );
     sender.send(7, vec![0]).wait().unwrap();
     drop(sender.send(8, Bytes::from_owner(Bomb(vec![0; 8 << 20]))));
     receiver.receive(8).timeout(PATIENCE).wait().unwrap();
     eventually("both have panicked", || PANICS.load(SeqCst) == 2);
     receiver.send(9, vec![1]).wait().unwrap();
-    assert_eq!(sender.receive(9).timeout(PATIENCE).wait().unwrap().data(), [1]);
+    assert_eq!(
+        sender.receive(9).timeout(PATIENCE).wait().unwrap().data(),
+        [1]
+    );
 }
 
 #[test]
@@ -148,22 +178,39 @@ fn a_buffers_destructor_may_use_the_worker() {
         }
     }
     let (sender, receiver) = pair(&worker(), &worker());
-    drop(sender.send(7, Bytes::from_owner(Chatty(vec![0; 8 << 20], sender.clone()))));
+    drop(sender.send(
+        7,
+        Bytes::from_owner(Chatty(vec![0; 8 << 20], sender.clone())),
+    ));
     receiver.receive(7).wait().unwrap();
-    assert_eq!(receiver.receive(8).timeout(PATIENCE).wait().unwrap().data(), [2]);
+    assert_eq!(
+        receiver.receive(8).timeout(PATIENCE).wait().unwrap().data(),
+        [2]
+    );
 }
 
 #[test]
 fn a_missing_library_is_a_typed_error() {
     support::isolated(&[("UCX_PREFIX", "/nonexistent")], || {
-        assert_eq!([kind(library()), kind(Context::new())], [ErrorKind::LibraryMissing; 2]);
+        assert_eq!(
+            [kind(library()), kind(Context::new())],
+            [ErrorKind::LibraryMissing; 2]
+        );
     });
 }
 
 #[test]
 fn handles_and_futures_can_cross_threads() {
     fn shared<T: Send + Sync + Unpin + 'static>() {}
-    shared::<(Context, Worker, Listener, Incoming, Endpoint, Registration, Export)>();
+    shared::<(
+        Context,
+        Worker,
+        Listener,
+        Incoming,
+        Endpoint,
+        Registration,
+        Export,
+    )>();
     shared::<(RemoteKey, RemoteBlocks, Message, Message<Lease>)>();
     shared::<(Connect, Accept, Import, Lost, Completion, Receive)>();
     shared::<(Transfer<Lease>, ReceiveInto<Vec<u8>>)>();

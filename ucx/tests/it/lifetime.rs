@@ -16,7 +16,10 @@ fn a_dropped_read_is_unmapped_only_after_its_last_byte() {
         let (pool, freed) = Freed::pool::<Private>(LARGE_BYTES);
         let local = worker.register(&pool).unwrap();
         owner.process.freeze();
-        drop(endpoint.get(local.lease_all().unwrap(), remote.slice(0..LARGE_BYTES).unwrap()));
+        drop(endpoint.get(
+            local.lease_all().unwrap(),
+            remote.slice(0..LARGE_BYTES).unwrap(),
+        ));
         drop((local, pool, remote, endpoint, worker));
         linger();
         assert!(path == Path::Direct || !freed.has_happened());
@@ -46,15 +49,27 @@ fn a_dropped_write_arrives_whole_before_its_source_is_freed() {
 fn a_read_that_does_not_drain_is_quarantined_until_it_settles() {
     for resume in [true, false] {
         let mut owner = Owner::start(&[]);
-        let worker = builder().drain_timeout(BRIEF).quarantine_limit(BLOCK).build().unwrap();
+        let worker = builder()
+            .drain_timeout(BRIEF)
+            .quarantine_limit(BLOCK)
+            .build()
+            .unwrap();
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
         let (pool, freed) = Freed::pool::<Private>(4 * BLOCK);
         let lease = worker.register(&pool).unwrap().lease_all().unwrap();
         owner.process.freeze();
-        drop((endpoint.get(lease, remote.slice(0..4 * BLOCK).unwrap()), pool));
-        eventually("it is quarantined", || worker.quarantined().bytes() == 4 * BLOCK);
+        drop((
+            endpoint.get(lease, remote.slice(0..4 * BLOCK).unwrap()),
+            pool,
+        ));
+        eventually("it is quarantined", || {
+            worker.quarantined().bytes() == 4 * BLOCK
+        });
         assert!(!freed.has_happened());
-        assert_eq!(kind(endpoint.send(7, vec![0]).wait()), ErrorKind::LimitReached);
+        assert_eq!(
+            kind(endpoint.send(7, vec![0]).wait()),
+            ErrorKind::LimitReached
+        );
         if resume {
             owner.process.resume();
             pattern::check(SEED, &freed.contents());
@@ -70,14 +85,30 @@ fn a_read_that_does_not_drain_is_quarantined_until_it_settles() {
 #[test]
 fn a_timeout_gives_the_error_at_once_and_the_buffer_when_it_has_settled() {
     let (mut owner, worker) = (Owner::start(&[]), worker());
-    for (path, put) in [(Path::Native, false), (Path::Native, true), (Path::Served, true)] {
+    for (path, put) in [
+        (Path::Native, false),
+        (Path::Native, true),
+        (Path::Served, true),
+    ] {
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, path);
-        let (buffer, range) = (pattern::bytes(SEED, 8 << 20), remote.slice(0..8 << 20).unwrap());
+        let (buffer, range) = (
+            pattern::bytes(SEED, 8 << 20),
+            remote.slice(0..8 << 20).unwrap(),
+        );
         owner.process.freeze();
-        let transfer = if put { endpoint.put(buffer, range) } else { endpoint.get(buffer, range) };
+        let transfer = if put {
+            endpoint.put(buffer, range)
+        } else {
+            endpoint.get(buffer, range)
+        };
         let failure = transfer.timeout(BRIEF).wait().unwrap_err();
-        assert_eq!((failure.kind(), worker.quarantined().operations()), (ErrorKind::TimedOut, 1));
-        let failure = failure.try_buffer().expect_err("the buffer came back early");
+        assert_eq!(
+            (failure.kind(), worker.quarantined().operations()),
+            (ErrorKind::TimedOut, 1)
+        );
+        let failure = failure
+            .try_buffer()
+            .expect_err("the buffer came back early");
         owner.process.resume();
         pattern::check(SEED, &failure.buffer().wait().unwrap());
         assert!(worker.quarantined().is_empty() && endpoint.error().is_none());
@@ -130,7 +161,10 @@ fn handles_can_be_dropped_in_any_order_mid_transfer() {
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         let (pool, freed) = Freed::pool::<Private>(64 * BLOCK);
         let local = worker.register(&pool).unwrap();
-        let get = endpoint.get(local.lease_all().unwrap(), remote.slice(0..64 * BLOCK).unwrap());
+        let get = endpoint.get(
+            local.lease_all().unwrap(),
+            remote.slice(0..64 * BLOCK).unwrap(),
+        );
         let mut handles: [Box<dyn Send>; 8] = [
             Box::new(endpoint.lost()),
             Box::new(context),
@@ -152,10 +186,17 @@ fn handles_can_be_dropped_in_any_order_mid_transfer() {
 fn a_transfer_outlives_the_runtime_that_drove_it() {
     let mut owner = Owner::start(&[]);
     for path in TCP_PATHS {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         let (endpoint, remote) = runtime.block_on(async {
             let endpoint = worker().connect(owner.contact.socket).await.unwrap();
-            let remote = endpoint.import(&owner.contact.descriptor).path(path).await.unwrap();
+            let remote = endpoint
+                .import(&owner.contact.descriptor)
+                .path(path)
+                .await
+                .unwrap();
             (endpoint, remote)
         });
         owner.process.freeze();
@@ -215,9 +256,20 @@ fn exported_memory_is_freed_only_when_its_holder_has_let_go() {
     let (endpoint, _accepted) = pair(&client, &server);
     for path in TCP_PATHS {
         let (pool, freed) = Freed::pool::<Exposed>(1024 * BLOCK);
-        let export = server.register(&pool).unwrap().export(Access::Write).unwrap();
-        let remote = endpoint.import(export.descriptor()).path(path).wait().unwrap();
-        let put = endpoint.put(pattern::bytes(2, 1024 * BLOCK), remote.slice(0..1024 * BLOCK).unwrap());
+        let export = server
+            .register(&pool)
+            .unwrap()
+            .export(Access::Write)
+            .unwrap();
+        let remote = endpoint
+            .import(export.descriptor())
+            .path(path)
+            .wait()
+            .unwrap();
+        let put = endpoint.put(
+            pattern::bytes(2, 1024 * BLOCK),
+            remote.slice(0..1024 * BLOCK).unwrap(),
+        );
         drop((export, pool));
         let contents = freed.contents();
         match put.wait() {
@@ -230,7 +282,9 @@ fn exported_memory_is_freed_only_when_its_holder_has_let_go() {
 #[test]
 fn memory_whose_keys_went_to_a_plain_peer_stays_reserved() {
     let worker = worker();
-    let pool = worker.register(&Pool::exposed(Layout::paged(4, BLOCK)).unwrap()).unwrap();
+    let pool = worker
+        .register(&Pool::exposed(Layout::paged(4, BLOCK)).unwrap())
+        .unwrap();
     let export = pool.export(Access::ReadWrite).unwrap();
     let regions = export.raw_regions().unwrap();
     let (address, layout) = (worker.address().unwrap(), *pool.layout());
@@ -239,10 +293,15 @@ fn memory_whose_keys_went_to_a_plain_peer_stays_reserved() {
     linger();
     assert!(support::is_mapped(regions[0].address() as usize));
     // SAFETY: the address is whole.
-    let endpoint = unsafe { builder().build().unwrap().connect_to_raw(address.as_raw()) }.wait().unwrap();
+    let endpoint = unsafe { builder().build().unwrap().connect_to_raw(address.as_raw()) }
+        .wait()
+        .unwrap();
     // SAFETY: the key is the peer's, and the range is still mapped.
     let stale = unsafe { endpoint.import_raw(layout, Access::Write, &regions) }.unwrap();
-    endpoint.put(vec![1; 64], stale.slice(0..64).unwrap()).wait().unwrap();
+    endpoint
+        .put(vec![1; 64], stale.slice(0..64).unwrap())
+        .wait()
+        .unwrap();
     endpoint.close().wait().unwrap();
 }
 
@@ -253,13 +312,18 @@ fn a_worker_leaves_no_thread_or_descriptor_behind() {
         let round = || {
             for (link, path) in cases(&PATHS) {
                 let (endpoint, remote) = owner.contact.open(&worker(), link, path);
-                endpoint.get(vec![0; 1 << 20], remote.slice(0..1 << 20).unwrap()).wait().unwrap();
+                endpoint
+                    .get(vec![0; 1 << 20], remote.slice(0..1 << 20).unwrap())
+                    .wait()
+                    .unwrap();
             }
         };
         // UCX keeps a thread and some descriptors while it has any worker.
         let (_first, probe) = (worker(), Probe::this());
         let before = (probe.threads(), probe.descriptors());
         round();
-        eventually("all is released", || (probe.threads(), probe.descriptors()) == before);
+        eventually("all is released", || {
+            (probe.threads(), probe.descriptors()) == before
+        });
     });
 }

@@ -16,9 +16,15 @@ fn messages_of_any_size_come_back_with_their_headers() {
         let endpoint = owner.contact.connect(&worker, link);
         for len in SIZES {
             let (header, data) = (pattern::bytes(2, len % 1000), pattern::bytes(3, len));
-            endpoint.send_with_header(ECHO, &header, data.clone()).wait().unwrap();
+            endpoint
+                .send_with_header(ECHO, &header, data.clone())
+                .wait()
+                .unwrap();
             let reply = endpoint.receive(ECHO).timeout(PATIENCE).wait().unwrap();
-            assert_eq!((reply.id(), reply.header(), reply.len()), (ECHO, &header[..], len));
+            assert_eq!(
+                (reply.id(), reply.header(), reply.len()),
+                (ECHO, &header[..], len)
+            );
             assert_eq!(reply.sender().as_ref(), Some(&endpoint));
             assert!(reply.into_vec() == data);
         }
@@ -30,9 +36,22 @@ fn messages_of_any_size_come_back_with_their_headers() {
 fn scattered_leases_are_sent_and_received_into() {
     let (owner, worker) = (Owner::start(&[]), worker());
     let endpoint = owner.contact.connect(&worker, Link::Socket);
-    let pool = worker.register(&Pool::new(Layout::paged(512, BLOCK)).unwrap()).unwrap();
-    for (count, early) in [(1, true), (1, false), (3, true), (3, false), (200, true), (200, false)] {
-        let ids = |first: u32| (0..count).map(|index| first + index * 2).collect::<Vec<_>>();
+    let pool = worker
+        .register(&Pool::new(Layout::paged(512, BLOCK)).unwrap())
+        .unwrap();
+    for (count, early) in [
+        (1, true),
+        (1, false),
+        (3, true),
+        (3, false),
+        (200, true),
+        (200, false),
+    ] {
+        let ids = |first: u32| {
+            (0..count)
+                .map(|index| first + index * 2)
+                .collect::<Vec<_>>()
+        };
         let (mut source, mut target) = (pool.lease(&ids(0)).unwrap(), pool.lease(&ids(1)).unwrap());
         let data = pattern::bytes(count.into(), source.len());
         source.write(0, &data).unwrap();
@@ -41,7 +60,11 @@ fn scattered_leases_are_sent_and_received_into() {
         if !early {
             linger();
         }
-        let reply = endpoint.receive_into(ECHO, target).timeout(PATIENCE).wait().unwrap();
+        let reply = endpoint
+            .receive_into(ECHO, target)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
         assert!(reply.len() == data.len() && reply.buffer().to_vec() == data);
         send.wait().unwrap();
     }
@@ -80,13 +103,24 @@ fn a_dropped_receive_loses_no_message() {
 fn a_full_receive_queue_holds_the_sender_back_and_keeps_the_order() {
     let small = builder().receive_queue(16 << 10).build().unwrap();
     let (sender, receiver) = pair(&worker(), &small);
-    let sends: Vec<_> = (0..200_u8).map(|index| sender.send(7, vec![index; 1000])).collect();
-    assert_eq!(kind(sender.send(7, vec![0; 1000]).timeout(BRIEF).wait()), ErrorKind::TimedOut);
+    let sends: Vec<_> = (0..200_u8)
+        .map(|index| sender.send(7, vec![index; 1000]))
+        .collect();
+    assert_eq!(
+        kind(sender.send(7, vec![0; 1000]).timeout(BRIEF).wait()),
+        ErrorKind::TimedOut
+    );
     for index in 0..200 {
-        assert_eq!(receiver.receive(7).timeout(PATIENCE).wait().unwrap().data(), [index; 1000]);
+        assert_eq!(
+            receiver.receive(7).timeout(PATIENCE).wait().unwrap().data(),
+            [index; 1000]
+        );
     }
     assert!(sends.into_iter().all(|send| send.wait().is_ok()));
-    assert_eq!(kind(receiver.receive(7).timeout(BRIEF).wait()), ErrorKind::TimedOut);
+    assert_eq!(
+        kind(receiver.receive(7).timeout(BRIEF).wait()),
+        ErrorKind::TimedOut
+    );
 }
 
 #[test]
@@ -94,10 +128,19 @@ fn a_plain_peer_that_overruns_the_receive_queue_is_disconnected() {
     let small = builder().receive_queue(16 << 10).build().unwrap();
     let listener = small.listen(any_port()).unwrap();
     let connect = worker().connect_plain(listener.local_addr());
-    let receiver = listener.accept().wait().unwrap().accept_plain().wait().unwrap();
+    let receiver = listener
+        .accept()
+        .wait()
+        .unwrap()
+        .accept_plain()
+        .wait()
+        .unwrap();
     let sender = connect.wait().unwrap();
     (0..100).for_each(|_| drop(sender.send(7, vec![1; 1000])));
-    assert_eq!(receiver.lost().timeout(PATIENCE).wait().kind(), ErrorKind::LimitReached);
+    assert_eq!(
+        receiver.lost().timeout(PATIENCE).wait().kind(),
+        ErrorKind::LimitReached
+    );
     let kept = std::iter::from_fn(|| receiver.receive(7).wait().ok()).count();
     assert!((10..20).contains(&kept), "{kept}");
 }
@@ -119,7 +162,10 @@ fn a_worker_takes_its_peers_in_turn() {
 fn messages_sent_before_a_close_are_still_received() {
     let (client, server) = (worker(), worker());
     let (sender, receiver) = pair(&client, &server);
-    let by_address = client.connect_to(&server.address().unwrap()).wait().unwrap();
+    let by_address = client
+        .connect_to(&server.address().unwrap())
+        .wait()
+        .unwrap();
     for (id, sender) in [(7, sender), (8, by_address)] {
         (0..50).for_each(|index| drop(sender.send(id, vec![index; 3000])));
         sender.close().wait().unwrap();
@@ -127,7 +173,10 @@ fn messages_sent_before_a_close_are_still_received() {
     linger();
     for index in 0..50 {
         assert_eq!(receiver.receive(7).wait().unwrap().data(), [index; 3000]);
-        assert_eq!(server.receive(8).timeout(PATIENCE).wait().unwrap().data(), [index; 3000]);
+        assert_eq!(
+            server.receive(8).timeout(PATIENCE).wait().unwrap().data(),
+            [index; 3000]
+        );
     }
     assert_eq!(kind(receiver.receive(7).wait()), ErrorKind::PeerLost);
 }
@@ -145,8 +194,14 @@ fn a_large_message_that_is_never_received_fails_its_send() {
 #[test]
 fn reserved_ids_and_oversized_headers_are_refused() {
     let (sender, receiver) = pair(&worker(), &worker());
-    assert_eq!(kind(sender.send(Message::MAX_ID + 1, vec![0]).wait()), ErrorKind::InvalidInput);
-    assert_eq!(kind(receiver.receive(Message::MAX_ID + 1).wait()), ErrorKind::InvalidInput);
+    assert_eq!(
+        kind(sender.send(Message::MAX_ID + 1, vec![0]).wait()),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        kind(receiver.receive(Message::MAX_ID + 1).wait()),
+        ErrorKind::InvalidInput
+    );
     let oversized = sender.send_with_header(7, &vec![0; 1 << 20], vec![0]);
     assert_eq!(kind(oversized.wait()), ErrorKind::LimitReached);
     sender.send(Message::MAX_ID, vec![1]).wait().unwrap();

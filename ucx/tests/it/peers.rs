@@ -24,24 +24,49 @@ fn a_killed_peer_is_noticed_while_idle_and_its_keys_give_a_typed_error() {
         let range = |len| remote.slice(0..len).unwrap();
         let later: [Error; 7] = [
             receive.wait().unwrap_err(),
-            endpoint.import(&owner.contact.descriptor).wait().unwrap_err(),
-            endpoint.get(vec![0; 8], range(8)).wait().unwrap_err().into(),
-            endpoint.put(vec![0; 8], range(8)).wait().unwrap_err().into(),
-            endpoint.put(vec![0; 0], range(0)).wait().unwrap_err().into(),
+            endpoint
+                .import(&owner.contact.descriptor)
+                .wait()
+                .unwrap_err(),
+            endpoint
+                .get(vec![0; 8], range(8))
+                .wait()
+                .unwrap_err()
+                .into(),
+            endpoint
+                .put(vec![0; 8], range(8))
+                .wait()
+                .unwrap_err()
+                .into(),
+            endpoint
+                .put(vec![0; 0], range(0))
+                .wait()
+                .unwrap_err()
+                .into(),
             endpoint.send(7, vec![0]).wait().unwrap_err().into(),
             endpoint.flush().wait().unwrap_err(),
         ];
-        assert!(later.iter().all(|error| error.to_string() == first.to_string()), "{later:?}");
+        assert!(
+            later
+                .iter()
+                .all(|error| error.to_string() == first.to_string()),
+            "{later:?}"
+        );
         endpoint.close().wait().unwrap();
     }
 }
 
 #[test]
 fn a_key_granted_before_the_endpoint_ended_is_not_unpacked_after() {
-    for (link, killed) in LINKS.into_iter().flat_map(|link| [(link, false), (link, true)]) {
+    for (link, killed) in LINKS
+        .into_iter()
+        .flat_map(|link| [(link, false), (link, true)])
+    {
         let mut owner = Owner::start(&[("BLOCKS", "4")]);
         let endpoint = owner.contact.connect(&worker(), link);
-        let import = endpoint.import(&owner.contact.descriptor).path(Path::Native);
+        let import = endpoint
+            .import(&owner.contact.descriptor)
+            .path(Path::Native);
         endpoint.send(ECHO, vec![0]).wait().unwrap();
         endpoint.receive(ECHO).wait().unwrap();
         let expected = if killed {
@@ -62,7 +87,8 @@ fn key_unpack_races_with_close_in_both_orders() {
     for round in 0..40 {
         let endpoint = server.contact.connect(&worker, LINKS[round % 2]);
         // SAFETY: the keys are the peer's, for this layout.
-        let unpack = || unsafe { endpoint.import_raw(*server.pool.layout(), Access::Read, &regions) };
+        let unpack =
+            || unsafe { endpoint.import_raw(*server.pool.layout(), Access::Read, &regions) };
         let (before, start) = (unpack().unwrap(), Barrier::new(2));
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -70,10 +96,15 @@ fn key_unpack_races_with_close_in_both_orders() {
                 endpoint.close().wait().unwrap();
             });
             start.wait();
-            eventually("unpacking is refused", || (0..50).any(|_| unpack().is_err()));
+            eventually("unpacking is refused", || {
+                (0..50).any(|_| unpack().is_err())
+            });
         });
         assert_eq!(kind(unpack()), ErrorKind::Closed);
-        assert_eq!(kind(endpoint.get(vec![0], before.slice(0..1).unwrap()).wait()), ErrorKind::Closed);
+        assert_eq!(
+            kind(endpoint.get(vec![0], before.slice(0..1).unwrap()).wait()),
+            ErrorKind::Closed
+        );
     }
 }
 
@@ -86,8 +117,14 @@ fn handles_of_a_restarted_peer_are_stale_and_a_new_connection_works() {
         old.process.kill();
         let new = Owner::start(&[("BLOCKS", "4")]);
         let (endpoint, new_key) = new.contact.open(&worker, link, path);
-        assert_eq!(kind(endpoint.import(&old.contact.descriptor).wait()), ErrorKind::Stale);
-        let failure = endpoint.get(vec![0; 64], old_key.slice(0..64).unwrap()).wait().unwrap_err();
+        assert_eq!(
+            kind(endpoint.import(&old.contact.descriptor).wait()),
+            ErrorKind::Stale
+        );
+        let failure = endpoint
+            .get(vec![0; 64], old_key.slice(0..64).unwrap())
+            .wait()
+            .unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Stale);
         let again = endpoint.get(failure.try_buffer().unwrap(), new_key.slice(0..64).unwrap());
         pattern::check(SEED, &again.wait().unwrap());
@@ -99,7 +136,10 @@ fn connecting_to_the_address_of_a_dead_worker_fails() {
     support::in_network_namespace(&[], || {
         let (mut owner, worker) = (Owner::start(&[("BLOCKS", "4")]), worker());
         owner.process.kill();
-        assert_eq!(kind(worker.connect_to(&owner.contact.address).wait()), ErrorKind::PeerLost);
+        assert_eq!(
+            kind(worker.connect_to(&owner.contact.address).wait()),
+            ErrorKind::PeerLost
+        );
         worker.shutdown(PATIENCE).wait().unwrap();
     });
 }
@@ -107,7 +147,9 @@ fn connecting_to_the_address_of_a_dead_worker_fails() {
 #[test]
 fn a_failed_transfer_is_reissued_on_a_new_endpoint() {
     let (spare, worker) = (Owner::start(&[]), worker());
-    let local = worker.register(&Pool::new(Layout::paged(256, BLOCK)).unwrap()).unwrap();
+    let local = worker
+        .register(&Pool::new(Layout::paged(256, BLOCK)).unwrap())
+        .unwrap();
     for (link, path) in cases(&TCP_PATHS) {
         let mut owner = Owner::start(&[]);
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
@@ -121,14 +163,20 @@ fn a_failed_transfer_is_reissued_on_a_new_endpoint() {
         assert_eq!(failure.kind(), ErrorKind::PeerLost);
         let lease = failure.buffer().wait().unwrap();
         let (endpoint, remote) = spare.contact.open(&worker, link, path);
-        let lease = endpoint.get(lease, remote.slice(0..256 * BLOCK).unwrap()).wait().unwrap();
+        let lease = endpoint
+            .get(lease, remote.slice(0..256 * BLOCK).unwrap())
+            .wait()
+            .unwrap();
         pattern::check(SEED, &lease.to_vec());
     }
 }
 
 #[test]
 fn failover_mode_is_refused_with_the_reason() {
-    let error = builder().error_mode(ErrorMode::Failover).build().unwrap_err();
+    let error = builder()
+        .error_mode(ErrorMode::Failover)
+        .build()
+        .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("key that it has destroyed"));
 }
@@ -136,7 +184,9 @@ fn failover_mode_is_refused_with_the_reason() {
 #[test]
 fn what_is_sent_to_a_peer_that_dies_never_succeeds() {
     let worker = worker();
-    let local = worker.register(&Pool::new(Layout::paged(512, BLOCK)).unwrap()).unwrap();
+    let local = worker
+        .register(&Pool::new(Layout::paged(512, BLOCK)).unwrap())
+        .unwrap();
     for (link, path) in cases(&TCP_PATHS) {
         let mut owner = Owner::start(&[]);
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
@@ -144,11 +194,22 @@ fn what_is_sent_to_a_peer_that_dies_never_succeeds() {
         // The first fits the socket, so only its flush is left when the peer dies.
         let small = endpoint.put(vec![0; 64], remote.slice(0..64).unwrap());
         let ids: Vec<_> = (0..512).collect();
-        let large = endpoint.put(local.lease(&ids[..256]).unwrap(), remote.blocks(&ids[..256]).unwrap());
-        let (send, flush) = (endpoint.send(7, local.lease(&ids[256..]).unwrap()), endpoint.flush());
+        let large = endpoint.put(
+            local.lease(&ids[..256]).unwrap(),
+            remote.blocks(&ids[..256]).unwrap(),
+        );
+        let (send, flush) = (
+            endpoint.send(7, local.lease(&ids[256..]).unwrap()),
+            endpoint.flush(),
+        );
         linger();
         owner.process.kill();
-        let kinds = [kind(small.wait()), kind(large.wait()), kind(send.wait()), kind(flush.wait())];
+        let kinds = [
+            kind(small.wait()),
+            kind(large.wait()),
+            kind(send.wait()),
+            kind(flush.wait()),
+        ];
         assert_eq!(kinds, [ErrorKind::PeerLost; 4]);
         eventually("the leases are back", || local.free_blocks() == 512);
     }
@@ -161,7 +222,10 @@ fn heartbeats_find_a_frozen_peer_and_spare_a_quiet_one() {
     let (to_quiet, to_frozen) = (connect(&quiet), connect(&frozen));
     frozen.process.freeze();
     for endpoint in to_frozen {
-        assert_eq!(endpoint.lost().timeout(PATIENCE).wait().kind(), ErrorKind::PeerLost);
+        assert_eq!(
+            endpoint.lost().timeout(PATIENCE).wait().kind(),
+            ErrorKind::PeerLost
+        );
     }
     linger();
     for endpoint in to_quiet {
@@ -200,7 +264,10 @@ fn giving_up_on_a_frozen_peer_with_a_full_socket_stalls_no_other() {
         owner.process.freeze();
         let put = endpoint.put(vec![0; LARGE_BYTES], remote.slice(0..LARGE_BYTES).unwrap());
         (0..400).for_each(|_| drop(endpoint.send(7, vec![0; 30_000])));
-        assert_eq!(kind(endpoint.close().timeout(PATIENCE).wait()), ErrorKind::TimedOut);
+        assert_eq!(
+            kind(endpoint.close().timeout(PATIENCE).wait()),
+            ErrorKind::TimedOut
+        );
         let failure = put.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Cancelled);
         other.send(ECHO, vec![0]).wait().unwrap();
@@ -215,12 +282,16 @@ fn giving_up_on_a_frozen_peer_with_a_full_socket_stalls_no_other() {
 #[test]
 fn blocks_that_several_transfers_fill_come_back_after_all_have_settled() {
     let (mut frozen, mut killed, worker) = (Owner::start(&[]), Owner::start(&[]), worker());
-    let local = worker.register(&Pool::new(Layout::paged(2, BLOCK)).unwrap()).unwrap();
+    let local = worker
+        .register(&Pool::new(Layout::paged(2, BLOCK)).unwrap())
+        .unwrap();
     let split = local.lease_all().unwrap().split();
     let [slow, failed] = [(&mut frozen, 0), (&mut killed, BLOCK)].map(|(owner, start)| {
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
         owner.process.freeze();
-        let piece = split.piece(Window::all().bytes(start..start + BLOCK)).unwrap();
+        let piece = split
+            .piece(Window::all().bytes(start..start + BLOCK))
+            .unwrap();
         (endpoint.get(piece, remote.blocks(&[0]).unwrap()), endpoint)
     });
     killed.process.kill();

@@ -69,10 +69,17 @@ fn steady_state_operations_allocate_nothing() {
             let ids: Vec<_> = (0..count).map(|index| index * 2).collect();
             let mut lease = ours.lease(&ids).ok();
             for path in PATHS {
-                let remote = endpoint.import(export.descriptor()).path(path).wait().unwrap();
+                let remote = endpoint
+                    .import(export.descriptor())
+                    .path(path)
+                    .wait()
+                    .unwrap();
                 let blocks = remote.blocks(&ids).unwrap();
                 assert_settles_to_no_allocation(&format!("{count} blocks, {path}"), || {
-                    let got = endpoint.get(lease.take().unwrap(), blocks.clone()).wait().unwrap();
+                    let got = endpoint
+                        .get(lease.take().unwrap(), blocks.clone())
+                        .wait()
+                        .unwrap();
                     lease = Some(endpoint.put(got, blocks.clone()).wait().unwrap());
                     endpoint.flush().wait().unwrap();
                 });
@@ -80,7 +87,10 @@ fn steady_state_operations_allocate_nothing() {
             let mut target = theirs.lease(&ids).ok();
             assert_settles_to_no_allocation(&format!("a message of {count} blocks"), || {
                 let send = endpoint.send(7, lease.take().unwrap());
-                let message = accepted.receive_into(7, target.take().unwrap()).wait().unwrap();
+                let message = accepted
+                    .receive_into(7, target.take().unwrap())
+                    .wait()
+                    .unwrap();
                 (lease, target) = (Some(send.wait().unwrap()), Some(message.into_buffer()));
             });
         }
@@ -110,7 +120,9 @@ fn a_failed_allocation_fails_one_receive_and_keeps_the_message() {
 fn an_idle_worker_with_many_peers_sleeps() {
     support::isolated(&[], || {
         let (owner, worker) = (Owner::start(&[]), worker());
-        let _endpoints: Vec<_> = (0..64).map(|index| owner.contact.connect(&worker, LINKS[index % 2])).collect();
+        let _endpoints: Vec<_> = (0..64)
+            .map(|index| owner.contact.connect(&worker, LINKS[index % 2]))
+            .collect();
         let probes = [Probe::this(), owner.process.probe()];
         let before = probes.each_ref().map(Probe::cpu_time);
         thread::sleep(Duration::from_secs(3));

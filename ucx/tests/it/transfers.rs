@@ -17,7 +17,9 @@ fn shuffled(count: u32, take: usize, seed: u64) -> Vec<u32> {
 fn scattered_blocks_are_read_on_every_path() {
     let (owner, worker) = (Owner::start(&[]), worker());
     let expected = pattern::bytes(SEED, 256 * BLOCK);
-    let local = worker.register(&Pool::new(Layout::paged(256, BLOCK)).unwrap()).unwrap();
+    let local = worker
+        .register(&Pool::new(Layout::paged(256, BLOCK)).unwrap())
+        .unwrap();
     for (link, path) in cases(&PATHS) {
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         assert_eq!(remote.path(), path);
@@ -25,7 +27,10 @@ fn scattered_blocks_are_read_on_every_path() {
             let source = shuffled(256, count, 1);
             let mut lease = local.lease(&shuffled(256, count, 2)).unwrap();
             lease.fill(0);
-            let lease = endpoint.get(lease, remote.blocks(&source).unwrap()).wait().unwrap();
+            let lease = endpoint
+                .get(lease, remote.blocks(&source).unwrap())
+                .wait()
+                .unwrap();
             for (index, id) in source.into_iter().enumerate() {
                 assert!(lease.block(index).unwrap() == &expected[id as usize * BLOCK..][..BLOCK]);
             }
@@ -38,13 +43,18 @@ fn scattered_blocks_are_read_on_every_path() {
 fn a_finished_put_has_arrived_on_every_path() {
     let (owner, worker) = (Owner::start(&[]), worker());
     let mut expected = pattern::bytes(SEED, 256 * BLOCK);
-    let local = worker.register(&Pool::new(Layout::paged(256, BLOCK)).unwrap()).unwrap();
+    let local = worker
+        .register(&Pool::new(Layout::paged(256, BLOCK)).unwrap())
+        .unwrap();
     for (seed, (link, path)) in (10..).zip(cases(&PATHS)) {
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         let (target, data) = (shuffled(256, 200, seed), pattern::bytes(seed, 200 * BLOCK));
         let mut lease = local.lease(&shuffled(256, 200, 3)).unwrap();
         lease.write(0, &data).unwrap();
-        endpoint.put(lease.into_shared(), remote.blocks(&target).unwrap()).wait().unwrap();
+        endpoint
+            .put(lease.into_shared(), remote.blocks(&target).unwrap())
+            .wait()
+            .unwrap();
         for (block, id) in data.chunks(BLOCK).zip(target) {
             expected[id as usize * BLOCK..][..BLOCK].copy_from_slice(block);
         }
@@ -59,8 +69,14 @@ fn plain_buffers_of_any_size_make_the_round_trip() {
     for (link, path) in cases(&PATHS) {
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         for len in [0, 1, 8 << 10, 65_361, 65_537, (5 << 20) + 3] {
-            let (range, data) = (remote.slice(5..5 + len).unwrap(), pattern::bytes(fastrand::u64(..), len));
-            endpoint.put(Bytes::from(data.clone()), range.clone()).wait().unwrap();
+            let (range, data) = (
+                remote.slice(5..5 + len).unwrap(),
+                pattern::bytes(fastrand::u64(..), len),
+            );
+            endpoint
+                .put(Bytes::from(data.clone()), range.clone())
+                .wait()
+                .unwrap();
             assert!(endpoint.get(vec![0; len], range.clone()).wait().unwrap() == data);
             let links = vec![vec![0; len / 3], vec![], vec![0; len - len / 3]];
             assert!(endpoint.get(links, range).wait().unwrap().concat() == data);
@@ -75,13 +91,23 @@ fn windows_over_several_regions_move_only_their_bytes() {
     let window = Window::all().parts(1..5).runs(8..40, 128, 30);
     let ids = shuffled(64, 40, 4);
     let model = Pool::new(layered()).unwrap();
-    model.lease_all().unwrap().write(0, &owner.ask("bytes")).unwrap();
+    model
+        .lease_all()
+        .unwrap()
+        .write(0, &owner.ask("bytes"))
+        .unwrap();
     for (seed, (link, path)) in (20..).zip(cases(&PATHS)) {
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         let blocks = remote.blocks(&ids).unwrap().window(window.clone()).unwrap();
         let mut view = model.lease(&ids).unwrap();
         view.set_window(window.clone()).unwrap();
-        assert!(endpoint.get(vec![0; view.len()], blocks.clone()).wait().unwrap() == view.to_vec());
+        assert!(
+            endpoint
+                .get(vec![0; view.len()], blocks.clone())
+                .wait()
+                .unwrap()
+                == view.to_vec()
+        );
         view.write(0, &pattern::bytes(seed, view.len())).unwrap();
         drop(endpoint.put(view, blocks).wait().unwrap());
         assert!(owner.ask("bytes") == model.lease_all().unwrap().to_vec());
@@ -91,17 +117,38 @@ fn windows_over_several_regions_move_only_their_bytes() {
 
 #[test]
 fn the_automatic_path_is_direct_unless_either_side_excludes_shared_memory() {
-    let tcp = Context::builder().set("NET_DEVICES", "lo").set("TLS", "tcp").build().unwrap();
-    let all = Context::builder().set("NET_DEVICES", "lo").set("TLS", "all").build().unwrap();
-    assert_eq!(tcp.transports().iter().map(Transport::to_string).collect::<Vec<_>>(), ["tcp/lo"]);
+    let tcp = Context::builder()
+        .set("NET_DEVICES", "lo")
+        .set("TLS", "tcp")
+        .build()
+        .unwrap();
+    let all = Context::builder()
+        .set("NET_DEVICES", "lo")
+        .set("TLS", "all")
+        .build()
+        .unwrap();
+    assert_eq!(
+        tcp.transports()
+            .iter()
+            .map(Transport::to_string)
+            .collect::<Vec<_>>(),
+        ["tcp/lo"]
+    );
     for (theirs, ours, expected) in [
         ("all", &all, Path::Direct),
         ("all", &tcp, Path::Served),
         ("tcp", &all, Path::Served),
     ] {
         let owner = Owner::start(&[("UCX_TLS", theirs)]);
-        let endpoint = owner.contact.connect(&ours.worker().build().unwrap(), Link::Socket);
-        assert!(endpoint.transports().iter().any(|each| each.to_string() == "tcp/lo"));
+        let endpoint = owner
+            .contact
+            .connect(&ours.worker().build().unwrap(), Link::Socket);
+        assert!(
+            endpoint
+                .transports()
+                .iter()
+                .any(|each| each.to_string() == "tcp/lo")
+        );
         let remote = endpoint.import(&owner.contact.descriptor).wait().unwrap();
         assert_eq!(remote.path(), expected);
     }
@@ -128,11 +175,19 @@ fn bad_transfers_are_refused_with_their_buffer() {
     let (endpoint, remote) = server.contact.open(&worker, Link::Socket, Path::Native);
     assert_eq!(kind(remote.blocks(&[4])), ErrorKind::OutOfRange);
     assert_eq!(kind(remote.slice(1..4 * BLOCK + 1)), ErrorKind::OutOfRange);
-    let failure = endpoint.get(vec![7; 9], remote.slice(0..8).unwrap()).wait().unwrap_err();
+    let failure = endpoint
+        .get(vec![7; 9], remote.slice(0..8).unwrap())
+        .wait()
+        .unwrap_err();
     assert_eq!(failure.kind(), ErrorKind::Mismatch);
     assert_eq!(failure.try_buffer().unwrap(), [7; 9]);
-    let other = server.contact.connect(&builder().build().unwrap(), Link::Socket);
-    assert_eq!(kind(other.get(vec![0; 8], remote.slice(0..8).unwrap()).wait()), ErrorKind::Stale);
+    let other = server
+        .contact
+        .connect(&builder().build().unwrap(), Link::Socket);
+    assert_eq!(
+        kind(other.get(vec![0; 8], remote.slice(0..8).unwrap()).wait()),
+        ErrorKind::Stale
+    );
 }
 
 /// The pool claims to be on a GPU and cannot be read at all, so any access by host code crashes.
@@ -141,13 +196,26 @@ fn device_memory_is_never_touched_by_host_code() {
     let (server, worker) = (Server::new(worker(), Layout::paged(4, BLOCK)), worker());
     let region = std::ptr::NonNull::slice_from_raw_parts(std::ptr::NonNull::dangling(), BLOCK);
     // SAFETY: nothing may dereference a device pool, and none of these transfers is admitted.
-    let pool = unsafe { Pool::<Private, Device>::from_raw_parts(Layout::paged(1, BLOCK), Location::Cuda(0), &[region], ()) };
+    let pool = unsafe {
+        Pool::<Private, Device>::from_raw_parts(
+            Layout::paged(1, BLOCK),
+            Location::Cuda(0),
+            &[region],
+            (),
+        )
+    };
     let pool = pool.unwrap();
     for path in [Path::Direct, Path::Served] {
         let (endpoint, remote) = server.contact.open(&worker, Link::Socket, path);
         let (lease, blocks) = (|| pool.lease_all().unwrap(), remote.blocks(&[0]).unwrap());
-        assert_eq!(kind(endpoint.get(lease(), blocks.clone()).wait()), ErrorKind::Unsupported);
-        assert_eq!(kind(endpoint.put(lease(), blocks).wait()), ErrorKind::Unsupported);
+        assert_eq!(
+            kind(endpoint.get(lease(), blocks.clone()).wait()),
+            ErrorKind::Unsupported
+        );
+        assert_eq!(
+            kind(endpoint.put(lease(), blocks).wait()),
+            ErrorKind::Unsupported
+        );
     }
 }
 
@@ -155,26 +223,46 @@ fn device_memory_is_never_touched_by_host_code() {
 fn every_kind_of_driver_runs_concurrent_transfers_and_messages() {
     let owner = Owner::start(&[]);
     let expected = Bytes::from(pattern::bytes(SEED, 256 * BLOCK));
-    let single = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let single = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let multi = tokio::runtime::Runtime::new().unwrap();
     let modes = [(false, false), (true, false), (false, true), (true, true)];
-    for (runtime, (own_thread, busy_poll)) in [&single, &multi].into_iter().flat_map(|each| modes.map(|mode| (each, mode))) {
+    for (runtime, (own_thread, busy_poll)) in [&single, &multi]
+        .into_iter()
+        .flat_map(|each| modes.map(|mode| (each, mode)))
+    {
         runtime.block_on(async {
-            let worker = builder().own_thread(own_thread).busy_poll(busy_poll).build().unwrap();
+            let worker = builder()
+                .own_thread(own_thread)
+                .busy_poll(busy_poll)
+                .build()
+                .unwrap();
             let endpoint = worker.connect(owner.contact.socket).await.unwrap();
             let mut tasks = tokio::task::JoinSet::new();
             for path in PATHS {
-                let remote = endpoint.import(&owner.contact.descriptor).path(path).await.unwrap();
+                let remote = endpoint
+                    .import(&owner.contact.descriptor)
+                    .path(path)
+                    .await
+                    .unwrap();
                 for range in (0..8).map(|index| index << 20..(index << 20) + (1 << (13 + index))) {
-                    let get = endpoint.get(vec![0; range.len()], remote.slice(range.clone()).unwrap());
+                    let get =
+                        endpoint.get(vec![0; range.len()], remote.slice(range.clone()).unwrap());
                     let expected = expected.slice(range);
-                    tasks.spawn(async move { assert!(get.timeout(PATIENCE).await.unwrap() == expected) });
+                    tasks.spawn(async move {
+                        assert!(get.timeout(PATIENCE).await.unwrap() == expected)
+                    });
                 }
             }
             endpoint.send(ECHO, vec![5; 8]).await.unwrap();
             assert_eq!(endpoint.receive(ECHO).await.unwrap().data(), [5; 8]);
             tasks.join_all().await;
-            assert_eq!(kind(endpoint.receive(ECHO).timeout(BRIEF / 10).await), ErrorKind::TimedOut);
+            assert_eq!(
+                kind(endpoint.receive(ECHO).timeout(BRIEF / 10).await),
+                ErrorKind::TimedOut
+            );
             worker.shutdown(PATIENCE).await.unwrap();
         });
     }

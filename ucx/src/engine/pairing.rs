@@ -1,0 +1,159 @@
+//! Connections by worker address, which need an endpoint made on each side.
+//!
+//! UCX pairs the n-th endpoint that one worker makes to another with the n-th that comes back.
+//! Until that exists it stands in with one of its own, which it destroys without notice, so that
+//! one is never used. An abandoned attempt puts the two counts out of step, and later endpoints
+//! would pair with dead ones. So a greeting carries its count, and the side that is behind catches up.
+
+use std::mem;
+
+use memory::{Error, ErrorKind, Result};
+
+use super::operations::Ties;
+use super::records::Phase;
+use super::slab::Id;
+use super::state::{Claim, Operation, State, Step};
+use crate::native::Target;
+use crate::wire::{Address, Hello};
+
+/// The most endpoints that are made in one step to catch up.
+const STEP_ENDPOINTS: u32 = 4;
+/// UCX pairs no more endpoints than this between two workers.
+const PAIRS: u32 = u16::MAX as u32;
+/// What the greeting of an endpoint answers if it was made only to catch up.
+const NOTHING: u64 = u64::MAX;
+
+/// Deals with a greeting, or else a goodbye, that came on one of UCX's stand-ins.
+#[derive(Default)]
+struct Answer {
+    identity: usize,
+    hello: Option<Hello>,
+}
+
+impl State {
+    pub fn connect_to(&mut self, address: &Address) -> Result<Id> {
+        self.admit_connection(false)?;
+        // If the peer came first, this side's end exists.
+        let answered = self.connections.iter().find(|(_, each)| {
+            !each.claimed && each.peer == Some(address.worker) && each.phase == Phase::Open
+        });
+        let id = match answered.map(|(id, _)| id) {
+            Some(id) => id,
+            None => {
+                let id = self.dial(address.worker, &address.native)?;
+                self.greet(id, 0);
+                id
+            }
+        };
+        let connection = &mut self.connections[id];
+        (connection.owned, connection.claimed) = (true, true);
+        Ok(id)
+    }
+
+    /// Makes the next endpoint to a worker, whose address has passed an envelope's checks.
+    fn dial(&mut self, worker: u64, address: &[u8]) -> Result<Id> {
+        self.admit_connection(false)?;
+        let (label, count) = (
+            format!("worker {worker:016x}"),
+            self.dialled.entry(worker).or_default(),
+        );
+        let sequence = *count;
+        if sequence == PAIRS {
+            let text = "UCX connects two workers by address only 65,535 times: use a listener";
+            return Err(Error::new(ErrorKind::LimitReached, text).with_peer(label));
+        }
+        *count += 1;
+        // SAFETY: the address is whole.
+        let id = unsafe { self.create(Target::Address(address), label, false) }?;
+        let connection = &mut self.connections[id];
+        (connection.peer, connection.sequence) = (Some(worker), sequence);
+        (connection.owned, connection.claimed) = (false, false);
+        Ok(id)
+    }
+
+    pub fn take_stranger(&mut self, identity: usize, hello: Option<Hello>) -> Result<()> {
+        let usable = |hello: &Hello| !hello.address.is_empty() && hello.sequence < PAIRS;
+        if hello.as_ref().is_none_or(usable) {
+            let prepare = |answer: &mut Answer| *answer = Answer { identity, hello };
+            let answer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare)?;
+            self.schedule(answer);
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, identity: usize, hello: &Hello) -> Result<Step> {
+        // This side may have made the endpoint since the greeting came.
+        let known = self.by_identity.get(&identity).copied();
+        let paired = |&id: &Id| {
+            let connection = &self.connections[id];
+            (connection.peer, connection.sequence) == (Some(hello.worker), hello.sequence)
+        };
+        let next = self.dialled.get(&hello.worker).copied().unwrap_or(0);
+        let id = match known.filter(paired) {
+            Some(id) => id,
+            // The peer is behind, and will move its attempt to the counterpart of a new endpoint.
+            None if hello.sequence < next => {
+                if hello.answers == 0 {
+                    let id = self.dial(hello.worker, &hello.address)?;
+                    self.greet(id, hello.connection);
+                }
+                return Ok(Step::Done);
+            }
+            // These may pair with live attempts whose greetings are slower. The others time out.
+            None if hello.sequence > next => {
+                for _ in 0..STEP_ENDPOINTS.min(hello.sequence - next) {
+                    let id = self.dial(hello.worker, &hello.address)?;
+                    self.greet(id, NOTHING);
+                }
+                return Ok(Step::Again);
+            }
+            None => {
+                let made = self.dial(hello.worker, &hello.address)?;
+                let id = self.move_attempt(Id(hello.answers), made);
+                self.greet(id, hello.connection);
+                id
+            }
+        };
+        self.take_hello(id, hello)
+            .map_err(|error| self.lose(id, error))?;
+        Ok(Step::Done)
+    }
+
+    /// Gives the endpoint of `made` to an `attempt` that still waits for the same peer. Returns the
+    /// connection that has the endpoint.
+    fn move_attempt(&mut self, attempt: Id, made: Id) -> Id {
+        let peer = self.connections[made].peer;
+        let waiting = self.connections.get(attempt);
+        if attempt == made
+            || !waiting.is_some_and(|each| each.phase == Phase::Connecting && each.peer == peer)
+        {
+            return made;
+        }
+        let mut end = (None, 0);
+        for id in [made, attempt, made] {
+            let connection = &mut self.connections[id];
+            mem::swap(&mut connection.endpoint, &mut end.0);
+            mem::swap(&mut connection.sequence, &mut end.1);
+            if let Some(endpoint) = &connection.endpoint {
+                self.by_identity.insert(endpoint.identity(), id);
+            }
+        }
+        self.start_closing(made, None);
+        attempt
+    }
+}
+
+impl Operation for Answer {
+    fn advance(&mut self, state: &mut State, _me: Id) -> Result<Step> {
+        let Some(hello) = &self.hello else {
+            // It followed its greeting so closely that the connection was yet to be made.
+            let known = state.by_identity.get(&self.identity).copied();
+            if let Some(id) = known.filter(|&id| !state.connections[id].claimed) {
+                state.take_goodbye(id, false);
+            }
+            return Ok(Step::Done);
+        };
+        let step = state.answer(self.identity, hello);
+        step.inspect_err(|error| tracing::debug!(%error, "did not answer a connection"))
+    }
+}
