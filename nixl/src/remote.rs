@@ -51,6 +51,13 @@ impl RemoteKey {
         self.key.transport
     }
 
+    /// Whether a [`read`](crate::Peer::read) of this pool is sure not to be emulated over TCP, where
+    /// this process's death in the middle of it would abort the owner. If not,
+    /// [`pull`](crate::Peer::pull).
+    pub fn read_is_safe(&self) -> bool {
+        self.transport().is_one_sided()
+    }
+
     /// These blocks, in this order.
     #[inline]
     pub fn blocks(&self, ids: &[u32]) -> Result<RemoteBlocks> {

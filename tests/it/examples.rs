@@ -28,23 +28,25 @@ fn the_minimal_pair_moves_a_request() {
     prefill.join();
 }
 
-fn cluster(args: &[&str]) {
+/// In a network of its own, where nothing can take a restarted process's port.
+fn cluster(mode: &str) {
     for engine in ["ucx", "nixl"] {
-        let mut cluster = example(
-            "cluster",
-            &[&["--engine", engine, "--kills", "4"], args].concat(),
-        );
-        assert!(cluster.wait_within(4 * PATIENCE).success(), "{engine}");
-        cluster.wait_for_line("every block is free");
+        let args = format!("--kills 4 --engine {engine} {mode}");
+        support::in_network_namespace(&[("ARGS", &args)], || {
+            let args = std::env::var("ARGS").unwrap();
+            let mut cluster = example("cluster", &Vec::from_iter(args.split_whitespace()));
+            assert!(cluster.wait_within(3 * PATIENCE).success());
+            cluster.wait_for_line("every block is free");
+        });
     }
 }
 
 #[test]
 fn the_cluster_survives_kills_on_one_host() {
-    support::in_network_namespace(&[], || cluster(&[]));
+    cluster("");
 }
 
 #[test]
 fn the_cluster_survives_kills_across_network_namespaces() {
-    support::in_network_namespace(&[], || cluster(&["--namespaces"]));
+    cluster("--namespaces");
 }

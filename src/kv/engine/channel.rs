@@ -48,9 +48,9 @@ impl Channel {
                     transport: names.join(","),
                 }
             }
-            Self::Nixl(peer, _, path) => Route {
+            Self::Nixl(_, key, path) => Route {
                 path: *path,
-                transport: peer.transport().to_string(),
+                transport: key.transport().to_string(),
             },
         }
     }

@@ -168,7 +168,7 @@ impl Meeting {
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(&theirs.descriptor)?)
                     .await?;
-                let path = self.path.unwrap_or(if peer.read_is_safe() {
+                let path = self.path.unwrap_or(if key.read_is_safe() {
                     Path::Native
                 } else {
                     Path::Served

@@ -22,6 +22,13 @@ const BRIEF: Duration = Duration::from_millis(300);
 fn on_each_path(body: fn()) {
     for engine in ["ucx", "nixl"] {
         support::isolated(&[("ENGINE", engine)], body);
+    }
+    on_tcp(body);
+}
+
+/// Runs `body` with each engine on TCP, where every transfer needs the owner's engine.
+fn on_tcp(body: fn()) {
+    for engine in ["ucx", "nixl"] {
         support::isolated(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
     }
 }

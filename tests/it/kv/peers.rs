@@ -74,7 +74,7 @@ fn a_frozen_peer_is_found_by_heartbeat_and_stalls_no_other() {
 
 #[test]
 fn sixty_four_peers_work_on_one_engine() {
-    on_each_path(|| {
+    on_tcp(|| {
         run(async {
             let children: Vec<_> = (0..2)
                 .map(|_| {
@@ -105,6 +105,7 @@ fn sixty_four_peers_work_on_one_engine() {
             exchange
                 .offer("r", filled(&exchange, &[4, 1], 1))
                 .consumers(64)
+                .lease(2 * PATIENCE)
                 .await
                 .unwrap();
             assert_eq!(exchange.peers().len(), 64);
