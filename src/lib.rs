@@ -9,3 +9,8 @@ pub mod kv;
 
 pub use memory::user::*;
 pub use {nixl, ucx};
+
+/// The plain-C UCX program that this project's tests and benchmarks talk to.
+#[cfg(feature = "c-peer")]
+#[doc(hidden)]
+pub const C_PEER: &str = env!("XFERGUARD_C_PEER");

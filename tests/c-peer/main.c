@@ -9,6 +9,9 @@ static const struct {
     const char *name;
     void (*run)(void);
 } MODES[] = {
+    {"blocks", blocks_mode},
+    {"ping", ping_mode},
+    {"stream", stream_mode},
     {"version", version_mode},
 };
 

@@ -7,6 +7,9 @@
 #include <ucp/api/ucp.h>
 
 /* The modes. Each reads its NAME=VALUE arguments with the functions below. */
+void blocks_mode(void);
+void ping_mode(void);
+void stream_mode(void);
 void version_mode(void);
 
 /* The value of the argument NAME=VALUE, or `fallback`. With NULL for that, it is required. */

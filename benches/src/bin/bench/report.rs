@@ -1,0 +1,227 @@
+//! Turns figures into verdicts, and prints them.
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+use xferguard_benches::gauge::quantile;
+
+use crate::plan::{Group, Row, Target};
+
+pub struct Measured {
+    pub group: Group,
+    /// For each contender, its figure in each round.
+    pub figures: Vec<Vec<f64>>,
+}
+
+/// One contender over all rounds.
+#[derive(Clone, Copy)]
+pub struct Figure {
+    pub label: &'static str,
+    pub median: f64,
+    pub least: f64,
+    pub most: f64,
+}
+
+pub struct Verdict<'a> {
+    pub group: &'a Group,
+    pub row: &'a Row,
+    pub ours: Figure,
+    pub peer: Figure,
+    pub ratio: f64,
+    pub met: bool,
+}
+
+impl Measured {
+    fn contenders(&self) -> impl Iterator<Item = Figure> {
+        let pairs = self.group.contenders.iter().zip(&self.figures);
+        pairs.map(|(&(label, _), rounds)| Figure {
+            label,
+            median: quantile(rounds, 0.5),
+            least: quantile(rounds, 0.0),
+            most: quantile(rounds, 1.0),
+        })
+    }
+
+    fn best(&self, labels: &[&str]) -> Figure {
+        let sign = if self.group.more_is_better() {
+            -1.0
+        } else {
+            1.0
+        };
+        self.contenders()
+            .filter(|figure| labels.contains(&figure.label))
+            .min_by(|a, b| (sign * a.median).total_cmp(&(sign * b.median)))
+            .expect("a row names contenders of its group")
+    }
+
+    pub fn verdicts(&self) -> impl Iterator<Item = Verdict<'_>> {
+        self.group.rows.iter().map(|row| {
+            let (ours, peer) = (self.best(&[row.ours]), self.best(&row.peers));
+            let ratio = match row.target {
+                Target::Faster(_) if !self.group.more_is_better() => peer.median / ours.median,
+                _ => ours.median / peer.median,
+            };
+            let met = match row.target {
+                Target::Faster(bound) => ratio >= bound,
+                Target::AtMost(bound) => ratio <= bound,
+                Target::Under(bound) => ours.median < bound,
+            };
+            Verdict {
+                group: &self.group,
+                row,
+                ours,
+                peer,
+                ratio,
+                met,
+            }
+        })
+    }
+}
+
+impl Figure {
+    fn spread(&self) -> String {
+        format!("{}–{}", rounded(self.least), rounded(self.most))
+    }
+}
+
+/// Three significant digits.
+pub fn rounded(value: f64) -> String {
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0);
+    format!("{value:.*}", decimals as usize)
+}
+
+pub fn text(measured: &Measured) -> String {
+    let Group {
+        name, work, unit, ..
+    } = &measured.group;
+    let mut text = format!("{name}: {work}\n");
+    for figure in measured.contenders() {
+        let (label, median, spread) = (figure.label, rounded(figure.median), figure.spread());
+        _ = writeln!(text, "    {label:<34} {median:>8} {unit:<4} ({spread})");
+    }
+    for Verdict {
+        row,
+        peer,
+        ratio,
+        met,
+        ..
+    } in measured.verdicts()
+    {
+        let (word, target) = (
+            if met { "met   " } else { "MISSED" },
+            row.target.describe(unit),
+        );
+        let (ours, ratio, peer) = (row.ours, rounded(ratio), peer.label);
+        _ = writeln!(
+            text,
+            "  {word} {ratio}× for [{ours}] against [{peer}]; target {target}"
+        );
+    }
+    text
+}
+
+pub fn summary(results: &[Measured]) -> String {
+    let verdicts = || results.iter().flat_map(Measured::verdicts);
+    let (met, all) = (
+        verdicts().filter(|each| each.met).count(),
+        verdicts().count(),
+    );
+    let missed = verdicts().filter(|each| !each.met);
+    missed.fold(format!("{met} of {all} targets met"), |text, verdict| {
+        format!("{text}\n  missed: {}", verdict.row.name)
+    })
+}
+
+pub fn json(results: &[Measured]) -> Value {
+    let objects = results.iter().flat_map(|measured| {
+        measured.verdicts().map(|verdict| {
+            let contenders = measured.contenders().map(|each| {
+                json!({"name": each.label, "median": each.median, "min": each.least, "max": each.most})
+            });
+            json!({
+                "name": verdict.row.name,
+                "ours": verdict.ours.median,
+                "peer": verdict.peer.median,
+                "unit": verdict.group.unit,
+                "ratio": verdict.ratio,
+                "target": verdict.row.target.bound(),
+                "met": verdict.met,
+                "rule": verdict.row.target.rule(),
+                "peer_name": verdict.peer.label,
+                "contenders": contenders.collect::<Value>(),
+            })
+        })
+    });
+    objects.collect()
+}
+
+pub fn markdown(results: &[Measured]) -> String {
+    let mut text = String::from("| Row | Ours | Against | Its figure | Ratio | Target | Met |\n");
+    text += "|---|--:|---|--:|--:|---|---|\n";
+    for Verdict {
+        group,
+        row,
+        ours,
+        peer,
+        ratio,
+        met,
+    } in results.iter().flat_map(Measured::verdicts)
+    {
+        let [ours, theirs, ratio] = [ours.median, peer.median, ratio].map(rounded);
+        let (unit, target) = (group.unit, row.target.describe(group.unit));
+        let (name, peer, met) = (&row.name, peer.label, if met { "yes" } else { "**no**" });
+        _ = writeln!(
+            text,
+            "| `{name}` | {ours} {unit} | {peer} | {theirs} {unit} | {ratio}× | {target} | {met} |"
+        );
+    }
+    text += "\n| Group | Unit | Median (least–most) of each contender |\n|---|---|---|\n";
+    for measured in results {
+        let each = |each: Figure| {
+            format!(
+                "{}: {} ({})",
+                each.label,
+                rounded(each.median),
+                each.spread()
+            )
+        };
+        let figures = measured
+            .contenders()
+            .map(each)
+            .collect::<Vec<_>>()
+            .join("; ");
+        _ = writeln!(
+            text,
+            "| `{}` | {} | {figures} |",
+            measured.group.name, measured.group.unit
+        );
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Program;
+
+    fn judge(unit: &'static str, target: Target) -> (f64, &'static str, bool) {
+        let group = ["ours", "low", "high"]
+            .into_iter()
+            .fold(Group::new("group", "", unit, 3), |group, label| {
+                group.run(label, Program::C.with(""))
+            })
+            .row("", "ours", &["low", "high"], target);
+        let figures = vec![vec![9.0, 1.0, 2.0], vec![4.0; 3], vec![8.0; 3]];
+        let measured = Measured { group, figures };
+        let verdict = measured.verdicts().next().unwrap();
+        (verdict.ratio, verdict.peer.label, verdict.met)
+    }
+
+    #[test]
+    fn a_row_is_held_against_the_best_peer_in_the_direction_of_its_unit() {
+        assert_eq!(judge("ms", Target::Faster(2.0)), (2.0, "low", true));
+        assert_eq!(judge("GB/s", Target::Faster(0.97)), (0.25, "high", false));
+        assert_eq!(judge("ms", Target::AtMost(0.4)), (0.5, "low", false));
+        assert_eq!(judge("%", Target::Under(2.0)), (0.5, "low", false));
+    }
+}

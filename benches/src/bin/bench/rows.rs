@@ -1,0 +1,263 @@
+//! Every measurement and its target.
+
+use crate::plan::Program::{C, Nvidia, Ours, Perftest};
+use crate::plan::Target::{AtMost, Faster, Under};
+use crate::plan::{Group, Run};
+
+const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=5";
+const TCP: &str = "UCX_TLS=tcp";
+/// Without the second setting, UCX keeps an endpoint that handles errors off shared memory.
+const SHARED: &str = "UCX_TLS=sm UCX_MM_ERROR_HANDLING=y";
+/// The fastest settings that were found for the peers over TCP.
+const TUNED: &str = "UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k UCX_RNDV_THRESH=inf";
+/// The allocator then keeps what it has ever used, so resident memory shows the peak.
+const PEAK: &str = "memory MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824";
+
+pub fn all() -> Vec<Group> {
+    let mut groups = vec![blocks_on_one_host(), blocks_over_tcp(), nixl_latency()];
+    for transport in ["tcp", "shm"] {
+        for op in ["put", "get", "tag", "am"] {
+            groups.extend([64, 1024].map(|kib| bandwidth(transport, op, kib)));
+        }
+    }
+    groups.extend([
+        busy_ping("tcp", 1.05),
+        busy_ping("shm", 1.3),
+        sleeping_ping(),
+    ]);
+    groups.extend([rate("tcp"), rate("shm"), idle(), ticker()]);
+    for (name, run) in [
+        ("ucx-direct", "ucx-blocks path=direct"),
+        ("ucx-served", "ucx-blocks path=served UCX_TLS=tcp"),
+        ("nixl", "nixl-blocks"),
+        ("kv-ucx", "kv-blocks engine=ucx"),
+        ("kv-nixl", "kv-blocks engine=nixl"),
+    ] {
+        let run = Ours.with(run).and("pool=131072 size=4096 samples=3");
+        groups.extend(growth(&format!("blocks-{name}"), &run, "count", 12_000));
+    }
+    for engine in ["ucx", "nixl"] {
+        let run = Ours.with(&format!("{engine}-peers"));
+        groups.extend(growth(&format!("peers-{engine}"), &run, "peers", 8));
+    }
+    groups
+}
+
+fn settings(transport: &str) -> &'static str {
+    if transport == "tcp" { TCP } else { SHARED }
+}
+
+fn blocks_on_one_host() -> Group {
+    let ucx = Ours.with("ucx-blocks path=direct").and(BLOCKS);
+    let nvidia = Nvidia.with("nixl-blocks").and(BLOCKS);
+    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
+    Group::new(
+        "blocks-host",
+        "4,096 scattered 32 KiB blocks on one host",
+        "ms",
+        5,
+    )
+    .run("ucx, one copy thread", ucx.clone().and("threads=1"))
+    .run("ucx, two copy threads", ucx.and("threads=2"))
+    .run("nixl", Ours.with("nixl-blocks").and(BLOCKS))
+    .run(theirs[0], nvidia.clone())
+    .run(theirs[1], nvidia.and("polled delay=100000 prepared"))
+    .row(
+        "one-thread",
+        "ucx, one copy thread",
+        &theirs[..1],
+        Faster(2.0),
+    )
+    .row(
+        "two-threads",
+        "ucx, two copy threads",
+        &theirs[..1],
+        Faster(3.0),
+    )
+    .row("nixl", "nixl", &theirs, Faster(0.98))
+}
+
+fn blocks_over_tcp() -> Group {
+    let work = |run: Run| run.and(BLOCKS).and(TCP);
+    let (ucx, nixl) = (
+        work(Ours.with("ucx-blocks path=served")),
+        work(Ours.with("nixl-blocks")),
+    );
+    let (c, nvidia) = (work(C.with("blocks")), work(Nvidia.with("nixl-blocks")));
+    Group::new(
+        "blocks-tcp",
+        "4,096 scattered 32 KiB blocks over TCP",
+        "ms",
+        3,
+    )
+    .run("C, defaults", c.clone().and("window=4096"))
+    .run("C, tuned", c.and("window=64").and(TUNED))
+    .run(
+        "NVIDIA, tuned",
+        nvidia.clone().and("polled prepared").and(TUNED),
+    )
+    .run("ucx", ucx.clone())
+    .run("ucx, tuned", ucx.and(TUNED))
+    .run("NVIDIA, defaults", nvidia)
+    .run("nixl", nixl.clone())
+    .run("nixl, tuned", nixl.clone().and(TUNED))
+    .run("nixl pull", nixl.and("pull"))
+    .row("c-defaults", "ucx", &["C, defaults"], Faster(1.8))
+    .row("nixl-defaults", "ucx", &["NVIDIA, defaults"], Faster(1.8))
+    .row("best", "ucx", &["C, tuned", "NVIDIA, tuned"], Faster(1.0))
+    .row("nixl", "nixl", &["NVIDIA, defaults"], Faster(0.98))
+    .row(
+        "nixl-tuned",
+        "nixl, tuned",
+        &["NVIDIA, tuned"],
+        Faster(0.98),
+    )
+}
+
+fn nixl_latency() -> Group {
+    let work = "nixl-latency pool=64 count=1 size=4096 repeats=500 samples=60";
+    let polled = Nvidia.with(work).and("polled delay=100000");
+    Group::new("nixl-latency", "one READ of 4 KiB on one host", "µs", 5)
+        .run("nixl", Ours.with(work))
+        .run("nixl, prepared", Ours.with(work).and("repost"))
+        .run("NVIDIA, defaults", Nvidia.with(work))
+        .run("NVIDIA, polled", polled.clone())
+        .run("NVIDIA, polled and reposted", polled.and("repost"))
+        .row(
+            "",
+            "nixl",
+            &["NVIDIA, defaults", "NVIDIA, polled"],
+            AtMost(1.25),
+        )
+        .row(
+            "prepared",
+            "nixl, prepared",
+            &["NVIDIA, polled and reposted"],
+            AtMost(1.25),
+        )
+}
+
+fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
+    let (size, window) = (kib << 10, if kib < 1024 { 16 } else { 4 });
+    let (count, samples) = ((16 << 20) / size, if transport == "tcp" { 15 } else { 60 });
+    let work =
+        format!("stream op={op} size={size} window={window} count={count} samples={samples}");
+    let test = match op {
+        "put" => "ucp_put_bw",
+        "get" => "ucp_get",
+        "tag" => "tag_bw",
+        _ => "ucp_am_bw",
+    };
+    let perftest = format!(
+        "-t {test} -s {size} -O {window} -w {count} -n {}",
+        count * samples
+    );
+    let tuned = if transport == "tcp" { TUNED } else { "" };
+    let with = |run: Run| run.and(settings(transport)).and(tuned);
+    let title = format!("{op} of {kib} KiB over {transport}, {window} in flight");
+    let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", 5)
+        .run("ucx", with(Ours.with(&work).and("busy path=native")))
+        .run("C", with(C.with(&work)))
+        .run("ucx_perftest", with(Perftest.with(&perftest)));
+    if transport == "tcp" {
+        group = group
+            .run(
+                "ucx, defaults",
+                Ours.with(&work).and("path=native").and(TCP),
+            )
+            .run("C, defaults", C.with(&work).and(TCP));
+    }
+    group.scale = size as f64 / 1e3;
+    group
+        .pinned()
+        .row("", "ucx", &["C", "ucx_perftest"], Faster(0.97))
+}
+
+fn busy_ping(transport: &str, bound: f64) -> Group {
+    let (samples, settings) = (
+        if transport == "tcp" { 500 } else { 10_000 },
+        settings(transport),
+    );
+    let work = format!("ping count=20 samples={samples} {settings}");
+    let perftest = format!("-t ucp_am_lat -s 8 -w 1000 -n {} {settings}", samples * 20);
+    let title = format!("8-byte ping-pong over {transport}, busy poll, one way");
+    Group::new(&format!("ping-{transport}"), &title, "µs", 9)
+        .run("ucx", Ours.with(&work).and("busy"))
+        .run("C", C.with(&work))
+        .run("ucx_perftest", Perftest.with(&perftest))
+        .pinned()
+        .row("", "ucx", &["C", "ucx_perftest"], AtMost(bound))
+}
+
+fn sleeping_ping() -> Group {
+    let work = format!("ping count=20 samples=200 {TCP}");
+    Group::new(
+        "ping-tcp-sleeping",
+        "8-byte ping-pong over TCP, default driver, one way",
+        "µs",
+        5,
+    )
+    .run("ucx", Ours.with(&work))
+    .run("C, sleeping", C.with(&work).and("wait=sleep"))
+    .pinned()
+    .row("", "ucx", &["C, sleeping"], AtMost(1.1))
+}
+
+fn rate(transport: &str) -> Group {
+    let (count, settings) = (
+        if transport == "tcp" { 2048 } else { 32_768 },
+        settings(transport),
+    );
+    let work = format!("count={count} samples=15 {settings}");
+    let perftest = format!("-t ucp_am_bw -s 8 -w {count} -n {} {settings}", count * 15);
+    let title = format!("8-byte messages over {transport}");
+    Group::new(&format!("rate-{transport}"), &title, "M/s", 5)
+        .run("ucx", Ours.with("rate busy").and(&work))
+        .run("C", C.with("stream op=am size=8 window=32").and(&work))
+        .run("ucx_perftest", Perftest.with(&perftest))
+        .pinned()
+        .row("", "ucx", &["C", "ucx_perftest"], Faster(0.8))
+}
+
+fn idle() -> Group {
+    let nvidia = Nvidia.with("nixl-idle peers=64");
+    Group::new("idle", "share of a core with 64 idle peers", "%", 1)
+        .run("ucx", Ours.with("ucx-peers peers=64 idle"))
+        .run("nixl", Ours.with("nixl-peers peers=64 idle"))
+        .run("NVIDIA, defaults", nvidia.clone())
+        .run("NVIDIA, 100 ms delay", nvidia.and("delay=100000"))
+        .row("ucx", "ucx", &["NVIDIA, defaults"], Under(1.0))
+        .row("nixl", "nixl", &["NVIDIA, defaults"], Under(1.0))
+}
+
+fn ticker() -> Group {
+    let work = "ticker pool=131072 count=120000 size=4096 samples=2";
+    let nvidia = Nvidia.with("nixl-blocks").and(work);
+    let tuned = nvidia.clone().and("polled delay=100000 prepared");
+    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
+    Group::new(
+        "ticker",
+        "p99 lateness of a 1 ms ticker during 120,000 descriptors",
+        "ms",
+        3,
+    )
+    .run("nixl", Ours.with("nixl-blocks").and(work))
+    .run("ucx", Ours.with("ucx-blocks path=direct").and(work))
+    .run(theirs[0], nvidia)
+    .run(theirs[1], tuned.clone())
+    .run("NVIDIA, on another thread", tuned.and("offload"))
+    .row("nixl", "nixl", &theirs, AtMost(0.05))
+    .row("ucx", "ucx", &theirs, AtMost(0.05))
+}
+
+/// The time and the memory of `run` with `small` of `what`, and with ten times that.
+fn growth(name: &str, run: &Run, what: &str, small: usize) -> [Group; 2] {
+    [("time", "ms", "", 3), ("memory", "KiB", PEAK, 1)].map(|(figure, unit, extra, rounds)| {
+        let with = |count: usize| run.clone().and(&format!("{what}={count} {extra}"));
+        let title = format!("{figure} at {what}={small} and at ten times that");
+        Group::new(&format!("growth-{name}-{figure}"), &title, unit, rounds)
+            .run("a tenth", with(small))
+            .run("all", with(small * 10))
+            .row("", "all", &["a tenth"], AtMost(12.0))
+    })
+}
