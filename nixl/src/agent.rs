@@ -236,10 +236,14 @@ impl Agent {
 
     fn start_connect(&self, start: Result<Start>) -> Operation<Peer> {
         let running = self.running.clone();
+        let backend = self
+            .metadata()
+            .map(|own| own.0.backend.clone())
+            .unwrap_or_default();
         Operation::start_then(&self.running, 0, start, move |value| {
             value
                 .into_handle()
-                .map(|Connected(connection, token)| Peer::new(running, connection, token))
+                .map(|Connected(connection, token)| Peer::new(running, connection, token, backend))
         })
     }
 

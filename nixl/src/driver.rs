@@ -22,8 +22,10 @@ use crate::slots::{Outcome, Ticket, Value};
 /// How long the thread goes on polling after work, and a caller for its own small transfer.
 const SPIN: Duration = Duration::from_micros(100);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-/// The longest sleep when arrivals ring the doorbell, and when they may not.
+/// The longest sleep when arrivals ring the doorbell, with something to wait for and without, and
+/// when they may not ring it.
 const TICK: Duration = Duration::from_millis(20);
+const IDLE_TICK: Duration = Duration::from_millis(100);
 const DEAF_TICK: Duration = Duration::from_millis(4);
 /// The longest sleep while callers are driving, since they may take traffic off the sockets.
 const WATCHFUL_TICK: Duration = Duration::from_millis(1);
@@ -226,8 +228,10 @@ impl Driver {
             }
             let tick = if watchful {
                 WATCHFUL_TICK
-            } else if hears {
+            } else if hears && turn.busy {
                 TICK
+            } else if hears {
+                IDLE_TICK
             } else {
                 DEAF_TICK
             };

@@ -30,6 +30,7 @@ mod desk;
 mod doorbell;
 mod driver;
 mod engine;
+mod exchange;
 mod format;
 mod host;
 mod inbox;
@@ -47,6 +48,7 @@ mod storage;
 mod view;
 
 pub use agent::{Agent, AgentBuilder};
+pub use exchange::{Announcement, Directory, Exchange, MetadataListener};
 pub use format::envelope::{Descriptor, Metadata};
 #[cfg(fuzzing)]
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use memory::engine::{Returned, Selection, failure, from_raw, into_raw, lock};
+use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
 use memory::{Buffer, Error, Failure, Result};
 
 use crate::connection::shut_down;
@@ -152,7 +152,7 @@ pub(crate) fn deadline(limit: Duration) -> Instant {
 }
 
 impl<B: Buffer> Transfer<B> {
-    /// `check` is given the buffer's length. The buffer must be writable unless `how` only reads it.
+    /// The buffer must be writable unless `how` only reads it.
     #[inline]
     pub(crate) fn start(
         driver: &Arc<Driver>,
@@ -160,11 +160,11 @@ impl<B: Buffer> Transfer<B> {
         buffer: B,
         key: Arc<Key>,
         remote: Selection,
-        check: impl FnOnce(&Key, usize) -> Result<()>,
+        check: impl FnOnce(&Key, &RawBuffer) -> Result<()>,
     ) -> Self {
         let (mut claim, ticket) = Claim::open(driver, key.connection.id);
         let buffer = into_raw(buffer);
-        match check(&key, buffer.len()) {
+        match check(&key, &buffer) {
             Ok(()) => {
                 claim.small = remote.len() <= SMALL && key.is_memory();
                 driver.submit(

@@ -31,14 +31,21 @@ use crate::remote::{RemoteBlocks, RemoteKey};
 pub struct Peer(Arc<Held>);
 
 struct Held {
+    backend: String,
     connection: Arc<Connection>,
     _token: Token,
     running: Arc<Running>,
 }
 
 impl Peer {
-    pub(crate) fn new(running: Arc<Running>, connection: Arc<Connection>, token: Token) -> Self {
+    pub(crate) fn new(
+        running: Arc<Running>,
+        connection: Arc<Connection>,
+        token: Token,
+        backend: String,
+    ) -> Self {
         Self(Arc::new(Held {
+            backend,
             connection,
             _token: token,
             running,
@@ -53,6 +60,12 @@ impl Peer {
     /// The peer's [`incarnation`](crate::Metadata::incarnation), unless it is a plain NIXL agent.
     pub fn incarnation(&self) -> Option<u64> {
         self.0.connection.incarnation
+    }
+
+    /// The name of the backend that reaches it.
+    #[doc(alias = "nixl_capi_query_xfer_backend")]
+    pub fn backend(&self) -> &str {
+        &self.0.backend
     }
 
     /// What carries host memory to this peer.
@@ -273,7 +286,7 @@ impl Peer {
             buffer,
             blocks.key,
             blocks.selection,
-            |key, local| self.check(direction, key, local, remote),
+            |key, local| self.check(direction, key, local.len(), remote),
         )
     }
 

@@ -69,7 +69,7 @@ impl StorageSource {
     }
 
     /// The first `len` bytes of the object `key`, for a backend such as OBJ. A write replaces the
-    /// whole object, so it must start at zero and come from one unbroken range.
+    /// whole object, so it must be of all `len` bytes, from one unbroken range.
     pub fn object(key: impl Into<String>, len: usize) -> Self {
         Self {
             what: What::Object(key.into()),
@@ -187,12 +187,24 @@ impl Storage {
             buffer,
             key,
             selection,
-            |key, local| fits.and_then(|()| key.check(direction, local, len)),
+            |key, local| {
+                fits?;
+                key.check(direction, local.len(), len)?;
+                if (key.kind, direction) == (MemoryKind::Object, Direction::Write)
+                    && (len != self.size() || local.contiguous().is_none())
+                {
+                    return Err(key.connection.error(
+                        ErrorKind::InvalidInput,
+                        "an object is written whole, from one unbroken range",
+                    ));
+                }
+                Ok(())
+            },
         )
     }
 }
 
-/// NIXL counts a short read or write as a whole one, so a file is made unable to cause either.
+/// Finds what the file permits, and makes sure that it has `len` bytes.
 fn fit(file: &File, len: usize) -> Result<Access> {
     let failed = |error| Error::io("could not prepare the file", error);
     // SAFETY: the descriptor is open.

@@ -19,6 +19,8 @@ use crate::inbox::{Notification, Sender};
 use crate::native::c_string;
 use crate::slots::{Ticket, Value};
 
+const MAX_SPARES: usize = 64;
+
 impl Engine {
     pub(super) fn connect(&mut self, ticket: Ticket, metadata: Metadata) {
         // An earlier life that has died unnoticed should be known as such from here on.
@@ -74,6 +76,26 @@ impl Engine {
             return Err(Error::new(ErrorKind::Mismatch, message).with_peer(&peer.name));
         }
         let mut line = self.new_line(&peer.name, Some(peer.incarnation))?;
+        let spare = self
+            .spares
+            .iter()
+            .position(|spare| spare.connection.incarnation == Some(peer.incarnation));
+        if let Some(mut spare) = spare.and_then(|index| self.spares.remove(index)) {
+            spare.check(&mut self.cx);
+            if spare.is_reusable() {
+                let alias = spare.connection.alias.to_string_lossy();
+                spare.connection = connection(
+                    line.connection.id,
+                    &peer.name,
+                    &alias,
+                    Some(peer.incarnation),
+                )?;
+                spare.watch_process(&own.0, peer);
+                return self.adopt(spare, Some(metadata), Ok(()));
+            }
+            // SAFETY: a spare line has no transfer, request or view.
+            unsafe { spare.unload(&self.cx) };
+        }
         line.watch_process(&own.0, peer);
         line.check_process();
         if let Some(cause) = line.trouble() {
@@ -114,10 +136,58 @@ impl Engine {
         match opened {
             Ok(()) => _ = self.links.insert(id, link),
             // SAFETY: it has never had a transfer.
-            Err(_) => unsafe { link.unload(&mut self.cx) },
+            Err(_) => unsafe { link.line.unload(&self.cx) },
         }
         self.cx.dirty = true;
         opened.map(|()| id)
+    }
+
+    /// Removes the connections that have ended.
+    ///
+    /// NIXL closes an endpoint gracefully, and UCX then keeps its socket for as long as the peer
+    /// lives. So a sound line is kept for the next connection to that peer, which would otherwise
+    /// cost another socket.
+    pub(super) fn sweep(&mut self) {
+        self.relay_goodbyes();
+        let ended = self
+            .links
+            .iter()
+            .filter(|(_, link)| link.has_ended(&self.cx));
+        for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
+            let Some(link) = self.links.remove(&id) else {
+                continue;
+            };
+            let mut line = Some(link.into_line(&mut self.cx));
+            if let Some(mut spare) = line.take_if(|line| line.is_reusable()) {
+                spare.park();
+                self.spares.push_front(spare);
+                line = self.spares.remove(MAX_SPARES);
+            }
+            if let Some(line) = line {
+                // SAFETY: its goodbye was said with no job or view left, and its plans are released.
+                unsafe { line.unload(&self.cx) };
+            }
+        }
+    }
+
+    /// A peer that lives on after its line has failed holds our memory until it hears a goodbye.
+    fn relay_goodbyes(&mut self) {
+        let stranded = self
+            .links
+            .values()
+            .filter(|link| link.has_stranded_goodbye());
+        let carriers = stranded.filter_map(|link| {
+            let carrier = self.find(link.connection().incarnation?, |other| {
+                other.established && other.is_open()
+            })?;
+            Some((carrier, (link.connection().id, link.line.session)))
+        });
+        for (carrier, sessions) in carriers.collect::<Vec<_>>() {
+            self.with_link(carrier, |link, cx| {
+                link.line.send_for(cx, sessions, Message::Goodbye)
+            });
+            self.with_link(sessions.0, |link, _| link.relayed = true);
+        }
     }
 
     /// Runs the transports, and handles every notification that has arrived.

@@ -317,11 +317,14 @@ impl Job {
         match status {
             Status::InFlight => return self.flights[slot] = Some(flight),
             Status::Done => {}
-            // The backend's queue may point to the request still, so that stays for good.
             Status::Failed(error) if line.storage.is_some() => {
                 self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
-                (self.fence, cx.dirty) = (Some(u64::MAX), true);
-                return *load -= flight.weight;
+                (self.fence, cx.dirty) = (Some(0), true);
+                if line.storage.as_ref().is_some_and(|store| !store.drains) {
+                    // The backend's queue may point to the request still, so that stays for good.
+                    self.fence = Some(u64::MAX);
+                    return *load -= flight.weight;
+                }
             }
             // NIXL abandons the descriptors before the one that failed, in flight or not.
             Status::Failed(_) => {
@@ -416,7 +419,8 @@ impl<'a> Far<'a> {
             })?;
             bytes += len;
             count += 1;
-            if bytes == room || count == CHUNK_DESCRIPTORS {
+            // The object backend reports one descriptor's failure with the others still in flight.
+            if bytes == room || count == CHUNK_DESCRIPTORS || self.key.kind == MemoryKind::Object {
                 break;
             }
         }

@@ -1,6 +1,6 @@
 //! An engine's beginning and end.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -64,6 +64,7 @@ impl Engine {
         Ok(Self {
             cx,
             links: BTreeMap::new(),
+            spares: VecDeque::new(),
             cursor: 0,
             arrived: Some(Notices::new(lib)?),
             views: BTreeMap::new(),
@@ -86,6 +87,9 @@ impl Engine {
         self.links
             .values_mut()
             .for_each(|link| link.abandon(&mut self.cx));
+        self.spares
+            .iter_mut()
+            .for_each(|line| line.release_probe(&self.cx));
         let unsettled = self
             .links
             .values()

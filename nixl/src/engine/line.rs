@@ -22,6 +22,7 @@ use crate::native::{Direction, Options, Request, Span, Status};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
+const SPARE_KEYS: usize = 1 << 10;
 /// Time for what a dead peer had already sent to arrive on its other sockets.
 const GRACE: Duration = Duration::from_millis(100);
 /// UCX rates TCP at 2,200 MB/s at most, which is 113 µs for an anchor.
@@ -54,6 +55,8 @@ pub(super) struct Store {
     pub(super) kind: MemoryKind,
     pub(super) span: Span,
     pub(super) options: Options,
+    /// Whether the backend is known to report a failure only once the request has ended.
+    pub(super) drains: bool,
     pub(super) _file: Option<File>,
 }
 
@@ -99,6 +102,24 @@ impl Line {
                 let message = "cannot reach the peer: it has gone, or the two share no transport";
                 self.connection.error(ErrorKind::PeerLost, message)
             })
+    }
+
+    /// Whether a later connection to the same life of the peer could take this line over. One that
+    /// has loaded GPU memory is unloaded instead, so that the memory is unmapped.
+    pub(super) fn is_reusable(&self) -> bool {
+        self.connection.incarnation.is_some()
+            && self.trouble().is_none()
+            && self.keys <= SPARE_KEYS
+            && self
+                .loaded
+                .keys()
+                .flatten()
+                .all(|entry| entry.kind == MemoryKind::Dram)
+    }
+
+    /// Forgets the connection that has ended, and keeps what NIXL has loaded.
+    pub(super) fn park(&mut self) {
+        (self.session, self.neighbour) = (0, None);
     }
 
     pub(super) fn watch_process(&mut self, own: &Card, peer: &Card) {
@@ -210,6 +231,16 @@ impl Line {
     }
 
     pub(super) fn send(&mut self, cx: &mut Context, message: Message<'_>) {
+        self.send_for(cx, (self.connection.id, self.session), message);
+    }
+
+    /// Sends a message of the connection with these sessions, ours and the peer's.
+    pub(super) fn send_for(
+        &mut self,
+        cx: &mut Context,
+        sessions: (u64, u64),
+        message: Message<'_>,
+    ) {
         let (Some(network), Some(incarnation)) = (&cx.network, self.connection.incarnation) else {
             return;
         };
@@ -218,13 +249,13 @@ impl Line {
         }
         let from = End {
             incarnation: network.metadata.incarnation(),
-            session: self.connection.id,
+            session: sessions.0,
         };
         Frame {
             from,
             to: End {
                 incarnation,
-                session: self.session,
+                session: sessions.1,
             },
             message,
         }

@@ -13,7 +13,7 @@ mod link;
 mod registry;
 mod resources;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use memory::{Error, ErrorKind};
 
 use self::call::{Call, Note};
 use self::context::Context;
+use self::line::Line;
 use self::link::{Link, Want, earlier};
 use self::resources::Viewed;
 use crate::connection::shut_down;
@@ -43,6 +44,8 @@ const TEND_INTERVAL: Duration = Duration::from_millis(1);
 pub(crate) struct Engine {
     cx: Context,
     links: BTreeMap<u64, Link>,
+    /// The lines of connections that ended well, the newest first.
+    spares: VecDeque<Line>,
     /// The connection that has first call on the next turn's budget.
     cursor: u64,
     /// The notifications being handled, while NIXL adds new ones to the context's.
@@ -311,17 +314,11 @@ impl Engine {
                 .values_mut()
                 .for_each(|link| link.forget_target(cx, target));
         }
-        let mut ended = Vec::new();
-        for (&id, link) in &mut self.links {
+        for link in self.links.values_mut() {
             self.due = earlier(self.due, Some(link.tend(cx)));
-            if link.has_ended(cx) {
-                ended.push(id);
-            }
         }
-        for link in ended.iter().filter_map(|id| self.links.remove(id)) {
-            // SAFETY: it has ended.
-            unsafe { link.unload(cx) };
-        }
+        self.sweep();
+        let cx = &mut self.cx;
         self.waits.retain_mut(|(call, export)| {
             let Some(export) = export else { return true };
             self.due = earlier(self.due, call.expire(cx, None, "revocation"));

@@ -290,6 +290,7 @@ impl Engine {
             kind,
             span,
             options,
+            drains: matches!(self.backends[index].name(), "POSIX" | "OBJ"),
             _file: file,
         });
         let mut link = Link::new(&self.cx, line, None);

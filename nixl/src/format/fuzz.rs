@@ -8,6 +8,7 @@ use memory::{Access, Layout, Location};
 
 use super::control::{End, Frame, Message, Verdict};
 use super::envelope::{Card, Descriptor, Keys, Metadata};
+use super::exchange;
 use super::serdes::Blob;
 use crate::host::Identity;
 
@@ -27,9 +28,14 @@ pub fn fuzz(bytes: &[u8]) {
     }
     control(bytes);
     raw_metadata(bytes);
+    if let Ok(Some((command, len))) = exchange::Command::parse(bytes) {
+        assert_eq!(command.to_bytes(), bytes[..len]);
+    }
+    _ = exchange::etcd_value(bytes);
 }
 
-/// The metadata, the descriptor, each control message in the order of its kind, and NIXL's metadata.
+/// The metadata, the descriptor, each control message in the order of its kind, a listener's frame,
+/// an answer of etcd, and NIXL's metadata.
 pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let (layout, location, access) = (Layout::paged(4, 16), Location::Host, Access::Read);
     let keys = || Keys {
@@ -112,6 +118,8 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Frame { from, to, message }.write(&mut bytes);
         seeds.push(bytes);
     }
+    seeds.push(exchange::Command::Load(b"blob").to_bytes());
+    seeds.push(b"HTTP/1.0 200 OK\r\n\r\n{\"header\":{},\"kvs\":[{\"value\":\"YQ==\"}]}".to_vec());
     let addresses = vec![("UCX".into(), b"addr".to_vec())];
     seeds.push(
         Blob {

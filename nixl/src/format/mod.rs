@@ -2,6 +2,7 @@
 
 pub(crate) mod control;
 pub(crate) mod envelope;
+pub(crate) mod exchange;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
 pub(crate) mod serdes;

@@ -1,6 +1,7 @@
 use memory::ErrorKind;
 use proptest::prelude::*;
 
+use super::control::{Frame, MAGIC};
 use super::envelope::{Descriptor, Metadata};
 use super::fuzz::{fuzz, fuzz_seeds};
 use super::serdes::Blob;
@@ -64,5 +65,57 @@ proptest! {
     ) {
         edits.into_iter().for_each(|(index, byte)| *index.get_mut(&mut bytes) = byte);
         fuzz(&bytes);
+    }
+}
+
+const METADATA: &str = "584647444e584d44010079000000010000006111000000000000002200000000000000330000000000000044\
+    00000001e8030000030000005543580400000061646472040000000000000010000000000000000100000000\
+    0000000100000000000000100000000000000040000000000000000000000000001000000000000003000000\
+    6b6579e5cbd511";
+const DESCRIPTOR: &str = "584647444e58445301004b000000010000006111000000000000005500000000000000010400000000000000\
+    1000000000000000010000000000000001000000000000001000000000000000400000000000000000000000\
+    0054c37728";
+const KEYS: &str = "0400000000000000100000000000000001000000000000000100000000000000100000000000000040000000\
+    0000000000000000000010000000000000030000006b6579";
+const SELECTIONS: &str = "0200000001030000000100000000000000000000000100000000000000000000000000000010000000000000\
+    0000000000000000000100000000000000000000000000000020000000000000000200000000000000000000\
+    0000000000000100000000000000000000000000000010000000000000000000000000000000010000000000\
+    000000000000000000002000000000000000";
+const ENDS: &str = "1100000000000000010000000000000066000000000000000200000000000000";
+
+/// These bytes are version 1. A change to them is a new version.
+#[test]
+fn envelopes_and_control_messages_match_their_golden_bytes() {
+    let bodies = [
+        METADATA,
+        "0001000000000000",
+        "",
+        "6869",
+        "05000000000000005500000000000000",
+        &format!("050000000000000001{KEYS}"),
+        "0500000000000000",
+        "0500000000000000",
+        &format!("0600000000000000{KEYS}"),
+        "0600000000000000",
+        &format!("070000000000000005000000000000000600000000000000{SELECTIONS}"),
+        "0700000000000000",
+        "070000000000000002",
+    ];
+    let messages = (1..)
+        .zip(bodies)
+        .map(|(kind, body)| format!("584647444e58435401{kind:02x}{ENDS}{body}"));
+    let golden = [METADATA, DESCRIPTOR]
+        .map(String::from)
+        .into_iter()
+        .chain(messages);
+    for (golden, bytes) in golden.zip(fuzz_seeds()) {
+        assert_eq!(
+            bytes
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>(),
+            golden
+        );
+        assert_eq!(Frame::parse(&bytes).is_ok(), bytes.starts_with(MAGIC));
     }
 }

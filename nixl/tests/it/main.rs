@@ -1,4 +1,14 @@
 //! Tests on the real NIXL, with peers in processes of their own.
 
+mod exchange;
+mod failures;
+mod lifetime;
+mod notifications;
+mod owner;
+mod peers;
+mod porting;
+mod process;
+mod python;
 mod rig;
+mod storage;
 mod transfers;

@@ -1,6 +1,10 @@
 //! An owner process that does as it is told, and this process's side of a connection to it.
 
 use std::fmt::Debug;
+use std::pin::Pin;
+use std::ptr::NonNull;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use nixl::{
@@ -10,6 +14,10 @@ use nixl::{
 use support::{Channel, PATIENCE, pattern};
 
 pub const BLOCK: usize = 32 << 10;
+/// 24 MiB: more than the crate posts at once.
+pub const LARGE: usize = 768;
+/// A deadline that is meant to pass.
+pub const BRIEF: Duration = Duration::from_millis(150);
 
 /// The values of `UCX_TLS` for the same-host default, and for TCP.
 pub const CMA: &str = "all";
@@ -28,6 +36,43 @@ pub fn exposed(agent: &Agent, blocks: usize) -> Registration<Exposed> {
     agent
         .register(&Pool::exposed(Layout::paged(blocks, BLOCK)).unwrap())
         .unwrap()
+}
+
+pub fn address<V: nixl::Visibility>(pool: &Pool<V>) -> usize {
+    pool.as_raw().next().unwrap().addr().get()
+}
+
+/// Whether the future is still unresolved a little later.
+pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
+    std::thread::sleep(BRIEF);
+    Pin::new(future)
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_pending()
+}
+
+/// Memory that tells when it is freed, and what it held at that moment.
+pub struct Witness(Vec<u8>, Sender<Vec<u8>>);
+
+// SAFETY: it owns the vector, and touches it only when dropped.
+unsafe impl nixl::Memory for Witness {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(&mut self.0[..])
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        _ = self.1.send(self.0.clone());
+    }
+}
+
+pub fn witnessed(blocks: usize) -> (Pool<Exposed>, Receiver<Vec<u8>>) {
+    let (sender, freed) = channel();
+    let memory = Witness(vec![0; blocks * BLOCK], sender);
+    (
+        Pool::from_memory(Layout::paged(blocks, BLOCK), vec![memory]).unwrap(),
+        freed,
+    )
 }
 
 /// What the owner's blocks hold at first.
@@ -190,8 +235,58 @@ fn own(parent: Channel) {
             "notification" => parent.send(notifications.recv().wait().unwrap().bytes()),
             "pending" => parent.send([u8::from(notifications.try_recv().is_some())]),
             "shutdown" => parent.send(format!("{:?}", agent.shutdown(PATIENCE).wait())),
+            "protect" => {
+                let block = address(&local) + number as usize * BLOCK;
+                // SAFETY: the block is whole pages of the pool, which this process leaves alone from here on.
+                let status = unsafe { libc::mprotect(block as *mut _, BLOCK, libc::PROT_NONE) };
+                assert_eq!(status, 0);
+                parent.send("");
+            }
             "exit" => return,
             _ => panic!("unknown command {command}"),
         }
     }
+}
+
+/// A process that has imported `export`. It transfers the whole pool when told to, and
+/// answers with the result.
+pub fn holder(agent: &Agent, export: &nixl::Export, tls: &str) -> support::Peer {
+    let process = support::peer("holder", &[("UCX_TLS", tls)], |parent| {
+        let agent = builder("holder", CMA).build().unwrap();
+        let peer = agent
+            .connect(&Metadata::from_bytes(&parent.recv()).unwrap())
+            .wait()
+            .unwrap();
+        let remote = peer
+            .import(&Descriptor::from_bytes(&parent.recv()).unwrap())
+            .wait()
+            .unwrap();
+        let local = exposed(&agent, remote.layout().blocks());
+        let all = remote.slice(0..remote.layout().blocks() * BLOCK).unwrap();
+        parent.send("ready");
+        loop {
+            let (way, rounds) = match &*parent.recv_string() {
+                "read" => (Way::Read, 1),
+                "write" => (Way::Write, 1),
+                "pull" => (Way::Pull, 1),
+                "keep writing" => (Way::Write, 10_000),
+                "keep pulling" => (Way::Pull, 10_000),
+                _ => return,
+            };
+            let result = (1..=rounds).try_for_each(|round: u32| {
+                let mut lease = local.lease_all().unwrap();
+                lease.fill(round as u8 | 1);
+                let transfer = way.start(&peer, lease, all.clone());
+                if round == 2 {
+                    parent.send("under way");
+                }
+                transfer.wait().map(drop).map_err(|failure| failure.kind())
+            });
+            parent.send(format!("{result:?}"));
+        }
+    });
+    process.send(agent.metadata().unwrap().to_bytes());
+    process.send(export.descriptor().to_bytes());
+    process.expect("ready");
+    process
 }

@@ -351,6 +351,7 @@ fn an_agent_transfers_to_itself() {
         .wait()
         .unwrap();
     let remote = peer.import(export.descriptor()).wait().unwrap();
+    assert_eq!(peer.backend(), "UCX");
     for (id, way) in [(1, Way::Read), (2, Way::Pull)] {
         let lease = way
             .start(

@@ -78,6 +78,8 @@ pub(super) struct Link {
     drain_deadline: Option<Instant>,
     aborted: bool,
     said_goodbye: bool,
+    /// The goodbye has been sent again, over a later connection.
+    pub(super) relayed: bool,
     heard_goodbye: bool,
 }
 
@@ -125,6 +127,7 @@ impl Link {
             drain_deadline: None,
             aborted: false,
             said_goodbye: false,
+            relayed: false,
             heard_goodbye: false,
         }
     }
@@ -137,9 +140,9 @@ impl Link {
         self.connection().error.get().is_none()
     }
 
-    /// Whether something waits for the peer to act.
+    /// Whether something waits for the peer to act, or to end.
     pub(super) fn is_busy(&self) -> bool {
-        !(self.jobs.is_empty() && self.pulls.is_empty() && self.notes.is_empty())
+        !(self.jobs.is_empty() && self.pulls.is_empty() && self.notes.is_empty() && self.is_open())
             || self.waits.iter().any(|(_, want)| *want != Want::Lost)
     }
 
@@ -235,7 +238,7 @@ impl Link {
             self.pulse(cx);
         }
         let greeting = self.peer.is_none() && !self.established;
-        let due = self.next_check <= cx.now && (self.is_busy() || (pulse && !self.is_open()));
+        let due = self.next_check <= cx.now && self.is_busy();
         if due || greeting || (self.line.faulty && !self.aborted) {
             self.check(cx);
         }
@@ -368,10 +371,13 @@ impl Link {
         self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go(cx)
     }
 
-    /// # Safety
-    ///
-    /// It [`has_ended`](Self::has_ended), or has never had a transfer.
-    pub(super) unsafe fn unload(mut self, cx: &mut Context) {
+    /// Whether its line has failed, so that the peer may not have had its goodbye.
+    pub(super) fn has_stranded_goodbye(&self) -> bool {
+        self.said_goodbye && self.established && !self.relayed && self.line.trouble().is_some()
+    }
+
+    /// Releases the prepared requests, and answers whoever still waits.
+    pub(super) fn into_line(mut self, cx: &mut Context) -> Line {
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
         }
@@ -383,8 +389,7 @@ impl Link {
             };
             cx.complete(call.ticket, result, Value::None);
         }
-        // SAFETY: goodbye was said with no job or view left, and the plans have just been released.
-        unsafe { self.line.unload(cx) };
+        self.line
     }
 
     /// Reports every operation as failed and releases its requests, before the agent is destroyed.

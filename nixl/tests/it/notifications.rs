@@ -1,0 +1,89 @@
+//! Notifications are binary, ordered and bounded.
+
+use nixl::{Agent, ErrorKind, Notification, Peer, Wait};
+use support::{PATIENCE, pattern};
+
+use crate::rig::*;
+
+fn agents() -> (Agent, Peer, Agent) {
+    let [sender, receiver] = ["sender", "receiver"].map(|name| builder(name, TCP).build().unwrap());
+    let peer = sender
+        .connect(&receiver.metadata().unwrap())
+        .wait()
+        .unwrap();
+    (sender, peer, receiver)
+}
+
+#[test]
+fn any_bytes_arrive_in_order_with_their_sender() {
+    let (sender, peer, receiver) = agents();
+    let mut messages = vec![
+        vec![],
+        vec![0],
+        b"XFGDNXCT\x01\x03".repeat(8),
+        pattern::bytes(1, Notification::MAX_BYTES),
+    ];
+    messages.extend((0..500).map(|seed| pattern::bytes(seed, seed as usize * 7)));
+    messages
+        .iter()
+        .for_each(|message| drop(peer.notify(message)));
+    let mut notifications = receiver.notifications();
+    for message in messages {
+        let notification = notifications.recv().wait().unwrap();
+        assert!(notification.bytes() == message);
+        assert_eq!(
+            (notification.sender(), notification.incarnation()),
+            ("sender", Some(sender.metadata().unwrap().incarnation()))
+        );
+    }
+    assert_eq!(
+        kind(peer.notify(vec![0; Notification::MAX_BYTES + 1]).wait()),
+        ErrorKind::LimitReached
+    );
+    receiver.shutdown(PATIENCE).wait().unwrap();
+    assert!(notifications.recv().wait().is_none());
+}
+
+#[test]
+fn a_sender_waits_for_a_receiver_that_takes_nothing() {
+    let (_sender, peer, receiver) = agents();
+    let message = |index: u8| vec![index; Notification::MAX_BYTES];
+    (0..3).for_each(|index| peer.notify(message(index)).wait().unwrap());
+    assert_eq!(
+        kind(peer.notify(message(99)).timeout(BRIEF).wait()),
+        ErrorKind::TimedOut
+    );
+    let waiting = Vec::from_iter((3..12).map(|index| peer.notify(message(index))));
+    let mut notifications = receiver.notifications();
+    (0..12)
+        .for_each(|index| assert!(notifications.recv().wait().unwrap().bytes() == message(index)));
+    waiting
+        .into_iter()
+        .for_each(|notify| notify.wait().unwrap());
+    assert_eq!(receiver.dropped_notifications(), 0);
+}
+
+#[test]
+fn a_plain_sender_cannot_grow_the_queue_without_limit() {
+    let [sender, receiver] = ["sender", "receiver"].map(|name| builder(name, TCP).build().unwrap());
+    // SAFETY: NIXL has just made the metadata.
+    let peer = unsafe { sender.connect_raw(&receiver.raw_metadata([]).unwrap()) }
+        .wait()
+        .unwrap();
+    let message = vec![1; Notification::MAX_BYTES];
+    (0..260).for_each(|_| peer.notify(&message).wait().unwrap());
+    support::eventually("four are dropped", || receiver.dropped_notifications() == 4);
+    let first = receiver.notifications().try_recv().unwrap();
+    assert_eq!((first.sender(), first.incarnation()), ("sender", None));
+}
+
+#[test]
+fn control_traffic_never_reaches_the_stream() {
+    let (owner, client) = pair(TCP, 4);
+    client.start(Way::Pull).wait().unwrap();
+    assert_eq!(owner.ask("revoke 0"), b"Ok(())");
+    std::thread::sleep(2 * BRIEF);
+    client.peer.close().wait().unwrap();
+    assert!(client.agent.notifications().try_recv().is_none());
+    assert_eq!(owner.ask("pending"), [0]);
+}

@@ -1,0 +1,335 @@
+//! Plugins, files, objects, queries and views.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use nixl::{Agent, Backend, ErrorKind, Layout, MemoryKind, Pool, StorageSource, Wait};
+use support::{PATIENCE, TempDir, eventually, pattern};
+
+use crate::exchange::any_port;
+use crate::rig::*;
+
+fn posix() -> Agent {
+    builder("files", CMA)
+        .backend(Backend::new("POSIX"))
+        .build()
+        .unwrap()
+}
+
+fn create(path: &Path) -> File {
+    File::options()
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .open(path)
+        .unwrap()
+}
+
+#[test]
+fn plugins_and_backends_describe_themselves() {
+    let agent = builder("a", TCP)
+        .backend(Backend::new("POSIX"))
+        .backend(Backend::new("UCX"))
+        .build()
+        .unwrap();
+    let plugins = agent.plugins().unwrap();
+    assert!(
+        ["UCX", "POSIX", "OBJ"]
+            .iter()
+            .all(|name| plugins.iter().any(|plugin| plugin == name))
+    );
+    let ucx = agent.plugin("UCX").unwrap();
+    assert_eq!(ucx.memory_kinds(), [MemoryKind::Dram, MemoryKind::Vram]);
+    assert_eq!(
+        (
+            &*ucx.parameters()["num_workers"],
+            &*ucx.parameters()["ucx_error_handling_mode"]
+        ),
+        ("1", "peer")
+    );
+    assert_eq!(kind(agent.plugin("NO_SUCH")), ErrorKind::NotFound);
+    let [files, network] = agent.backends() else {
+        panic!("{:?}", agent.backends())
+    };
+    assert!(files.name() == "POSIX" && files.memory_kinds().contains(&MemoryKind::File));
+    assert!(
+        network.parameters()["engine_config"]
+            .split(',')
+            .any(|setting| setting == "TLS=tcp")
+    );
+    assert!(nixl::library().unwrap().path().ends_with("libnixl_capi.so"));
+    assert_eq!(kind(posix().metadata()), ErrorKind::Unsupported);
+}
+
+#[test]
+fn a_pool_goes_to_a_file_and_comes_back_identical() {
+    let (agent, folder) = (posix(), TempDir::new());
+    let (path, layout) = (
+        folder.path().join("pool"),
+        Layout::paged(700, 4099).with_parts(2).with_regions(2),
+    );
+    let size = 700 * layout.block_bytes();
+    let [source, target] = [(); 2].map(|()| agent.register(&Pool::new(layout).unwrap()).unwrap());
+    let mut lease = source.lease_all().unwrap();
+    lease.write(0, &pattern::bytes(1, size)).unwrap();
+    let storage = agent
+        .register_storage(StorageSource::file(create(&path), size))
+        .unwrap();
+    assert_eq!(
+        (storage.backend(), storage.memory_kind(), storage.size()),
+        ("POSIX", MemoryKind::File, size)
+    );
+    storage
+        .write(lease, 0..size)
+        .timeout(PATIENCE)
+        .wait()
+        .unwrap();
+    pattern::check(1, &fs::read(&path).unwrap());
+
+    let storage = agent
+        .register_storage(StorageSource::file(File::open(&path).unwrap(), size))
+        .unwrap();
+    let lease = storage
+        .read(target.lease_all().unwrap(), 0..size)
+        .wait()
+        .unwrap();
+    pattern::check(1, &lease.to_vec());
+    assert_eq!(
+        kind(storage.write(lease, 0..size).wait()),
+        ErrorKind::Forbidden
+    );
+    assert_eq!(
+        kind(storage.read(vec![0; 2], size - 1..size + 1).wait()),
+        ErrorKind::OutOfRange
+    );
+
+    let answer = agent
+        .query(MemoryKind::File, path.to_str().unwrap())
+        .unwrap()
+        .unwrap();
+    assert_eq!(answer["size"], size.to_string());
+    assert_eq!(
+        agent
+            .query(
+                MemoryKind::File,
+                folder.path().join("none").to_str().unwrap()
+            )
+            .unwrap(),
+        None
+    );
+}
+
+#[test]
+fn a_file_stays_open_until_its_dropped_transfer_has_ended() {
+    let (agent, folder) = (posix(), TempDir::new());
+    let (path, size) = (folder.path().join("file"), 20 << 20);
+    let storage = agent
+        .register_storage(StorageSource::file(create(&path), size))
+        .unwrap();
+    let descriptor = format!("/proc/self/fd/{}", storage.as_raw());
+    drop((
+        storage.write(pattern::bytes(3, size), 0..size),
+        storage,
+        agent,
+    ));
+    eventually("the file is closed", || {
+        fs::read_link(&descriptor).ok().as_ref() != Some(&path)
+    });
+    pattern::check(3, &fs::read(&path).unwrap());
+}
+
+#[test]
+fn a_short_read_is_an_error_and_the_buffer_comes_back() {
+    let (agent, folder) = (posix(), TempDir::new());
+    let file = create(&folder.path().join("file"));
+    let storage = agent
+        .register_storage(StorageSource::file(file.try_clone().unwrap(), 3 * BLOCK))
+        .unwrap();
+    file.set_len(BLOCK as u64 + 1).unwrap();
+    let failure = storage
+        .read(vec![vec![0; BLOCK]; 3], 0..3 * BLOCK)
+        .wait()
+        .map(drop)
+        .unwrap_err();
+    assert_eq!(failure.kind(), ErrorKind::Native);
+    failure.try_buffer().unwrap();
+    assert_eq!(storage.read(vec![1; 4], 0..4).wait().unwrap(), [0; 4]);
+}
+
+#[test]
+fn storage_that_cannot_work_is_refused() {
+    let (agent, folder) = (posix(), TempDir::new());
+    let path = folder.path().join("file");
+    let refusal = |source| kind(agent.register_storage(source));
+    assert_eq!(
+        refusal(StorageSource::file(create(&path), 0)),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        refusal(StorageSource::file(File::open(&path).unwrap(), 1)),
+        ErrorKind::OutOfRange
+    );
+    assert_eq!(
+        refusal(StorageSource::file(
+            File::options().append(true).open(&path).unwrap(),
+            1
+        )),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        refusal(StorageSource::file(File::open(folder.path()).unwrap(), 1)),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        refusal(StorageSource::file(create(&folder.path().join("other")), 1).backend("GDS")),
+        ErrorKind::Unsupported
+    );
+    assert_eq!(
+        refusal(StorageSource::block_device(11, 4096)),
+        ErrorKind::Unsupported
+    );
+    assert_eq!(
+        refusal(StorageSource::object("key", 1)),
+        ErrorKind::Unsupported
+    );
+}
+
+#[test]
+fn an_object_is_written_queried_and_read_back() {
+    support::in_network_namespace(&[], || {
+        let endpoint = format!("http://{}", object_store());
+        let settings = [
+            ("endpoint_override", &*endpoint),
+            ("scheme", "http"),
+            ("region", "us-east-1"),
+            ("bucket", "test"),
+            ("access_key", "test"),
+            ("secret_key", "test"),
+            ("req_checksum", "required"),
+        ];
+        let backend = settings
+            .into_iter()
+            .fold(Backend::new("OBJ"), |backend, (key, value)| {
+                backend.parameter(key, value)
+            });
+        let agent = builder("objects", CMA).backend(backend).build().unwrap();
+        let (size, storage) = (
+            3 * BLOCK,
+            agent
+                .register_storage(StorageSource::object("cache", 3 * BLOCK))
+                .unwrap(),
+        );
+        assert_eq!(agent.query(MemoryKind::Object, "cache").unwrap(), None);
+        let missing = storage
+            .read(vec![0; size], 0..size)
+            .wait()
+            .map(drop)
+            .unwrap_err();
+        assert_eq!(
+            (missing.kind(), missing.try_buffer().is_ok()),
+            (ErrorKind::Native, true)
+        );
+        assert_eq!(
+            kind(storage.write(vec![0; 1], 1..2).wait()),
+            ErrorKind::InvalidInput
+        );
+
+        let bytes = storage
+            .write(pattern::bytes(4, size), 0..size)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+        assert!(agent.query(MemoryKind::Object, "cache").unwrap().is_some());
+        assert!(
+            storage
+                .read(vec![vec![0; BLOCK]; 2], BLOCK..size)
+                .wait()
+                .unwrap()
+                .concat()
+                == bytes[BLOCK..]
+        );
+        agent.shutdown(PATIENCE).wait().unwrap();
+    });
+}
+
+/// As much of S3 as the backend uses: PUT, HEAD, and GET of a range.
+fn object_store() -> SocketAddr {
+    let (listener, objects) = (
+        TcpListener::bind(any_port()).unwrap(),
+        Arc::new(Mutex::default()),
+    );
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        for stream in listener.incoming().take(100) {
+            let objects = objects.clone();
+            thread::spawn(move || answer(&stream.unwrap(), &objects));
+        }
+    });
+    address
+}
+
+fn answer(mut stream: &TcpStream, objects: &Mutex<HashMap<String, Vec<u8>>>) {
+    let mut reader = BufReader::new(stream);
+    let head: Vec<_> = reader
+        .by_ref()
+        .lines()
+        .map(|line| line.unwrap().to_lowercase())
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let header = |name| head.iter().find_map(|line| line.strip_prefix(name));
+    let [method, key, _] = head[0].split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{head:?}")
+    };
+    if header("expect: ").is_some() {
+        stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").unwrap();
+    }
+    let mut body = vec![0; header("content-length: ").map_or(0, |len| len.parse().unwrap())];
+    reader.read_exact(&mut body).unwrap();
+    let mut objects = objects.lock().unwrap();
+    if method == "put" {
+        objects.insert(key.to_owned(), body);
+    }
+    let (status, body) = match (
+        objects.get(key),
+        header("range: bytes=").and_then(|range| range.split_once('-')),
+    ) {
+        (None, _) => ("404 Not Found", &[][..]),
+        (Some(object), Some((first, last))) => (
+            "206 Partial Content",
+            &object[first.parse().unwrap()..=last.parse().unwrap()],
+        ),
+        (Some(_), None) => ("200 OK", &[][..]),
+    };
+    write!(
+        stream,
+        "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    )
+    .unwrap();
+    stream.write_all(body).unwrap();
+}
+
+/// A view lives in GPU memory.
+#[test]
+fn a_view_that_the_backend_cannot_make_is_an_error_and_holds_nothing() {
+    if Path::new("/dev/nvidiactl").exists() {
+        return support::skip("with a GPU the view may succeed");
+    }
+    let (owner, client) = pair(CMA, 1);
+    let (pool, freed) = witnessed(1);
+    assert_eq!(
+        kind(client.agent.register(&pool).unwrap().view()),
+        ErrorKind::Native
+    );
+    assert_eq!(kind(client.agent.view([&client.remote])), ErrorKind::Native);
+    assert_eq!(kind(client.agent.view([])), ErrorKind::InvalidInput);
+    drop(pool);
+    freed.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(owner.ask("revoke 0"), b"Ok(())");
+    assert_eq!(kind(client.agent.view([&client.remote])), ErrorKind::Stale);
+}
