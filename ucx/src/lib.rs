@@ -35,8 +35,6 @@ mod endpoint;
 mod engine;
 mod export;
 mod future;
-#[cfg(any(fuzzing, test))]
-pub mod fuzz;
 mod listener;
 mod message;
 mod native;
@@ -44,6 +42,8 @@ mod registration;
 mod remote;
 mod stream;
 mod tag;
+#[cfg(test)]
+mod tests;
 mod update;
 mod wire;
 mod worker;
@@ -60,5 +60,8 @@ pub use registration::Registration;
 pub use remote::{Import, Path, RemoteBlocks, RemoteKey};
 pub use stream::Stream;
 pub use tag::{TagProbe, TagReceive, Tagged, Tags};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use wire::fuzz::{fuzz, fuzz_seeds};
 pub use wire::{Address, Descriptor};
 pub use worker::{ErrorMode, Worker, WorkerBuilder};

@@ -144,6 +144,7 @@ impl WorkerBuilder {
     pub fn build(self) -> Result<Worker> {
         self.check()?;
         let context = self.context.native;
+        let _calls = native::exit::Calls::begin();
         let native = native::Worker::new(&context, CONTROL_ID)?;
         let wake_up = native.wake_up_descriptor()?;
         let shared = Shared::new(native, self.settings)?;

@@ -58,9 +58,12 @@ impl State {
         let Some(id) = source else {
             return match (control, identity) {
                 (Control::Hello, Some(identity)) => {
-                    self.take_stranger(identity, Some(Hello::from_bytes(data)?))
+                    self.take_stranger(identity, Hello::from_bytes(data)?)
                 }
-                (Control::Goodbye { .. }, Some(identity)) => self.take_stranger(identity, None),
+                (Control::Goodbye { .. }, Some(identity)) => {
+                    self.take_strangers_goodbye(identity);
+                    Ok(())
+                }
                 _ => Ok(()),
             };
         };

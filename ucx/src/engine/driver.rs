@@ -17,6 +17,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
 use super::state::{Chore, Shared};
+use crate::native::exit;
 
 /// The shortest sleep, used where the wake-up descriptor cannot be relied on.
 const NAP: Duration = Duration::from_millis(1);
@@ -50,6 +51,7 @@ struct Doorbell(UnixStream);
 
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: OwnedFd) -> Result<()> {
+    exit::register(Arc::<Shared>::downgrade(shared));
     let driver = Driver {
         shared: shared.clone(),
         wake_up,

@@ -23,11 +23,13 @@ const PAIRS: u32 = u16::MAX as u32;
 /// What the greeting of an endpoint answers if it was made only to catch up.
 const NOTHING: u64 = u64::MAX;
 
-/// Deals with a greeting, or else a goodbye, that came on one of UCX's stand-ins.
+/// Deals with a greeting that came on one of UCX's stand-ins.
 #[derive(Default)]
 struct Answer {
     identity: usize,
     hello: Option<Hello>,
+    /// A goodbye has followed it already.
+    withdrawn: bool,
 }
 
 impl State {
@@ -71,14 +73,24 @@ impl State {
         Ok(id)
     }
 
-    pub fn take_stranger(&mut self, identity: usize, hello: Option<Hello>) -> Result<()> {
-        let usable = |hello: &Hello| !hello.address.is_empty() && hello.sequence < PAIRS;
-        if hello.as_ref().is_none_or(usable) {
-            let prepare = |answer: &mut Answer| *answer = Answer { identity, hello };
+    pub fn take_stranger(&mut self, identity: usize, hello: Hello) -> Result<()> {
+        if !hello.address.is_empty() && hello.sequence < PAIRS {
+            let prepare = |answer: &mut Answer| {
+                (answer.identity, answer.hello, answer.withdrawn) = (identity, Some(hello), false);
+            };
             let answer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare)?;
             self.schedule(answer);
         }
         Ok(())
+    }
+
+    /// Takes a goodbye on a stand-in. A greeting that is yet to be answered is in the ready queue.
+    pub fn take_strangers_goodbye(&mut self, identity: usize) {
+        for id in self.ready.clone() {
+            self.with(id, |answer: &mut Answer, _| {
+                answer.withdrawn |= answer.identity == identity
+            });
+        }
     }
 
     fn answer(&mut self, identity: usize, hello: &Hello) -> Result<Step> {
@@ -145,15 +157,14 @@ impl State {
 
 impl Operation for Answer {
     fn advance(&mut self, state: &mut State, _me: Id) -> Result<Step> {
-        let Some(hello) = &self.hello else {
-            // It followed its greeting so closely that the connection was yet to be made.
-            let known = state.by_identity.get(&self.identity).copied();
-            if let Some(id) = known.filter(|&id| !state.connections[id].claimed) {
-                state.take_goodbye(id, false);
-            }
-            return Ok(Step::Done);
-        };
+        let hello = self.hello.as_ref().expect("it was prepared");
         let step = state.answer(self.identity, hello);
+        if self.withdrawn
+            && let Some(&id) = state.by_identity.get(&self.identity)
+            && state.connections[id].peer == Some(hello.worker)
+        {
+            state.take_goodbye(id, false);
+        }
         step.inspect_err(|error| tracing::debug!(%error, "did not answer a connection"))
     }
 }

@@ -7,7 +7,7 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -22,7 +22,7 @@ use super::slab::{Id, Map, Slab};
 use super::stream::Streams;
 use super::tag_receive::Tags;
 use crate::direct::{Direct, Gate, Threads};
-use crate::native::{self, Completion, Mapped, Status};
+use crate::native::{self, Completion, Mapped, Status, exit};
 use crate::wire::Address;
 
 /// One kind of request, as a state machine that the table drives under the lock.
@@ -264,9 +264,19 @@ impl Shared {
             self.contenders.fetch_sub(1, Relaxed);
             guard
         });
+        if exit::must_park() {
+            drop(state);
+            exit::park();
+        }
         let bound = self.gpu.get().and_then(|gpu| bind(gpu).ok());
         state.bound = bound.is_some();
         Guard(ManuallyDrop::new(state), bound)
+    }
+}
+
+impl exit::Lock for Shared {
+    fn is_free(&self) -> bool {
+        !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
     }
 }
 

@@ -6,6 +6,7 @@ use std::ptr;
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::*;
 
+use super::exit::{self, Calls};
 use super::log;
 use super::status::Status;
 
@@ -13,6 +14,7 @@ use super::status::Status;
 pub(crate) fn library() -> Result<&'static Library> {
     let ucx = load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))?;
     log::install(ucx);
+    exit::install();
     Ok(ucx)
 }
 
@@ -33,6 +35,7 @@ impl Context {
     /// Reads the environment, then applies the `defaults` that this UCX knows, then all `settings`.
     pub fn new(defaults: &[(String, String)], settings: &[(String, String)]) -> Result<Self> {
         let ucx = library()?;
+        let _calls = Calls::begin();
         // Modules that UCX loads on the way may take signals.
         let _signals = SignalGuard::new();
         let mut raw = ptr::null_mut();
@@ -87,6 +90,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let _calls = Calls::begin();
         // SAFETY: workers and mappings hold the context, so none is left.
         unsafe { (self.ucx.ucp_cleanup)(self.raw) }
     }

@@ -10,6 +10,7 @@ use memory::{Location, Result};
 use ucx_sys::*;
 
 use super::context::Context;
+use super::exit::Calls;
 use super::status::Status;
 
 /// A pool with a `ucp_mem_h` for each region. It keeps the memory until it has unmapped it.
@@ -52,6 +53,7 @@ fn context_of(pool: &RawPool) -> Option<Bound> {
 
 impl Mapped {
     pub fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
+        let _calls = Calls::begin();
         let mut mapped = Self {
             handles: Vec::with_capacity(pool.regions().len()),
             context: context.clone(),
@@ -96,6 +98,7 @@ impl Mapped {
     pub fn pack(&self) -> Result<Vec<Vec<u8>>> {
         let Context { ucx, raw } = *self.context;
         let _bound = context_of(&self.pool);
+        let _calls = Calls::begin();
         let pack = |&handle| {
             let (mut packed, mut len) = (ptr::null_mut(), 0);
             // SAFETY: the handle is of this context. On success UCX returns `len` bytes to release.
@@ -114,6 +117,7 @@ impl Mapped {
 impl Drop for Mapped {
     fn drop(&mut self) {
         let _bound = context_of(&self.pool);
+        let _calls = Calls::begin();
         for &handle in &self.handles {
             // SAFETY: every operation that passed the handle held `self` until it had settled.
             let status = unsafe { (self.context.ucx.ucp_mem_unmap)(self.context.raw, handle) };

@@ -6,6 +6,7 @@
 mod atomic;
 mod context;
 mod endpoint;
+pub(crate) mod exit;
 mod inbox;
 mod listener;
 mod log;

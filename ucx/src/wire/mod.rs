@@ -4,8 +4,12 @@
 
 mod control;
 mod envelope;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod refusal;
 mod service;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use control::{CONTROL_ID, Control, SegmentList};
 pub use envelope::{Address, Descriptor};

@@ -39,10 +39,7 @@ impl Refusal {
                 ErrorKind::LimitReached,
                 "the owner has too many keys or requests open: try again later",
             ),
-            Self::Unsupported => (
-                ErrorKind::Unsupported,
-                "atomics do not work on GPU memory",
-            ),
+            Self::Unsupported => (ErrorKind::Unsupported, "atomics do not work on GPU memory"),
         };
         Error::new(kind, why)
     }

@@ -190,6 +190,38 @@ fn a_buffers_destructor_may_use_the_worker() {
 }
 
 #[test]
+fn a_process_can_exit_while_peers_come_and_go() {
+    // Nobody else can take the dead server's ports in a namespace of our own.
+    support::in_network_namespace(&[], || {
+        let mut busy = support::peer("busy", &[], |parent| {
+            let server = Server::new(worker(), Layout::paged(4, BLOCK));
+            server.contact.send(|bytes| parent.send(bytes));
+            parent.recv();
+            // Streams are flushed after every library's destructors, so a slow one keeps the
+            // process alive for a while with UCX's tables freed.
+            // SAFETY: the strings end in a NUL, and the stream's buffer is never freed.
+            unsafe {
+                let slow = libc::popen(c"sleep 1; cat >/dev/null".as_ptr(), c"w".as_ptr());
+                libc::setvbuf(slow, libc::malloc(1 << 20).cast(), libc::_IOFBF, 1 << 20);
+                libc::fwrite(vec![0_u8; 1 << 18].as_ptr().cast(), 1, 1 << 18, slow);
+            }
+            std::process::exit(0);
+        });
+        let (contact, worker) = (Contact::receive(|| busy.recv()), worker());
+        let mut endpoints: Vec<_> = (0..8)
+            .map(|_| contact.connect(&worker, Link::Socket))
+            .collect();
+        busy.send("exit");
+        eventually("it has exited", || {
+            let knock = worker.connect(contact.socket).timeout(BRIEF / 2).wait();
+            drop((knock, endpoints.pop()));
+            busy.status().is_some()
+        });
+        busy.join();
+    });
+}
+
+#[test]
 fn a_missing_library_is_a_typed_error() {
     support::isolated(&[("UCX_PREFIX", "/nonexistent")], || {
         assert_eq!(

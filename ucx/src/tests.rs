@@ -1,0 +1,267 @@
+//! Failures that the public API cannot bring about: refused requests and misbehaving peers.
+
+use memory::engine::{Selection, into_raw};
+use support::{PATIENCE, eventually, pattern};
+use ucx_sys::{UCS_ERR_CANCELED, UCS_ERR_NO_MEMORY, ucs_status_t};
+
+use crate::direct::Direction;
+use crate::native::{Status, Target};
+use crate::wire::Control;
+use crate::*;
+
+const BLOCK: usize = 32 << 10;
+const BLOCKS: usize = 8;
+
+/// Two workers. The owner's pool is filled from seed 1.
+struct Rig {
+    reader: Worker,
+    owner: Worker,
+    pool: Registration<Exposed>,
+    export: Export,
+}
+
+impl Rig {
+    fn new(access: Access) -> Self {
+        let context = Context::builder().set("NET_DEVICES", "lo").build().unwrap();
+        // A heartbeat must not use up an injected fault.
+        let worker = || {
+            context
+                .worker()
+                .heartbeat(PATIENCE, PATIENCE * 2)
+                .build()
+                .unwrap()
+        };
+        let (reader, owner) = (worker(), worker());
+        let pool = Pool::exposed(Layout::paged(2 * BLOCKS, BLOCK)).unwrap();
+        let data = pattern::bytes(1, 2 * BLOCKS * BLOCK);
+        pool.lease_all().unwrap().write(0, &data).unwrap();
+        let pool = owner.register(&pool).unwrap();
+        let export = pool.export(access).unwrap();
+        Self {
+            reader,
+            owner,
+            pool,
+            export,
+        }
+    }
+
+    /// An endpoint, and blocks of which no two are neighbours.
+    fn open(&self, path: Path) -> (Endpoint, RemoteBlocks) {
+        let endpoint = self
+            .reader
+            .connect_to(&self.owner.address().unwrap())
+            .wait()
+            .unwrap();
+        let remote = endpoint
+            .import(self.export.descriptor())
+            .path(path)
+            .wait()
+            .unwrap();
+        let ids: Vec<_> = (0..BLOCKS as u32).map(|index| index * 2).collect();
+        (endpoint, remote.blocks(&ids).unwrap())
+    }
+
+    /// Has UCX refuse the reader's next request but `skip`.
+    fn inject(&self, skip: usize, status: ucs_status_t) {
+        let state = self.reader.handle.shared.lock();
+        state
+            .native
+            .as_ref()
+            .unwrap()
+            .fault
+            .set(Some((skip, Status(status))));
+    }
+
+    fn finish(self) {
+        self.reader.shutdown(PATIENCE).wait().unwrap();
+        self.owner.shutdown(PATIENCE).wait().unwrap();
+        assert!(self.reader.quarantined().is_empty());
+    }
+}
+
+/// The first, a middle and the last request of a transfer, and a native put's flush.
+const FAILURES: [(Path, bool, usize); 10] = [
+    (Path::Native, false, 0),
+    (Path::Native, false, BLOCKS / 2),
+    (Path::Native, false, BLOCKS - 1),
+    (Path::Native, true, 0),
+    (Path::Native, true, BLOCKS / 2),
+    (Path::Native, true, BLOCKS - 1),
+    (Path::Native, true, BLOCKS),
+    (Path::Served, true, 0),
+    (Path::Served, true, 2),
+    (Path::Served, true, 4),
+];
+
+mod lifetime {
+    use super::*;
+
+    #[test]
+    fn an_allocation_that_fails_before_or_within_a_batch_resolves_it_once() {
+        let rig = Rig::new(Access::ReadWrite);
+        let local = rig
+            .reader
+            .register(&Pool::new(Layout::paged(BLOCKS, BLOCK)).unwrap())
+            .unwrap();
+        for (path, put, skip) in FAILURES {
+            let (endpoint, blocks) = rig.open(path);
+            let transfer = |lease| match put {
+                true => endpoint.put(lease, blocks.clone()),
+                false => endpoint.get(lease, blocks.clone()),
+            };
+            // While the owner is stopped, what was posted before the failure stays in flight.
+            let stopped = rig.owner.handle.shared.lock();
+            rig.inject(skip, UCS_ERR_NO_MEMORY);
+            let mut failure = transfer(local.lease_all().unwrap()).wait().unwrap_err();
+            assert_eq!(
+                failure.kind(),
+                ErrorKind::OutOfMemory,
+                "{path} {put} {skip}"
+            );
+            if (1..BLOCKS).contains(&skip) {
+                failure = failure
+                    .try_buffer()
+                    .expect_err("a fragment released the batch");
+            }
+            drop(stopped);
+            drop(transfer(failure.buffer().wait().unwrap()).wait().unwrap());
+            assert_eq!(local.free_blocks(), BLOCKS);
+            endpoint.close().wait().unwrap();
+        }
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_failed_element_reports_the_endpoints_error_and_never_cancelled() {
+    let rig = Rig::new(Access::ReadWrite);
+    for (path, put, skip) in FAILURES {
+        let (endpoint, blocks) = rig.open(path);
+        // An empty element on either side of every other.
+        let mut links = vec![Vec::new()];
+        (0..BLOCKS).for_each(|_| links.extend([vec![0; BLOCK], Vec::new()]));
+        rig.inject(skip, UCS_ERR_CANCELED);
+        let transfer = match put {
+            true => endpoint.put(links, blocks),
+            false => endpoint.get(links, blocks),
+        };
+        let failure = transfer.wait().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::PeerLost, "{path} {put} {skip}");
+        assert_eq!(failure.to_string(), endpoint.lost().wait().to_string());
+        assert_eq!(failure.buffer().wait().unwrap().len(), 2 * BLOCKS + 1);
+    }
+    rig.finish();
+}
+
+#[test]
+fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
+    let inside = Selection::slice(&Layout::paged(1, 8), 0..8).unwrap();
+    let size = 2 * BLOCKS * BLOCK;
+    let beyond = Selection::slice(&Layout::paged(2, size), size - 4..size + 4).unwrap();
+    let other_region = Selection::slice(&Layout::paged(1, 8).with_regions(2), 8..16).unwrap();
+    for (access, direction, selection, expected) in [
+        (Access::Read, Direction::Put, &inside, ErrorKind::Forbidden),
+        (Access::Write, Direction::Get, &inside, ErrorKind::Forbidden),
+        (Access::Read, Direction::Get, &beyond, ErrorKind::OutOfRange),
+        (
+            Access::Write,
+            Direction::Put,
+            &beyond,
+            ErrorKind::OutOfRange,
+        ),
+        (
+            Access::Write,
+            Direction::Put,
+            &other_region,
+            ErrorKind::OutOfRange,
+        ),
+    ] {
+        let rig = Rig::new(access);
+        let (endpoint, blocks) = rig.open(Path::Served);
+        let (names, buffer) = (
+            (endpoint.connection, blocks.key.0.key.id),
+            into_raw(vec![0_u8; 8]),
+        );
+        // SAFETY: the served path gives the selection only to the owner, and the buffer is a vector.
+        let transfer = unsafe {
+            Transfer::<Vec<u8>>::new(
+                endpoint
+                    .handle
+                    .shared
+                    .transfer(names, direction, buffer, selection),
+            )
+        };
+        assert_eq!(
+            transfer.timeout(PATIENCE).wait().unwrap_err().kind(),
+            expected
+        );
+        pattern::check(1, &rig.pool.lease_all().unwrap().to_vec());
+        endpoint.flush().wait().unwrap();
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_descriptor_that_claims_more_than_was_exported_is_refused() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, _) = rig.open(Path::Direct);
+    let (access, layout) = (Access::ReadWrite, Layout::paged(1 << 20, BLOCK));
+    let real = *rig.export.descriptor();
+    for claim in [Descriptor { access, ..real }, Descriptor { layout, ..real }] {
+        assert_eq!(
+            endpoint.import(&claim).wait().unwrap_err().kind(),
+            ErrorKind::Mismatch
+        );
+    }
+    rig.finish();
+}
+
+#[test]
+fn a_babbling_peer_loses_its_own_connection_and_no_other() {
+    let rig = Rig::new(Access::Read);
+    let ((babbler, _), (healthy, blocks)) = (rig.open(Path::Served), rig.open(Path::Served));
+    let grant = Control::Grant { key: 1, holder: 1 };
+    babbler
+        .handle
+        .shared
+        .lock()
+        .send_control(babbler.connection, grant, &[0xff; 100]);
+    assert_eq!(
+        babbler.lost().timeout(PATIENCE).wait().kind(),
+        ErrorKind::PeerLost
+    );
+    healthy.get(vec![0; blocks.len()], blocks).wait().unwrap();
+    eventually("the owner has let go", || rig.export.holders() == 0);
+    rig.finish();
+}
+
+#[test]
+fn workers_connect_by_address_whichever_has_made_more_endpoints() {
+    for reader_is_ahead in [true, false] {
+        let rig = Rig::new(Access::Read);
+        let (ahead, behind) = match reader_is_ahead {
+            true => (&rig.reader, &rig.owner),
+            false => (&rig.owner, &rig.reader),
+        };
+        // Endpoints that never greet, as when the network was down.
+        let (address, mut state) = (behind.address().unwrap(), ahead.handle.shared.lock());
+        for _ in 0..6 {
+            // SAFETY: the address is whole.
+            unsafe { state.create(Target::Address(address.as_raw()), String::new(), true) }
+                .unwrap();
+            *state.dialled.entry(address.worker).or_default() += 1;
+        }
+        drop(state);
+        let (endpoint, blocks) = rig.open(Path::Served);
+        endpoint
+            .get(vec![0; blocks.len()], blocks)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+        assert_eq!(
+            endpoint.handle.shared.lock().connections[endpoint.connection].sequence,
+            6
+        );
+        rig.finish();
+    }
+}

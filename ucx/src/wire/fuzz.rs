@@ -1,0 +1,44 @@
+//! The entry point for a fuzzer, which needs no native library.
+
+use super::control::{Control, SegmentList};
+use super::envelope::{Address, Descriptor, Grant, Hello};
+
+/// Gives `bytes` to every parser, and panics if what one accepts does not survive a round trip.
+pub fn fuzz(bytes: &[u8]) {
+    macro_rules! round_trip {
+        ($($type:ident),*) => {$(
+            if let Ok(parsed) = $type::from_bytes(bytes) {
+                assert_eq!($type::from_bytes(&parsed.to_bytes()).ok(), Some(parsed));
+            }
+        )*};
+    }
+    round_trip!(Address, Descriptor, Hello, Grant);
+    if let Ok(parsed) = Control::parse(bytes) {
+        let mut written = Vec::new();
+        parsed.write(&mut written);
+        assert_eq!(written, bytes);
+    }
+    if let Ok(list) = SegmentList::parse(bytes)
+        && list.fits(2, 4096)
+    {
+        assert!(
+            list.iter()
+                .all(|each| each.region < 2 && each.offset + each.len <= 4096)
+        );
+    }
+}
+
+/// One valid message of each kind: the golden bytes of version 1, in order.
+pub fn fuzz_seeds() -> Vec<Vec<u8>> {
+    let decode = |line: &str| {
+        let hex = line.split_once(' ')?.1;
+        let pairs = (0..hex.len()).step_by(2);
+        pairs
+            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).ok())
+            .collect()
+    };
+    include_str!("version-1.hex")
+        .lines()
+        .filter_map(decode)
+        .collect()
+}
