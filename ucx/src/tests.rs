@@ -5,7 +5,7 @@ use support::{PATIENCE, eventually, pattern};
 use ucx_sys::{UCS_ERR_CANCELED, UCS_ERR_NO_MEMORY, ucs_status_t};
 
 use crate::direct::Direction;
-use crate::native::{Status, Target};
+use crate::native::Status;
 use crate::wire::Control;
 use crate::*;
 
@@ -50,6 +50,7 @@ impl Rig {
         let endpoint = self
             .reader
             .connect_to(&self.owner.address().unwrap())
+            .timeout(PATIENCE)
             .wait()
             .unwrap();
         let remote = endpoint
@@ -244,14 +245,13 @@ fn workers_connect_by_address_whichever_has_made_more_endpoints() {
             false => (&rig.owner, &rig.reader),
         };
         // Endpoints that never greet, as when the network was down.
-        let (address, mut state) = (behind.address().unwrap(), ahead.handle.shared.lock());
+        let address = behind.address().unwrap();
         for _ in 0..6 {
             // SAFETY: the address is whole.
-            unsafe { state.create(Target::Address(address.as_raw()), String::new(), true) }
-                .unwrap();
-            *state.dialled.entry(address.worker).or_default() += 1;
+            let endpoint = unsafe { ahead.connect_to_raw(address.as_raw()) };
+            endpoint.wait().unwrap().close().wait().unwrap();
         }
-        drop(state);
+        ahead.handle.shared.lock().dialled.insert(address.worker, 6);
         let (endpoint, blocks) = rig.open(Path::Served);
         endpoint
             .get(vec![0; blocks.len()], blocks)
