@@ -1,12 +1,12 @@
 //! The futures. Each holds a ticket and nothing that NIXL uses.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use bytes::Bytes;
 use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
@@ -29,6 +29,7 @@ use crate::slots::{Outcome, Ticket, Value};
 #[doc(alias = "nixl_capi_get_xfer_status")]
 pub struct Transfer<B> {
     claim: Claim,
+    notifies: bool,
     buffer: PhantomData<fn() -> B>,
 }
 
@@ -36,8 +37,8 @@ pub struct Transfer<B> {
 ///
 /// # Cancel safety
 ///
-/// Dropping or forgetting it is harmless. A notification, close, revocation or shutdown goes on
-/// without it; a connect or an import is called off.
+/// Dropping or forgetting it is harmless. A close, revocation or shutdown goes on without it, and a
+/// notification for up to the drain timeout. A connect or an import is called off.
 #[must_use = "the operation runs anyway, but its result is lost"]
 pub struct Operation<T> {
     claim: Claim,
@@ -126,7 +127,7 @@ impl Claim {
         if let Some(outcome) = self.take(Some(context.waker().clone())) {
             return Poll::Ready(outcome);
         }
-        if !std::mem::replace(&mut self.polled, true) {
+        if !mem::replace(&mut self.polled, true) {
             self.driver.desk.wanted.store(true, Relaxed);
             self.driver.desk.doorbell.ring();
         }
@@ -190,6 +191,7 @@ impl<B: Buffer> Transfer<B> {
         }
         Self {
             claim,
+            notifies: false,
             buffer: PhantomData,
         }
     }
@@ -206,10 +208,11 @@ impl<B> Transfer<B> {
     }
 
     /// Sends the peer a notification once every byte has arrived, and none if the transfer fails.
-    /// The future then resolves as [`Peer::notify`](crate::Peer::notify) does.
+    /// The future then resolves as [`Peer::notify`](crate::Peer::notify) does. A transfer has one
+    /// notification, so a second call does nothing.
     #[doc(alias = "nixl_capi_opt_args_set_notif_msg")]
-    pub fn notify(self, bytes: impl AsRef<[u8]>) -> Self {
-        if let Some(ticket) = self.claim.ticket {
+    pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
+        if let (Some(ticket), false) = (self.claim.ticket, mem::replace(&mut self.notifies, true)) {
             let bytes = Bytes::copy_from_slice(bytes.as_ref());
             lock(&self.claim.driver.desk.slots).hold(ticket);
             self.claim

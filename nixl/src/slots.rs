@@ -42,8 +42,8 @@ struct Slot {
     outcome: Option<Outcome>,
     waker: Option<Waker>,
     abandoned: bool,
-    /// The notifications on their way to the engine, which the outcome must wait for.
-    held: u32,
+    /// A notification is on its way to the engine, and the outcome must wait for it.
+    held: bool,
 }
 
 impl Value {
@@ -84,7 +84,7 @@ impl Slots {
         outcome: Outcome,
     ) -> Result<Option<Waker>, Outcome> {
         match self.get(ticket) {
-            Some(slot) if slot.held > 0 || !slot.abandoned => {
+            Some(slot) if slot.held || !slot.abandoned => {
                 slot.outcome = Some(outcome);
                 Ok(slot.waker.take())
             }
@@ -98,13 +98,13 @@ impl Slots {
 
     pub(crate) fn is_ready(&mut self, ticket: Ticket) -> bool {
         self.get(ticket)
-            .is_some_and(|slot| slot.held == 0 && slot.outcome.is_some())
+            .is_some_and(|slot| !slot.held && slot.outcome.is_some())
     }
 
     /// Takes the outcome, or else swaps `waker` with the stored one.
     pub(crate) fn take(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let slot = self.get(ticket)?;
-        if slot.held > 0 || slot.outcome.is_none() {
+        if slot.held || slot.outcome.is_none() {
             mem::swap(&mut slot.waker, waker);
             return None;
         }
@@ -121,14 +121,14 @@ impl Slots {
 
     pub(crate) fn hold(&mut self, ticket: Ticket) {
         if let Some(slot) = self.get(ticket) {
-            slot.held += 1;
+            slot.held = true;
         }
     }
 
     /// Ends a hold. An outcome that had come meanwhile is taken out, to be completed again.
     pub(crate) fn resume(&mut self, ticket: Ticket) -> Option<Outcome> {
         let slot = self.get(ticket)?;
-        slot.held -= 1;
+        slot.held = false;
         slot.outcome.take()
     }
 
