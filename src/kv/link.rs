@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use memory::engine::lock;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -26,6 +28,9 @@ pub(super) struct Link {
     live: Mutex<Option<Live>>,
     lost: SetOnce<Error>,
     turns: Arc<Semaphore>,
+    /// Room for the peer's calls that wait for something here.
+    parking: Semaphore,
+    runtime: Handle,
 }
 
 /// A short exchange of messages about one request. Dropping it tells the peer that it is off.
@@ -69,6 +74,11 @@ struct Outgoing {
 
 /// How long a confirmation that left before the peer did may take to be read.
 const LAST_WORDS: Duration = Duration::from_millis(200);
+/// The pauses before a call that found no room to wait is made again.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Silence is counted in this many steps, so a stall of this process costs the peer only one.
+const SILENT_STEPS: u32 = 8;
 
 impl Outgoing {
     fn new(ticket: u64, message: Message) -> Self {
@@ -95,6 +105,8 @@ impl Link {
             })),
             lost: SetOnce::new(),
             turns: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
+            parking: Semaphore::new(MAX_PEER_OPERATIONS / 2),
+            runtime: Handle::current(),
         };
         Pump {
             link: Arc::new(link),
@@ -103,8 +115,32 @@ impl Link {
         }
     }
 
+    /// Starts a call and waits for the first answer, which `pick` must recognise. While the peer has
+    /// no room to [park](Call::park) the call, it gives up its turn and asks again later.
+    pub async fn ask<T>(
+        self: &Arc<Self>,
+        key: &str,
+        purpose: Purpose,
+        pick: fn(Message) -> Option<T>,
+    ) -> Result<(Call, T)> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let mut call = self.open(key, purpose.clone()).await?;
+            match call.expect(pick).await {
+                Err(error) if error.kind() == ErrorKind::Busy => drop(call),
+                answer => return answer.map(|answer| (call, answer)),
+            }
+            let paused = {
+                let _runtime = self.runtime.enter();
+                sleep(pause)
+            };
+            paused.await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
     /// Starts a call, once fewer than `MAX_PEER_OPERATIONS` are running.
-    pub async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
+    async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
         let turn = self
             .turns
             .clone()
@@ -188,7 +224,7 @@ impl Call {
     }
 
     /// Waits for the next message, which `pick` must recognise. Cancel safe.
-    pub async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+    async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
         match self.inbox.recv().await.ok_or_else(|| self.link.error())? {
             Message::End(Err(error)) => Err(error.with_peer(&self.link.peer.name)),
             message => pick(message).ok_or_else(|| self.link.violation()),
@@ -197,14 +233,12 @@ impl Call {
 
     /// Waits for the peer to end the call well.
     pub async fn confirmed(&mut self) -> Result<()> {
-        self.expect(|message| matches!(message, Message::End(_)).then_some(()))
-            .await
+        self.expect(Message::end).await
     }
 
     /// Waits for the peer to have read the blocks.
     pub async fn done(&mut self) -> Result<()> {
-        self.expect(|message| matches!(message, Message::Done).then_some(()))
-            .await
+        self.expect(Message::done).await
     }
 
     /// Runs `work`, unless the peer ends the call or is lost first.
@@ -213,6 +247,23 @@ impl Call {
             biased;
             Err(error) = self.expect(|_| None::<Infallible>) => Err(error),
             result = work => result,
+        }
+    }
+
+    /// Like `during`, for a wait on the application. It is `Busy` when half of the peer's turns are
+    /// parked already: were all of them, the call that the application waits for could never come.
+    pub async fn park<T>(&mut self, wait: impl Future<Output = Result<T>>) -> Result<T> {
+        let link = self.link.clone();
+        let parked = async {
+            if let Ok(_place) = link.parking.try_acquire() {
+                std::future::pending::<()>().await;
+            }
+            Error::new(ErrorKind::Busy, "too many calls wait here: ask again")
+        };
+        tokio::select! {
+            biased;
+            result = self.during(wait) => result,
+            error = parked => Err(error),
         }
     }
 
@@ -264,17 +315,22 @@ impl Pump {
     ) -> Error {
         let link = self.link.clone();
         let (reader, writer) = self.socket.split();
-        let engine_lost = async {
-            let error = link.channel()?.lost().await;
+        let silent_steps = AtomicU32::new(0);
+        let broken = async {
+            let Err(error) = tokio::select! {
+                biased;
+                result = write(writer, &mut self.outbox, heartbeat.interval) => result,
+                result = async { Err(link.channel()?.lost().await) } => result,
+            };
             sleep(LAST_WORDS).await;
-            Err::<Infallible, _>(error)
+            error
         };
-        let Err(error) = tokio::select! {
+        let error = tokio::select! {
             biased;
-            error = closed => Err(error),
-            result = read(&link, reader, heartbeat.limit, answer) => result,
-            result = write(writer, &mut self.outbox, heartbeat.interval) => result,
-            result = engine_lost => result,
+            error = closed => error,
+            Err(error) = read(&link, reader, &silent_steps, answer) => error,
+            error = broken => error,
+            error = silence(&silent_steps, heartbeat.limit) => error,
         };
         link.fail(error);
         link.error()
@@ -290,31 +346,33 @@ impl Drop for Pump {
     }
 }
 
+/// Resolves once `steps`, which each message resets, has counted `limit` of this side's running time.
+async fn silence(steps: &AtomicU32, limit: Duration) -> Error {
+    while steps.fetch_add(1, Ordering::Relaxed) < SILENT_STEPS {
+        sleep(limit / SILENT_STEPS).await;
+    }
+    Error::new(
+        ErrorKind::PeerLost,
+        format!("no heartbeat for {limit:?}: the peer is frozen or cut off"),
+    )
+}
+
 async fn read(
     link: &Arc<Link>,
     reader: ReadHalf<'_>,
-    limit: Duration,
+    silent_steps: &AtomicU32,
     answer: impl Fn(Call, String, Purpose),
 ) -> Result<Infallible> {
     let mut reader = BufReader::with_capacity(32 << 10, reader);
     // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
     let turns = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
-    let silent = |_| {
-        Error::new(
-            ErrorKind::PeerLost,
-            format!("no heartbeat for {limit:?}: the peer is frozen or cut off"),
-        )
-    };
     loop {
-        let Frame { ticket, message } = timeout(limit, stream::receive(&mut reader))
-            .await
-            .map_err(silent)??;
+        let Frame { ticket, message } = stream::receive(&mut reader).await?;
+        silent_steps.store(0, Ordering::Relaxed);
         match message {
             Message::Ping => {}
             Message::Open { key, purpose } => {
-                let turn = timeout(limit, turns.clone().acquire_owned())
-                    .await
-                    .map_err(silent)?;
+                let turn = turns.clone().acquire_owned().await;
                 answer(
                     link.call(ticket, turn.map_err(|_| link.error())?)?,
                     key,

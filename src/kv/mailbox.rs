@@ -26,7 +26,11 @@ pub(super) struct Mailbox {
 struct Tray {
     /// Dropping a letter's sender ends the task that keeps it.
     letters: VecDeque<(Notification, oneshot::Sender<()>)>,
+    /// Letters that have been admitted, and whose confirmation has not left yet.
+    arriving: usize,
     wanted: usize,
+    /// How many waits there have been.
+    asks: u64,
 }
 
 impl Notification {
@@ -41,6 +45,12 @@ impl Notification {
     }
 }
 
+impl Tray {
+    fn lacks_letters(&self) -> bool {
+        self.letters.len() + self.arriving < self.wanted
+    }
+}
+
 impl Mailbox {
     pub fn new() -> Self {
         Self {
@@ -50,32 +60,56 @@ impl Mailbox {
     }
 
     /// Accepts a notification when there is room or it is awaited, and keeps it until it is taken
-    /// or nobody has asked for it for `life`.
+    /// or nobody has asked for its key for `life`.
     pub async fn keep(&self, mut call: Call, key: &str, payload: Vec<u8>, life: Duration) {
         let tray = self.board.enter(key);
-        let admitted = call.during(async {
+        let awaited = async {
+            loop {
+                tray.until(|tray| tray.lacks_letters().then_some(())).await;
+                if tray
+                    .update(|tray| tray.lacks_letters().then(|| tray.arriving += 1))
+                    .is_some()
+                {
+                    break;
+                }
+            }
+        };
+        let admitted = call.park(async {
             tokio::select! {
                 biased;
-                () = tray.until(|tray| (tray.letters.len() < tray.wanted).then_some(())) => Ok(None),
-                room = self.room.acquire() => Ok(room.ok()),
+                () = awaited => Ok(None),
+                room = self.room.acquire() => {
+                    tray.update(|tray| tray.arriving += 1);
+                    Ok(room.ok())
+                }
             }
         });
-        let Ok(_room) = admitted.await else { return };
+        let _room = match admitted.await {
+            Ok(room) => room,
+            Err(error) => return drop(call.refuse(error)),
+        };
         let (sender, mut taken) = oneshot::channel();
         let letter = Notification {
             peer: call.link().peer.name.clone(),
             payload,
         };
         call.confirm().await;
-        tray.update(|tray| tray.letters.push_back((letter, sender)));
+        let mut asks = tray.update(|tray| {
+            tray.arriving -= 1;
+            tray.letters.push_back((letter, sender));
+            tray.asks
+        });
 
         while tokio::time::timeout(life, &mut taken).await.is_err() {
             let expired = tray.update(|tray| {
-                if tray.wanted == 0 {
+                // A letter far back in a queue that is being worked through has not been forgotten.
+                let expired =
+                    std::mem::replace(&mut asks, tray.asks) == tray.asks && tray.wanted == 0;
+                if expired {
                     taken.close();
                     tray.letters.retain(|(_, sender)| !sender.is_closed());
                 }
-                tray.wanted == 0
+                expired
             });
             if expired {
                 tracing::warn!(
@@ -90,7 +124,10 @@ impl Mailbox {
     /// Takes `count` notifications in one step, so a wait that is given up takes none.
     pub async fn take(&self, key: &str, count: usize) -> Vec<Notification> {
         let tray = self.board.enter(key);
-        tray.update(|tray| tray.wanted += count);
+        tray.update(|tray| {
+            tray.wanted += count;
+            tray.asks += 1;
+        });
         let _waiting = OnDrop(|| tray.update(|tray| tray.wanted -= count));
         loop {
             tray.until(|tray| (tray.letters.len() >= count).then_some(()))

@@ -67,7 +67,7 @@ pub(super) enum Message {
     End(Result<()>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Purpose {
     Pull {
         blocks: Option<Arc<[u32]>>,
@@ -189,6 +189,23 @@ impl Framed for Frame {
             _ => return Err(reader.malformed("its type is unknown")),
         };
         Ok(Self { ticket, message })
+    }
+}
+
+impl Message {
+    pub fn grant(self) -> Option<Arc<[u32]>> {
+        match self {
+            Self::Grant(blocks) => Some(blocks),
+            _ => None,
+        }
+    }
+
+    pub fn done(self) -> Option<()> {
+        matches!(self, Self::Done).then_some(())
+    }
+
+    pub fn end(self) -> Option<()> {
+        matches!(self, Self::End(_)).then_some(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Running;
 use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_PAYLOAD_BYTES, at_most};
 use super::mailbox::Notification;
-use super::message::Purpose;
+use super::message::{Message, Purpose};
 use super::node::Owner;
 use super::peer::Peer;
 use super::request::check_key;
@@ -87,12 +87,8 @@ impl IntoFuture for Signal {
                 _ => peer.node.requests.abort(&key)?,
             }
             let work = async {
-                peer.link(&peer.node)
-                    .await?
-                    .open(&key, purpose)
-                    .await?
-                    .confirmed()
-                    .await
+                let link = peer.link().await;
+                link.ask(&key, purpose, Message::end).await.map(drop)
             };
             peer.node
                 .within(

@@ -80,30 +80,38 @@ impl<P: Place> Offer<P> {
                 Offered {
                     blocks: blocks.clone(),
                     consumers,
+                    confirming: 0,
                 },
             )
         })?;
+        // Says whether every consumer had been counted.
+        let end = || {
+            request.0.update(|state| {
+                let complete = state.holding(&blocks)?.consumers == 0;
+                state.offer = Slot::Ended(ended(&request));
+                Some(complete)
+            })
+        };
         // Declared after `held`, so the offer ends before its blocks can be reused.
         let _open = OnDrop(|| {
-            let ended = request.stale("its offer was completed or withdrawn, or its lease expired");
-            request.0.update(|state| state.offer = Slot::Ended(ended));
+            end();
             node.requests.remember(request.clone());
         });
         let pulled = async {
-            request
-                .0
-                .until(|state| {
-                    matches!(state.offer, Slot::Open(Offered { consumers: 0, .. })).then_some(())
-                })
-                .await;
+            let is_over = |offer: &Offered| offer.consumers == 0 && offer.confirming == 0;
+            let over = |state: &State| state.offer.get()?.is_ok_and(is_over).then_some(());
+            request.0.until(over).await;
             Ok(())
         };
-        node.within(
+        let outcome = node.within(
             lease,
             || format!("not every consumer pulled request {key:?}"),
             request.unless_aborted(pulled),
-        )
-        .await
+        );
+        match (outcome.await, end()) {
+            (Err(error), Some(true)) if error.kind() == ErrorKind::TimedOut => Ok(()),
+            (outcome, _) => outcome,
+        }
     }
 }
 
@@ -136,17 +144,16 @@ pub(super) async fn answer(
         return;
     };
     match request
-        .unless_aborted(lend(&request, &mut call, wanted))
+        .unless_aborted(lend(&request, &mut call, wanted, last))
         .await
     {
         Ok(blocks) => {
             // The producer may exit as soon as its last consumer is counted.
             call.confirm().await;
-            request.0.update(|state| match &mut state.offer {
-                Slot::Open(offer) if last && Arc::ptr_eq(&offer.blocks, &blocks) => {
-                    offer.consumers = offer.consumers.saturating_sub(1)
+            request.0.update(|state| {
+                if let Some(offer) = state.holding(&blocks) {
+                    offer.confirming -= 1;
                 }
-                _ => {}
             });
         }
         Err(error) => _ = call.refuse(error),
@@ -154,15 +161,20 @@ pub(super) async fn answer(
 }
 
 /// Succeeds if the offer was open from before the consumer began to read until after it finished.
+/// The pull is counted in the same step, so that the consumer's next one finds it counted.
 async fn lend(
     request: &Request,
     call: &mut Call,
     wanted: Option<Arc<[u32]>>,
+    last: bool,
 ) -> Result<Arc<OfferedBlocks>> {
-    let offered = request
-        .0
-        .until(|state| Some(state.offer.get()?.map(|offer| offer.blocks.clone())));
-    let blocks = call.during(offered).await?;
+    let offered = request.0.until(|state| {
+        Some(state.offer.get()?.and_then(|offer| match offer.consumers {
+            0 => Err(ended(request)),
+            _ => Ok(offer.blocks.clone()),
+        }))
+    });
+    let blocks = call.park(offered).await?;
     call.send(Message::Grant(blocks.pick(wanted)?));
 
     let is_held = |state: &State| matches!(&state.offer, Slot::Open(offer) if Arc::ptr_eq(&offer.blocks, &blocks));
@@ -170,10 +182,28 @@ async fn lend(
         done = call.done() => done?,
         () = request.0.until(|state| (!is_held(state)).then_some(())) => {}
     }
-    if !request.0.read(is_held) {
-        return Err(request.stale("its offer ended during the pull"));
-    }
+    let counted = request.0.update(|state| {
+        let offer = state.holding(&blocks)?;
+        offer.consumers = offer.consumers.saturating_sub(last.into());
+        offer.confirming += 1;
+        Some(())
+    });
+    counted.ok_or_else(|| request.stale("its offer ended during the pull"))?;
     Ok(blocks)
+}
+
+fn ended(request: &Request) -> Error {
+    request.stale("its offer was completed or withdrawn, or its lease expired")
+}
+
+impl State {
+    /// The offer of `blocks` while it is open. A later one under the same key is another.
+    fn holding(&mut self, blocks: &Arc<OfferedBlocks>) -> Option<&mut Offered> {
+        match &mut self.offer {
+            Slot::Open(offer) if Arc::ptr_eq(&offer.blocks, blocks) => Some(offer),
+            _ => None,
+        }
+    }
 }
 
 impl OfferedBlocks {

@@ -55,15 +55,19 @@ impl Peer {
         }
     }
 
-    /// Waits for a live link, on behalf of an operation of `node`.
-    pub(super) async fn link(&self, node: &Arc<Owner>) -> Result<Arc<Link>> {
+    /// Waits for a live link.
+    pub(super) async fn link(&self) -> Arc<Link> {
+        self.links.until(newest).await
+    }
+
+    pub(super) fn check_belongs_to(&self, node: &Arc<Owner>) -> Result<()> {
         if !Arc::ptr_eq(node, &self.node) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "the peer belongs to another exchange",
             ));
         }
-        Ok(self.links.until(newest).await)
+        Ok(())
     }
 
     /// Names the peer for a timeout's message.

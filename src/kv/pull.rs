@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, select_all, try_join_all};
 
 use super::fetch::{Coverage, Target, transfer_options};
 use super::link::Link;
 use super::message::{Message, Purpose};
-use super::peer::Peer;
+use super::peer::{Peer, newest};
 use super::shape::{Extent, agree};
 use super::{Running, observe};
 use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Result};
@@ -21,6 +22,14 @@ pub struct Pull<P: Place> {
     producers: Vec<Peer>,
     blocks: Option<Arc<[u32]>>,
     last: bool,
+}
+
+/// The producers that have some of the wanted heads, each named once.
+struct Plan {
+    /// What to read from whom. Heads that several hold are read from the first.
+    reads: Vec<(Arc<Link>, Extent)>,
+    /// All whose offers count this pull.
+    producers: Vec<Arc<Link>>,
 }
 
 impl<P: Place> Pull<P> {
@@ -61,62 +70,96 @@ impl<P: Place> Pull<P> {
                 target.blocks,
             )?;
         }
-        let request = target.node.requests.enter(key)?;
+        for producer in &self.producers {
+            producer.check_belongs_to(&target.node)?;
+        }
+        let (request, started) = (target.node.requests.enter(key)?, Instant::now());
         let work = request.unless_aborted(async {
-            let reads = self
-                .plan()
-                .await?
+            let Plan {
+                reads,
+                mut producers,
+            } = self.plan().await?;
+            // Of several producers, none may count a pull that can still fail at another.
+            let counts = self.last && producers.len() == 1;
+            if counts || !self.last {
+                producers.clear();
+            }
+            let reads = reads
                 .into_iter()
-                .map(|(link, extent)| self.read(link, extent));
-            Ok(try_join_all(reads).await?.into_iter().sum())
+                .map(|(link, extent)| self.read(link, extent, counts));
+            Ok((try_join_all(reads).await?.into_iter().sum(), producers))
         });
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
             format!("request {key:?} did not come from {}", producers.join(", "))
         };
-        target.node.within(target.timeout, unfinished, work).await
+        let (bytes, uncounted) = target.node.within(target.timeout, unfinished, work).await?;
+        if !uncounted.is_empty() {
+            // The blocks are in hand. A producer that misses this lets its lease expire.
+            let told = async { Ok(join_all(uncounted.iter().map(|link| self.count(link))).await) };
+            let left = target.timeout.saturating_sub(started.elapsed());
+            _ = target.node.within(left, String::new, told).await;
+        }
+        Ok(bytes)
     }
 
-    /// What each producer has of the wanted heads. Together they must have them all.
-    async fn plan(&self) -> Result<Vec<(Arc<Link>, Extent)>> {
+    /// Waits until the producers that are connected have all the wanted heads between them.
+    async fn plan(&self) -> Result<Plan> {
         let wanted = &self.target.extent;
-        let (mut plan, mut coverage) = (Vec::new(), Coverage::new(wanted));
-        for producer in &self.producers {
-            let link = producer.link(&self.target.node).await?;
-            // A producer with none of the heads is left alone, so every rank can name the same list.
-            if let Ok(extent) = wanted.shared_with(link.peer.shape.shard()) {
-                coverage.add(&extent);
-                plan.push((link, extent));
+        loop {
+            let (mut reads, mut producers) = (Vec::new(), Vec::<Arc<Link>>::new());
+            let (mut coverage, mut away) = (Coverage::new(wanted), Vec::new());
+            for producer in &self.producers {
+                let Some(link) = producer.links.read(newest) else {
+                    away.push(Box::pin(producer.link()));
+                    continue;
+                };
+                // A producer with none of the heads is left alone, so every rank can name the same list.
+                let Ok(extent) = wanted.shared_with(link.peer.shape.shard()) else {
+                    continue;
+                };
+                if !coverage.has(&extent) {
+                    coverage.add(&extent);
+                    reads.push((link.clone(), extent));
+                }
+                if producers.iter().all(|known| known.peer != link.peer) {
+                    producers.push(link);
+                }
             }
+            if coverage.has(wanted) {
+                return Ok(Plan { reads, producers });
+            }
+            if away.is_empty() {
+                return Err(Error::new(
+                    ErrorKind::Mismatch,
+                    format!(
+                        "the producers do not have all of heads {:?}: name the other ranks too, or pull fewer heads",
+                        wanted.heads
+                    ),
+                ));
+            }
+            select_all(away).await;
         }
-        if !coverage.has(wanted) {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!(
-                    "the producers do not have all of heads {:?}: name the other ranks too, or pull fewer heads",
-                    wanted.heads
-                ),
-            ));
-        }
-        Ok(plan)
     }
 
-    async fn read(&self, link: Arc<Link>, extent: Extent) -> Result<usize> {
-        let mut call = link
-            .open(
-                &self.key,
-                Purpose::Pull {
-                    blocks: self.blocks.clone(),
-                    last: self.last,
-                },
-            )
-            .await?;
-        let granted = call.expect(|message| match message {
-            Message::Grant(blocks) => Some(blocks),
-            _ => None,
-        });
-        let blocks = granted.await?;
+    async fn read(&self, link: Arc<Link>, extent: Extent, last: bool) -> Result<usize> {
+        let purpose = Purpose::Pull {
+            blocks: self.blocks.clone(),
+            last,
+        };
+        let (call, blocks) = link.ask(&self.key, purpose, Message::grant).await?;
         self.target.fetch(call, &blocks, &extent).await
+    }
+
+    /// Counts as one of the offer's consumers, by a last pull of no blocks.
+    async fn count(&self, link: &Arc<Link>) -> Result<()> {
+        let purpose = Purpose::Pull {
+            blocks: Some([].into()),
+            last: true,
+        };
+        let (mut call, _) = link.ask(&self.key, purpose, Message::grant).await?;
+        call.send(Message::Done);
+        call.confirmed().await
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::fetch::transfer_options;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
-use super::message::Purpose;
+use super::message::{Message, Purpose};
 use super::node::{Owner, own_ids};
 use super::peer::Peer;
 use super::shape::Extent;
@@ -62,14 +62,15 @@ impl Plan {
         let (shape, blocks) = (&node.identity.shape, self.ids.clone()?);
         at_most("the number of blocks", blocks.len(), MAX_TRANSFER_BLOCKS)?;
         shape.extent().check_holds(&self.extent)?;
+        consumer.check_belongs_to(node)?;
         let request = node.requests.enter(key)?;
         let work = request.unless_aborted(async {
             ready.await?;
-            let link = consumer.link(node).await?;
+            let link = consumer.link().await;
             let extent = self.extent.shared_with(link.peer.shape.shard())?;
             let bytes = blocks.len() * shape.bytes(&extent);
-            let mut call = link.open(key, Purpose::Push { blocks, extent }).await?;
-            call.done().await?;
+            let purpose = Purpose::Push { blocks, extent };
+            let (call, ()) = link.ask(key, purpose, Message::done).await?;
             call.confirm().await;
             Ok(bytes)
         });

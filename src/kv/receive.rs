@@ -141,7 +141,7 @@ pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {
     let reserved = request
         .0
         .until(|state| Some(state.reservation.get()?.cloned()));
-    match delivery.call.during(request.unless_aborted(reserved)).await {
+    match delivery.call.park(request.unless_aborted(reserved)).await {
         Ok(reservation) => _ = reservation.send(delivery),
         Err(error) => _ = delivery.call.refuse(error),
     }

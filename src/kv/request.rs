@@ -42,7 +42,10 @@ pub(super) enum Slot<T> {
 /// An offer is open only while its blocks are held.
 pub(super) struct Offered {
     pub blocks: Arc<OfferedBlocks>,
+    /// The pulls still to come.
     pub consumers: usize,
+    /// Pulls that have been counted, and whose confirmation has not left yet.
+    pub confirming: usize,
 }
 
 pub(super) struct OfferedBlocks {

@@ -1,4 +1,4 @@
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use memory::engine::wire::Reader;
@@ -98,7 +98,7 @@ impl Plane {
         let Running::Ucx(worker, export) = &self.running else {
             return self.visit(client);
         };
-        local.set_ip(local.ip().to_canonical());
+        local.set_ip(for_ucx(local.ip()));
         local.set_port(0);
         let listener = worker.listen(local)?;
         let keys = Keys {
@@ -108,7 +108,7 @@ impl Plane {
         Ok((
             keys,
             Meeting {
-                side: Side::UcxHost(listener, client.ip().to_canonical()),
+                side: Side::UcxHost(listener, for_ucx(client.ip())),
                 path: self.path,
             },
         ))
@@ -157,6 +157,14 @@ impl Plane {
     }
 }
 
+/// UCX gives a device that has both kinds of address its IPv4 one, and cannot connect it over IPv6.
+fn for_ucx(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V6(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
+        ip => ip.to_canonical(),
+    }
+}
+
 impl Meeting {
     /// Connects to the peer's engine and imports its pool.
     pub async fn join(self, theirs: Keys) -> Result<Channel> {
@@ -182,7 +190,7 @@ impl Meeting {
                 }
             },
             Side::UcxVisitor(worker, mut server) => {
-                server.set_ip(server.ip().to_canonical());
+                server.set_ip(for_ucx(server.ip()));
                 server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
                 worker.connect(server).await?
             }

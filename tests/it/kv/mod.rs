@@ -1,6 +1,8 @@
 //! Each test runs in a process of its own, with the other side in another.
 
+mod accidents;
 mod handshake;
+mod limits;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod notifications;
@@ -8,9 +10,11 @@ mod parallel;
 mod peers;
 mod pull;
 mod push;
+mod ranks;
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use support::{Channel, PATIENCE, pattern};
 use xferguard::kv::{Builder, Engine, Exchange, Peer, Shape};
 use xferguard::{Exposed, Lease, Pool, SharedLease};
@@ -105,6 +109,24 @@ fn filled(exchange: &Exchange, ids: &[u32], seed: u64) -> SharedLease<Exposed> {
 
 fn lease(exchange: &Exchange, ids: &[u32]) -> Lease<Exposed> {
     exchange.pool().lease(ids).unwrap()
+}
+
+/// Runs an operation up to its first wait, and no further until it is awaited.
+fn begun<F: IntoFuture<IntoFuture: Unpin>>(operation: F) -> F::IntoFuture {
+    let mut future = operation.into_future();
+    assert!(
+        tokio::task::unconstrained(&mut future)
+            .now_or_never()
+            .is_none()
+    );
+    future
+}
+
+/// Returns when the peer has answered the calls made before, as far as it can.
+async fn catch_up(peer: &Peer) {
+    for _ in 0..2 {
+        peer.abort("nothing").await.unwrap();
+    }
 }
 
 async fn all_free(exchange: &Exchange) {

@@ -87,6 +87,63 @@ fn a_full_mailbox_holds_senders_back_but_not_what_is_awaited() {
 }
 
 #[test]
+fn a_full_mailbox_admits_no_more_than_are_awaited() {
+    on_one_path(|| {
+        run(async {
+            let (child, _exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    parent.expect("take one");
+                    exchange.notifications("work", 1).await.unwrap();
+                    parent.send("taken");
+                    parent.recv();
+                })
+            })
+            .await;
+            let early =
+                (0..MAX_EARLY_NOTIFICATIONS).map(|_| peer.notify("early", []).into_future());
+            try_join_all(early).await.unwrap();
+            let burst: Vec<_> = (0..50).map(|_| begun(peer.notify("work", []))).collect();
+            catch_up(&peer).await;
+            child.send("take one");
+            child.expect("taken");
+            catch_up(&peer).await;
+            assert_eq!(
+                burst
+                    .into_iter()
+                    .filter_map(FutureExt::now_or_never)
+                    .count(),
+                1
+            );
+        })
+    });
+}
+
+#[test]
+fn a_queue_that_is_being_worked_through_outlasts_the_lease_time() {
+    const LEASE: Duration = Duration::from_secs(3);
+    const ORDERS: u32 = 20;
+    on_one_path(|| {
+        run(async {
+            let (mut child, _exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = listen(builder("producer").lease(LEASE), &parent).await;
+                    for _ in 0..ORDERS {
+                        exchange.notifications("work", 1).await.unwrap();
+                        tokio::time::sleep(LEASE * 3 / 2 / ORDERS).await;
+                    }
+                })
+            })
+            .await;
+            try_join_all((0..ORDERS).map(|_| peer.notify("work", []).into_future()))
+                .await
+                .unwrap();
+            child.join();
+        })
+    });
+}
+
+#[test]
 fn notifications_that_nobody_asks_for_make_room_after_the_lease_time() {
     on_one_path(|| {
         run(async {

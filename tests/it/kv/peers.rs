@@ -73,6 +73,37 @@ fn a_frozen_peer_is_found_by_heartbeat_and_stalls_no_other() {
 }
 
 #[test]
+fn time_spent_frozen_is_not_counted_as_the_peers_silence() {
+    const LIMIT: Duration = Duration::from_secs(4);
+    on_tcp(|| {
+        let mut producer = support::peer("producer", &[], standing);
+        let mut consumer = support::peer("consumer", &[], |parent| {
+            run(async {
+                let exchange = build(builder("consumer").heartbeat(BRIEF, LIMIT)).await;
+                let peer = exchange.connect(parent.recv_string()).await.unwrap();
+                let lost = peer.lost();
+                parent.send("connected");
+                parent.expect("resumed");
+                pull(&exchange, &peer).await;
+                assert!(lost.now_or_never().is_none());
+            })
+        });
+        consumer.send(producer.recv());
+        consumer.expect("connected");
+        // As when their machine is suspended.
+        producer.freeze();
+        std::thread::sleep(BRIEF);
+        consumer.freeze();
+        std::thread::sleep(LIMIT);
+        consumer.resume();
+        std::thread::sleep(BRIEF);
+        producer.resume();
+        consumer.send("resumed");
+        consumer.join();
+    });
+}
+
+#[test]
 fn sixty_four_peers_work_on_one_engine() {
     on_tcp(|| {
         run(async {

@@ -222,6 +222,55 @@ fn a_pull_never_yields_blocks_that_the_producer_has_reused() {
 }
 
 #[test]
+fn a_read_that_began_under_an_offer_is_stale_once_the_key_is_offered_anew() {
+    on_one_path(|| {
+        run(async {
+            let (child, exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    let first = begun(exchange.offer("r", filled(&exchange, &[1], 1)));
+                    parent.send("offered");
+                    parent.expect("granted");
+                    drop(first);
+                    let _second = begun(exchange.offer("r", filled(&exchange, &[1], 2)));
+                    parent.send("reused");
+                    parent.recv();
+                })
+            })
+            .await;
+            child.expect("offered");
+            let pull = begun(exchange.pull([&peer], "r", lease(&exchange, &[0])));
+            catch_up(&peer).await;
+            child.send("granted");
+            child.expect("reused");
+            assert_eq!(pull.await.unwrap_err().kind(), ErrorKind::Stale);
+        })
+    });
+}
+
+#[test]
+fn a_completed_offer_serves_no_further_pull_however_late_its_owner_looks() {
+    on_one_path(|| {
+        run(async {
+            let (mut child, exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    let offer = begun(exchange.offer("r", filled(&exchange, &[1], 1)));
+                    parent.expect("look");
+                    offer.await.unwrap();
+                })
+            })
+            .await;
+            let blocks = exchange.pull([&peer], "r", lease(&exchange, &[0])).await;
+            let again = exchange.pull([&peer], "r", blocks.unwrap()).await;
+            assert_eq!(again.unwrap_err().kind(), ErrorKind::Stale);
+            child.send("look");
+            child.join();
+        })
+    });
+}
+
+#[test]
 fn either_side_can_abort_a_request_even_before_it_is_offered() {
     on_one_path(|| {
         run(async {

@@ -1,0 +1,73 @@
+//! The limit on operations towards one peer.
+
+use xferguard::ErrorKind;
+use xferguard::kv::MAX_PEER_OPERATIONS;
+
+use super::*;
+
+#[test]
+fn an_operation_beyond_the_limit_waits_until_another_ends() {
+    on_one_path(|| {
+        run(async {
+            let (child, exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    // It takes pushes, and is never polled to read them.
+                    let _stuck = begun(exchange.receive("r", lease(&exchange, &[0])));
+                    parent.send("reserved");
+                    parent.recv();
+                })
+            })
+            .await;
+            child.expect("reserved");
+            let blocks = filled(&exchange, &[0], 1);
+            let push = |_| begun(exchange.push(&peer, "r", blocks.clone()));
+            let mut pushes: Vec<_> = (0..MAX_PEER_OPERATIONS).map(push).collect();
+            let beyond = peer.notify("n", []).timeout(3 * BRIEF).await;
+            assert_eq!(beyond.unwrap_err().kind(), ErrorKind::TimedOut);
+            pushes.pop();
+            peer.notify("n", []).await.unwrap();
+        })
+    });
+}
+
+#[test]
+fn operations_that_wait_for_the_peer_leave_room_for_those_that_it_waits_for() {
+    const EARLY: usize = MAX_PEER_OPERATIONS + 9;
+    on_one_path(|| {
+        run(async {
+            let (mut child, exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    let blocks = exchange
+                        .receive("first", lease(&exchange, &[0]))
+                        .await
+                        .unwrap();
+                    pattern::check(1, &blocks.to_vec());
+                    exchange.notifications("go", 1).await.unwrap();
+                    exchange
+                        .offer("later", blocks.into_shared())
+                        .consumers(EARLY)
+                        .await
+                        .unwrap();
+                })
+            })
+            .await;
+            let pull = |_| {
+                exchange
+                    .pull([&peer], "later", lease(&exchange, &[]))
+                    .blocks(&[])
+            };
+            let early: Vec<_> = (0..EARLY).map(pull).map(begun).map(tokio::spawn).collect();
+            exchange
+                .push(&peer, "first", filled(&exchange, &[0], 1))
+                .await
+                .unwrap();
+            peer.notify("go", []).await.unwrap();
+            for pull in early {
+                pull.await.unwrap().unwrap();
+            }
+            child.join();
+        })
+    });
+}
