@@ -2,9 +2,15 @@
 //! project's side of the driver's contract and nothing of NVIDIA's.
 #![cfg(feature = "cuda")]
 
+mod benchmark;
+mod command;
 mod copies;
+mod engines;
 mod harness;
 mod kernel;
 mod mappings;
 mod order;
+mod pair;
+mod paths;
+mod plain_nixl;
 mod simulated;

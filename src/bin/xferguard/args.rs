@@ -43,6 +43,9 @@ pub struct Serve {
     /// The size of a block
     #[arg(long, value_name = "BYTES", default_value_t = 32768, value_parser = value_parser!(u32).range(1..))]
     pub block_size: u32,
+    /// Where the blocks are kept; cuda is the first GPU in CUDA_VISIBLE_DEVICES
+    #[arg(long, default_value = "host")]
+    pub memory: MemoryName,
 }
 
 #[derive(Debug, Args)]
@@ -68,6 +71,9 @@ pub struct Pull {
     /// How the data moves
     #[arg(long, default_value = "auto")]
     pub path: PathName,
+    /// Where the blocks arrive; cuda is the first GPU in CUDA_VISIBLE_DEVICES
+    #[arg(long, default_value = "host")]
+    pub memory: MemoryName,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
@@ -89,6 +95,12 @@ pub enum PathName {
     Native,
     /// The server checks each request and sends the blocks
     Served,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum MemoryName {
+    Host,
+    Cuda,
 }
 
 impl EngineName {

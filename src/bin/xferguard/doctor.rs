@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use xferguard::{Error, ErrorKind, Result};
+use xferguard::{Error, ErrorKind, Result, cuda};
 
 use crate::args::Doctor;
 use crate::output::print;
@@ -28,6 +28,7 @@ pub fn run(args: &Doctor) -> Result<()> {
                 "pip install --no-deps nixl-cu12 in the active environment, or set NIXL_PREFIX",
             ),
         ),
+        ("gpu", gpu_section()),
     ];
     if args.json {
         let mut report = json!({"limits": LIMITS});
@@ -99,6 +100,26 @@ fn nixl_facts(facts: &mut Value) -> Result<()> {
         .into();
     facts["plugins"] = nixl::Agent::builder("doctor").build()?.plugins()?.into();
     Ok(())
+}
+
+/// A machine without a GPU is not a broken one, so this has no `ok`.
+fn gpu_section() -> Value {
+    let describe = |device: &cuda::DeviceInfo| {
+        let (major, minor) = device.compute_capability();
+        let (name, memory) = (device.name(), device.memory_bytes() >> 20);
+        format!(
+            "{}: {name} ({memory} MiB; sm_{major}{minor})",
+            device.ordinal()
+        )
+    };
+    match cuda::driver_version().and_then(|version| Ok((version, cuda::devices()?))) {
+        Ok(((major, minor), devices)) => json!({
+            "available": true,
+            "driver": format!("CUDA {major}.{minor}"),
+            "devices": devices.iter().map(describe).collect::<Vec<_>>(),
+        }),
+        Err(error) => json!({"available": false, "reason": error.to_string()}),
+    }
 }
 
 fn text(value: &Value) -> String {

@@ -4,6 +4,7 @@ mod args;
 mod catalog;
 mod doctor;
 mod output;
+mod place;
 mod pull;
 mod serve;
 mod signals;

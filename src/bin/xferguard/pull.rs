@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use xferguard::kv::{self, Exchange, MAX_TRANSFER_BLOCKS, Peer};
-use xferguard::{Error, ErrorKind, Exposed, Lease, Pool, Result};
+use xferguard::{Device, Error, ErrorKind, Exposed, Host, Lease, Result};
 
-use crate::args::Pull;
+use crate::args::{MemoryName, Pull};
 use crate::catalog::{CHECKSUM_BYTES, Catalog, KEY, checksum};
 use crate::output::{Output, print};
+use crate::place::Home;
 use crate::signals;
 
 /// A file of any size passes through this much memory.
@@ -16,8 +17,8 @@ const BATCH_BYTES: usize = 128 << 20;
 /// The result is in hand by then, so a server that does not answer is not waited for.
 const PARTING: Duration = Duration::from_secs(1);
 
-struct Client {
-    exchange: Exchange,
+struct Client<P: Home> {
+    exchange: Exchange<P>,
     server: Peer,
     catalog: Catalog,
     /// The most blocks in one transfer.
@@ -26,15 +27,22 @@ struct Client {
 
 pub async fn run(args: &Pull) -> Result<()> {
     let stop = signals::stop()?;
+    let pull = async {
+        match args.memory {
+            MemoryName::Host => pull::<Host>(args).await,
+            MemoryName::Cuda => pull::<Device>(args).await,
+        }
+    };
     tokio::select! {
-        result = pull(args) => result,
+        result = pull => result,
         () = stop => Err(Error::new(ErrorKind::Cancelled, "interrupted")),
     }
 }
 
-async fn pull(args: &Pull) -> Result<()> {
+async fn pull<P: Home>(args: &Pull) -> Result<()> {
+    P::check()?;
     let output = args.out.as_deref().map(Output::create).transpose()?;
-    let client = Client::connect(args).await?;
+    let client = Client::<P>::connect(args).await?;
     let lost = client.server.lost();
     let Some(route) = client.server.route() else {
         return Err(lost.await);
@@ -70,7 +78,7 @@ async fn pull(args: &Pull) -> Result<()> {
     Ok(())
 }
 
-impl Client {
+impl<P: Home> Client<P> {
     async fn connect(args: &Pull) -> Result<Self> {
         let identity = tokio::time::timeout(args.timeout, kv::inspect(&args.addr)).await;
         let identity = identity.unwrap_or_else(|_| {
@@ -94,7 +102,7 @@ impl Client {
         };
         let batch = batch.min(MAX_TRANSFER_BLOCKS);
         // Twice the room, so that the destination is scattered too.
-        let pool = Pool::exposed(identity.shape().layout(available.min(2 * batch)))?;
+        let pool = P::pool(identity.shape().layout(available.min(2 * batch)))?;
         let builder = Exchange::builder(
             format!("pull-{:016x}", fastrand::u64(..)),
             identity.shape().clone(),
@@ -172,8 +180,8 @@ impl Client {
     /// Pulls `ids` into random blocks, cleared first, and times only the pull.
     async fn fetch(&self, ids: &[u32]) -> Result<(Lease<Exposed>, Duration)> {
         let pool = self.exchange.pool();
-        let mut blocks = pool.lease(&draw(0..pool.layout().blocks() as u32, ids.len()))?;
-        blocks.fill(0);
+        let blocks = pool.lease(&draw(0..pool.layout().blocks() as u32, ids.len()))?;
+        let blocks = P::clear(blocks).await?;
         let started = Instant::now();
         let blocks = self
             .exchange
@@ -181,7 +189,8 @@ impl Client {
             .blocks(ids)
             .partial()
             .await?;
-        Ok((blocks, started.elapsed()))
+        let elapsed = started.elapsed();
+        Ok((P::on_host(blocks).await?, elapsed))
     }
 }
 

@@ -4,17 +4,26 @@ use std::path::Path;
 use std::time::Duration;
 
 use xferguard::kv::{Exchange, Shape};
-use xferguard::{Error, ErrorKind, Exposed, Lease, Pool, Result};
+use xferguard::{Device, Error, ErrorKind, Exposed, Host, Lease, Pool, Result};
 
-use crate::args::{PathName, Serve};
+use crate::args::{MemoryName, PathName, Serve};
 use crate::catalog::{CHECKSUM_BYTES, Catalog, KEY, checksum};
 use crate::output::print;
+use crate::place::Home;
 use crate::signals;
 
 /// How long clients get to let go of the pool when the server stops.
 const PARTING: Duration = Duration::from_secs(3);
 
 pub async fn run(args: &Serve) -> Result<()> {
+    match args.memory {
+        MemoryName::Host => serve::<Host>(args).await,
+        MemoryName::Cuda => serve::<Device>(args).await,
+    }
+}
+
+async fn serve<P: Home>(args: &Serve) -> Result<()> {
+    P::check()?;
     let block_bytes = args.block_size as usize;
     let (catalog, pool, blocks) = match &args.file {
         Some(path) => load_file(path, block_bytes)?,
@@ -29,6 +38,7 @@ pub async fn run(args: &Serve) -> Result<()> {
             )?
         }
     };
+    let (pool, blocks) = P::take((pool, blocks)).await?;
     let stop = signals::stop()?;
     let builder = Exchange::builder("serve", Shape::opaque(block_bytes)).label(catalog.label());
     let exchange = builder

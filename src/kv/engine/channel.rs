@@ -15,7 +15,7 @@ pub struct Route {
 #[derive(Clone)]
 pub(in crate::kv) enum Channel {
     Ucx(ucx::Endpoint, ucx::RemoteKey),
-    Nixl(nixl::Peer, nixl::RemoteKey, Path),
+    Nixl(nixl::Peer, nixl::RemoteKey, Path, nixl::Transport),
 }
 
 impl Route {
@@ -48,9 +48,9 @@ impl Channel {
                     transport: names.join(","),
                 }
             }
-            Self::Nixl(_, key, path) => Route {
+            Self::Nixl(_, _, path, transport) => Route {
                 path: *path,
-                transport: key.transport().to_string(),
+                transport: transport.to_string(),
             },
         }
     }
@@ -70,7 +70,7 @@ impl Channel {
                     .timeout(timeout)
                     .await?
             }
-            Self::Nixl(peer, key, path) => {
+            Self::Nixl(peer, key, path, _) => {
                 let blocks = key.blocks(ids)?.window(window)?;
                 let transfer = if *path == Path::Native {
                     peer.read(piece, blocks)

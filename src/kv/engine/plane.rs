@@ -2,6 +2,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use memory::engine::wire::Reader;
+use nixl::Transport;
 use ucx::Path;
 
 use super::channel::Channel;
@@ -15,6 +16,7 @@ pub(in crate::kv) struct Plane {
     path: Option<Path>,
     /// Whether the exchange started the engine, and so ends it.
     is_own: bool,
+    on_device: bool,
     _registration: Box<dyn Send + Sync>,
 }
 
@@ -34,7 +36,8 @@ enum Side {
     /// until it has arrived.
     UcxHost(ucx::Listener, IpAddr),
     UcxVisitor(ucx::Worker, SocketAddr),
-    Nixl(nixl::Agent),
+    /// With whether this side's pool is on a GPU.
+    Nixl(nixl::Agent, bool),
 }
 
 impl Plane {
@@ -89,6 +92,7 @@ impl Plane {
             running,
             path,
             is_own,
+            on_device: P::ON_DEVICE,
             _registration: registration,
         })
     }
@@ -125,7 +129,7 @@ impl Plane {
             Running::Nixl(agent, export) => (
                 agent.metadata()?.to_bytes(),
                 export.descriptor().to_bytes(),
-                Side::Nixl(agent.clone()),
+                Side::Nixl(agent.clone(), self.on_device),
             ),
         };
         Ok((
@@ -169,19 +173,26 @@ impl Meeting {
     /// Connects to the peer's engine and imports its pool.
     pub async fn join(self, theirs: Keys) -> Result<Channel> {
         let endpoint = match self.side {
-            Side::Nixl(agent) => {
+            Side::Nixl(agent, on_device) => {
                 let peer = agent
                     .connect(&nixl::Metadata::from_bytes(&theirs.contact)?)
                     .await?;
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(&theirs.descriptor)?)
                     .await?;
-                let path = self.path.unwrap_or(if key.read_is_safe() {
-                    Path::Native
-                } else {
-                    Path::Served
+                // Between the host and a GPU, only RDMA hardware needs no help from the owner.
+                let mixed = on_device != (key.memory_kind() == nixl::MemoryKind::Vram);
+                let transport = match peer.transport() {
+                    _ if !mixed => key.transport(),
+                    transport @ (Transport::Rdma | Transport::Tcp) => transport,
+                    _ => Transport::Unknown,
+                };
+                let path = self.path.unwrap_or(match transport {
+                    Transport::Rdma => Path::Native,
+                    _ if !mixed && key.read_is_safe() => Path::Native,
+                    _ => Path::Served,
                 });
-                return Ok(Channel::Nixl(peer, key, path));
+                return Ok(Channel::Nixl(peer, key, path, transport));
             }
             Side::UcxHost(listener, client) => loop {
                 let incoming = listener.accept().await?;

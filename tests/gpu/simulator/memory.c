@@ -179,7 +179,7 @@ int cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
 int cuIpcGetMemHandle(Handle *handle, uint64_t address) {
     NEED_CONTEXT();
     Range range = look_up(address);
-    return *handle = range.handle, range.kind == DEVICE && range.address == address ? 0 : INVALID_VALUE;
+    return *handle = range.handle, range.kind == DEVICE ? 0 : INVALID_VALUE;
 }
 
 int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
