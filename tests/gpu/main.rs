@@ -1,6 +1,6 @@
 //! GPU memory. With no GPU each test says so and runs on a simulated driver, which checks this
 //! project's side of the driver's contract and nothing of NVIDIA's.
-#![cfg(feature = "cuda")]
+#![cfg(all(feature = "cuda", feature = "cli"))]
 
 mod benchmark;
 mod command;

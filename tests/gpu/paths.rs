@@ -5,10 +5,10 @@ use memory::{ErrorKind, Exposed, Layout, Wait};
 use support::{Env, eventually, pattern};
 
 use crate::engines::LAYOUT;
-use crate::harness::{download, filled, gpu, is_simulated, on_gpu, on_simulator, simulator};
+use crate::harness::{download, filled, gpu, is_simulated, on_gpu, simulator};
 use crate::pair::{Engine, Link, Owner, is, original};
 
-const UCX: (&str, &str) = ("ENGINE", "ucx");
+pub const UCX: (&str, &str) = ("ENGINE", "ucx");
 
 /// Reads some blocks, by the path `EXPECTED`.
 fn reads_by_the_expected_path() {
@@ -41,7 +41,7 @@ fn reads_by_the_expected_path() {
     assert!(download(lease, 3 * LAYOUT.block_bytes()) == original(&LAYOUT, [200, 0, 31]));
 }
 
-fn expect(run: fn(Env, fn()), env: Env, path: &str) {
+pub fn expect(run: fn(Env, fn()), env: Env, path: &str) {
     run(
         &[env, &[("EXPECTED", path)]].concat(),
         reads_by_the_expected_path,
@@ -57,20 +57,10 @@ fn by_default_ucx_launches_one_kernel_and_neither_engine_copies_through_the_host
 }
 
 #[test]
-fn without_cuda_ipc_ucx_serves_and_nixl_reports_tcp() {
+fn without_cuda_ipc_ucx_serves() {
     let tcp = ("UCX_TLS", "tcp,cuda_copy");
     expect(on_gpu, &[UCX, tcp], "served");
     expect(on_gpu, &[UCX, ("POOL", "cudarc")], "served");
-    expect(on_simulator, &[UCX, ("SIMULATOR_NO_IPC", "1")], "served");
-    expect(on_simulator, &[("ENGINE", "nixl"), tcp], "tcp");
-    expect(
-        on_simulator,
-        &[
-            ("ENGINE", "nixl"),
-            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "auto"),
-        ],
-        "tcp",
-    );
 }
 
 #[test]
@@ -101,20 +91,6 @@ fn when_the_direct_path_cannot_open_but_cuda_ipc_works_ucx_falls_back_to_native(
                 == expected
         );
     });
-}
-
-#[test]
-fn a_forced_direct_path_reports_why_mapping_failed() {
-    on_simulator(
-        &[UCX, ("WANTED", "direct"), ("SIMULATOR_NO_IPC", "1")],
-        || {
-            let error = Engine::new()
-                .connect(&Owner::start(LAYOUT, &[]).contact)
-                .err()
-                .unwrap();
-            assert_eq!((error.kind(), error.status()), (ErrorKind::Native, Some(1)));
-        },
-    );
 }
 
 #[test]

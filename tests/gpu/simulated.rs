@@ -6,7 +6,10 @@ use memory::cuda::{self, Gpu};
 use memory::{ErrorKind, Layout, Private, Wait};
 use support::{TempDir, eventually};
 
+use crate::engines::LAYOUT;
 use crate::harness::{BusyStream, gpu, on_simulator, simulator};
+use crate::pair::{Engine, Owner};
+use crate::paths::{UCX, expect};
 
 fn refused(kind: ErrorKind, text: &str) {
     for error in [Gpu::new(0).unwrap_err(), cuda::devices().unwrap_err()] {
@@ -71,4 +74,33 @@ fn a_gpu_fault_fails_waiting_and_later_copies_and_returns_their_blocks() {
         }
         eventually("the blocks to return", || pool.free_blocks() == 2);
     });
+}
+
+#[test]
+fn where_cuda_ipc_is_refused_ucx_serves_and_nixl_reports_tcp() {
+    let tcp = ("UCX_TLS", "tcp,cuda_copy");
+    expect(on_simulator, &[UCX, ("SIMULATOR_NO_IPC", "1")], "served");
+    expect(on_simulator, &[("ENGINE", "nixl"), tcp], "tcp");
+    expect(
+        on_simulator,
+        &[
+            ("ENGINE", "nixl"),
+            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "auto"),
+        ],
+        "tcp",
+    );
+}
+
+#[test]
+fn a_forced_direct_path_reports_why_mapping_failed() {
+    on_simulator(
+        &[UCX, ("WANTED", "direct"), ("SIMULATOR_NO_IPC", "1")],
+        || {
+            let error = Engine::new()
+                .connect(&Owner::start(LAYOUT, &[]).contact)
+                .err()
+                .unwrap();
+            assert_eq!((error.kind(), error.status()), (ErrorKind::Native, Some(1)));
+        },
+    );
 }
