@@ -16,7 +16,7 @@ use crate::worker::Worker;
 /// Takes connection requests on a socket address.
 ///
 /// It holds up to 1,024 unanswered requests and rejects further ones. Dropping it rejects all that
-/// are unanswered.
+/// are unanswered, and frees the port once no client is midway through asking.
 #[doc(alias = "ucp_listener_h", alias = "ucp_listener_destroy")]
 pub struct Listener {
     handle: Arc<Handle>,

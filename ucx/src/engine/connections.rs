@@ -39,9 +39,10 @@ impl State {
     pub fn accept(&mut self, request: Id, plain: bool) -> Result<Id> {
         self.admit_connection(plain)?;
         let request = self.remove_request(request)?.native;
-        let label = request.peer.to_string();
+        let (client, label) = (request.peer, request.peer.to_string());
         // SAFETY: the target is no worker address.
         let id = unsafe { self.create(Target::Request(request), label, plain) }?;
+        self.connections[id].client = Some(client);
         self.greet(id, 0);
         Ok(id)
     }

@@ -1,7 +1,8 @@
 //! Listeners, and the connection requests that wait for an answer.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
@@ -10,10 +11,12 @@ use super::records::{Listener, Request};
 use super::slab::Id;
 use super::state::{Operation, State, Step, Topic};
 use super::ticket::{Output, Ticket};
-use crate::native::{self, RawRequest};
+use crate::native::{self, Pause, RawRequest};
 
 /// A listener rejects requests while this many are unanswered.
 const BACKLOG: usize = 1024;
+/// The shortest and longest wait between tries to destroy a closed listener.
+const RETRY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(2));
 
 #[derive(Default)]
 struct NextRequest {
@@ -28,13 +31,19 @@ fn closed() -> Error {
 impl State {
     pub fn listen(&mut self, address: SocketAddr) -> Result<(Id, SocketAddr)> {
         let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
-        let token = self.listeners.reserve()?.0;
-        let native = native::Listener::new(running.ok_or_else(Self::stopped)?, address, token)?;
+        let worker = running.ok_or_else(Self::stopped)?;
+        let lingering = |each: &Listener| each.retired.is_some() && each.native.address == address;
+        if let Some(id) = self.listeners.select(lingering).pop() {
+            self.listeners[id].retired = None;
+            return Ok((id, address));
+        }
+        let native = native::Listener::new(worker, address, self.listeners.reserve()?.0)?;
         let address = native.address;
         let listener = Listener {
             native,
             queue: VecDeque::new(),
             unanswered: 0,
+            retired: None,
         };
         Ok((self.listeners.insert(listener), address))
     }
@@ -44,14 +53,51 @@ impl State {
         for request in self.incoming.select(|request| request.listener == id) {
             self.reject(request);
         }
-        self.listeners.remove(id);
-        self.notify(Topic::Listener(id));
-        self.kick = true;
+        if let Some(listener) = self
+            .listeners
+            .get_mut(id)
+            .filter(|each| each.retired.is_none())
+        {
+            let now = Instant::now();
+            listener.queue.clear();
+            listener.retired = Some((now, RETRY.0));
+            self.notify(Topic::Listener(id));
+            self.reap_listeners(now);
+        }
+    }
+
+    /// Destroys the closed listeners that no request can reach any more. UCX would give a late one
+    /// to the freed listener, so until then they stay, and reject what comes.
+    pub fn reap_listeners(&mut self, now: Instant) {
+        for id in self.listeners.select(|each| each.retired.is_some()) {
+            let listener = &mut self.listeners[id];
+            let Some((next, wait)) = &mut listener.retired else {
+                continue;
+            };
+            if *next <= now {
+                let known: HashSet<_> = self
+                    .connections
+                    .iter()
+                    .filter_map(|(_, each)| each.client)
+                    .collect();
+                let quiet = || listener.native.is_quiet(|peer| known.contains(&peer));
+                if let Some(_pause) = quiet().then(Pause::new).flatten().filter(|_| quiet()) {
+                    self.listeners.remove(id);
+                    continue;
+                }
+                (*next, *wait) = (now + *wait, RETRY.1.min(*wait * 2));
+            }
+            let next = *next;
+            self.wake_at(Some(next));
+        }
     }
 
     pub fn take_request(&mut self, id: Id, request: RawRequest) {
         let listener = &mut self.listeners[id];
         let native = listener.native.claim(request);
+        if listener.retired.is_some() {
+            return listener.native.reject(native);
+        }
         if listener.unanswered == BACKLOG || self.incoming.reserve().is_err() {
             tracing::warn!(peer = %native.peer, "rejected a connection: too many are unanswered");
             return listener.native.reject(native);
@@ -92,7 +138,10 @@ impl State {
 
 impl Operation for NextRequest {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let listener = state.listeners.get_mut(self.listener).ok_or_else(closed)?;
+        let listener = state.listeners.get_mut(self.listener);
+        let listener = listener
+            .filter(|each| each.retired.is_none())
+            .ok_or_else(closed)?;
         let Some(id) = listener.queue.pop_front() else {
             state.watch(me, Topic::Listener(self.listener));
             return Ok(Step::Wait);
@@ -107,6 +156,7 @@ impl Operation for NextRequest {
 
     fn retire(&mut self, state: &mut State) {
         if let Some((id, _)) = self.request.take()
+            && state.incoming.get(id).is_some()
             && let Some(listener) = state.listeners.get_mut(self.listener)
         {
             listener.queue.push_front(id);

@@ -1,6 +1,7 @@
 //! What a worker knows about its connections, keys, exports and listeners.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -75,6 +76,8 @@ pub(crate) struct Connection {
     /// The place of its endpoint among those made to the peer's address.
     pub sequence: u32,
     pub label: String,
+    /// Where its request came from, if it was accepted.
+    pub client: Option<SocketAddr>,
     pub phase: Phase,
     /// Why it takes no new work: the first thing that went wrong.
     pub error: Option<Error>,
@@ -177,6 +180,8 @@ pub(crate) struct Listener {
     /// Requests that no `accept` has taken.
     pub queue: VecDeque<Id>,
     pub unanswered: usize,
+    /// Once it has been closed: when to try to destroy it, and how long the last wait was.
+    pub retired: Option<(Instant, Duration)>,
 }
 
 pub(crate) struct Request {
@@ -190,6 +195,7 @@ impl Connection {
             sequence: 0,
             endpoint: Some(endpoint),
             label,
+            client: None,
             phase: Phase::Connecting,
             error: None,
             by_address,

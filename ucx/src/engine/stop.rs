@@ -11,6 +11,7 @@ use super::slab::Id;
 use super::state::{Chore, Claim, Shared, State, Topic};
 use super::ticket::Ticket;
 use crate::direct::Threads;
+use crate::native::Pause;
 
 /// How long requests get to complete after their endpoints have been closed by force.
 const GRACE: Duration = Duration::from_millis(500);
@@ -110,12 +111,24 @@ impl State {
                 mem::forget(keys);
             }
         }
+        // No request may arrive between the end of a listener and that of the worker's sockets.
+        let listeners = self.listeners.select(|_| true);
+        let pause = (!listeners.is_empty()).then(Pause::new);
+        for listener in listeners
+            .into_iter()
+            .filter_map(|id| self.listeners.remove(id))
+        {
+            if !provable {
+                mem::forget(listener);
+            }
+        }
         if provable {
             drop(native);
         } else {
             tracing::warn!("this UCX cannot destroy a worker with requests: their memory stays");
             mem::forget(native);
         }
+        drop(pause);
         (self.destroyed, self.requests) = (true, 0);
         for connection in self.connections.select(|each| each.phase != Phase::Closed) {
             self.connections[connection].phase = Phase::Closed;

@@ -65,6 +65,7 @@ impl State {
                     later => self.wake_at(later),
                 }
             }
+            self.reap_listeners(now);
             let mut cursor = 0;
             while let Some(id) = self.connections.next_id(&mut cursor) {
                 match self.connections[id].close_by {

@@ -4,14 +4,14 @@
 //! included. An exit handler that is registered after the library has loaded runs before them.
 
 use std::cell::Cell;
-use std::ffi::{CString, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, Once, Weak};
 use std::time::{Duration, Instant};
-use std::{mem, process, ptr, thread};
+use std::{mem, process, thread};
 
 use memory::engine::lock;
+
+use super::events::Pause;
 
 /// The longest that an exit waits, in case the exiting thread is itself inside UCX.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -20,7 +20,6 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static LOCKS: Mutex<Vec<Weak<dyn Lock>>> = Mutex::new(Vec::new());
 static PROCESS: AtomicU32 = AtomicU32::new(0);
-static EVENTS_PARKED: AtomicBool = AtomicBool::new(false);
 thread_local!(static EXITS: Cell<bool> = const { Cell::new(false) });
 
 /// A lock under which UCX is called. Whoever takes it asks [`must_park`] first thing.
@@ -94,34 +93,6 @@ extern "C" fn park_others() {
         wait(&|| each.is_free());
     }
     wait(&|| CALLS.load(SeqCst) == 0);
-    if !locks.is_empty() && trap_event_thread().is_some() {
-        wait(&|| EVENTS_PARKED.load(SeqCst));
-    }
+    mem::forget((!locks.is_empty()).then(Pause::new));
     mem::forget(locks);
-}
-
-/// UCX has no call that stops its event thread, so that gets an event whose handler never returns.
-fn trap_event_thread() -> Option<()> {
-    type Handler = extern "C" fn(c_int, u8, *mut c_void);
-    type SetHandler =
-        unsafe extern "C" fn(c_int, c_int, u8, Handler, *mut c_void, *mut c_void) -> i8;
-    const MODE_THREAD: c_int = 1;
-    const READABLE: u8 = 1;
-    extern "C" fn stay(_: c_int, _: u8, _: *mut c_void) {
-        EVENTS_PARKED.store(true, SeqCst);
-        park();
-    }
-    let path = CString::new(ucx_sys::load().ok()?.path().as_os_str().as_bytes()).ok()?;
-    // SAFETY: the library is loaded, and every supported release declares the function so.
-    unsafe {
-        let library = ptr::NonNull::new(libc::dlopen(
-            path.as_ptr(),
-            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
-        ))?;
-        let symbol = libc::dlsym(library.as_ptr(), c"ucs_async_set_event_handler".as_ptr());
-        let set_handler = mem::transmute::<*mut c_void, Option<SetHandler>>(symbol)?;
-        let (ready, null) = (libc::eventfd(1, libc::EFD_CLOEXEC), ptr::null_mut());
-        (ready >= 0 && set_handler(MODE_THREAD, ready, READABLE, stay, null, null) == 0)
-            .then_some(())
-    }
 }

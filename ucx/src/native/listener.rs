@@ -8,11 +8,12 @@ use memory::Result;
 use ucx_sys::*;
 
 use super::inbox::{Route, on_requested};
-use super::socket::{CSocketAddr, from_c};
+use super::socket::{CSocketAddr, accepted_on, from_c};
 use super::status::Status;
 use super::worker::{RawRequest, Worker};
 
-/// A `ucp_listener_h`. Answer all its requests before dropping it: a later rejection crashes.
+/// A `ucp_listener_h`. Answer all its requests before dropping it: a later rejection crashes. So
+/// does a request that arrives later on a socket that it has accepted.
 pub(crate) struct Listener {
     ucx: &'static Library,
     pub raw: ucp_listener_h,
@@ -78,6 +79,17 @@ impl Listener {
         unsafe { (self.ucx.ucp_conn_request_query)(raw, &mut attr) };
         let peer = from_c(&attr.client_address).unwrap_or(([0; 4], 0).into());
         ConnectionRequest { raw, peer }
+    }
+
+    /// Whether every socket that it has accepted is to a peer that is `known` to be past its
+    /// request. The answer lasts only while UCX's event thread is paused.
+    pub fn is_quiet(&self, known: impl Fn(SocketAddr) -> bool) -> bool {
+        let all_known = |peers: Vec<_>| {
+            peers
+                .into_iter()
+                .all(|peer: Option<_>| peer.is_some_and(&known))
+        };
+        accepted_on(self.address).is_ok_and(all_known)
     }
 
     pub fn reject(&self, request: ConnectionRequest) {

@@ -6,6 +6,7 @@
 mod atomic;
 mod context;
 mod endpoint;
+mod events;
 pub(crate) mod exit;
 mod inbox;
 mod listener;
@@ -21,6 +22,7 @@ mod worker;
 pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};
 pub(crate) use endpoint::{Endpoint, Target};
+pub(crate) use events::Pause;
 pub(crate) use inbox::{Arrival, Body, Rendezvous};
 pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Mapped, Rkey};

@@ -1,7 +1,7 @@
 //! Socket addresses in C's form.
 
-use std::mem;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::{fs, mem};
 
 use libc::{sockaddr_in, sockaddr_in6, sockaddr_storage};
 use ucx_sys::ucs_sock_addr_t;
@@ -63,4 +63,44 @@ pub(super) fn from_c(storage: &sockaddr_storage) -> Option<SocketAddr> {
         }
         _ => None,
     }
+}
+
+/// The peer of each connected socket of this process that a listener on `address` may have
+/// accepted, or `None` for one that has been reset. It only reads, so other code's are safe.
+pub(super) fn accepted_on(address: SocketAddr) -> std::io::Result<Vec<Option<SocketAddr>>> {
+    type Query = unsafe extern "C" fn(i32, *mut libc::sockaddr, *mut libc::socklen_t) -> i32;
+    let ask = |query: Query, fd| {
+        let mut len = size_of::<sockaddr_storage>() as _;
+        // SAFETY: all zeros is an address of no family, which a failed call leaves.
+        let mut storage: sockaddr_storage = unsafe { mem::zeroed() };
+        // SAFETY: the storage has the stated size.
+        unsafe { query(fd, (&raw mut storage).cast(), &mut len) };
+        from_c(&storage)
+    };
+    let option = |fd, name| {
+        let (mut value, mut len) = (0_i32, size_of::<i32>() as _);
+        // SAFETY: the value has the stated size.
+        unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                name,
+                (&raw mut value).cast(),
+                &mut len,
+            )
+        };
+        value
+    };
+    let any = address.ip().is_unspecified();
+    let here =
+        |local: SocketAddr| local.port() == address.port() && (any || local.ip() == address.ip());
+    let entries = fs::read_dir("/proc/self/fd")?.flatten();
+    Ok(entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|&fd| ask(libc::getsockname, fd).is_some_and(here))
+        .filter(|&fd| {
+            option(fd, libc::SO_TYPE) == libc::SOCK_STREAM && option(fd, libc::SO_ACCEPTCONN) == 0
+        })
+        .map(|fd| ask(libc::getpeername, fd))
+        .collect())
 }

@@ -1,6 +1,8 @@
 //! Memory is freed when the transport has finished with it: never earlier, and not much later.
 
+use std::io::{Read, Write};
 use std::mem;
+use std::net::{TcpListener, TcpStream};
 
 use support::{PATIENCE, Probe, eventually, pattern};
 use ucx::*;
@@ -325,5 +327,35 @@ fn a_worker_leaves_no_thread_or_descriptor_behind() {
         eventually("all is released", || {
             (probe.threads(), probe.descriptors()) == before
         });
+    });
+}
+
+#[test]
+fn a_request_that_arrives_after_its_listener_was_dropped_is_rejected() {
+    // Freed memory is overwritten, so that a use of it crashes.
+    let perturb = [(
+        "GLIBC_TUNABLES",
+        "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0",
+    )];
+    support::in_network_namespace(&perturb, || {
+        let (client, server) = (worker(), worker());
+        let listener = server.listen(any_port()).unwrap();
+        let (address, relay) = (
+            listener.local_addr(),
+            TcpListener::bind(any_port()).unwrap(),
+        );
+        let _connect = client.connect(relay.local_addr().unwrap());
+        let (mut request, mut from_client) = ([0; 4096], relay.accept().unwrap().0);
+        let len = from_client.read(&mut request).unwrap();
+
+        let mut late = TcpStream::connect(address).unwrap();
+        linger();
+        drop(listener);
+        late.write_all(&request[..len]).unwrap();
+        late.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert!(late.read(&mut request).unwrap() > 0, "no rejection came");
+        drop(late);
+        eventually("the port is free", || TcpListener::bind(address).is_ok());
+        server.shutdown(PATIENCE).wait().unwrap();
     });
 }
