@@ -23,7 +23,7 @@ pub fn library() -> Result<Library> {
 
 /// The UCX that this process has loaded.
 #[derive(Clone, Copy, Debug)]
-pub struct Library(&'static ucx_sys::Library);
+pub struct Library(pub(crate) &'static ucx_sys::Library);
 
 /// UCX with one configuration, from which workers are made. Clones are handles to the same one.
 #[derive(Clone)]

@@ -38,6 +38,7 @@ mod future;
 mod listener;
 mod message;
 mod native;
+mod raw;
 mod registration;
 mod remote;
 mod stream;
@@ -56,6 +57,7 @@ pub use future::{Completion, Transfer};
 pub use listener::{Accept, Incoming, Listener};
 pub use memory::user::*;
 pub use message::{Message, Receive, ReceiveInto};
+pub use raw::RawLock;
 pub use registration::Registration;
 pub use remote::{Import, Path, RemoteBlocks, RemoteKey};
 pub use stream::Stream;
@@ -65,3 +67,6 @@ pub use tag::{TagProbe, TagReceive, Tagged, Tags};
 pub use wire::fuzz::{fuzz, fuzz_seeds};
 pub use wire::{Address, Descriptor};
 pub use worker::{ErrorMode, Worker, WorkerBuilder};
+
+/// The C declarations, for use with each handle's `as_raw`.
+pub use ucx_sys as sys;

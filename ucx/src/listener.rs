@@ -19,16 +19,16 @@ use crate::worker::Worker;
 /// are unanswered, and frees the port once no client is midway through asking.
 #[doc(alias = "ucp_listener_h", alias = "ucp_listener_destroy")]
 pub struct Listener {
-    handle: Arc<Handle>,
-    id: Id,
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) id: Id,
     address: SocketAddr,
 }
 
 /// A peer that asks to connect, and has been given nothing yet. Dropping it rejects the peer.
 #[doc(alias = "ucp_conn_request_h")]
 pub struct Incoming {
-    handle: Arc<Handle>,
-    id: Id,
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) id: Id,
     peer: SocketAddr,
 }
 

@@ -36,7 +36,7 @@ pub(crate) use driver::start;
 pub(crate) use mailbox::Received;
 pub(crate) use records::{Route, Settings};
 pub(crate) use slab::Id;
-pub(crate) use state::Shared;
+pub(crate) use state::{Guard, Shared, State};
 pub(crate) use stop::Handle;
 pub(crate) use tag_receive::{Filter, Intent};
 pub(crate) use ticket::Ticket;
