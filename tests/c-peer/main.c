@@ -12,6 +12,7 @@ static const struct {
     {"blocks", blocks_mode},
     {"ping", ping_mode},
     {"stream", stream_mode},
+    {"interop", interop_mode},
     {"version", version_mode},
 };
 

@@ -10,6 +10,7 @@
 void blocks_mode(void);
 void ping_mode(void);
 void stream_mode(void);
+void interop_mode(void);
 void version_mode(void);
 
 /* The value of the argument NAME=VALUE, or `fallback`. With NULL for that, it is required. */

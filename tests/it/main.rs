@@ -4,3 +4,4 @@ mod both;
 mod command;
 mod examples;
 mod kv;
+mod plain_ucx;

@@ -61,6 +61,10 @@ impl Endpoint {
     /// with each other. Native ones on RDMA hardware may be atomic only with others through the
     /// same adapter.
     ///
+    /// From 1.16 on, UCX has no native atomics on an endpoint that survives its peer. The owner
+    /// then serves them, and with a plain peer they are `Unsupported` unless the endpoint is from
+    /// [`connect_to_raw_unguarded`](crate::Worker::connect_to_raw_unguarded).
+    ///
     /// ```
     /// use ucx::{Access, Atomic, Context, Layout, Pool, Wait};
     ///

@@ -37,6 +37,7 @@ struct Owner(Arc<Shared>, Id);
 pub struct Connect {
     ticket: Ticket<()>,
     endpoint: Option<Endpoint>,
+    required: Vec<String>,
 }
 
 /// Resolves to the reason when an endpoint has failed or been closed.
@@ -87,7 +88,19 @@ impl Worker {
     /// `address` is all of what `ucp_worker_query` gave that program. UCX parses it unchecked.
     pub unsafe fn connect_to_raw(&self, address: &[u8]) -> Connect {
         // SAFETY: the caller's promise.
-        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address) };
+        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address, true) };
+        Connect::new(&self.handle, connection)
+    }
+
+    /// Like [`connect_to_raw`](Self::connect_to_raw), in UCX's error mode NONE. Current releases
+    /// have atomics in no other mode, so this is the way to reach a plain program with them.
+    ///
+    /// # Safety
+    /// As for `connect_to_raw`, and the peer keeps running until the endpoint has closed. In this
+    /// mode UCX does not recover from a peer's failure, and may hang or abort.
+    pub unsafe fn connect_to_raw_unguarded(&self, address: &[u8]) -> Connect {
+        // SAFETY: the caller's promise.
+        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address, false) };
         Connect::new(&self.handle, connection)
     }
 }
@@ -110,6 +123,19 @@ impl Endpoint {
             .flat_map(|each| &each.transports)
             .map(Transport::new)
             .collect()
+    }
+
+    fn require(&self, wanted: &str) -> Result<()> {
+        let transports = self.transports();
+        let is_wanted = |name: &str| name == wanted || name.split('_').next() == Some(wanted);
+        if transports.iter().any(|each| is_wanted(each.name())) {
+            return Ok(());
+        }
+        let used: Vec<_> = transports.iter().map(Transport::to_string).collect();
+        let text = format!(
+            "the connection would use {used:?} and not {wanted}: check both sides' devices and TLS settings"
+        );
+        Err((self.error()).unwrap_or_else(|| Error::new(ErrorKind::Unsupported, text)))
     }
 
     /// Why the endpoint takes no more work, if it does not.
@@ -182,7 +208,18 @@ impl Connect {
             handle: handle.clone(),
             connection,
         });
-        Self { ticket, endpoint }
+        Self {
+            ticket,
+            endpoint,
+            required: Vec::new(),
+        }
+    }
+
+    /// Fails with `Unsupported`, and closes the connection, unless UCX chose `transport` for it.
+    /// A family such as `rc` stands for each of its members, such as `rc_mlx5`.
+    pub fn require_transport(mut self, transport: impl Into<String>) -> Self {
+        self.required.push(transport.into());
+        self
     }
 }
 
@@ -192,7 +229,12 @@ impl Future for Connect {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.ticket.poll(context));
         let endpoint = self.endpoint.take();
-        Poll::Ready(result.map(|()| endpoint.expect("a connection that opened has an endpoint")))
+        result?;
+        let endpoint = endpoint.expect("a connection that opened has an endpoint");
+        self.required
+            .iter()
+            .try_for_each(|name| endpoint.require(name))?;
+        Poll::Ready(Ok(endpoint))
     }
 }
 

@@ -129,13 +129,8 @@ impl RemoteKey {
     /// # Errors
     /// The key's error if it has ended, and `Unsupported` unless it is on the native path.
     pub fn as_raw(&self, lock: &RawLock<'_>) -> Result<Vec<(u64, ucp_rkey_h)>> {
-        let key = lock.of(&self.0.key.shared)?.admit_key(self.0.key.id)?;
-        if key.native.is_empty() {
-            let text = "the key has no native form: import it with Path::Native";
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        }
-        Ok(key
-            .native
+        let keys = lock.of(&self.0.key.shared)?.native_keys(self.0.key.id)?;
+        Ok(keys
             .iter()
             .map(|(address, key)| (*address, key.raw))
             .collect())

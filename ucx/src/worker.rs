@@ -57,6 +57,7 @@ impl Context {
                 drain_timeout: Duration::from_secs(10),
                 spin: Duration::from_micros(50),
                 busy_poll: false,
+                put_lists: false,
                 own_thread: false,
                 copy_threads: thread::available_parallelism().map_or(1, |cores| cores.get().min(2)),
                 receive_queue: 16 << 20,
@@ -129,6 +130,17 @@ impl WorkerBuilder {
         self
     }
 
+    /// Posts a native put of scattered, registered blocks as UCX's scatter-gather lists, on
+    /// endpoints whose data goes over `rc_mlx5` alone. Other endpoints keep one request a block.
+    ///
+    /// That needs UCX 1.22 with a plugin for the adapter, without which [`build`](Self::build) fails
+    /// with `Unsupported`. It has not been run on that hardware.
+    #[doc(alias = "ucp_dt_make_sgl")]
+    pub fn put_lists(mut self, put_lists: bool) -> Self {
+        self.settings.put_lists = put_lists;
+        self
+    }
+
     /// The error mode of the worker's endpoints.
     pub fn error_mode(mut self, mode: ErrorMode) -> Self {
         self.error_mode = mode;
@@ -165,6 +177,11 @@ impl WorkerBuilder {
                 ErrorKind::Unsupported,
                 "UCX's FAILOVER mode restarts a rendezvous put with a key that it has destroyed: \
                  use ErrorMode::Peer, and reissue a failed transfer on a new endpoint",
+            ))
+        } else if self.settings.put_lists && !native::mlx5_takes_lists(self.context.native.ucx) {
+            Err(Error::new(
+                ErrorKind::Unsupported,
+                "scatter-gather puts need UCX 1.22 or later, with a plugin that gives them to rc_mlx5",
             ))
         } else if interval.is_zero() || (interval >= limit && limit != Duration::MAX) {
             invalid("the heartbeat's interval must be above zero and below its limit")

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 const ASK_GROUPS_FROM: usize = 16 << 20;
 
 /// Refuses more than the machine has, or than this process's container may use.
-pub(crate) fn check_fits_in_memory(len: usize) -> Result<()> {
+pub fn check_fits_in_memory(len: usize) -> Result<()> {
     // SAFETY: `sysconf` has no preconditions.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize;
     let mut most = pages.saturating_mul(page_bytes());

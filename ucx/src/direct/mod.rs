@@ -1,10 +1,10 @@
 //! A peer's memory mapped into this process, and the means to copy to and from it.
 
-mod atomic;
 mod device;
 mod gate;
 mod host;
 mod threads;
+mod words;
 
 use std::ops::Range;
 use std::sync::Arc;

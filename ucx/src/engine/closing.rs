@@ -188,6 +188,7 @@ impl State {
             if let Some(connection) = self.connections.remove(id) {
                 self.watchers.remove(&Topic::Work(id));
                 self.forget_stream(id);
+                self.fences.remove(&id);
                 self.orphan_letters(id, !connection.claimed);
             }
         }

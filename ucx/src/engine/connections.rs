@@ -49,10 +49,15 @@ impl State {
 
     /// # Safety
     /// `address` is a whole worker address.
-    pub unsafe fn connect_to_raw(&mut self, address: &[u8]) -> Result<Id> {
+    pub unsafe fn connect_to_raw(&mut self, address: &[u8], guarded: bool) -> Result<Id> {
         self.admit_connection(true)?;
+        let target = if guarded {
+            Target::Address(address)
+        } else {
+            Target::Unguarded(address)
+        };
         // SAFETY: the caller's promise.
-        let id = unsafe { self.create(Target::Address(address), "a plain worker".into(), true) }?;
+        let id = unsafe { self.create(target, "a plain worker".into(), true) }?;
         self.greet(id, 0);
         Ok(id)
     }
@@ -94,7 +99,7 @@ impl State {
     /// An address is a whole worker address.
     pub unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
         let native = self.native.as_ref().ok_or_else(Self::stopped)?;
-        let by_address = matches!(target, Target::Address(_));
+        let by_address = matches!(target, Target::Address(_) | Target::Unguarded(_));
         let kind = match target {
             Target::Socket(_) => ErrorKind::Refused,
             _ => ErrorKind::PeerLost,

@@ -92,6 +92,7 @@ impl State {
             topic: None,
             outstanding: 0,
             on_gpu: false,
+            fenced: false,
             scheduled: false,
             done: false,
             settled: false,
@@ -106,6 +107,7 @@ impl State {
         }
         if let Some(key) = ties.key {
             self.keys[key].users += 1;
+            self.join_line(ties.connection, id);
         }
         Ok(id)
     }
@@ -163,7 +165,7 @@ impl State {
 
     /// Advances an operation once, and settles it if it can be.
     pub fn step(&mut self, id: Id) {
-        let Some(entry) = self.operations.get(id) else {
+        let Some(entry) = self.operations.get(id).filter(|entry| !entry.fenced) else {
             return;
         };
         if !entry.done {
@@ -277,6 +279,7 @@ impl State {
         let (connection, is_work, key) = (entry.connection.take(), entry.is_work, entry.key.take());
         self.chores.extend(entry.mapped.take().map(Chore::Mapped));
         if let Some(key) = key {
+            self.leave_line(connection, id);
             self.keys[key].users -= 1;
             self.tidy_key(key);
         }

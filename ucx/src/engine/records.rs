@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     pub drain_timeout: Duration,
     pub spin: Duration,
     pub busy_poll: bool,
+    /// Scattered native puts go as lists where the endpoint takes those.
+    pub put_lists: bool,
     pub own_thread: bool,
     pub copy_threads: usize,
     pub receive_queue: usize,

@@ -16,6 +16,7 @@ use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, Result};
 
+use super::fence::Fences;
 use super::mailbox::Mailbox;
 use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
 use super::slab::{Id, Map, Slab};
@@ -101,6 +102,8 @@ pub(crate) struct Entry {
     pub outstanding: usize,
     /// One of those is a copy on a GPU.
     pub on_gpu: bool,
+    /// It waits behind a fence, and has not started.
+    pub fenced: bool,
     pub scheduled: bool,
     pub done: bool,
     pub settled: bool,
@@ -167,6 +170,7 @@ pub(crate) struct State {
     pub gate: Option<Gate>,
     pub mailbox: Mailbox,
     pub tags: Tags,
+    pub fences: Fences,
     pub streams: Streams,
     pub threads: Threads,
     /// The GPU's context is current on the thread that holds the lock.
@@ -239,6 +243,7 @@ impl Shared {
                 gate: None,
                 mailbox: Mailbox::default(),
                 tags: Tags::default(),
+                fences: Fences::default(),
                 streams: Streams::default(),
                 threads: Threads::new(settings.copy_threads),
                 bound: false,

@@ -40,6 +40,12 @@ impl Operands {
 }
 
 impl Worker {
+    /// The protocols that UCX has used since 1.16 include none for atomics in error mode PEER, and
+    /// trying one fails the whole endpoint.
+    pub fn has_atomics(&self, endpoint: &Endpoint) -> bool {
+        !endpoint.guarded || self.ucx.version().minor < 16
+    }
+
     /// Applies `update` to the peer's word at `address`, and fetches what it held.
     ///
     /// # Safety

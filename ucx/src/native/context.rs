@@ -1,8 +1,11 @@
 //! The library and its context.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::Mutex;
 
+use memory::engine::lock;
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::*;
 
@@ -22,6 +25,8 @@ pub(crate) fn library() -> Result<&'static Library> {
 pub(crate) struct Context {
     pub ucx: &'static Library,
     pub raw: ucp_context_h,
+    /// The handle of each live allocation, by its address.
+    pub(super) allocations: Mutex<HashMap<usize, usize>>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -73,13 +78,28 @@ impl Context {
         // SAFETY: the parameters and the configuration are live.
         Status(unsafe { ucx.ucp_init(&params, config.1, &mut raw) })
             .check("cannot start UCX; check its TLS and NET_DEVICES settings")?;
-        Ok(Self { ucx, raw })
+        let allocations = Mutex::default();
+        Ok(Self {
+            ucx,
+            raw,
+            allocations,
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        // SAFETY: the context and the stream are live.
+        printed(|stream| unsafe { (self.ucx.ucp_context_print_info)(self.raw, stream) })
+    }
+
+    /// The handle of the allocation at `start`. Only its own handle packs a key that a peer can map.
+    pub(super) fn allocated(&self, start: ptr::NonNull<u8>) -> Option<ucp_mem_h> {
+        let handle = lock(&self.allocations).get(&start.addr().get()).copied();
+        handle.map(ptr::with_exposed_provenance_mut)
     }
 
     /// The transports and devices that the configuration left.
     pub fn transports(&self) -> Vec<(String, String)> {
-        // SAFETY: the context and the stream are live.
-        let text = printed(|stream| unsafe { (self.ucx.ucp_context_print_info)(self.raw, stream) });
+        let text = self.describe();
         let resources = text.lines().filter(|line| line.contains(" resource "));
         resources
             .filter_map(|line| line.split_whitespace().last()?.split_once('/'))

@@ -15,9 +15,11 @@ use super::socket::CSocketAddr;
 use super::status::Status;
 use super::worker::Worker;
 
-/// A `ucp_ep_h` in error mode PEER. Closing consumes it.
+/// A `ucp_ep_h`. Closing consumes it.
 pub(crate) struct Endpoint {
     pub raw: ucp_ep_h,
+    /// It is in error mode PEER, and not NONE.
+    pub guarded: bool,
 }
 
 // SAFETY: an endpoint is tied to its worker, not to a thread.
@@ -28,6 +30,8 @@ pub(crate) enum Target<'a> {
     Socket(SocketAddr),
     Request(ConnectionRequest),
     Address(&'a [u8]),
+    /// An address, in error mode NONE.
+    Unguarded(&'a [u8]),
 }
 
 impl Endpoint {
@@ -50,6 +54,10 @@ impl Worker {
             },
             ..Default::default()
         };
+        let guarded = !matches!(target, Target::Unguarded(_));
+        if !guarded {
+            params.err_mode = UCP_ERR_HANDLING_MODE_NONE;
+        }
         let socket;
         match target {
             Target::Socket(address) => {
@@ -62,7 +70,7 @@ impl Worker {
                 fields |= UCP_EP_PARAM_FIELD_CONN_REQUEST;
                 params.conn_request = request.raw;
             }
-            Target::Address(address) => {
+            Target::Address(address) | Target::Unguarded(address) => {
                 fields |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
                 params.address = address.as_ptr().cast();
             }
@@ -71,7 +79,7 @@ impl Worker {
         let mut raw = ptr::null_mut();
         // SAFETY: the caller's promise. UCX frees a connection request whatever the outcome.
         match unsafe { (self.ucx.ucp_ep_create)(self.raw, &params, &mut raw) } {
-            UCS_OK => Ok(Endpoint { raw }),
+            UCS_OK => Ok(Endpoint { raw, guarded }),
             status => Err(Status(status)),
         }
     }

@@ -16,7 +16,7 @@ use super::status::Status;
 /// A pool with a `ucp_mem_h` for each region. It keeps the memory until it has unmapped it.
 pub(crate) struct Mapped {
     handles: Vec<ucp_mem_h>,
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
     pool: RawPool,
 }
 
@@ -61,6 +61,10 @@ impl Mapped {
         };
         let _bound = context_of(pool);
         for region in pool.regions() {
+            if let Some(handle) = context.allocated(region.start) {
+                mapped.handles.push(handle);
+                continue;
+            }
             let memory_type = memory_type(pool.location());
             let fields = UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | UCP_MEM_MAP_PARAM_FIELD_LENGTH
@@ -96,7 +100,7 @@ impl Mapped {
 
     /// The packed key of each region.
     pub fn pack(&self) -> Result<Vec<Vec<u8>>> {
-        let Context { ucx, raw } = *self.context;
+        let Context { ucx, raw, .. } = *self.context;
         let _bound = context_of(&self.pool);
         let _calls = Calls::begin();
         let pack = |&handle| {
@@ -118,7 +122,10 @@ impl Drop for Mapped {
     fn drop(&mut self) {
         let _bound = context_of(&self.pool);
         let _calls = Calls::begin();
-        for &handle in &self.handles {
+        for (region, &handle) in self.pool.regions().iter().zip(&self.handles) {
+            if self.context.allocated(region.start).is_some() {
+                continue;
+            }
             // SAFETY: every operation that passed the handle held `self` until it had settled.
             let status = unsafe { (self.context.ucx.ucp_mem_unmap)(self.context.raw, handle) };
             if let Err(error) = Status(status).check("cannot unregister memory") {

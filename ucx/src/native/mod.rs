@@ -3,6 +3,7 @@
 //! A [`Worker`] and everything made from it must be used by one thread at a time, and endpoints,
 //! listeners and keys must go before their worker. The engine's lock and tables see to both.
 
+mod allocation;
 mod atomic;
 mod context;
 mod endpoint;
@@ -12,13 +13,16 @@ mod inbox;
 mod listener;
 mod log;
 mod memory;
+mod query;
 mod request;
+mod sgl;
 mod socket;
 mod status;
 mod stream;
 mod tag;
 mod worker;
 
+pub(crate) use allocation::Allocation;
 pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};
 pub(crate) use endpoint::{Endpoint, Target};
@@ -27,6 +31,7 @@ pub(crate) use inbox::{Arrival, Body, Rendezvous};
 pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Mapped, Rkey};
 pub(crate) use request::{Iov, Local, Posted};
+pub(crate) use sgl::{List, mlx5_takes_lists};
 pub(crate) use status::Status;
 pub(crate) use tag::{Expected, Label};
 pub(crate) use worker::{Completion, Event, RawRequest, Worker};

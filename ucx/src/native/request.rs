@@ -41,7 +41,7 @@ pub(crate) struct Local {
     pub count: usize,
     vectored: bool,
     location: Location,
-    handle: ucp_mem_h,
+    pub(super) handle: ucp_mem_h,
 }
 
 impl Iov {
@@ -192,9 +192,16 @@ impl Worker {
         })
     }
 
-    /// Closes by force. The endpoint's requests complete on later progress.
+    /// Closes by force, which error mode NONE does not allow. The endpoint's requests complete on later progress.
     pub fn close(&self, endpoint: Endpoint, token: u64) -> Posted {
-        let param = self.param(None, UCP_EP_CLOSE_FLAG_FORCE);
+        let param = self.param(
+            None,
+            if endpoint.guarded {
+                UCP_EP_CLOSE_FLAG_FORCE
+            } else {
+                0
+            },
+        );
         // SAFETY: the endpoint is open, and is consumed.
         let posted = self.post(None, token, || unsafe {
             (self.ucx.ucp_ep_close_nbx)(endpoint.raw, &param)

@@ -1,11 +1,17 @@
 //! The crate against the real UCX, with peers in other processes.
 
+mod atomics;
 mod common;
 mod connections;
 mod exports;
 mod host;
 mod lifetime;
 mod messages;
+mod ordering;
+mod partner;
 mod peers;
+mod queries;
 mod speed;
+mod streams;
+mod tags;
 mod transfers;

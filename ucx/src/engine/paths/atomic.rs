@@ -5,16 +5,13 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
-use crate::engine::records::{Connection, Route};
+use crate::engine::records::Route;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
 use crate::engine::ticket::{Output, Ticket};
 use crate::native::Operands;
 use crate::update::Update;
 use crate::wire::{Control, Refusal, SegmentList, Service};
-
-/// Transports with puts and gets in hardware, on which UCX emulates atomics.
-const NO_ATOMICS: &[&str] = &["srd"];
 
 #[derive(Default)]
 struct Atomic {
@@ -133,14 +130,19 @@ impl Atomic {
             len,
         };
         let key = &state.keys[self.key];
-        let emulated = key.holder.is_some() && state.connections[self.connection].uses(NO_ATOMICS);
+        let endpoint = state.connections[self.connection].endpoint.as_ref();
+        let native = state
+            .native
+            .as_ref()
+            .zip(endpoint)
+            .is_some_and(|(worker, endpoint)| worker.has_atomics(endpoint));
         match (key.route, &key.direct) {
             (Route::Direct, Some(direct)) => {
                 // SAFETY: the promise made to `State::atomic`.
                 self.found = Some(unsafe { direct.atomic(word, update) }?);
                 Ok(Step::Done)
             }
-            (Route::Native, _) if !emulated => state.post(me, |post| {
+            (Route::Native, _) if native => state.post(me, |post| {
                 let (base, key) = &post.regions[region];
                 let address = base + offset as u64;
                 if !address.is_multiple_of(len as u64) {
@@ -155,7 +157,7 @@ impl Atomic {
                 Ok(Step::Done)
             }),
             _ => {
-                let (ticket, holder) = (me.0, key.holder.ok_or_else(Connection::gone)?);
+                let (ticket, holder) = (me.0, key.holder.ok_or_else(no_native_atomics)?);
                 self.list.clear();
                 SegmentList::push(&mut self.list, word);
                 let request = Service::Atomic {
@@ -184,4 +186,13 @@ impl Output<u64> for Atomic {
     fn output(&mut self) -> u64 {
         (self.found).unwrap_or_else(|| self.operands.reply(self.update.bytes))
     }
+}
+
+#[cold]
+fn no_native_atomics() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "this UCX has no atomics on an endpoint that survives its peer: for a plain peer, connect \
+         with connect_to_raw_unguarded",
+    )
 }

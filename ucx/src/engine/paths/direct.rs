@@ -52,7 +52,11 @@ pub(super) unsafe fn start(
         local,
         remote,
     };
-    let Some(piece) = direct.piece_bytes(batch, state.settings.copy_threads) else {
+    let held = || state.is_fenced(ties.connection).then_some(remote.len());
+    let Some(piece) = direct
+        .piece_bytes(batch, state.settings.copy_threads)
+        .or_else(held)
+    else {
         drop(state);
         // SAFETY: the caller's promise.
         let result = unsafe { direct.copy(batch, 0..remote.len()) };
@@ -103,7 +107,9 @@ impl Operation for Threaded {
 
     fn finish(&mut self, state: &mut State, me: Id) {
         let work = std::mem::take(self.work());
-        state.operations[me].buffer = work.buffer;
+        if let Some(buffer) = work.buffer {
+            state.operations[me].buffer = Some(buffer);
+        }
         state
             .chores
             .extend(work.remote.map(|(direct, _)| Chore::Direct(direct)));

@@ -5,6 +5,7 @@ mod direct;
 mod fragment;
 mod kernel;
 mod landing;
+mod list;
 mod native;
 mod serve;
 mod served;
@@ -43,6 +44,9 @@ impl Shared {
             Ok(_) if buffer.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
             Ok(Route::Direct) => unsafe { direct::start(state, ties, direction, buffer, remote) },
+            Ok(Route::Native) if state.takes_list(connection, direction, &buffer, remote) => {
+                state.start_list(ties, buffer, remote)
+            }
             Ok(Route::Native) => state.start_native(ties, direction, buffer, remote),
             Ok(Route::Served) => state.start_served(ties, direction, buffer, remote),
             Err(error) => Ticket::ready(Err(error), Some(buffer)),

@@ -1,4 +1,6 @@
-//! Atomic operations on a mapped pool.
+//! Reaching a mapped pool in place: atomic operations, and its addresses.
+
+use std::ptr::NonNull;
 
 use memory::Result;
 use memory::engine::Segment;
@@ -8,6 +10,19 @@ use crate::update::Update;
 use crate::wire::Refusal;
 
 impl Direct {
+    /// Where a region of the layout starts, if it is host memory.
+    pub fn region(&self, region: usize) -> Option<NonNull<u8>> {
+        let Mapping::Host(mapping) = &self.mapping else {
+            return None;
+        };
+        let (offset, len) = (0, 0);
+        NonNull::new(mapping.address(Segment {
+            region,
+            offset,
+            len,
+        }))
+    }
+
     /// Like a copy, one that overlaps a revocation is reported as stale afterwards.
     ///
     /// # Safety

@@ -1,0 +1,81 @@
+//! Ordering operations, and waiting for all of them.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use memory::{Error, Result};
+
+use crate::endpoint::Endpoint;
+use crate::engine::Ticket;
+use crate::worker::Worker;
+
+/// A flush of every endpoint. It resolves when all have ended, to the first error if any failed.
+///
+/// # Cancel safety
+/// Dropping the future, or its timing out, stops only the waiting.
+#[must_use = "the operation has started, but its result would be lost"]
+pub struct FlushAll {
+    tickets: Vec<Ticket<()>>,
+    error: Option<Error>,
+}
+
+impl Endpoint {
+    /// Starts this endpoint's later gets, puts and atomics only when its earlier ones have ended,
+    /// on whichever paths they take. It does not wait, and does not order messages.
+    ///
+    /// If an earlier one fails while later ones are held back, those fail with `Cancelled` and
+    /// change nothing. One that was refused at once, such as for its range, holds nothing back.
+    ///
+    /// # Errors
+    /// The endpoint's, if it has ended.
+    #[doc(alias = "ucp_worker_fence")]
+    pub fn fence(&self) -> Result<()> {
+        self.handle.shared.lock().fence(self.connection)
+    }
+}
+
+impl Worker {
+    /// Does [`Endpoint::flush`] on every open endpoint, so one frozen peer holds it up.
+    #[doc(alias = "ucp_worker_flush_nbx")]
+    pub fn flush(&self) -> FlushAll {
+        let mut state = self.handle.shared.lock();
+        let open = state
+            .connections
+            .select(|each| each.opened && each.error.is_none());
+        FlushAll {
+            error: state.admit().err(),
+            tickets: open.into_iter().map(|id| state.flush(id)).collect(),
+        }
+    }
+}
+
+impl FlushAll {
+    /// Fails with `TimedOut` unless it is done within `limit` from now.
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.tickets
+            .iter()
+            .for_each(|ticket| ticket.set_timeout(limit));
+        self
+    }
+}
+
+impl Future for FlushAll {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        while let Some(ticket) = self.tickets.last_mut() {
+            let result = ready!(ticket.poll(context));
+            self.tickets.pop();
+            self.error = self.error.take().or(result.err());
+        }
+        Poll::Ready(self.error.take().map_or(Ok(()), Err))
+    }
+}
+
+impl fmt::Debug for FlushAll {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FlushAll").finish_non_exhaustive()
+    }
+}
