@@ -9,6 +9,7 @@ mod lifetime;
 mod messages;
 mod ordering;
 mod partner;
+mod porting;
 mod peers;
 mod queries;
 mod speed;
