@@ -1,5 +1,7 @@
 //! Failures that the public API cannot bring about: refused requests and misbehaving peers.
 
+mod lists;
+
 use memory::engine::{Selection, into_raw};
 use support::{PATIENCE, eventually, pattern};
 use ucx_sys::{UCS_ERR_CANCELED, UCS_ERR_NO_MEMORY, ucs_status_t};

@@ -8,6 +8,7 @@ use memory::{Memory, Result};
 use ucx_sys::*;
 
 use super::context::Context;
+use super::exit::Calls;
 use super::status::Status;
 
 /// Zeroed host memory, and the handle that frees it.
@@ -24,6 +25,7 @@ unsafe impl Sync for Allocation {}
 
 impl Allocation {
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let _calls = Calls::begin();
         let what = || format!("UCX cannot allocate {len} bytes");
         let params = ucp_mem_map_params_t {
             field_mask: (UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS).into(),
@@ -65,6 +67,7 @@ unsafe impl Memory for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        let _calls = Calls::begin();
         lock(&self.context.allocations).remove(&self.bytes.addr().get());
         // SAFETY: whatever used the handle held the pool that held this.
         let status = unsafe { (self.context.ucx.ucp_mem_unmap)(self.context.raw, self.handle) };

@@ -10,6 +10,7 @@ use ucx_sys::*;
 
 use super::context::{Context, printed};
 use super::endpoint::Endpoint;
+use super::exit::Calls;
 use super::memory::{Mapped, Rkey, memory_type};
 use super::socket::from_c;
 use super::status::Status;
@@ -111,7 +112,7 @@ impl Mapped {
         let fields = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS
             | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH
             | UCP_MEM_ADVISE_PARAM_FIELD_ADVICE;
-        let context = &self.context;
+        let (context, _calls) = (&self.context, Calls::begin());
         for (region, &handle) in self.pool().regions().iter().zip(self.handles()) {
             let mut params = ucp_mem_advise_params_t {
                 field_mask: fields.into(),

@@ -8,7 +8,9 @@ const PAGE: &str = include_str!("../../../docs/porting-ucx.md");
 /// The cells of each row of the two tables of functions.
 fn rows() -> impl Iterator<Item = (&'static str, &'static str)> {
     let (_, tables) = PAGE.split_once("## Functions with a safe form").unwrap();
-    let rows = tables.lines().filter_map(|line| line.strip_prefix("| `ucp_").map(|_| line));
+    let rows = tables
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `ucp_").map(|_| line));
     rows.map(|row| row.trim_matches('|').split_once('|').unwrap())
 }
 
@@ -20,11 +22,19 @@ fn quoted(cell: &str) -> impl Iterator<Item = &str> {
 fn declared(header: &str) -> Vec<String> {
     let path = support::native("ucx/libucx/include/ucp/api").join(header);
     let text = fs::read_to_string(path).unwrap();
-    let code: String = text.split("*/").filter_map(|part| part.split("/*").next()).collect();
+    let code: String = text
+        .split("*/")
+        .filter_map(|part| part.split("/*").next())
+        .collect();
     let is_word = |each: char| each.is_ascii_alphanumeric() || each == '_';
-    let called = code.split_inclusive('(').filter_map(|part| part.strip_suffix('('));
+    let called = code
+        .split_inclusive('(')
+        .filter_map(|part| part.strip_suffix('('));
     let names = called.filter_map(|part| part.rsplit(|each| !is_word(each)).next());
-    names.filter(|name| name.starts_with("ucp_")).map(String::from).collect()
+    names
+        .filter(|name| name.starts_with("ucp_"))
+        .map(String::from)
+        .collect()
 }
 
 #[test]
@@ -39,17 +49,25 @@ fn every_function_of_the_headers_has_a_safe_form_or_a_reason() {
     }
     assert!(declared.contains("ucp_put_nbx"));
     let differences: Vec<_> = declared.symmetric_difference(&listed).collect();
-    assert!(differences.is_empty(), "the headers and the page differ in {differences:?}");
+    assert!(
+        differences.is_empty(),
+        "the headers and the page differ in {differences:?}"
+    );
 }
 
 #[test]
 fn every_method_that_the_page_names_exists() {
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap();
-    let source: String = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let source: String = files
+        .filter_map(|file| fs::read_to_string(file.unwrap().path()).ok())
+        .collect();
     let paths = rows().flat_map(|(_, answer)| quoted(answer));
     let methods = paths.filter_map(|path| Some(path.split_once("::")?.1));
     for method in methods.filter(|name| name.starts_with(char::is_lowercase)) {
         let declares = |after| source.contains(&format!("pub fn {method}{after}"));
-        assert!(declares('(') || declares('<'), "there is no method {method}");
+        assert!(
+            declares('(') || declares('<'),
+            "there is no method {method}"
+        );
     }
 }

@@ -103,6 +103,42 @@ fn steady_state_operations_allocate_nothing() {
 }
 
 #[test]
+fn tags_streams_atomics_and_fences_allocate_nothing() {
+    support::isolated(&[], || {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+        let (client, server) = (worker(), worker());
+        let (endpoint, accepted) = pair(&client, &server);
+        for len in [8, 1 << 20] {
+            let mut buffers = Some((vec![0; len], vec![0; len]));
+            assert_settles_to_no_allocation(&format!("a tag of {len} bytes"), || {
+                let (source, target) = buffers.take().unwrap();
+                let receive = accepted.tag_receive(1, target);
+                let source = endpoint.tag_send(1, source).wait().unwrap();
+                buffers = Some((source, receive.wait().unwrap().into_buffer()));
+            });
+        }
+        let (mut writer, mut reader) = (endpoint.stream().unwrap(), accepted.stream().unwrap());
+        assert_settles_to_no_allocation("a stream", || {
+            writer.write_all(&[0; 30_000]).wait().unwrap();
+            reader.read_exact(&mut [0; 30_000]).wait().unwrap();
+        });
+        let pool = server.register(&Pool::exposed(layered()).unwrap()).unwrap();
+        let export = pool.export(Access::ReadWrite).unwrap();
+        for path in PATHS {
+            let remote = endpoint.import(export.descriptor()).path(path).wait();
+            let word = remote.unwrap().slice(0..8).unwrap();
+            assert_settles_to_no_allocation(&format!("fenced atomics, {path}"), || {
+                let first = endpoint.atomic(&word, Atomic::Add(1_u64));
+                endpoint.fence().unwrap();
+                let second = endpoint.atomic(&word, Atomic::Add(1_u64)).wait().unwrap();
+                assert_eq!(first.wait().unwrap() + 1, second);
+            });
+        }
+    });
+}
+
+#[test]
 fn a_failed_allocation_fails_one_receive_and_keeps_the_message() {
     support::isolated(&[], || {
         let (sender, receiver) = pair(&worker(), &worker());
