@@ -1,4 +1,4 @@
-//! The owner's own checks, which a requester of this crate never gets as far as.
+//! Guards that the public API gives no way to reach on this hardware.
 
 use memory::{Access, Pool, Wait};
 
@@ -52,4 +52,36 @@ fn an_owner_refuses_a_forbidden_out_of_range_or_stale_pull_and_writes_nothing() 
         assert_eq!(failure.try_buffer().unwrap().to_vec(), [0; 4096]);
     }
     assert_eq!(pull(readable.key.id, 1).unwrap().to_vec(), [1; 4096]);
+}
+
+/// Over `cma` and TCP a range always has the same key, so a second one is made by padding the first.
+/// Given that, NIXL alone would forget the peer.
+#[test]
+fn a_new_key_for_a_loaded_range_leaves_the_connection_whole() {
+    support::in_network_namespace(&[], || {
+        let [owner, client] = ["owner", "client"].map(|name| Agent::builder(name).build().unwrap());
+        let pool = Pool::exposed(Layout::paged(1, 8)).unwrap();
+        pool.lease_all().unwrap().fill(5);
+        let export = owner.register(&pool).unwrap().export(Access::Read).unwrap();
+        let metadata = owner.raw_metadata([&export]).unwrap();
+        let mut padded = Blob::parse(&metadata).unwrap();
+        padded.entries[0].key.push(0);
+        // SAFETY: NIXL made the metadata, UCX reads no further than a key's own end, and the export lasts.
+        let (peer, remote) = unsafe {
+            let peer = client.connect_raw(&metadata).wait().unwrap();
+            peer.load_raw(&padded.to_bytes()).unwrap();
+            let remote = peer.import_raw(
+                *pool.layout(),
+                Location::Host,
+                &[padded.entries[0].span.address],
+            );
+            (peer, remote.unwrap())
+        };
+        assert_eq!(
+            peer.read(vec![0; 8], remote.slice(0..8).unwrap())
+                .wait()
+                .unwrap(),
+            [5; 8]
+        );
+    });
 }

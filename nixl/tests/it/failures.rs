@@ -247,6 +247,16 @@ fn a_scattered_transfer_that_fails_at_any_element_reports_the_peers_error() {
             assert_eq!(failure.buffer().wait().unwrap().len(), 5);
         }
     }
+    let (peer, remote) = owner.connect(&agent);
+    let alone = peer
+        .read(vec![0; BLOCK], remote.blocks(&[7]).unwrap())
+        .wait()
+        .map(drop)
+        .unwrap_err();
+    assert_eq!(
+        (alone.kind(), alone.buffer().wait().is_some()),
+        (ErrorKind::PeerLost, true)
+    );
     assert!(agent.quarantined().is_empty());
     // The owner lives and could use `cma`, so only a goodbye over a new connection frees its keys.
     let _last = owner.connect(&agent);

@@ -77,7 +77,6 @@ fn an_exported_pool_is_freed_only_when_its_frozen_holder_answers_or_dies() {
     }
 }
 
-/// NIXL alone would refuse the second key for a range, and forget the peer.
 #[test]
 fn a_range_that_is_registered_again_is_imported_again() {
     let [owner, client] = ["owner", "client"].map(|name| builder(name, CMA).build().unwrap());

@@ -138,6 +138,15 @@ fn closing_drains_first_and_cancels_what_outlasts_the_deadline() {
     let (mut owner, client) = pair(TCP, LARGE);
     let (transfer, close) = (client.start(Way::Pull), client.peer.close());
     assert_eq!(kind(client.peer.notify(b"").wait()), ErrorKind::Closed);
+    assert_eq!(
+        kind(
+            client
+                .peer
+                .read(vec![0], client.remote.slice(0..1).unwrap())
+                .wait()
+        ),
+        ErrorKind::Closed
+    );
     close.wait().unwrap();
     assert!(transfer.wait().unwrap().to_vec() == contents(0..LARGE as u32));
 

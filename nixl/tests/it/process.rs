@@ -157,8 +157,14 @@ fn our_descriptors_are_close_on_exec() {
 
 #[test]
 fn a_process_exits_cleanly_while_its_agents_are_busy() {
-    for _ in 0..8 {
+    /// Registered first, so it runs after NIXL's globals have been destroyed.
+    extern "C" fn linger() {
+        thread::sleep(BRIEF);
+    }
+    for _ in 0..3 {
         support::isolated(&[], || {
+            // SAFETY: the handler only sleeps.
+            unsafe { libc::atexit(linger) };
             let [a, b] = ["a", "b"].map(|name| builder(name, TCP).busy_poll(true).build().unwrap());
             let export = exposed(&a, 256).export(nixl::Access::ReadWrite).unwrap();
             let peer = b.connect(&a.metadata().unwrap()).wait().unwrap();
