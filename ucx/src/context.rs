@@ -31,6 +31,8 @@ pub struct Library(pub(crate) &'static ucx_sys::Library);
 pub struct Context {
     pub(crate) native: Arc<native::Context>,
     pub(crate) segment: usize,
+    /// TCP, if there is any, uses IPv6 alone.
+    pub(crate) ipv6: bool,
     transports: Arc<[Transport]>,
 }
 
@@ -145,8 +147,13 @@ impl ContextBuilder {
             .map(|(name, value)| (name.into(), value.into()))
             .collect();
         let native = native::Context::new(&defaults, &self.settings)?;
+        let transports = native.transports();
         Ok(Context {
-            transports: native.transports().iter().map(Transport::new).collect(),
+            ipv6: self
+                .value("TCP_AF_PRIO")
+                .is_some_and(|families| families == "inet6")
+                || transports.iter().all(|(name, _)| name != "tcp"),
+            transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             segment,
         })

@@ -21,10 +21,10 @@ impl ContextBuilder {
         self.set("NET_DEVICES", list(names))
     }
 
-    /// Has TCP use a device's IPv6 address where it has both kinds, which a connection to an IPv6
-    /// listener needs on both sides. This is `TCP_AF_PRIO`.
-    pub fn prefer_ipv6(self) -> Self {
-        self.set("TCP_AF_PRIO", "inet6,inet")
+    /// Has TCP use IPv6 in place of IPv4, and leave out devices that have no such address. Listening
+    /// on or connecting to an IPv6 address needs this, on both sides. This is `TCP_AF_PRIO`.
+    pub fn ipv6(self) -> Self {
+        self.set("TCP_AF_PRIO", "inet6")
     }
 
     /// Sends messages of at least this size only once the peer receives them. This is `RNDV_THRESH`.

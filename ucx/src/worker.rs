@@ -63,6 +63,7 @@ impl Context {
                 receive_queue: 16 << 20,
                 quarantine_limit: Quarantine::DEFAULT_LIMIT,
                 segment: self.segment,
+                ipv6: self.ipv6,
                 shared_memory: self.allows_shared_memory(),
                 cuda: self.has_transport("cuda_copy"),
                 cuda_ipc: self.has_transport("cuda_ipc"),

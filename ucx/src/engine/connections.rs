@@ -30,6 +30,7 @@ impl State {
 
     pub fn connect(&mut self, address: SocketAddr, plain: bool) -> Result<Id> {
         self.admit_connection(plain)?;
+        self.settings.admit_family(address)?;
         // SAFETY: the target is no worker address.
         let id = unsafe { self.create(Target::Socket(address), address.to_string(), plain) }?;
         self.greet(id, 0);

@@ -30,6 +30,7 @@ fn closed() -> Error {
 
 impl State {
     pub fn listen(&mut self, address: SocketAddr) -> Result<(Id, SocketAddr)> {
+        self.settings.admit_family(address)?;
         let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
         let worker = running.ok_or_else(Self::stopped)?;
         let lingering = |each: &Listener| each.retired.is_some() && each.native.address == address;

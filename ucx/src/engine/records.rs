@@ -30,6 +30,8 @@ pub(crate) struct Settings {
     pub quarantine_limit: usize,
     /// The context's TCP receive segment.
     pub segment: usize,
+    /// Whether the context can take IPv6 socket addresses.
+    pub ipv6: bool,
     /// Whether the context's transports include shared memory.
     pub shared_memory: bool,
     /// Whether they include `cuda_copy`, and `cuda_ipc`.
@@ -189,6 +191,20 @@ pub(crate) struct Listener {
 pub(crate) struct Request {
     pub listener: Id,
     pub native: ConnectionRequest,
+}
+
+impl Settings {
+    /// UCX copies a connection's IPv6 address into a TCP endpoint that has room for its device's
+    /// IPv4 one, and so overruns the heap.
+    pub fn admit_family(&self, address: SocketAddr) -> Result<(), Error> {
+        if address.is_ipv4() || self.ipv6 {
+            return Ok(());
+        }
+        let text = format!(
+            "{address} is an IPv6 address and UCX's TCP uses IPv4: build the context with ipv6(), or set UCX_TCP_AF_PRIO=inet6"
+        );
+        Err(Error::new(ErrorKind::Unsupported, text))
+    }
 }
 
 impl Connection {

@@ -117,7 +117,10 @@ impl Worker {
             self.printed_lanes(endpoint)
         };
         let mut seen = std::collections::HashSet::new();
-        lanes.retain(|lane| !lane.0.starts_with('<') && seen.insert(lane.clone()));
+        // The connection manager's lane has no device, and carries no data.
+        lanes.retain(|lane| {
+            !lane.0.starts_with('<') && !lane.1.is_empty() && seen.insert(lane.clone())
+        });
         lanes
     }
 
@@ -136,8 +139,8 @@ impl Worker {
         if unsafe { (self.ucx.ucp_ep_query)(endpoint.raw, &mut attr) } != UCS_OK {
             return Vec::new();
         }
-        // SAFETY: UCX filled the entries that it counted with its own C strings.
         let text = |name| {
+            // SAFETY: UCX filled the entries that it counted with its own C strings.
             unsafe { CStr::from_ptr(name) }
                 .to_string_lossy()
                 .into_owned()

@@ -67,15 +67,7 @@ fn a_required_transport_that_was_not_chosen_fails_the_connection() {
 
 #[test]
 fn peers_connect_and_transfer_over_ipv6() {
-    let worker = || {
-        tcp()
-            .prefer_ipv6()
-            .build()
-            .unwrap()
-            .worker()
-            .build()
-            .unwrap()
-    };
+    let worker = || tcp().ipv6().build().unwrap().worker().build().unwrap();
     let (client, server) = (worker(), worker());
     let listener = server.listen((Ipv6Addr::LOCALHOST, 0).into()).unwrap();
     let connect = client.connect(listener.local_addr());
@@ -85,6 +77,35 @@ fn peers_connect_and_transfer_over_ipv6() {
     assert_eq!(endpoint.peer_addr().unwrap(), listener.local_addr());
     let send = endpoint.tag_send(1, pattern::bytes(1, 1 << 20));
     assert!(accepted.tag_receive_vec(1).wait().unwrap().into_buffer() == send.wait().unwrap());
+}
+
+#[test]
+fn ipv6_is_refused_where_tcp_uses_ipv4_and_would_overrun_its_heap() {
+    for context in [tcp(), tcp().set("TCP_AF_PRIO", "inet6,inet")] {
+        let worker = context.build().unwrap().worker().build().unwrap();
+        let address = SocketAddr::from((Ipv6Addr::LOCALHOST, 0));
+        let kinds = [
+            kind(worker.listen(address)),
+            kind(worker.connect(address).wait()),
+        ];
+        assert_eq!(kinds, [ErrorKind::Unsupported; 2]);
+    }
+}
+
+#[test]
+fn an_ipv4_client_fails_against_an_ipv6_context_and_harms_neither() {
+    support::isolated(&[], || {
+        let server = tcp().ipv6().build().unwrap().worker().build().unwrap();
+        let listener = server.listen(any_port()).unwrap();
+        let connect = worker().connect(listener.local_addr()).timeout(PATIENCE);
+        let accept = listener.accept().timeout(PATIENCE).wait().unwrap().accept();
+        for kind in [kind(accept.wait()), kind(connect.wait())] {
+            assert!(
+                matches!(kind, ErrorKind::PeerLost | ErrorKind::Refused),
+                "{kind:?}"
+            );
+        }
+    });
 }
 
 #[test]
@@ -105,6 +126,12 @@ fn an_endpoint_answers_questions_until_it_ends() {
             Link::Address => assert_eq!(sockets.map(kind), [ErrorKind::NotFound; 2]),
         }
         assert!(endpoint.estimate(8).unwrap() < endpoint.estimate(1 << 30).unwrap());
+        assert!(
+            endpoint
+                .transports()
+                .iter()
+                .all(|each| !each.device().is_empty())
+        );
         assert!(endpoint.describe().unwrap().contains("tcp/lo"));
         partner.process.kill();
         endpoint.lost().wait();
