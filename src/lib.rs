@@ -14,3 +14,7 @@ pub use {nixl, ucx};
 #[cfg(feature = "c-peer")]
 #[doc(hidden)]
 pub const C_PEER: &str = env!("XFERGUARD_C_PEER");
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
