@@ -1,0 +1,7 @@
+//! The handshake and control messages of the KV exchange.
+
+#![no_main]
+
+// Only `cargo fuzz` builds the crate's entry points.
+#[cfg(fuzzing)]
+libfuzzer_sys::fuzz_target!(init: fuzz::sow(xferguard::kv::fuzz_seeds()), |bytes: &[u8]| xferguard::kv::fuzz(bytes));
