@@ -1,0 +1,45 @@
+//! The combinations that no wrapper can make safe. `docs/safety.md` lists them.
+//!
+//! They run like all others. Only the very abort that is named here is put down to the library, and
+//! the tally counts these cases apart.
+
+use crate::case::{Case, Route, Traffic};
+
+pub struct Limit {
+    /// Its name in the tally and in the manual.
+    pub name: &'static str,
+    pub applies: fn(&Case) -> bool,
+    /// What the library prints as it aborts the owner.
+    pub last_words: &'static str,
+}
+
+/// Without RDMA hardware, UCX emulates a put or get with messages, and the owner's handlers in
+/// `rma_sw.c` treat a reply that cannot be sent as fatal.
+pub const LIMITS: &[Limit] = &[
+    Limit {
+        name: "`Path::Native` over TCP",
+        applies: |case| case.setting.route == Route::Native && case.traffic.needs_key(),
+        last_words: "Fatal: unexpected error",
+    },
+    Limit {
+        name: "`Peer::read` over TCP",
+        applies: |case| case.setting.route == Route::NixlTcp && case.traffic == Traffic::Read,
+        last_words: "Fatal: unexpected error",
+    },
+];
+
+pub fn of(case: &Case) -> Option<&'static Limit> {
+    LIMITS.iter().find(|limit| (limit.applies)(case))
+}
+
+#[test]
+fn the_manual_lists_every_limit() {
+    let manual = include_str!("../../docs/safety.md");
+    for limit in LIMITS {
+        assert!(
+            manual.contains(limit.name) && manual.contains(limit.last_words),
+            "{}",
+            limit.name
+        );
+    }
+}
