@@ -1,6 +1,7 @@
 //! How a case can fail.
 
 use std::fmt::Display;
+use std::process::{self, Command};
 use std::time::Duration;
 
 use crate::case::words;
@@ -51,6 +52,10 @@ impl Class {
     /// Ends a node at once, with a status that tells the class.
     pub fn exit(self, text: impl Display) -> ! {
         eprintln!("{text}");
+        if std::env::var_os("CHAOS_GDB").is_some() {
+            let stacks = ["-batch", "-ex", "thread apply all bt 25", "-p"];
+            _ = Command::new("gdb").args(stacks).arg(process::id().to_string()).status();
+        }
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(FIRST_STATUS + self as i32) }
     }
