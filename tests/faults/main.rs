@@ -130,7 +130,11 @@ fn run_stage(cases: &[Case], tally: &Mutex<Tally>) {
     };
     for case in cases {
         let played = next(case, "in");
-        tally.lock().unwrap().cases.push(played);
+        let mut tally = tally.lock().unwrap();
+        tally.cases.push(played);
+        if tally.cases.len().is_multiple_of(500) {
+            println!("{} cases done", tally.cases.len());
+        }
     }
     let ending = next(cases.last().unwrap(), "in the shutdown after");
     tally.lock().unwrap().endings.push(ending);

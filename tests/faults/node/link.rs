@@ -175,7 +175,7 @@ impl Link {
             }
             for mut operation in self.post(None, false) {
                 // Some are never polled, and so may have finished unseen.
-                let polled = micros % 4 != 0;
+                let polled = !micros.is_multiple_of(4);
                 let poll = std::future::poll_fn(|context| operation.as_mut().poll(context).into());
                 if polled && let std::task::Poll::Ready(check) = poll.await {
                     check()?;
