@@ -31,8 +31,8 @@ pub struct Library(pub(crate) &'static ucx_sys::Library);
 pub struct Context {
     pub(crate) native: Arc<native::Context>,
     pub(crate) segment: usize,
-    /// TCP, if there is any, uses IPv6 alone.
-    pub(crate) ipv6: bool,
+    /// Whether TCP uses IPv6 alone, if there is any TCP.
+    pub(crate) ipv6: Option<bool>,
     transports: Arc<[Transport]>,
 }
 
@@ -149,10 +149,10 @@ impl ContextBuilder {
         let native = native::Context::new(&defaults, &self.settings)?;
         let transports = native.transports();
         Ok(Context {
-            ipv6: self
-                .value("TCP_AF_PRIO")
-                .is_some_and(|families| families == "inet6")
-                || transports.iter().all(|(name, _)| name != "tcp"),
+            ipv6: transports
+                .iter()
+                .any(|(name, _)| name == "tcp")
+                .then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             segment,

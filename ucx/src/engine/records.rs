@@ -30,8 +30,8 @@ pub(crate) struct Settings {
     pub quarantine_limit: usize,
     /// The context's TCP receive segment.
     pub segment: usize,
-    /// Whether the context can take IPv6 socket addresses.
-    pub ipv6: bool,
+    /// Whether the context's TCP uses IPv6 alone, if it has any.
+    pub ipv6: Option<bool>,
     /// Whether the context's transports include shared memory.
     pub shared_memory: bool,
     /// Whether they include `cuda_copy`, and `cuda_ipc`.
@@ -195,13 +195,14 @@ pub(crate) struct Request {
 
 impl Settings {
     /// UCX copies a connection's IPv6 address into a TCP endpoint that has room for its device's
-    /// IPv4 one, and so overruns the heap.
+    /// IPv4 one, and so overruns the heap. The other way round, the connection never opens.
     pub fn admit_family(&self, address: SocketAddr) -> Result<(), Error> {
-        if address.is_ipv4() || self.ipv6 {
+        if self.ipv6.is_none_or(|ipv6| ipv6 == address.is_ipv6()) {
             return Ok(());
         }
         let text = format!(
-            "{address} is an IPv6 address and UCX's TCP uses IPv4: build the context with ipv6(), or set UCX_TCP_AF_PRIO=inet6"
+            "UCX's TCP does not use the family of {address}: it takes IPv6, and then no IPv4, with \
+             ContextBuilder::ipv6 or UCX_TCP_AF_PRIO=inet6"
         );
         Err(Error::new(ErrorKind::Unsupported, text))
     }

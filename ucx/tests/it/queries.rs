@@ -69,6 +69,7 @@ fn a_required_transport_that_was_not_chosen_fails_the_connection() {
 fn peers_connect_and_transfer_over_ipv6() {
     let worker = || tcp().ipv6().build().unwrap().worker().build().unwrap();
     let (client, server) = (worker(), worker());
+    assert_eq!(kind(server.listen(any_port())), ErrorKind::Unsupported);
     let listener = server.listen((Ipv6Addr::LOCALHOST, 0).into()).unwrap();
     let connect = client.connect(listener.local_addr());
     let incoming = listener.accept().timeout(PATIENCE).wait().unwrap();
@@ -90,22 +91,6 @@ fn ipv6_is_refused_where_tcp_uses_ipv4_and_would_overrun_its_heap() {
         ];
         assert_eq!(kinds, [ErrorKind::Unsupported; 2]);
     }
-}
-
-#[test]
-fn an_ipv4_client_fails_against_an_ipv6_context_and_harms_neither() {
-    support::isolated(&[], || {
-        let server = tcp().ipv6().build().unwrap().worker().build().unwrap();
-        let listener = server.listen(any_port()).unwrap();
-        let connect = worker().connect(listener.local_addr()).timeout(PATIENCE);
-        let accept = listener.accept().timeout(PATIENCE).wait().unwrap().accept();
-        for kind in [kind(accept.wait()), kind(connect.wait())] {
-            assert!(
-                matches!(kind, ErrorKind::PeerLost | ErrorKind::Refused),
-                "{kind:?}"
-            );
-        }
-    });
 }
 
 #[test]
