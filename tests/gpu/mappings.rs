@@ -108,3 +108,21 @@ fn a_handle_of_another_host_or_layout_is_refused() {
         assert_eq!(refusal(&bytes, LAYOUT), ErrorKind::Unsupported);
     });
 }
+
+#[test]
+fn a_handle_matches_its_golden_bytes() {
+    let fields: [&[u8]; 6] = [
+        &[1; 8],
+        &[2; 8],
+        &[3; 16],
+        &[1, 0, 0, 0],
+        &[4; 64],
+        &[0, 1, 0, 0, 0, 0, 0, 0],
+    ];
+    let (golden, mut written) = (fields.concat(), Vec::new());
+    let mut reader = Reader::new("handle", &golden);
+    let handle = DeviceHandle::decode(&Layout::paged(1, 1), &mut reader).unwrap();
+    reader.finish().unwrap();
+    handle.encode(&mut Writer::new(&mut written));
+    assert_eq!(written, golden);
+}

@@ -4,8 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::driver::{CAPTURE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status, driver};
+use super::exit::{self, Visit};
 use super::info::DeviceInfo;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// The primary context of a GPU, which the CUDA runtime, cudarc, UCX and NIXL use too. It is
 /// never released.
@@ -21,6 +22,7 @@ pub(super) struct Context {
 pub struct Bound {
     driver: &'static Driver,
     capture_mode: u32,
+    _visit: Visit,
     on_one_thread: PhantomData<*const ()>,
 }
 
@@ -38,6 +40,7 @@ impl Context {
         // SAFETY: the device is the driver's, and the pointer is to a live handle.
         let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut handle, info.device) };
         driver.check(status, "open the GPU's context")?;
+        exit::watch();
         Ok(Self {
             driver,
             ordinal,
@@ -47,7 +50,7 @@ impl Context {
     }
 
     pub fn bind(&self) -> Result<Bound> {
-        let driver = self.driver;
+        let (driver, _visit) = (self.driver, Visit::begin()?);
         // SAFETY: the context is retained for good.
         let status = unsafe { (driver.cuCtxPushCurrent_v2)(self.handle) };
         driver.check(status, "use the GPU's context")?;
@@ -59,6 +62,7 @@ impl Context {
         Ok(Bound {
             driver,
             capture_mode,
+            _visit,
             on_one_thread: PhantomData,
         })
     }
@@ -71,7 +75,9 @@ impl Context {
 
     /// Like [`call`](Self::call), for a destructor.
     pub fn release(&self, what: &str, call: impl FnOnce(&Driver) -> Status) {
-        if let Err(error) = self.call(what, call) {
+        if let Err(error) = self.call(what, call)
+            && error.kind() != ErrorKind::Closed
+        {
             tracing::warn!(gpu = self.ordinal, "{error}");
         }
     }

@@ -22,6 +22,7 @@ mod copy;
 mod drain;
 mod driver;
 mod event;
+mod exit;
 mod extent;
 mod gpu;
 mod info;

@@ -3,6 +3,7 @@
 mod allocations;
 mod buffers;
 mod common;
+mod cuda;
 mod envelopes;
 mod leases;
 mod lifetime;

@@ -124,11 +124,24 @@ static int release(Kind kind, uint64_t address) {
 }
 
 int cuMemAlloc_v2(uint64_t *address, size_t len) { return allocate(DEVICE, address, len); }
-int cuMemFree_v2(uint64_t address) { return release(DEVICE, address); }
 int cuMemAllocAsync(uint64_t *address, size_t len) { return allocate(STREAM_ORDERED, address, len); }
 int cuMemFreeAsync(uint64_t address) { return release(STREAM_ORDERED, address); }
 int cuMemFreeHost(void *start) { return release(HOST, (uint64_t)start); }
 int cuIpcCloseMemHandle(uint64_t address) { return release(IMPORTED, address); }
+
+static _Atomic int frees;
+
+// What tests call to see how many calls to cuMemFree are under way.
+uint64_t simulator_frees(void) { return frees; }
+
+int cuMemFree_v2(uint64_t address) {
+    frees++;
+    int status = release(DEVICE, address);
+    frees--;
+    return status;
+}
+
+__attribute__((destructor)) static void tear_down(void) { REQUIRE(frees == 0); }
 
 int cuMemHostAlloc(void **start, size_t len) {
     NEED_CONTEXT();

@@ -2,6 +2,8 @@
 
 #include "simulator.h"
 
+#include <unistd.h>
+
 typedef struct Work {
     struct Work *next;
     void (*run)(void *);
@@ -24,12 +26,15 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Stream default_stream, *streams = &default_stream;
-static _Atomic int fault;
+static _Atomic int fault, paused, stalled;
 static _Atomic uint64_t launches;
 
 // What tests call to see and to break things.
 uint64_t simulator_launches(void) { return launches; }
 uint64_t simulator_fault(void) { return fault = ILLEGAL_ADDRESS; }
+uint64_t simulator_pause(void) { return paused = 1; }
+uint64_t simulator_resume(void) { return paused = 0; }
+uint64_t simulator_stalled(void) { return stalled; }
 
 static Stream *resolve(void *stream) { return (uint64_t)stream <= 2 ? &default_stream : stream; }
 
@@ -41,6 +46,7 @@ static void *serve(void *argument) {
         Work *work = stream->first;
         stream->first = work->next;
         pthread_mutex_unlock(&lock);
+        for (; paused; usleep(1000)) stalled = 1;
         if (!fault) work->run(work->argument);
         free(work);
         pthread_mutex_lock(&lock);

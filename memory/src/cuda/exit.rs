@@ -1,0 +1,48 @@
+//! Keeps this crate's threads out of the driver while `exit` tears it down.
+//!
+//! A pool that is dropped at the end of `main` is freed on the cleanup thread, at just that time.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// A call that waits for a kernel which never ends must not keep the process alive.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+static EXITING: AtomicBool = AtomicBool::new(false);
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+
+/// Leave to call the driver, which `exit` waits for.
+pub(super) struct Visit(());
+
+/// Call this after the driver has started: exit handlers run last first.
+pub(super) fn watch() {
+    extern "C" fn wait_for_visits() {
+        EXITING.store(true, SeqCst);
+        let deadline = Instant::now() + PATIENCE;
+        while INSIDE.load(SeqCst) > 0 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+    // SAFETY: the handler is a plain function, and this library is never unloaded.
+    unsafe { libc::atexit(wait_for_visits) };
+}
+
+impl Visit {
+    pub fn begin() -> Result<Self> {
+        INSIDE.fetch_add(1, SeqCst);
+        let visit = Self(());
+        if EXITING.load(SeqCst) {
+            return Err(Error::new(ErrorKind::Closed, "the process is exiting"));
+        }
+        Ok(visit)
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        INSIDE.fetch_sub(1, SeqCst);
+    }
+}
