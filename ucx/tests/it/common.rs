@@ -20,6 +20,11 @@ pub const ECHO: u16 = 1;
 pub const BRIEF: Duration = Duration::from_millis(100);
 /// An owner with a pool of 64 MiB, more than the sockets hold.
 pub const LARGE: Env = &[("BLOCKS", "2048")];
+/// Freed memory is overwritten, so that a use of it inside UCX crashes.
+pub const PERTURB: Env = &[(
+    "GLIBC_TUNABLES",
+    "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0",
+)];
 pub const LARGE_BYTES: usize = 2048 * BLOCK;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

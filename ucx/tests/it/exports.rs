@@ -177,6 +177,52 @@ fn a_direct_holder_that_is_given_up_on_counts_until_it_is_proved_dead() {
     server.export.revoke().timeout(PATIENCE).wait().unwrap();
 }
 
+/// The holder's driver is a task of a runtime that runs only in `block_on`, so outside that it
+/// hears nothing.
+#[test]
+fn a_holder_that_has_not_heard_of_a_revocation_gets_no_reused_blocks_and_writes_none() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    for path in [Path::Direct, Path::Served] {
+        let server = Server::new(worker(), Layout::paged(1024, BLOCK));
+        let (endpoint, remote) = runtime.block_on(async {
+            let endpoint = worker().connect(server.contact.socket).await.unwrap();
+            let remote = endpoint
+                .import(&server.contact.descriptor)
+                .path(path)
+                .await
+                .unwrap();
+            endpoint.send(ECHO, vec![0]).await.unwrap();
+            endpoint.receive(ECHO).await.unwrap();
+            (endpoint, remote)
+        });
+        let get = |len| endpoint.get(vec![0; len], remote.slice(0..len).unwrap());
+        // As much as is asked for at once, which is more than the sockets hold.
+        let overlapping = get(16 << 20);
+        linger();
+        drop(server.export.revoke());
+        server.pool.lease_all().unwrap().fill(1);
+        let late = [
+            get(8),
+            get(1 << 20),
+            endpoint.put(vec![2; 8], remote.slice(0..8).unwrap()),
+        ];
+        runtime.block_on(async {
+            match overlapping.await {
+                Ok(bytes) => pattern::check(SEED, &bytes),
+                Err(failure) => assert_eq!(failure.kind(), ErrorKind::Stale),
+            }
+            for transfer in late {
+                assert_eq!(kind(transfer.await), ErrorKind::Stale);
+            }
+            endpoint.close().await.unwrap();
+        });
+        assert_eq!(server.bytes()[..8], [1; 8]);
+    }
+}
+
 #[test]
 fn a_read_that_overlaps_a_revocation_never_returns_reused_blocks() {
     let worker = worker();

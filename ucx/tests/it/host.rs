@@ -193,10 +193,14 @@ fn a_buffers_destructor_may_use_the_worker() {
 fn a_process_can_exit_while_peers_come_and_go() {
     // Nobody else can take the dead server's ports in a namespace of our own.
     support::in_network_namespace(&[], || {
-        let mut busy = support::peer("busy", &[], |parent| {
+        let mut busy = support::peer("busy", PERTURB, |parent| {
             let server = Server::new(worker(), Layout::paged(4, BLOCK));
             server.contact.send(|bytes| parent.send(bytes));
             parent.recv();
+            // This worker is destroyed, and its context with it, when its drain gives up.
+            let other = builder().drain_timeout(BRIEF * 3).build().unwrap();
+            let (sender, _receiver) = pair(&other, &server.worker);
+            drop((sender.send(7, vec![0; 8 << 20]), sender, other));
             // Streams are flushed after every library's destructors, so a slow one keeps the
             // process alive for a while with UCX's tables freed.
             // SAFETY: the strings end in a NUL, and the stream's buffer is never freed.

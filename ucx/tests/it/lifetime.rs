@@ -332,12 +332,7 @@ fn a_worker_leaves_no_thread_or_descriptor_behind() {
 
 #[test]
 fn a_request_that_arrives_after_its_listener_was_dropped_is_rejected() {
-    // Freed memory is overwritten, so that a use of it crashes.
-    let perturb = [(
-        "GLIBC_TUNABLES",
-        "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0",
-    )];
-    support::in_network_namespace(&perturb, || {
+    support::in_network_namespace(PERTURB, || {
         let (client, server) = (worker(), worker());
         let listener = server.listen(any_port()).unwrap();
         let (address, relay) = (

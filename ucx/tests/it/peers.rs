@@ -236,9 +236,13 @@ fn heartbeats_find_a_frozen_peer_and_spare_a_quiet_one() {
 
 #[test]
 fn a_process_that_was_frozen_does_not_blame_its_peers() {
-    let owner = Owner::start(&[]);
+    // This peer never pings, so the sleeper wakes to silence.
+    let quiet = builder().heartbeat(PATIENCE, PATIENCE * 2).build().unwrap();
+    let owner = Server::new(quiet, Layout::paged(1, 8));
     let mut sleeper = support::peer("sleeper", &[], |parent| {
-        let endpoint = Contact::receive(|| parent.recv()).connect(&hasty(), Link::Socket);
+        let worker = builder().heartbeat(BRIEF * 10, BRIEF * 20).build().unwrap();
+        let endpoint = Contact::receive(|| parent.recv()).connect(&worker, Link::Socket);
+        linger();
         parent.send("connected");
         parent.recv();
         linger();
@@ -256,7 +260,8 @@ fn a_process_that_was_frozen_does_not_blame_its_peers() {
 #[test]
 fn giving_up_on_a_frozen_peer_with_a_full_socket_stalls_no_other() {
     let healthy = Owner::start(&[]);
-    for (link, path) in cases(&TCP_PATHS) {
+    let endings = cases(&TCP_PATHS).flat_map(|case| [(case, true), (case, false)]);
+    for ((link, path), resume) in endings {
         let mut owner = Owner::start(LARGE);
         let worker = builder().drain_timeout(BRIEF).build().unwrap();
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
@@ -272,11 +277,36 @@ fn giving_up_on_a_frozen_peer_with_a_full_socket_stalls_no_other() {
         assert_eq!(failure.kind(), ErrorKind::Cancelled);
         other.send(ECHO, vec![0]).wait().unwrap();
         other.receive(ECHO).timeout(PATIENCE).wait().unwrap();
-        owner.process.kill();
+        // An owner can abort on what is left of an emulated put, so it is not asked after.
+        if resume {
+            owner.process.resume();
+            linger();
+        } else {
+            owner.process.kill();
+        }
         assert!(failure.buffer().wait().is_some());
         worker.shutdown(PATIENCE).wait().unwrap();
         assert!(worker.quarantined().is_empty());
     }
+}
+
+#[test]
+fn cutting_off_a_connection_by_address_mid_message_crashes_neither_side() {
+    let mut owner = Owner::start(LARGE);
+    let (worker, mut buffer) = (
+        builder().drain_timeout(BRIEF / 5).build().unwrap(),
+        vec![0; LARGE_BYTES],
+    );
+    for _ in 0..8 {
+        let (endpoint, remote) = owner.contact.open(&worker, Link::Address, Path::Served);
+        owner.process.freeze();
+        let put = endpoint.put(buffer, remote.slice(0..LARGE_BYTES).unwrap());
+        assert_eq!(kind(endpoint.close().wait()), ErrorKind::TimedOut);
+        owner.process.resume();
+        buffer = put.wait().unwrap_err().buffer().wait().unwrap();
+    }
+    worker.shutdown(PATIENCE).wait().unwrap();
+    owner.finish();
 }
 
 #[test]
