@@ -33,6 +33,8 @@ words! {
         Direct = "ucx-direct",
         Native = "ucx-native",
         Served = "ucx-served",
+        /// Tagged messages, under the setting that `limits` gives for them.
+        Tagged = "ucx-tagged",
         Nixl = "nixl-default",
         NixlTcp = "nixl-tcp",
     }
@@ -140,25 +142,35 @@ pub struct Details {
 
 impl Route {
     pub fn is_ucx(self) -> bool {
-        matches!(self, Self::Direct | Self::Native | Self::Served)
+        !matches!(self, Self::Nixl | Self::NixlTcp)
     }
 
     /// The value of `UCX_TLS`.
     pub fn transports(self) -> &'static str {
         match self {
             Self::Direct | Self::Nixl => "all",
-            Self::Native | Self::Served | Self::NixlTcp => "tcp",
+            Self::Native | Self::Served | Self::Tagged | Self::NixlTcp => "tcp",
+        }
+    }
+
+    /// A route that carries reads between nodes of this one.
+    pub fn for_reads(self) -> Self {
+        if self == Self::Tagged {
+            Self::Served
+        } else {
+            self
         }
     }
 
     pub fn carries(self, traffic: Traffic) -> bool {
         match traffic {
-            Traffic::Read | Traffic::Write | Traffic::Message => true,
+            Traffic::Read | Traffic::Write | Traffic::Message => self != Self::Tagged,
             Traffic::Pull => !self.is_ucx(),
             // UCX has no native atomics over TCP on an endpoint that handles errors.
             Traffic::Atomic => matches!(self, Self::Direct | Self::Served),
-            // They take no path, so one route stands for the three.
-            Traffic::Tag | Traffic::Stream => self == Self::Served,
+            Traffic::Tag => self == Self::Tagged,
+            // It takes no path, so one route stands for the three.
+            Traffic::Stream => self == Self::Served,
         }
     }
 

@@ -54,7 +54,10 @@ impl Class {
         eprintln!("{text}");
         if std::env::var_os("CHAOS_GDB").is_some() {
             let stacks = ["-batch", "-ex", "thread apply all bt 25", "-p"];
-            _ = Command::new("gdb").args(stacks).arg(process::id().to_string()).status();
+            _ = Command::new("gdb")
+                .args(stacks)
+                .arg(process::id().to_string())
+                .status();
         }
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(FIRST_STATUS + self as i32) }

@@ -1,6 +1,6 @@
 //! The combinations that no wrapper can make safe. `docs/safety.md` lists them.
 //!
-//! They run like all others. Only the very abort that is named here is put down to the library, and
+//! Those in [`LIMITS`] run like all others. Only the very abort that is named here is put down to the library, and
 //! the tally counts these cases apart.
 
 use crate::case::{Case, Route, Traffic};
@@ -28,6 +28,11 @@ pub const LIMITS: &[Limit] = &[
     },
 ];
 
+/// UCX can neither complete nor cancel a receive that has some fragments of a lost peer's eager
+/// tagged message, so its buffer stays in quarantine for the life of the worker. That would spoil
+/// every later case, so tagged messages run with the threshold that the manual advises.
+pub const NO_EAGER_FRAGMENTS: (&str, &str) = ("UCX_RNDV_THRESH", "8000");
+
 pub fn of(case: &Case) -> Option<&'static Limit> {
     LIMITS.iter().find(|limit| (limit.applies)(case))
 }
@@ -35,6 +40,10 @@ pub fn of(case: &Case) -> Option<&'static Limit> {
 #[test]
 fn the_manual_lists_every_limit() {
     let manual = include_str!("../../docs/safety.md");
+    assert!(manual.contains(&format!(
+        "{}={}",
+        NO_EAGER_FRAGMENTS.0, NO_EAGER_FRAGMENTS.1
+    )));
     for limit in LIMITS {
         assert!(
             manual.contains(limit.name) && manual.contains(limit.last_words),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::actor::Actor;
 use crate::board::Board;
-use crate::case::{Case, Fault, Pace, Progress, Role, Route, Traffic};
+use crate::case::{Case, Fault, Pace, Progress, Role, Route, Setting, Traffic};
 use crate::finding::{Class, Finding};
 use crate::limits;
 use crate::network::{FAR, NEAR};
@@ -261,7 +261,12 @@ pub fn probe(case: &Case) -> Case {
     } else {
         Traffic::Read
     };
+    let route = case.setting.route.for_reads();
     Case {
+        setting: Setting {
+            route,
+            ..case.setting
+        },
         traffic,
         fault: Fault::Kill,
         ..*case
