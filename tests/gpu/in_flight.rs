@@ -47,7 +47,8 @@ fn when_the_owner_dies_the_buffer_returns_only_after_the_gpu_has_let_go() {
             );
             let read = stalled(|| link.read(pool.lease(&[0, 2, 4]).unwrap(), &[5, 3, 1]));
             owner.process.kill();
-            drop((read, link));
+            assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::PeerLost);
+            drop(link);
 
             resume_after_a_while(|| pool.free_blocks() == 5);
             eventually("the blocks to return", || pool.free_blocks() == 8);
