@@ -48,6 +48,9 @@ pub trait Leased: Buffer {
     /// The ids of the blocks, in the lease's order.
     fn ids(&self) -> impl ExactSizeIterator<Item = u32>;
 
+    /// The parts of each block that the window takes bytes from.
+    fn parts(&self) -> std::ops::Range<usize>;
+
     /// See [`Lease::ready`](crate::Lease::ready).
     fn ready(&self) -> impl Future<Output = Result<()>> + Send;
 }

@@ -95,6 +95,11 @@ macro_rules! lease_buffer {
                 self.raw.selection().ids()
             }
 
+            fn parts(&self) -> std::ops::Range<usize> {
+                let shape = self.raw.selection().shape;
+                shape.first_part..shape.first_part + shape.parts
+            }
+
             fn ready(&self) -> impl Future<Output = Result<()>> + Send {
                 self.raw.gates().clone().opened()
             }

@@ -123,7 +123,8 @@ impl<P: Place> Exchange<P> {
     /// `key`, and yields `blocks` when they have arrived. Only the heads that both shards have are sent.
     ///
     /// Pushes of different layers may run at once, from clones of a shared lease or pieces of a
-    /// split one. Dropping a push that has begun fails the consumer's reservation.
+    /// split one; layers outside the window of `blocks` are `OutOfRange`. Dropping a push that the
+    /// consumer has begun to read fails its reservation.
     pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
         Push::new(&self.node, &self.pool, consumer, key, blocks)
     }
@@ -144,8 +145,9 @@ impl<P: Place> Exchange<P> {
         Notifications::new(&self.node, key, count)
     }
 
-    /// Fails every operation under `key` with `Cancelled`: this side's, the peers' halves of them,
-    /// and those that start later. [`Peer::abort`] also reaches a peer that has not been asked yet.
+    /// Fails this side's operations under `key` with `Cancelled`, those that start later included,
+    /// and the pulls and pushes that peers direct at them. A producer's offer stays open for its
+    /// other consumers: [`Peer::abort`] ends that too.
     pub fn abort(&self, key: &str) -> Result<()> {
         self.node.requests.abort(key)
     }

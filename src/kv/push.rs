@@ -1,6 +1,7 @@
 //! The producer's side of a push.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::node::{Owner, own_ids};
 use super::peer::Peer;
 use super::shape::Extent;
 use super::{Running, observe};
-use crate::{Exposed, Failure, Leased, Place, Pool, Result};
+use crate::{Error, ErrorKind, Exposed, Failure, Leased, Place, Pool, Result};
 
 /// Layers on their way into a consumer's blocks. See [`Exchange::push`](super::Exchange::push).
 #[must_use = "nothing is pushed until this is awaited"]
@@ -25,6 +26,8 @@ struct Plan {
     consumer: Peer,
     key: String,
     ids: Result<Arc<[u32]>>,
+    /// The parts in the lease's window. The rest of a split lease may not be computed yet.
+    parts: Range<usize>,
     extent: Extent,
     timeout: Duration,
 }
@@ -42,6 +45,7 @@ impl<B: Leased> Push<B> {
             consumer: consumer.clone(),
             key: key.into(),
             ids: own_ids(pool, &blocks),
+            parts: blocks.parts(),
             extent: node.identity.shape.extent(),
             timeout: node.settings.timeout,
         };
@@ -62,6 +66,16 @@ impl Plan {
         let (shape, blocks) = (&node.identity.shape, self.ids.clone()?);
         at_most("the number of blocks", blocks.len(), MAX_TRANSFER_BLOCKS)?;
         shape.extent().check_holds(&self.extent)?;
+        let layers = &self.extent.layers;
+        let held = self.parts.start.div_ceil(shape.tensors())..self.parts.end / shape.tensors();
+        if layers.start < held.start || layers.end > held.end {
+            return Err(Error::new(
+                ErrorKind::OutOfRange,
+                format!(
+                    "cannot push layers {layers:?} from a window on layers {held:?}: name those with `layers`"
+                ),
+            ));
+        }
         consumer.check_belongs_to(node)?;
         let request = node.requests.enter(key)?;
         let work = request.unless_aborted(async {

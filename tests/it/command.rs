@@ -1,4 +1,6 @@
 use std::fs;
+use std::io::Read;
+use std::os::fd::FromRawFd;
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -145,6 +147,40 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
             );
         }
     }
+}
+
+#[test]
+fn a_progress_bar_is_drawn_on_a_terminal_and_nowhere_else() {
+    let server = Server::start("ucx", &[], "--blocks 64");
+    assert_eq!(server.pull("").output().unwrap().stderr, b"");
+
+    let (mut screen, mut terminal) = (0, 0);
+    // SAFETY: the optional arguments are null, and the two descriptors are new.
+    let (mut screen, terminal) = unsafe {
+        use std::ptr::{null, null_mut};
+        assert_eq!(
+            libc::openpty(&mut screen, &mut terminal, null_mut(), null(), null()),
+            0
+        );
+        (
+            fs::File::from_raw_fd(screen),
+            fs::File::from_raw_fd(terminal),
+        )
+    };
+    let mut pull = server.pull("--json");
+    let output = pull
+        .env("TERM", "xterm")
+        .stderr(terminal.try_clone().unwrap())
+        .output()
+        .unwrap();
+    assert_eq!(json(&output)["verified"], true);
+    // Other tests' children may have inherited the terminal, so its closing cannot mark the end.
+    std::io::Write::write_all(&mut &terminal, b"\0").unwrap();
+    let drawn = std::io::BufReader::new(&mut screen)
+        .bytes()
+        .map(Result::unwrap);
+    let drawn = String::from_utf8(drawn.take_while(|&byte| byte != 0).collect()).unwrap();
+    assert!(drawn.contains("/2.00 MiB"), "{drawn:?}");
 }
 
 #[test]

@@ -156,6 +156,8 @@ impl<P: Home> Client<P> {
                     if let Some(output) = output.as_mut().filter(|_| times.is_empty()) {
                         output.write(&block[..catalog.bytes_in(id)])?;
                     }
+                    // Heartbeats and signals share this thread, and a slow disk would starve them.
+                    tokio::task::coop::consume_budget().await;
                 }
                 progress.inc((ids.len() * block.len()) as u64);
             }

@@ -156,12 +156,15 @@ fn silent_and_babbling_connections_cost_a_server_nothing_lasting() {
                 assert!(ended.is_ok() || ended.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset));
             }
             let silent: Vec<_> = (0..600)
-                .map(|_| TcpStream::connect(&addr).unwrap())
+                .map(|_| {
+                    let mut socket = TcpStream::connect(&addr).unwrap();
+                    socket.read_exact(&mut [0]).unwrap();
+                    socket
+                })
                 .collect();
+            // Counted at once, before they time out. The last few to be dropped may still be open.
+            assert!(child.probe().descriptors() <= descriptors + 256 + 16);
             inspect(&addr).await.unwrap();
-            support::eventually("the oldest to be dropped", || {
-                child.probe().descriptors() <= descriptors + 256
-            });
             drop(silent);
             support::eventually("descriptors to come back", || {
                 child.probe().descriptors() == descriptors

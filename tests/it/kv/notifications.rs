@@ -91,12 +91,16 @@ fn a_full_mailbox_admits_no_more_than_are_awaited() {
     on_one_path(|| {
         run(async {
             let (child, _exchange, peer) = pair(|parent| {
-                run(async {
+                // On this runtime, every waiting sender gets to look before the first is answered.
+                let runtime = tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build();
+                runtime.unwrap().block_on(async {
                     let exchange = producer(&parent).await;
-                    parent.expect("take one");
+                    parent.recv_async().await;
                     exchange.notifications("work", 1).await.unwrap();
                     parent.send("taken");
-                    parent.recv();
+                    parent.recv_async().await;
                 })
             })
             .await;

@@ -1,4 +1,4 @@
-use xferguard::ErrorKind;
+use xferguard::{ErrorKind, Window};
 
 use super::*;
 
@@ -30,6 +30,31 @@ fn layers_pushed_in_any_order_fill_the_reservation() {
                     .to_vec(),
             );
             child.join();
+        })
+    });
+}
+
+#[test]
+fn a_piece_cannot_push_layers_outside_its_window() {
+    on_one_path(|| {
+        run(async {
+            let exchange = build(builder("producer").timeout(BRIEF)).await;
+            let (consumer, split) = (exchange.peer("consumer"), lease(&exchange, &[1]).split());
+            let push = |parts| {
+                exchange.push(
+                    &consumer,
+                    "r",
+                    split.piece(Window::all().parts(parts)).unwrap(),
+                )
+            };
+            for (push, kind) in [
+                (push(2..4), ErrorKind::OutOfRange),
+                (push(2..4).layers(0..1), ErrorKind::OutOfRange),
+                (push(2..3).layers(1..2), ErrorKind::OutOfRange),
+                (push(2..4).layers(1..2), ErrorKind::TimedOut),
+            ] {
+                assert_eq!(push.await.unwrap_err().kind(), kind);
+            }
         })
     });
 }
