@@ -79,6 +79,7 @@ impl Endpoint {
         alias = "ucp_worker_set_am_recv_handler",
         alias = "ucp_am_recv_data_nbx"
     )]
+    #[inline]
     pub fn receive(&self, id: u16) -> Receive {
         Receive::new(&self.handle, Some(self.connection), id)
     }
@@ -108,6 +109,7 @@ impl Message {
     pub const MAX_ID: u16 = CONTROL_ID - 1;
 
     /// The data.
+    #[inline]
     pub fn data(&self) -> &[u8] {
         self.received.data.as_slice()
     }
@@ -170,7 +172,11 @@ impl<B> fmt::Debug for Message<B> {
 impl Receive {
     #[inline]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
-        let ticket = handle.shared.lock().receive(from, id, None);
+        let mut state = handle.shared.lock();
+        let ticket = match state.take_queued(from, id) {
+            Some(message) => Ticket::ready(Ok(message), None),
+            None => state.receive(from, id, None),
+        };
         let handle = Some(handle.clone());
         Self { ticket, handle }
     }
@@ -186,6 +192,17 @@ impl Future for Receive {
             handle: self.handle.take().expect("it resolves once"),
             buffer: (),
         })
+    }
+}
+
+impl Drop for Receive {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(handle) = &self.handle
+            && let Some(message) = self.ticket.take_unclaimed()
+        {
+            handle.shared.lock().give_back(message);
+        }
     }
 }
 

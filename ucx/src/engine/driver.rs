@@ -213,9 +213,10 @@ impl Task {
                     readable || timer.as_mut().poll(context).is_ready()
                 }
             };
-            // One step a poll, so that the runtime's other tasks run in between.
+            // One step a poll, so that the runtime's other tasks run in between. A plain wake would
+            // keep its timers, its sockets and its `block_on` future waiting for dozens of steps.
             if again {
-                context.waker().wake_by_ref();
+                let _ = pin!(tokio::task::yield_now()).poll(context);
             }
             Poll::Pending
         })

@@ -67,6 +67,7 @@ impl Default for Payload {
 }
 
 impl Payload {
+    #[inline]
     pub fn as_slice(&self) -> &[u8] {
         match self {
             Self::Inline(len, bytes) => &bytes[..usize::from(*len)],
@@ -91,12 +92,21 @@ pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
 }
 
 impl Mailbox {
-    pub fn store(&mut self, bytes: &[u8]) -> Result<Payload> {
-        if bytes.len() <= INLINE {
-            let mut inline = [0; INLINE];
-            inline[..bytes.len()].copy_from_slice(bytes);
-            return Ok(Payload::Inline(bytes.len() as u8, inline));
+    /// Fills an empty payload.
+    #[inline]
+    pub fn store(&mut self, bytes: &[u8], payload: &mut Payload) -> Result<()> {
+        match payload {
+            _ if bytes.is_empty() => {}
+            Payload::Inline(len, inline) if bytes.len() <= INLINE => {
+                inline[..bytes.len()].copy_from_slice(bytes);
+                *len = bytes.len() as u8;
+            }
+            _ => *payload = self.store_on_heap(bytes)?,
         }
+        Ok(())
+    }
+
+    fn store_on_heap(&mut self, bytes: &[u8]) -> Result<Payload> {
         // A small message must not pin a large allocation, which the queue would not count.
         let fitting = |spare: &Vec<u8>| spare.capacity() <= bytes.len() * 2;
         let mut heap = self.spare.pop().filter(fitting).unwrap_or_default();
@@ -116,6 +126,7 @@ impl Mailbox {
     }
 
     /// Queues a letter, at the `front` if a receiver gave it back.
+    #[inline]
     pub fn push(&mut self, letter: Letter, front: bool) {
         let Received { id, source, .. } = letter.message;
         let queue = self.letters.entry((source, id)).or_default();
@@ -129,6 +140,7 @@ impl Mailbox {
     }
 
     /// The next letter from `wanted`, or from each sender in turn.
+    #[inline]
     pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<Letter> {
         if wanted.is_some() {
             return self.letters.get_mut(&(wanted, id))?.letters.pop_front();
@@ -179,6 +191,7 @@ impl Mailbox {
     }
 
     /// The receiver that is next for such a message. One that names the sender comes first.
+    #[inline]
     pub fn receiver(&self, source: Option<Id>, id: u16) -> Option<Id> {
         let first = |wanted| self.receivers.get(&(wanted, id))?.front().copied();
         first(source).or_else(|| first(None))

@@ -35,7 +35,19 @@ impl State {
         self.busy_turns += 1;
         for _ in 0..BUSY_TURNS {
             let entry = &self.operations[id];
-            if entry.settled || entry.error.is_some() || self.turn() {
+            // Chores, such as waking other tasks, need the lock to be released.
+            if entry.settled || entry.error.is_some() || (self.turn() && !self.chores.is_empty()) {
+                return;
+            }
+        }
+    }
+
+    /// Takes in what has arrived. Releasing the lock waits for every store to shared memory, so a
+    /// stream of small messages is much faster in batches.
+    pub fn gather(&mut self) {
+        self.busy_turns += 1;
+        for _ in 0..BUSY_TURNS {
+            if !self.turn() || !self.chores.is_empty() {
                 return;
             }
         }

@@ -57,7 +57,34 @@ impl State {
         })
     }
 
+    /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
+    #[inline]
+    pub fn take_queued(&mut self, wanted: Option<Id>, id: u16) -> Option<Received> {
+        if self.settings.busy_poll && !self.mailbox.has_letters(wanted, id) {
+            self.gather();
+        }
+        let letter = self.mailbox.pop(wanted, id)?;
+        if letter.rendezvous.is_some() {
+            self.mailbox.push(letter, true);
+            return None;
+        }
+        self.discharge(letter.message.source, letter.cost);
+        Some(letter.message)
+    }
+
+    /// Puts a message that no future has returned back at the front of its queue.
+    pub fn give_back(&mut self, mut message: Received) {
+        let live = |id: &Id| {
+            let connection = self.connections.get(*id);
+            connection.is_some_and(|each| each.owned || each.phase < Phase::Closed)
+        };
+        message.source = message.source.filter(live);
+        let (rendezvous, cost) = (None, 0);
+        self.file(Letter { message, rendezvous, cost }, true);
+    }
+
     /// An error ends the connection.
+    #[inline]
     pub fn take_message(
         &mut self,
         source: Option<Id>,
@@ -86,43 +113,50 @@ impl State {
             },
         };
         let receiver = self.mailbox.receiver(source, id);
-        let filed = self.charge(source, letter.cost).and_then(|()| {
-            letter.message.header = self.mailbox.store(header)?;
-            if letter.rendezvous.is_none() && self.hand_over(receiver, &mut letter, data) {
-                return Ok(false);
-            }
-            letter.message.data = self.mailbox.store(data)?;
-            Ok(true)
+        let taker = receiver.filter(|&id| letter.rendezvous.is_none() && self.can_take(id, len));
+        let buffer = taker.and_then(|id| self.operations[id].buffer.as_ref());
+        let kept = match buffer {
+            Some(_) => &[],
+            None => data,
+        };
+        let stored = self.charge(source, letter.cost).and_then(|()| {
+            self.mailbox.store(header, &mut letter.message.header)?;
+            self.mailbox.store(kept, &mut letter.message.data)
         });
-        match filed {
-            Ok(true) => self.file(letter, false),
-            Ok(false) => {}
-            Err(error) => {
-                self.mailbox.unwanted.extend(letter.rendezvous);
-                self.mailbox.overflowed |= source.is_none();
-                return Err(error);
-            }
+        if let Err(error) = stored {
+            self.mailbox.unwanted.extend(letter.rendezvous);
+            self.mailbox.overflowed |= source.is_none();
+            return Err(error);
+        }
+        match (taker, receiver) {
+            (Some(taker), _) => self.hand_over(taker, letter, data),
+            (None, Some(_)) => self.file(letter, false),
+            (None, None) => self.mailbox.push(letter, false),
         }
         Ok(())
     }
 
-    /// Copies a message straight into the buffer of a receiver that waits with one.
-    fn hand_over(&mut self, receiver: Option<Id>, letter: &mut Letter, data: &[u8]) -> bool {
-        let Some((id, entry)) = receiver.map(|id| (id, &self.operations[id])) else {
-            return false;
-        };
-        // A scheduled receiver has an earlier letter to take.
-        if entry.buffer.is_none() || entry.bytes < data.len() || entry.scheduled {
-            return false;
+    /// Whether a waiting receiver can have an eager message at once. One that is scheduled has an
+    /// earlier letter to take.
+    #[inline]
+    fn can_take(&self, receiver: Id, len: usize) -> bool {
+        let entry = &self.operations[receiver];
+        !entry.scheduled && (entry.buffer.is_none() || entry.bytes >= len)
+    }
+
+    /// Gives a message to a receiver that waits, copying `data` straight into its buffer if it has one.
+    fn hand_over(&mut self, receiver: Id, letter: Letter, data: &[u8]) {
+        let buffer = self.operations[receiver].buffer.as_ref();
+        let returnable = buffer.is_none();
+        if let Some(buffer) = buffer {
+            scatter(buffer, 0, data, data.len());
         }
-        scatter(entry.buffer(), 0, data, data.len());
         self.discharge(letter.message.source, letter.cost);
-        self.with(id, |receive: &mut Receive, _| {
-            receive.message = Some(mem::take(&mut letter.message));
+        self.with(receiver, |receive: &mut Receive, _| {
+            (receive.message, receive.returnable) = (Some(letter.message), returnable);
         });
-        self.operations[id].done = true;
-        self.try_settle(id);
-        true
+        self.operations[receiver].done = true;
+        self.try_settle(receiver);
     }
 
     fn file(&mut self, letter: Letter, front: bool) {
@@ -141,6 +175,7 @@ impl State {
         }
     }
 
+    #[inline]
     fn charge(&mut self, source: Option<Id>, cost: usize) -> Result<()> {
         let limit = self.settings.receive_queue;
         let queued = match source {
@@ -154,6 +189,7 @@ impl State {
         Ok(())
     }
 
+    #[inline]
     fn discharge(&mut self, source: Option<Id>, cost: usize) {
         let Some(id) = source else {
             self.mailbox.stray -= cost;
@@ -310,23 +346,8 @@ impl Operation for Receive {
 
     fn retire(&mut self, state: &mut State) {
         let returnable = mem::take(&mut self.returnable);
-        if let Some(mut message) = self.message.take().filter(|_| returnable) {
-            let live = |id: &Id| {
-                state
-                    .connections
-                    .get(*id)
-                    .is_some_and(|each| each.owned || each.phase < Phase::Closed)
-            };
-            message.source = message.source.filter(live);
-            let (rendezvous, cost) = (None, 0);
-            state.file(
-                Letter {
-                    message,
-                    rendezvous,
-                    cost,
-                },
-                true,
-            );
+        if let Some(message) = self.message.take().filter(|_| returnable) {
+            state.give_back(message);
         }
     }
 }

@@ -143,6 +143,7 @@ impl<T> IndexMut<Id> for Slab<T> {
 }
 
 impl Hasher for Mix {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
             let mut word = [0; 8];

@@ -61,6 +61,17 @@ impl<T> Ticket<T> {
         Self(Inner::Ready(result, buffer))
     }
 
+    /// The output of an operation that succeeded as it was called, unless a poll has returned it.
+    pub fn take_unclaimed(&mut self) -> Option<T> {
+        match mem::replace(&mut self.0, Inner::Spent) {
+            Inner::Ready(result, _) => result.ok(),
+            other => {
+                self.0 = other;
+                None
+            }
+        }
+    }
+
     /// Fails the operation with `TimedOut` if it is not done in `limit` from now.
     pub fn set_timeout(&self, limit: Duration) {
         if let Inner::Waiting(shared, id, _) = &self.0 {
