@@ -79,6 +79,8 @@ impl State {
             return Err(Error::new(ErrorKind::Busy, text));
         }
         pipe.handle = Tenure::Held;
+        // What a plain peer sent before its endpoint was made here is announced by no progress.
+        self.drain_streams();
         Ok(())
     }
 

@@ -6,13 +6,13 @@
 //! A receive that has part of an eager message waits for the rest for good. So after a peer has
 //! been lost, an audit finds the receives that are under way and gives them a time limit.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::mem;
 use std::time::{Duration, Instant};
 
 use memory::engine::{RawBuffer, into_raw};
 use memory::{Error, ErrorKind, Result};
 
-use super::mailbox::reserve;
 use super::operations::Ties;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
@@ -200,9 +200,7 @@ impl TagReceive {
         match (self.intent, found) {
             (Intent::Fill, _) => {}
             (Intent::Allocate, Some(label)) => {
-                let mut bytes = Vec::new();
-                reserve(&mut bytes, label.len)?;
-                bytes.resize(label.len, 0);
+                let bytes = zeroed(label.len)?;
                 let entry = &mut state.operations[me];
                 (entry.buffer, entry.bytes) = (Some(into_raw(bytes)), label.len);
             }
@@ -302,5 +300,22 @@ impl Operation for TagReceive {
 impl Output<Label> for TagReceive {
     fn output(&mut self) -> Label {
         self.outcome.take().expect("it succeeded").1
+    }
+}
+
+/// A vector whose size a peer chose. Filling it by hand would hold the lock for as long as a copy.
+fn zeroed(len: usize) -> Result<Vec<u8>> {
+    if len == 0 {
+        return Ok(Vec::new());
+    }
+    // SAFETY: the size is not zero.
+    let start = Layout::array::<u8>(len).map(|layout| unsafe { alloc_zeroed(layout) });
+    match start {
+        // SAFETY: it is `len` initialised bytes from the global allocator.
+        Ok(start) if !start.is_null() => Ok(unsafe { Vec::from_raw_parts(start, len, len) }),
+        _ => {
+            let text = format!("cannot allocate {len} bytes for a message");
+            Err(Error::new(ErrorKind::OutOfMemory, text))
+        }
     }
 }
