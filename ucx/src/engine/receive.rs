@@ -80,7 +80,14 @@ impl State {
         };
         message.source = message.source.filter(live);
         let (rendezvous, cost) = (None, 0);
-        self.file(Letter { message, rendezvous, cost }, true);
+        self.file(
+            Letter {
+                message,
+                rendezvous,
+                cost,
+            },
+            true,
+        );
     }
 
     /// An error ends the connection.
