@@ -60,7 +60,7 @@ async fn main() -> Result {
     let pool = Pool::exposed(model::shape().layout(model::POOL_BLOCKS))?;
     let mut builder = Exchange::builder(name, model::shape())
         .timeout(PATIENCE)
-        .lease(PATIENCE);
+        .lease_duration(PATIENCE);
     if let Some(addr) = listen {
         builder = builder.listen(addr);
     }

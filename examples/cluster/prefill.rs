@@ -26,13 +26,11 @@ pub async fn run(exchange: &Exchange, stop: impl Future) -> Result {
 }
 
 async fn serve(exchange: Exchange, order: Notification) -> Result {
-    let [mode, count, key] = str::from_utf8(order.payload())?
-        .split(' ')
-        .collect::<Vec<_>>()[..]
+    let [mode, count, key] = str::from_utf8(order.data())?.split(' ').collect::<Vec<_>>()[..]
     else {
         return Err("an order has three words".into());
     };
-    let (count, consumer) = (count.parse()?, exchange.peer(order.peer()));
+    let (count, consumer) = (count.parse()?, exchange.peer(order.sender()));
     let split = exchange.pool().reserve(count).await?.split();
     let mut pushes = Vec::new();
     for layer in 0..LAYERS {

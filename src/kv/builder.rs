@@ -11,7 +11,7 @@ use super::board::{Board, OnDrop};
 use super::engine::{Engine, Plane};
 use super::exchange::Exchange;
 use super::identity::{Applicant, Identity};
-use super::limits::{MAX_PAYLOAD_BYTES, at_most};
+use super::limits::{MAX_NOTIFICATION_BYTES, at_most};
 use super::link::Heartbeat;
 use super::mailbox::Mailbox;
 use super::node::{Node, Owner, Settings};
@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Exposed, Place, Pool, Result};
 
 /// The settings of an [`Exchange`].
 #[must_use = "nothing starts until `build` is awaited"]
-pub struct Builder {
+pub struct ExchangeBuilder {
     name: String,
     shape: Shape,
     label: Vec<u8>,
@@ -33,7 +33,7 @@ pub struct Builder {
 impl Exchange {
     /// Begins an exchange of blocks of `shape`. Peers know it as `name`, which no two live
     /// exchanges should share and a restarted one should keep.
-    pub fn builder(name: impl Into<String>, shape: Shape) -> Builder {
+    pub fn builder(name: impl Into<String>, shape: Shape) -> ExchangeBuilder {
         let settings = Settings {
             timeout: Duration::from_secs(30),
             lease: Duration::from_secs(30),
@@ -45,7 +45,7 @@ impl Exchange {
             credential: Vec::new(),
             vet: None,
         };
-        Builder {
+        ExchangeBuilder {
             name: name.into(),
             shape,
             label: Vec::new(),
@@ -55,7 +55,7 @@ impl Exchange {
     }
 }
 
-impl Builder {
+impl ExchangeBuilder {
     /// Accepts peers on this TCP address. Port 0 picks a free one.
     pub fn listen(mut self, addr: impl Into<SocketAddr>) -> Self {
         self.listen = Some(addr.into());
@@ -69,8 +69,8 @@ impl Builder {
     }
 
     /// How long an offer holds its blocks, and an early notification is kept. The default is 30 s.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
+    pub fn lease_duration(mut self, duration: Duration) -> Self {
+        self.settings.lease = duration;
         self
     }
 
@@ -131,7 +131,7 @@ impl Builder {
         at_most(
             "the length of the credential",
             settings.credential.len(),
-            MAX_PAYLOAD_BYTES,
+            MAX_NOTIFICATION_BYTES,
         )?;
         let heartbeat = settings.heartbeat;
         if heartbeat.interval.is_zero() || heartbeat.limit <= heartbeat.interval {
@@ -198,9 +198,9 @@ impl Builder {
     }
 }
 
-impl fmt::Debug for Builder {
+impl fmt::Debug for ExchangeBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
+        f.debug_struct("ExchangeBuilder")
             .field("name", &self.name)
             .field("shape", &self.shape)
             .field("listen", &self.listen)

@@ -41,7 +41,7 @@ impl<P: Place> Exchange<P> {
         &self.pool
     }
 
-    /// Where the exchange [listens](super::Builder::listen), if it does.
+    /// Where the exchange [listens](super::ExchangeBuilder::listen), if it does.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.local_addr
     }

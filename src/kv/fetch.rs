@@ -141,7 +141,7 @@ macro_rules! transfer_options {
             self
         }
 
-        /// Replaces the exchange's [timeout](super::Builder::timeout), which covers the wait for the
+        /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout), which covers the wait for the
         /// other side as well as the transfer.
         pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
             self$(.$field)*.timeout = timeout;

@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 
 use memory::engine::wire::{Reader, Writer};
 
-use super::limits::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, at_most};
+use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, at_most};
 use super::shape::{Shape, agree};
 use crate::Result;
 
@@ -26,7 +26,7 @@ pub enum EngineKind {
     Nixl,
 }
 
-/// A client that waits to be [vetted](super::Builder::vet).
+/// A client that waits to be [vetted](super::ExchangeBuilder::vet).
 pub struct Applicant {
     pub(super) identity: Identity,
     pub(super) addr: SocketAddr,
@@ -49,7 +49,7 @@ impl Identity {
         &self.shape
     }
 
-    /// Its [label](super::Builder::label).
+    /// Its [label](super::ExchangeBuilder::label).
     pub fn label(&self) -> &[u8] {
         &self.label
     }
@@ -63,7 +63,7 @@ impl Identity {
         at_most(
             "the length of the label",
             self.label.len(),
-            MAX_PAYLOAD_BYTES,
+            MAX_NOTIFICATION_BYTES,
         )?;
         self.shape.check()
     }
@@ -119,7 +119,7 @@ impl Applicant {
         self.addr
     }
 
-    /// Its [credential](super::Builder::credential).
+    /// Its [credential](super::ExchangeBuilder::credential).
     pub fn credential(&self) -> &[u8] {
         &self.credential
     }

@@ -3,7 +3,7 @@ use crate::{Error, ErrorKind, Result};
 /// The longest key, exchange name or model name, in bytes.
 pub const MAX_NAME_BYTES: usize = 256;
 /// The longest notification, label or credential, in bytes.
-pub const MAX_PAYLOAD_BYTES: usize = 4096;
+pub const MAX_NOTIFICATION_BYTES: usize = 4096;
 /// The most blocks in one pull or push.
 pub const MAX_TRANSFER_BLOCKS: usize = 1 << 20;
 /// The most operations that run towards one peer at once. Further ones wait their turn.

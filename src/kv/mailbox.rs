@@ -13,8 +13,8 @@ use super::observe;
 /// A message that a peer [sent](super::Peer::notify) under a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notification {
-    peer: String,
-    payload: Vec<u8>,
+    sender: String,
+    data: Vec<u8>,
 }
 
 pub(super) struct Mailbox {
@@ -35,13 +35,13 @@ struct Tray {
 
 impl Notification {
     /// The sender's name.
-    pub fn peer(&self) -> &str {
-        &self.peer
+    pub fn sender(&self) -> &str {
+        &self.sender
     }
 
     /// What it sent.
-    pub fn payload(&self) -> &[u8] {
-        &self.payload
+    pub fn data(&self) -> &[u8] {
+        &self.data
     }
 }
 
@@ -61,7 +61,7 @@ impl Mailbox {
 
     /// Accepts a notification when there is room or it is awaited, and keeps it until it is taken
     /// or nobody has asked for its key for `life`.
-    pub async fn keep(&self, mut call: Call, key: &str, payload: Vec<u8>, life: Duration) {
+    pub async fn keep(&self, mut call: Call, key: &str, data: Vec<u8>, life: Duration) {
         let tray = self.board.enter(key);
         let awaited = async {
             loop {
@@ -90,8 +90,8 @@ impl Mailbox {
         };
         let (sender, mut taken) = oneshot::channel();
         let letter = Notification {
-            peer: call.link().peer.name.clone(),
-            payload,
+            sender: call.link().peer.name.clone(),
+            data,
         };
         call.confirm().await;
         let mut asks = tray.update(|tray| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memory::engine::wire::{Format, Reader, Writer};
 
 use super::identity::Identity;
-use super::limits::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, MAX_TRANSFER_BLOCKS};
+use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS};
 use super::shape::Extent;
 use crate::{Error, ErrorKind, Result};
 
@@ -270,7 +270,7 @@ fn read_ids(reader: &mut Reader<'_>) -> Result<Arc<[u32]>> {
 
 fn read_payload(reader: &mut Reader<'_>) -> Result<Vec<u8>> {
     match reader.bytes()? {
-        payload if payload.len() > MAX_PAYLOAD_BYTES => {
+        payload if payload.len() > MAX_NOTIFICATION_BYTES => {
             Err(reader.malformed("its payload is too long"))
         }
         payload => Ok(payload.into()),
@@ -290,7 +290,7 @@ fn write_outcome(writer: &mut Writer<'_>, error: Option<&Error>) {
     let text = error.to_string();
     writer
         .u8(code as u8)
-        .bytes(&text.as_bytes()[..text.floor_char_boundary(MAX_PAYLOAD_BYTES)]);
+        .bytes(&text.as_bytes()[..text.floor_char_boundary(MAX_NOTIFICATION_BYTES)]);
 }
 
 fn read_outcome(reader: &mut Reader<'_>) -> Result<Result<()>> {

@@ -53,7 +53,7 @@ mod request;
 mod shape;
 mod stream;
 
-pub use builder::Builder;
+pub use builder::ExchangeBuilder;
 pub use engine::{Engine, Route};
 pub use exchange::Exchange;
 pub use handshake::inspect;

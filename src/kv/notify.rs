@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Running;
-use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_PAYLOAD_BYTES, at_most};
+use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_NOTIFICATION_BYTES, at_most};
 use super::mailbox::Notification;
 use super::message::{Message, Purpose};
 use super::node::Owner;
@@ -33,13 +33,13 @@ pub struct Notifications {
 }
 
 impl Peer {
-    /// Sends `payload` to whoever [awaits](super::Exchange::notifications) `key` there, now or
+    /// Sends `data` to whoever [awaits](super::Exchange::notifications) `key` there, now or
     /// within the peer's lease time. While the peer has no room for early notifications, this waits.
     /// Notifications have no order.
     ///
     /// If the future is dropped or fails, the notification may or may not have arrived.
-    pub fn notify(&self, key: &str, payload: impl Into<Vec<u8>>) -> Signal {
-        self.signal(key, Purpose::Notify(payload.into()))
+    pub fn notify(&self, key: &str, data: impl Into<Vec<u8>>) -> Signal {
+        self.signal(key, Purpose::Notify(data.into()))
     }
 
     /// [Aborts](super::Exchange::abort) the request `key` on this side, and then at the peer.
@@ -58,7 +58,7 @@ impl Peer {
 }
 
 impl Signal {
-    /// Replaces the exchange's [timeout](super::Builder::timeout).
+    /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -79,10 +79,10 @@ impl IntoFuture for Signal {
         Box::pin(async move {
             check_key(&key)?;
             match &purpose {
-                Purpose::Notify(payload) => at_most(
-                    "the length of the payload",
-                    payload.len(),
-                    MAX_PAYLOAD_BYTES,
+                Purpose::Notify(data) => at_most(
+                    "the length of the notification",
+                    data.len(),
+                    MAX_NOTIFICATION_BYTES,
                 )?,
                 _ => peer.node.requests.abort(&key)?,
             }
@@ -111,7 +111,7 @@ impl Notifications {
         }
     }
 
-    /// Replaces the exchange's [timeout](super::Builder::timeout).
+    /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

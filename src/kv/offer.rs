@@ -47,9 +47,9 @@ impl<P: Place> Offer<P> {
         self
     }
 
-    /// Replaces the exchange's [lease time](super::Builder::lease). `Duration::MAX` never expires.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.lease = lease;
+    /// Replaces the exchange's [lease time](super::ExchangeBuilder::lease_duration). `Duration::MAX` never expires.
+    pub fn lease_duration(mut self, duration: Duration) -> Self {
+        self.lease = duration;
         self
     }
 

@@ -33,7 +33,7 @@ async fn own(parent: support::Channel) {
         parent.send(exchange.local_addr().unwrap().to_string());
         exchange
             .offer("r", blocks.clone())
-            .lease(PATIENCE)
+            .lease_duration(PATIENCE)
             .await
             .unwrap();
     }

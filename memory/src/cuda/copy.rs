@@ -9,7 +9,7 @@ use crate::buffer::{Buffer, BufferMut, from_raw, into_raw};
 use crate::engine::raw_buffer::RawBuffer;
 use crate::engine::sync::lock;
 use crate::error::Result;
-use crate::failure::{Failure, failure_now};
+use crate::failure::Failure;
 
 /// A copy by a GPU, from [`Gpu::copy`]. It resolves to its source and its target.
 ///
@@ -69,7 +69,7 @@ impl<S: Buffer, T: BufferMut> Future for Copying<S, T> {
         let buffers = unsafe { (from_raw(source), from_raw(target)) };
         Poll::Ready(match outcome {
             Ok(()) => Ok(buffers),
-            Err(error) => Err(failure_now(error, buffers)),
+            Err(error) => Err(Failure::new(error, buffers)),
         })
     }
 }

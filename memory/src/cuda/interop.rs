@@ -10,7 +10,7 @@ use super::event::Event;
 use super::gpu::{Gpu, bind};
 use crate::engine::raw_pool::RawPool;
 use crate::error::{Error, ErrorKind, Result};
-use crate::failure::{Failure, failure_now};
+use crate::failure::Failure;
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
 use crate::pool::{Pool, Unreachable, pool_from_raw};
@@ -42,7 +42,7 @@ impl Gpu {
                     Box::new(Unreachable(slices)),
                 ))
             }),
-            Err(error) => Err(failure_now(error, slices)),
+            Err(error) => Err(Failure::new(error, slices)),
         }
     }
 

@@ -48,7 +48,7 @@ async fn serve<P: Home>(args: &Serve) -> Result<()> {
     let offer = exchange
         .offer(KEY, blocks.into_shared())
         .consumers(usize::MAX)
-        .lease(Duration::MAX);
+        .lease_duration(Duration::MAX);
     print(format_args!(
         "listening on {}",
         exchange.local_addr().unwrap_or(args.listen)

@@ -18,8 +18,10 @@ async fn pull(from: &Exchange, to: &Exchange, peer: &Peer, key: &str) {
 
 #[test]
 fn transfers_of_no_blocks_and_times_without_end_work() {
-    fn endless(name: &str) -> Builder {
-        let builder = builder(name).timeout(Duration::MAX).lease(Duration::MAX);
+    fn endless(name: &str) -> ExchangeBuilder {
+        let builder = builder(name)
+            .timeout(Duration::MAX)
+            .lease_duration(Duration::MAX);
         builder
             .heartbeat(Duration::MAX / 2, Duration::MAX)
             .max_peers(usize::MAX)

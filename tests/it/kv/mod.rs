@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use support::{Channel, PATIENCE, pattern};
-use xferguard::kv::{Builder, Engine, Exchange, Peer, Shape};
+use xferguard::kv::{Engine, Exchange, ExchangeBuilder, Peer, Shape};
 use xferguard::{Exposed, Lease, Pool, SharedLease};
 
 const BLOCKS: usize = 64;
@@ -66,14 +66,14 @@ fn shape() -> Shape {
         .with_tokens(16)
 }
 
-fn builder(name: &str) -> Builder {
+fn builder(name: &str) -> ExchangeBuilder {
     Exchange::builder(name, shape())
         .timeout(PATIENCE)
-        .lease(PATIENCE)
+        .lease_duration(PATIENCE)
         .heartbeat(BRIEF, PATIENCE)
 }
 
-async fn build(builder: Builder) -> Exchange {
+async fn build(builder: ExchangeBuilder) -> Exchange {
     builder
         .build(engine(), &Pool::exposed(shape().layout(BLOCKS)).unwrap())
         .await
@@ -81,7 +81,7 @@ async fn build(builder: Builder) -> Exchange {
 }
 
 /// In a child: starts listening, on `PORT` if that is set, and tells the parent where.
-async fn listen(builder: Builder, parent: &Channel) -> Exchange {
+async fn listen(builder: ExchangeBuilder, parent: &Channel) -> Exchange {
     let port = std::env::var("PORT").map_or(0, |port| port.parse().unwrap());
     let exchange = build(builder.listen(([127, 0, 0, 1], port))).await;
     parent.send(exchange.local_addr().unwrap().to_string());

@@ -1,6 +1,6 @@
 use futures_util::future::try_join_all;
 use xferguard::ErrorKind;
-use xferguard::kv::{MAX_EARLY_NOTIFICATIONS, MAX_PAYLOAD_BYTES};
+use xferguard::kv::{MAX_EARLY_NOTIFICATIONS, MAX_NOTIFICATION_BYTES};
 
 use super::*;
 
@@ -30,14 +30,14 @@ fn notifications_are_routed_by_key_and_a_timeout_takes_none() {
                     .kind(),
                 ErrorKind::TimedOut
             );
-            let oversized = peer.notify("a", vec![0; MAX_PAYLOAD_BYTES + 1]).await;
+            let oversized = peer.notify("a", vec![0; MAX_NOTIFICATION_BYTES + 1]).await;
             assert_eq!(oversized.unwrap_err().kind(), ErrorKind::LimitReached);
             child.send("more");
             let both = exchange.notifications("a", 2).await.unwrap();
-            let both: Vec<_> = both.iter().map(|it| (it.peer(), it.payload())).collect();
+            let both: Vec<_> = both.iter().map(|it| (it.sender(), it.data())).collect();
             assert_eq!(both, [("producer", &[0, 255][..]), ("producer", &[1])]);
             assert_eq!(
-                exchange.notifications("b", 1).await.unwrap()[0].payload(),
+                exchange.notifications("b", 1).await.unwrap()[0].data(),
                 b"other"
             );
             child.join();
@@ -58,7 +58,7 @@ fn a_full_mailbox_holds_senders_back_but_not_what_is_awaited() {
                         .await
                         .unwrap();
                     assert_eq!(
-                        exchange.notifications("extra", 1).await.unwrap()[0].payload(),
+                        exchange.notifications("extra", 1).await.unwrap()[0].data(),
                         b"second"
                     );
                     parent.recv();
@@ -131,7 +131,7 @@ fn a_queue_that_is_being_worked_through_outlasts_the_lease_time() {
         run(async {
             let (mut child, _exchange, peer) = pair(|parent| {
                 run(async {
-                    let exchange = listen(builder("producer").lease(LEASE), &parent).await;
+                    let exchange = listen(builder("producer").lease_duration(LEASE), &parent).await;
                     for _ in 0..ORDERS {
                         exchange.notifications("work", 1).await.unwrap();
                         tokio::time::sleep(LEASE * 3 / 2 / ORDERS).await;
@@ -153,7 +153,8 @@ fn notifications_that_nobody_asks_for_make_room_after_the_lease_time() {
         run(async {
             let (_child, _exchange, peer) = pair(|parent| {
                 run(async {
-                    let _exchange = listen(builder("producer").lease(BRIEF), &parent).await;
+                    let _exchange =
+                        listen(builder("producer").lease_duration(BRIEF), &parent).await;
                     parent.recv();
                 })
             })

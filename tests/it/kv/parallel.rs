@@ -116,7 +116,7 @@ async fn ranks(side: &str) -> Vec<Vec<Exchange>> {
             };
             let builder = Exchange::builder(format!("{side}-{rank}-{size}"), shape)
                 .timeout(PATIENCE)
-                .lease(PATIENCE);
+                .lease_duration(PATIENCE);
             group.push(
                 builder
                     .listen(([127, 0, 0, 1], 0))

@@ -9,7 +9,7 @@ fn standing(parent: Channel) {
         let offer = exchange
             .offer("r", filled(&exchange, &[4, 1], 1))
             .consumers(usize::MAX);
-        tokio::spawn(offer.lease(Duration::MAX).into_future());
+        tokio::spawn(offer.lease_duration(Duration::MAX).into_future());
         parent.recv();
         exchange.shutdown(PATIENCE).await.unwrap();
     });
@@ -136,7 +136,7 @@ fn sixty_four_peers_work_on_one_engine() {
             exchange
                 .offer("r", filled(&exchange, &[4, 1], 1))
                 .consumers(64)
-                .lease(2 * PATIENCE)
+                .lease_duration(2 * PATIENCE)
                 .await
                 .unwrap();
             assert_eq!(exchange.peers().len(), 64);

@@ -155,7 +155,7 @@ fn an_expired_offer_frees_its_blocks_and_a_late_pull_is_stale() {
                     let exchange = producer(&parent).await;
                     let expired = exchange
                         .offer("r", filled(&exchange, &[1], 4))
-                        .lease(BRIEF)
+                        .lease_duration(BRIEF)
                         .await;
                     assert_eq!(expired.unwrap_err().kind(), ErrorKind::TimedOut);
                     assert_eq!(exchange.pool().free_blocks(), BLOCKS);
@@ -305,11 +305,11 @@ fn more_pulls_than_a_peer_may_run_at_once_wait_their_turn() {
     on_each_path(|| {
         run(async {
             const PULLS: usize = 2 * xferguard::kv::MAX_PEER_OPERATIONS + 7;
-            async fn tiny(builder: Builder) -> Exchange {
+            async fn tiny(builder: ExchangeBuilder) -> Exchange {
                 let pool = Pool::exposed(Shape::opaque(8).layout(PULLS)).unwrap();
                 builder
                     .timeout(PATIENCE)
-                    .lease(PATIENCE)
+                    .lease_duration(PATIENCE)
                     .build(engine(), &pool)
                     .await
                     .unwrap()

@@ -12,7 +12,7 @@ fn rank(parent: Channel) {
         let pool = Pool::exposed(shape.layout(BLOCKS)).unwrap();
         let builder = Exchange::builder(rank, shape)
             .heartbeat(BRIEF, PATIENCE)
-            .lease(PATIENCE);
+            .lease_duration(PATIENCE);
         let exchange = builder
             .listen(([127, 0, 0, 1], 0))
             .build(engine(), &pool)
