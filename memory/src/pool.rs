@@ -8,7 +8,7 @@ use crate::engine::raw_lease::RawLease;
 use crate::engine::raw_pool::RawPool;
 use crate::engine::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
-use crate::failure::{Failure, failure_now};
+use crate::failure::Failure;
 use crate::foreign::Memory;
 use crate::layout::Layout;
 use crate::lease::{Lease, SharedLease};
@@ -47,7 +47,7 @@ impl<V: Visibility> Pool<V, Host> {
     ) -> Result<Self, Failure<Vec<M>>> {
         let bytes: Vec<_> = regions.iter_mut().map(Memory::bytes).collect();
         if let Err(error) = RawPool::check_regions(&layout, &bytes) {
-            return Err(failure_now(error, regions));
+            return Err(Failure::new(error, regions));
         }
         // SAFETY: `Memory` vouches for each region, and moving the vector does not move the values.
         Ok(Self::wrap(unsafe {

@@ -28,6 +28,18 @@ fn the_minimal_pair_moves_a_request() {
     prefill.join();
 }
 
+#[test]
+fn each_crates_client_reads_from_its_server() {
+    for engine in ["ucx", "nixl"] {
+        let mut server = example(&format!("{engine}_server"), &["127.0.0.1:0"]);
+        let addr = server.wait_for_line("listening on ");
+        let addr = addr.rsplit(' ').next().unwrap();
+        let mut client = example(&format!("{engine}_client"), &[addr]);
+        client.wait_for_line(" bytes ");
+        client.join();
+    }
+}
+
 /// In a network of its own, where nothing can take a restarted process's port.
 fn cluster(mode: &str) {
     for engine in ["ucx", "nixl"] {

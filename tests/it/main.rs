@@ -4,4 +4,5 @@ mod both;
 mod command;
 mod examples;
 mod kv;
+mod manual;
 mod plain_ucx;

@@ -20,7 +20,8 @@ const CANARY: u8 = 0xca;
 /// No pattern is longer.
 pub const LONGEST: usize = 1 << 20;
 const OFFSETS: u64 = 65_521;
-/// The blocks from here on are written by `Burst` alone, which so always finds some.
+/// Only `Burst` uses the blocks from here on, in either pool. So it always finds some, even after
+/// forgotten futures have taken all the others.
 const RESERVED: u32 = 56;
 /// Atomic operations add to the first word of this block, which no transfer is aimed at.
 pub const WORD_BLOCK: usize = 63;
@@ -195,8 +196,10 @@ impl Ledger {
     }
 
     /// Up to `count` painted blocks, and at least one.
-    pub fn lend(self: &Rc<Self>, count: usize) -> Option<(Lease<Exposed>, Loan)> {
-        let ids = self.choose(count, |id| self.local[id as usize].get() == Block::Painted);
+    pub fn lend(self: &Rc<Self>, count: usize, reserved: bool) -> Option<(Lease<Exposed>, Loan)> {
+        let ids = self.choose(count, |id| {
+            (reserved || id < RESERVED) && self.local[id as usize].get() == Block::Painted
+        });
         ids.first()?;
         let lease = self.pool.borrow().as_ref()?.lease(&ids).unwrap();
         self.check_canary(&lease);

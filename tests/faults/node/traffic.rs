@@ -106,10 +106,11 @@ fn read(means: Means, pull: bool) -> Option<Post> {
         ledger,
         connection,
         key,
+        reserved,
         ..
     } = means;
     let count = ledger.rng.borrow_mut().usize(1..=12);
-    let (lease, loan) = ledger.lend(count)?;
+    let (lease, loan) = ledger.lend(count, reserved)?;
     let sources = ledger.choose(loan.blocks(), |_| true);
     Some(Box::new(move |limit| {
         let transfer = match (connection, key) {
@@ -140,7 +141,7 @@ fn write(means: Means) -> Option<Post> {
     } = means;
     let count = ledger.rng.borrow_mut().usize(1..=12);
     let mut targets = ledger.targets(count, reserved);
-    let (mut lease, loan) = ledger.lend(targets.len())?;
+    let (mut lease, loan) = ledger.lend(targets.len(), reserved)?;
     targets.truncate(loan.blocks());
     ledger.post(&targets, &mut lease);
     Some(Box::new(move |limit| {

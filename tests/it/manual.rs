@@ -1,0 +1,69 @@
+//! The manual names only what exists.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap();
+    let paths = entries.map(|entry| entry.unwrap().path());
+    let found = paths.flat_map(|path| match path.extension() {
+        _ if path.is_dir() => files(&path, extension),
+        Some(each) if each == extension => vec![path],
+        _ => Vec::new(),
+    });
+    found.collect()
+}
+
+fn has_heading(page: &Path, anchor: &str) -> bool {
+    let text = fs::read_to_string(page).unwrap().to_lowercase();
+    text.lines()
+        .filter(|line| line.starts_with('#'))
+        .any(|line| line.replace(['#', '`'], "").trim().replace(' ', "-") == anchor)
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let mut pages = files(&root().join("docs"), "md");
+    pages.extend(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
+    for page in pages {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1);
+        let links = links.map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => page.clone(),
+                file => page.with_file_name(file),
+            };
+            assert!(
+                target.exists() && (anchor.is_empty() || has_heading(&target, anchor)),
+                "{} links to {link}",
+                page.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn every_message_in_troubleshooting_is_in_the_source() {
+    let source: String = [".", "memory", "ucx", "ucx-sys", "nixl", "nixl-sys"]
+        .iter()
+        .flat_map(|package| files(&root().join(package).join("src"), "rs"))
+        .map(|file| fs::read_to_string(file).unwrap())
+        .collect();
+    let page = fs::read_to_string(root().join("docs/troubleshooting.md")).unwrap();
+    let messages: Vec<_> = page
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|line| line.split('|').nth(1).unwrap())
+        .flat_map(|cell| cell.split('`').skip(1).step_by(2))
+        .collect();
+    assert!(messages.len() > 20);
+    for message in messages {
+        assert!(source.contains(message), "nothing says {message:?}");
+    }
+}
