@@ -1,4 +1,4 @@
-//! Pulls scattered blocks from `nixl_server`, and checks them.
+//! Reads scattered blocks from `nixl_server`, and checks them.
 //!
 //! `cargo run --example nixl_client [ADDRESS]`
 
@@ -31,16 +31,12 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .import(&Descriptor::from_bytes(&descriptor)?)
         .timeout(LIMIT)
         .await?;
-    let local = agent.register(&Pool::exposed(*remote.layout())?)?;
+    let local = agent.register(&Pool::new(*remote.layout())?)?;
 
     // The transfer takes the lease, and gives it back when nothing can write it any more.
     let wanted = [200, 3, 41];
     let (lease, blocks) = (local.lease(&[7, 2, 90])?, remote.blocks(&wanted)?);
-    let transfer = if peer.read_is_safe() {
-        peer.read(lease, blocks)
-    } else {
-        peer.pull(lease, blocks)
-    };
+    let transfer = peer.read(lease, blocks);
     let bytes = transfer.notify("thanks").timeout(LIMIT).await?.to_vec();
 
     for (block, id) in bytes.chunks(local.layout().block_bytes()).zip(wanted) {

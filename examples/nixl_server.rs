@@ -30,8 +30,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     loop {
         tokio::select! {
             client = listener.accept() => drop(client?.0.write_all(&greeting).await),
-            Some(note) = notifications.recv() => {
-                println!("{} says {}", note.sender(), note.bytes().escape_ascii());
+            Some(note) = notifications.receive() => {
+                println!("{} says {}", note.sender(), note.data().escape_ascii());
             }
             _ = tokio::signal::ctrl_c() => break,
         }

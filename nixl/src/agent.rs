@@ -16,7 +16,7 @@ use crate::format::envelope::{MAX_NAME, Metadata, is_name};
 use crate::format::serdes::Blob;
 use crate::info::{Backend, MemoryKind};
 use crate::notifications::Notifications;
-use crate::operation::{Operation, deadline};
+use crate::operation::{Completion, deadline};
 use crate::peer::Peer;
 use crate::registration::{Export, Registration};
 use crate::remote::RemoteKey;
@@ -217,7 +217,7 @@ impl Agent {
         alias = "nixl_capi_load_remote_md",
         alias = "nixl_capi_agent_make_connection"
     )]
-    pub fn connect(&self, metadata: &Metadata) -> Operation<Peer> {
+    pub fn connect(&self, metadata: &Metadata) -> Completion<Peer> {
         self.start_connect(Ok(Start::Connect(metadata.clone())))
     }
 
@@ -230,17 +230,17 @@ impl Agent {
     ///
     /// A NIXL agent made `metadata`, and it has not been altered: it has no checksum, and UCX parses
     /// the addresses and keys in it with no checks.
-    pub unsafe fn connect_raw(&self, metadata: &[u8]) -> Operation<Peer> {
+    pub unsafe fn connect_raw(&self, metadata: &[u8]) -> Completion<Peer> {
         self.start_connect(Blob::parse(metadata).map(Start::ConnectPlain))
     }
 
-    fn start_connect(&self, start: Result<Start>) -> Operation<Peer> {
+    fn start_connect(&self, start: Result<Start>) -> Completion<Peer> {
         let running = self.running.clone();
         let backend = self
             .metadata()
             .map(|own| own.0.backend.clone())
             .unwrap_or_default();
-        Operation::start_then(&self.running, 0, start, move |value| {
+        Completion::start_then(&self.running, 0, start, move |value| {
             value
                 .into_handle()
                 .map(|Connected(connection, token)| Peer::new(running, connection, token, backend))
@@ -292,8 +292,8 @@ impl Agent {
     /// which stops whatever is left. It resolves after that, to `TimedOut` if anything was left.
     /// Every handle gives `Closed` from here on.
     #[doc(alias = "nixl_capi_destroy_agent")]
-    pub fn shutdown(&self, limit: Duration) -> Operation<()> {
-        Operation::start(&self.running, 0, Start::Shutdown(deadline(limit)))
+    pub fn shutdown(&self, limit: Duration) -> Completion {
+        Completion::start(&self.running, 0, Start::Shutdown(deadline(limit)))
     }
 
     /// Calls `body` with the native agent, locked. That has no lock of its own, so the pointer may be

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use memory::engine::{Quarantine, RawBuffer, Selection, lock};
-use memory::{Access, ErrorKind, Layout, Result};
+use memory::{Access, ErrorKind, Layout, Location, Result};
 
 use crate::connection::Connection;
 use crate::doorbell::Doorbell;
@@ -96,18 +96,21 @@ pub(crate) struct Token {
 }
 
 /// Memory or storage at the far end of a connection, as NIXL has it loaded.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Key {
     pub(crate) connection: Arc<Connection>,
     /// Zero unless the owner granted it, and so can revoke it.
     pub(crate) id: u64,
     pub(crate) layout: Layout,
     pub(crate) kind: MemoryKind,
+    pub(crate) location: Location,
     pub(crate) transport: Transport,
+    /// Whether a READ that UCX would emulate is to be staged instead.
+    pub(crate) guarded: bool,
     pub(crate) access: Access,
     /// Each region's address and device number.
     pub(crate) regions: Box<[(usize, u64)]>,
-    pub(crate) _token: Option<Token>,
+    pub(crate) _token: Option<Arc<Token>>,
 }
 
 impl Desk {
@@ -174,6 +177,15 @@ impl Key {
             ));
         }
         Ok(())
+    }
+
+    /// Whether a read into `buffer` must not be a READ. Between the host and a GPU, only RDMA is
+    /// one-sided.
+    #[inline]
+    pub(crate) fn stages(&self, buffer: &RawBuffer) -> bool {
+        self.guarded
+            && (!self.transport.is_one_sided()
+                || (buffer.location() == Location::Host) != (self.location == Location::Host))
     }
 
     pub(crate) fn is_memory(&self) -> bool {

@@ -58,7 +58,7 @@ impl Notification {
     }
 
     /// The message.
-    pub fn bytes(&self) -> &[u8] {
+    pub fn data(&self) -> &[u8] {
         &self.bytes
     }
 

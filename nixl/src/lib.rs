@@ -48,7 +48,7 @@ mod storage;
 mod view;
 
 pub use agent::{Agent, AgentBuilder};
-pub use exchange::{Announcement, Directory, Exchange, MetadataListener};
+pub use exchange::{Announcement, Directory, DirectoryRequest, MetadataListener};
 pub use format::envelope::{Descriptor, Metadata};
 #[cfg(fuzzing)]
 #[doc(hidden)]
@@ -59,7 +59,7 @@ pub use memory::user::*;
 /// The raw bindings, for the pointers that `as_raw` methods give.
 pub use nixl_sys as sys;
 pub use notifications::Notifications;
-pub use operation::{Lost, Operation, Transfer};
+pub use operation::{Completion, Lost, Transfer};
 pub use peer::Peer;
 pub use prepared::{Posted, Prepared};
 pub use registration::{Export, Registration};

@@ -40,12 +40,12 @@ impl Notifications {
     /// # Cancel safety
     ///
     /// A notification leaves the queue only as the future resolves, so dropping it loses none.
-    pub async fn recv(&mut self) -> Option<Notification> {
+    pub async fn receive(&mut self) -> Option<Notification> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
     /// The next notification, if one has arrived.
-    pub fn try_recv(&mut self) -> Option<Notification> {
+    pub fn try_receive(&mut self) -> Option<Notification> {
         let notification = lock(&self.desk.inbox).pop();
         notification.inspect(|notification| self.consume(notification))
     }

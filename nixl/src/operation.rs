@@ -40,7 +40,7 @@ pub struct Transfer<B> {
 /// Dropping or forgetting it is harmless. A close, revocation or shutdown goes on without it, and a
 /// notification for up to the drain timeout. A connect or an import is called off.
 #[must_use = "the operation runs anyway, but its result is lost"]
-pub struct Operation<T> {
+pub struct Completion<T = ()> {
     claim: Claim,
     finish: Option<Finish<T>>,
 }
@@ -54,7 +54,7 @@ type Finish<T> = Box<dyn FnOnce(Value) -> Option<T> + Send + Sync>;
 /// It only watches, and may be dropped at any time.
 #[derive(Debug)]
 #[must_use = "it does nothing but resolve"]
-pub struct Lost(pub(crate) Operation<()>);
+pub struct Lost(pub(crate) Completion);
 
 struct Claim {
     driver: Arc<Driver>,
@@ -222,7 +222,7 @@ impl<B> Transfer<B> {
     }
 
     /// Stops it as a timeout would, with a `Cancelled` error, unless it has finished by then.
-    pub fn cancel(&mut self) {
+    pub fn cancel(&self) {
         self.claim.adjust(Adjust::Cancel);
     }
 }
@@ -246,13 +246,13 @@ impl<B: Buffer> Future for Transfer<B> {
     }
 }
 
-impl Operation<()> {
+impl Completion {
     pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Start) -> Self {
         Self::start_then(driver, connection, Ok(start), |_| Some(()))
     }
 }
 
-impl<T> Operation<T> {
+impl<T> Completion<T> {
     pub(crate) fn start_then(
         driver: &Arc<Driver>,
         connection: u64,
@@ -286,7 +286,7 @@ impl<T> Operation<T> {
     }
 }
 
-impl<T> Future for Operation<T> {
+impl<T> Future for Completion<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
@@ -323,8 +323,8 @@ impl<B> fmt::Debug for Transfer<B> {
     }
 }
 
-impl<T> fmt::Debug for Operation<T> {
+impl<T> fmt::Debug for Completion<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Operation").finish_non_exhaustive()
+        f.debug_struct("Completion").finish_non_exhaustive()
     }
 }

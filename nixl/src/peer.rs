@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use memory::engine::Selection;
-use memory::{Buffer, BufferMut, ErrorKind, ExposedBuffer, Failure, Layout, Location, Result};
+use memory::{
+    Buffer, BufferMut, Error, ErrorKind, ExposedBuffer, Failure, Layout, Location, Result,
+};
 
 use crate::connection::Connection;
 use crate::desk::{How, Key, Start, Token};
@@ -15,7 +17,7 @@ use crate::format::envelope::Descriptor;
 use crate::format::serdes::Blob;
 use crate::info::Transport;
 use crate::native::Direction;
-use crate::operation::{Lost, Operation, Transfer};
+use crate::operation::{Completion, Lost, Transfer};
 use crate::prepared::Prepared;
 use crate::remote::{RemoteBlocks, RemoteKey};
 
@@ -73,15 +75,14 @@ impl Peer {
         self.0.connection.transport()
     }
 
-    /// Whether a [`read`](Self::read) of host memory is sure not to be emulated over TCP, where this
-    /// process's death in the middle of it would abort the owner. If not, [`pull`](Self::pull).
-    pub fn read_is_safe(&self) -> bool {
-        self.transport().is_one_sided()
+    /// Why the connection takes no more work, if it does not.
+    pub fn error(&self) -> Option<Error> {
+        self.0.connection.error.get().cloned()
     }
 
     /// Asks the peer for the keys of one of its exports. One that is revoked, or that an earlier life
     /// of the peer made, is `Stale`; another agent's is a `Mismatch`.
-    pub fn import(&self, descriptor: &Descriptor) -> Operation<RemoteKey> {
+    pub fn import(&self, descriptor: &Descriptor) -> Completion<RemoteKey> {
         let connection = &self.0.connection;
         let start = if connection.incarnation == Some(descriptor.incarnation) {
             Ok(Start::Import(connection.clone(), descriptor.export))
@@ -96,7 +97,7 @@ impl Peer {
                 format!("the descriptor is of the agent {}", descriptor.owner),
             ))
         };
-        Operation::start_then(&self.0.running, connection.id, start, |value| {
+        Completion::start_then(&self.0.running, connection.id, start, |value| {
             value.into_handle().map(|key| RemoteKey { key })
         })
     }
@@ -150,7 +151,12 @@ impl Peer {
         unsafe { self.0.running.lock()?.load_plain(&self.0.connection, blob) }
     }
 
-    /// READs `blocks` into `buffer`. See [`read_is_safe`](Self::read_is_safe).
+    /// Reads `blocks` into `buffer`.
+    ///
+    /// That is a NIXL READ, except where UCX would emulate one, as over TCP, and abort the owner if
+    /// this process died meanwhile. There an owner of this crate is asked to write the bytes to
+    /// scratch memory, from which they are copied; a GPU buffer is `Unsupported`.
+    /// [`pull`](Self::pull) needs no copy, and [`RemoteKey::allow_emulated_reads`] takes the risk.
     ///
     /// The buffer is out of reach until the transfer gives it back, and must be writable:
     ///
@@ -200,8 +206,8 @@ impl Peer {
         )
     }
 
-    /// Asks the owner to check the request and WRITE `blocks` into `buffer`. Over TCP this is faster
-    /// than a [`read`](Self::read), and the owner survives this process's death.
+    /// Asks the owner to check the request and WRITE `blocks` into `buffer`. Over TCP this is the
+    /// fastest way to read, and the owner survives this process's death.
     ///
     /// After a failure the buffer comes back once the owner has stopped, or is proved dead. The owner
     /// writes the buffer's pool, so that must be an exposed one:
@@ -215,7 +221,8 @@ impl Peer {
         self.start(How::Pull, Direction::Read, buffer, blocks)
     }
 
-    /// Builds a READ of `blocks` into a lease once, to post many times.
+    /// Builds a READ of `blocks` into a lease once, to post many times. Where UCX would emulate it,
+    /// each post goes as [`read`](Self::read) does, and leaves no telemetry.
     pub fn prepare_read<B: BufferMut>(
         &self,
         lease: B,
@@ -240,7 +247,7 @@ impl Peer {
     /// consumed, each counted with 256 bytes more. Await [`close`](Self::close) to know that they
     /// have all arrived.
     #[doc(alias = "nixl_capi_gen_notif")]
-    pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Operation<()> {
+    pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Completion {
         self.operate(Start::Notify(
             self.0.connection.clone(),
             Bytes::copy_from_slice(bytes.as_ref()),
@@ -258,7 +265,7 @@ impl Peer {
     /// After the [drain timeout](crate::AgentBuilder::drain_timeout), what is left fails with
     /// `Cancelled` and this with `TimedOut`. Closing twice is harmless.
     #[doc(alias = "nixl_capi_invalidate_remote_md")]
-    pub fn close(&self) -> Operation<()> {
+    pub fn close(&self) -> Completion {
         self.operate(Start::Close(self.0.connection.clone()))
     }
 
@@ -267,8 +274,8 @@ impl Peer {
         &self.0.connection.alias
     }
 
-    fn operate(&self, start: Start) -> Operation<()> {
-        Operation::start(&self.0.running, self.0.connection.id, start)
+    fn operate(&self, start: Start) -> Completion {
+        Completion::start(&self.0.running, self.0.connection.id, start)
     }
 
     #[inline]

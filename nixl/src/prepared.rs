@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use memory::engine::{failure_now, from_raw, into_raw};
+use memory::engine::{from_raw, into_raw};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
 use crate::desk::{How, Key, Token};
@@ -86,7 +86,7 @@ impl<B: Buffer> Prepared<B> {
                     running: running.clone(),
                 },
             }),
-            Err(error) => Err(failure_now(error, buffer)),
+            Err(error) => Err(Failure::new(error, buffer)),
         }
     }
 
@@ -178,7 +178,7 @@ impl<B> Posted<B> {
     }
 
     /// See [`Transfer::cancel`].
-    pub fn cancel(&mut self) {
+    pub fn cancel(&self) {
         self.transfer.cancel();
     }
 }

@@ -10,7 +10,7 @@ use memory::{Access, Exposed, Host, Place, Pool, Private, Result, Visibility};
 use crate::desk::{Resource, Start, Token};
 use crate::driver::Running;
 use crate::format::envelope::Descriptor;
-use crate::operation::Operation;
+use crate::operation::Completion;
 use crate::view::MemoryView;
 
 /// A pool that is registered with an agent. It dereferences to the pool.
@@ -102,8 +102,8 @@ impl Export {
     /// Holders get `Stale` from here on. After a timeout the revocation still goes on, and the pool
     /// stays allocated until it is complete. If the export was in
     /// [`raw_metadata`](crate::Agent::raw_metadata), the result is `Unsupported`.
-    pub fn revoke(&self) -> Operation<()> {
-        Operation::start(
+    pub fn revoke(&self) -> Completion {
+        Completion::start(
             &self.0.registration.running,
             0,
             Start::Revoke(self.0.descriptor.export),

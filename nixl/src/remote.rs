@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memory::engine::Selection;
-use memory::{Access, Layout, Result, Window};
+use memory::{Access, Layout, Location, Result, Window};
 
 use crate::desk::Key;
 use crate::info::{MemoryKind, Transport};
@@ -44,18 +44,31 @@ impl RemoteKey {
         self.key.kind
     }
 
+    /// Where the pool is, on its owner's host.
+    pub fn location(&self) -> Location {
+        self.key.location
+    }
+
     /// What carries transfers between this pool and memory of the same kind here. For GPU memory,
-    /// `Tcp` means a slow copy through the host, and then [`pull`](crate::Peer::pull) is the safe
-    /// way to read.
+    /// `Tcp` means a slow copy through the host.
     pub fn transport(&self) -> Transport {
         self.key.transport
     }
 
-    /// Whether a [`read`](crate::Peer::read) of this pool is sure not to be emulated over TCP, where
-    /// this process's death in the middle of it would abort the owner. If not,
-    /// [`pull`](crate::Peer::pull).
-    pub fn read_is_safe(&self) -> bool {
+    /// Whether those transfers are sure to need nothing of the owner's process. If not,
+    /// [`pull`](crate::Peer::pull) is the best way to read.
+    pub fn is_one_sided(&self) -> bool {
         self.transport().is_one_sided()
+    }
+
+    /// The same key, with which every [`read`](crate::Peer::read) is a NIXL READ.
+    ///
+    /// Where UCX emulates that, as over TCP, this process's death in the middle of one aborts the
+    /// owner.
+    #[must_use]
+    pub fn allow_emulated_reads(mut self) -> Self {
+        Arc::make_mut(&mut self.key).guarded = false;
+        self
     }
 
     /// These blocks, in this order.

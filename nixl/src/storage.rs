@@ -142,8 +142,13 @@ impl Storage {
     }
 
     /// The number of bytes that are registered.
-    pub fn size(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.0.key.layout.part_bytes()
+    }
+
+    /// Whether no bytes are registered.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// The name of the backend that transfers it.
@@ -191,7 +196,7 @@ impl Storage {
                 fits?;
                 key.check(direction, local.len(), len)?;
                 if (key.kind, direction) == (MemoryKind::Object, Direction::Write)
-                    && (len != self.size() || local.contiguous().is_none())
+                    && (len != self.len() || local.contiguous().is_none())
                 {
                     return Err(key.connection.error(
                         ErrorKind::InvalidInput,
@@ -237,7 +242,7 @@ impl fmt::Debug for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Storage")
             .field("name", &self.0.key.connection.name)
-            .field("size", &self.size())
+            .field("len", &self.len())
             .finish_non_exhaustive()
     }
 }

@@ -137,7 +137,7 @@ impl Engine {
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(descriptor)?)
                     .wait()?;
-                Link::Nixl(peer, key)
+                Link::Nixl(peer, key.allow_emulated_reads())
             }
         })
     }

@@ -64,8 +64,8 @@ pub(super) enum Hold {
         first: u64,
         spans: Vec<Span>,
     },
-    /// The plan does.
-    Plan,
+    /// Its plan does, or NIXL never sees it.
+    None,
 }
 
 /// The requests of a prepared transfer.
@@ -117,7 +117,7 @@ impl Hold {
             Self::Loose { spans, .. } if !spans.is_empty() => unsafe {
                 cx.native.deregister(MemoryKind::Dram, &spans, None)
             },
-            Self::Loose { .. } | Self::Plan => {}
+            Self::Loose { .. } | Self::None => {}
         }
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Line {
     blind: bool,
     /// A transfer or a message has failed.
     pub(super) faulty: bool,
+    /// The host has an RDMA device, and UCX rates the endpoint above TCP.
+    pub(super) may_be_rdma: bool,
 }
 
 pub(super) struct Store {
@@ -77,6 +79,7 @@ impl Line {
             exited: false,
             blind: false,
             faulty: false,
+            may_be_rdma: false,
         }
     }
 
@@ -402,7 +405,9 @@ impl Line {
                 .neighbour
                 .as_ref()
                 .is_some_and(|process| process.is_readable(peer.anchor.regions[0].0));
-        let transport = match cost.duration < FASTER_THAN_TCP {
+        let fast = cost.duration < FASTER_THAN_TCP;
+        self.may_be_rdma = fast && host::has_rdma();
+        let transport = match fast {
             _ if !cx.settings.speed_tells_transport() => Transport::Unknown,
             true if cma => Transport::Cma,
             true if own.boot != peer.process.boot && host::has_rdma() => Transport::Rdma,

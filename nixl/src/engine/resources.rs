@@ -147,6 +147,8 @@ impl Engine {
             id: 0,
             layout,
             kind,
+            location,
+            guarded: false,
             transport: match location {
                 Location::Host => connection.transport(),
                 _ => Transport::Unknown,
@@ -301,10 +303,12 @@ impl Engine {
             id: 0,
             layout: Layout::paged(1, len),
             kind,
+            location: Location::Host,
             transport: Transport::Unknown,
+            guarded: false,
             access,
             regions: Box::new([(0, span.device)]),
-            _token: Some(self.cx.desk.token(Resource::Connection(id))),
+            _token: Some(self.cx.desk.token(Resource::Connection(id)).into()),
         };
         Ok((key, self.backends[index].name().to_owned()))
     }

@@ -5,7 +5,7 @@ use std::thread;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::request::{Deadline, Exchange, SLICE};
+use super::request::{Deadline, DirectoryRequest, SLICE};
 use crate::format::exchange::{Command, MAX_BYTES, etcd_request, etcd_value};
 use crate::format::serdes::Blob;
 
@@ -65,7 +65,7 @@ impl Directory {
     /// The metadata of the agent `name`. From etcd this waits until it has been published. NIXL
     /// metadata of another agent is a `Mismatch`.
     #[doc(alias = "nixl_capi_fetch_remote_md")]
-    pub fn fetch(&self, name: &str) -> Exchange<Vec<u8>> {
+    pub fn fetch(&self, name: &str) -> DirectoryRequest<Vec<u8>> {
         self.start(name, |this, name, deadline| {
             let metadata = loop {
                 if !this.is_etcd {
@@ -91,7 +91,7 @@ impl Directory {
         alias = "nixl_capi_send_local_md",
         alias = "nixl_capi_send_local_partial_md"
     )]
-    pub fn publish(&self, name: &str, metadata: impl Into<Vec<u8>>) -> Exchange<()> {
+    pub fn publish(&self, name: &str, metadata: impl Into<Vec<u8>>) -> DirectoryRequest<()> {
         let metadata = metadata.into();
         self.start(name, move |this, name, deadline| {
             if metadata.is_empty() || metadata.len() > MAX_BYTES {
@@ -117,7 +117,7 @@ impl Directory {
     /// Takes back all that was published for `name`. Plain NIXL agents then forget that agent,
     /// whatever they have in flight to it.
     #[doc(alias = "nixl_capi_invalidate_local_md")]
-    pub fn withdraw(&self, name: &str) -> Exchange<()> {
+    pub fn withdraw(&self, name: &str) -> DirectoryRequest<()> {
         self.start(name, |this, name, deadline| {
             if !this.is_etcd {
                 return this
@@ -139,9 +139,9 @@ impl Directory {
         &self,
         name: &str,
         work: impl FnOnce(&Self, &str, &Deadline) -> Result<T> + Send + 'static,
-    ) -> Exchange<T> {
+    ) -> DirectoryRequest<T> {
         let (this, name) = (self.clone(), name.to_owned());
-        Exchange::start(self.server, move |deadline| work(&this, &name, deadline))
+        DirectoryRequest::start(self.server, move |deadline| work(&this, &name, deadline))
     }
 
     /// Fetches a listener's metadata. It answers nothing else, so that also confirms `first`.

@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Answers NIXL's metadata listener protocol on one address, until it is dropped.
 ///
 /// Anybody who connects can fetch the metadata that it was given, so bind it where only peers
-/// reach. What they send is only queued for [`recv`](Self::recv). It holds 256 connections, closing
+/// reach. What they send is only queued for [`receive`](Self::receive). It holds 256 connections, closing
 /// the longest idle for a new one, and hangs up on a client that stalls for 5 s or whose message
 /// finds the queue full, at 1,024 announcements or 64 MiB.
 pub struct MetadataListener {
@@ -101,7 +101,7 @@ impl MetadataListener {
     /// # Cancel safety
     ///
     /// One leaves the queue only as the future resolves, so dropping it loses none.
-    pub async fn recv(&mut self) -> Announcement {
+    pub async fn receive(&mut self) -> Announcement {
         poll_fn(|context| {
             let waker = context.waker().clone();
             let mut shared = lock(&self.shared);

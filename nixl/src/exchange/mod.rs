@@ -10,4 +10,4 @@ mod request;
 
 pub use directory::Directory;
 pub use listener::{Announcement, MetadataListener};
-pub use request::Exchange;
+pub use request::DirectoryRequest;

@@ -24,7 +24,7 @@ pub(super) const SLICE: Duration = Duration::from_millis(20);
 ///
 /// Dropping it calls the exchange off, though the server may have acted on it already.
 #[must_use = "dropping it calls the exchange off"]
-pub struct Exchange<T> {
+pub struct DirectoryRequest<T> {
     deadline: Deadline,
     outcome: Arc<Mutex<Outcome<T>>>,
 }
@@ -42,7 +42,7 @@ pub(super) struct Socket<'a> {
     deadline: &'a Deadline,
 }
 
-impl<T: Send + 'static> Exchange<T> {
+impl<T: Send + 'static> DirectoryRequest<T> {
     pub(super) fn start(
         server: SocketAddr,
         work: impl FnOnce(&Deadline) -> Result<T> + Send + 'static,
@@ -73,7 +73,7 @@ impl<T: Send + 'static> Exchange<T> {
     }
 }
 
-impl<T> Exchange<T> {
+impl<T> DirectoryRequest<T> {
     /// Fails with `TimedOut` unless it has finished within `limit` from now.
     pub fn timeout(self, limit: Duration) -> Self {
         *lock(&self.deadline.0) = deadline(limit);
@@ -81,7 +81,7 @@ impl<T> Exchange<T> {
     }
 }
 
-impl<T> Future for Exchange<T> {
+impl<T> Future for DirectoryRequest<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
@@ -93,15 +93,15 @@ impl<T> Future for Exchange<T> {
     }
 }
 
-impl<T> Drop for Exchange<T> {
+impl<T> Drop for DirectoryRequest<T> {
     fn drop(&mut self) {
         *lock(&self.deadline.0) = Instant::now();
     }
 }
 
-impl<T> fmt::Debug for Exchange<T> {
+impl<T> fmt::Debug for DirectoryRequest<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exchange").finish_non_exhaustive()
+        f.debug_struct("DirectoryRequest").finish_non_exhaustive()
     }
 }
 

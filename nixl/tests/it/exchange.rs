@@ -53,9 +53,9 @@ fn a_listener_gives_its_metadata_and_queues_what_it_is_told() {
     let large = pattern::bytes(1, 3 << 20);
     directory.publish("client", large.clone()).wait().unwrap();
     directory.withdraw("client").wait().unwrap();
-    assert!(listener.recv().wait() == Announcement::Published(large));
+    assert!(listener.receive().wait() == Announcement::Published(large));
     assert_eq!(
-        listener.recv().wait(),
+        listener.receive().wait(),
         Announcement::Withdrawn("client".into())
     );
 

@@ -10,5 +10,6 @@ mod porting;
 mod process;
 mod python;
 mod rig;
+mod staged;
 mod storage;
 mod transfers;

@@ -29,8 +29,8 @@ fn any_bytes_arrive_in_order_with_their_sender() {
         .for_each(|message| drop(peer.notify(message)));
     let mut notifications = receiver.notifications();
     for message in messages {
-        let notification = notifications.recv().wait().unwrap();
-        assert!(notification.bytes() == message);
+        let notification = notifications.receive().wait().unwrap();
+        assert!(notification.data() == message);
         assert_eq!(
             (notification.sender(), notification.incarnation()),
             ("sender", Some(sender.metadata().unwrap().incarnation()))
@@ -41,7 +41,7 @@ fn any_bytes_arrive_in_order_with_their_sender() {
         ErrorKind::LimitReached
     );
     receiver.shutdown(PATIENCE).wait().unwrap();
-    assert!(notifications.recv().wait().is_none());
+    assert!(notifications.receive().wait().is_none());
 }
 
 #[test]
@@ -55,8 +55,9 @@ fn a_sender_waits_for_a_receiver_that_takes_nothing() {
     );
     let waiting = Vec::from_iter((3..12).map(|index| peer.notify(message(index))));
     let mut notifications = receiver.notifications();
-    (0..12)
-        .for_each(|index| assert!(notifications.recv().wait().unwrap().bytes() == message(index)));
+    (0..12).for_each(|index| {
+        assert!(notifications.receive().wait().unwrap().data() == message(index))
+    });
     waiting
         .into_iter()
         .for_each(|notify| notify.wait().unwrap());
@@ -73,7 +74,7 @@ fn a_plain_sender_cannot_grow_the_queue_without_limit() {
     let message = vec![1; Notification::MAX_BYTES];
     (0..260).for_each(|_| peer.notify(&message).wait().unwrap());
     support::eventually("four are dropped", || receiver.dropped_notifications() == 4);
-    let first = receiver.notifications().try_recv().unwrap();
+    let first = receiver.notifications().try_receive().unwrap();
     assert_eq!((first.sender(), first.incarnation()), ("sender", None));
 }
 
@@ -84,6 +85,6 @@ fn control_traffic_never_reaches_the_stream() {
     assert_eq!(owner.ask("revoke 0"), b"Ok(())");
     std::thread::sleep(2 * BRIEF);
     client.peer.close().wait().unwrap();
-    assert!(client.agent.notifications().try_recv().is_none());
+    assert!(client.agent.notifications().try_receive().is_none());
     assert_eq!(owner.ask("pending"), [0]);
 }

@@ -166,7 +166,7 @@ fn a_cancelled_transfer_stops_and_the_connection_goes_on() {
     for way in [Way::Read, Way::Pull] {
         client.local.lease_all().unwrap().fill(0);
         owner.process.freeze();
-        let mut transfer = client.start(way);
+        let transfer = client.start(way);
         transfer.cancel();
         let failure = transfer.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Cancelled);

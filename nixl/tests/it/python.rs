@@ -111,9 +111,9 @@ impl Pair {
 
         let mut notifications = self.agent.notifications();
         let mut notified = |bytes: &[u8]| {
-            let notification = notifications.recv().wait().unwrap();
+            let notification = notifications.receive().wait().unwrap();
             assert_eq!(
-                (notification.sender(), notification.bytes()),
+                (notification.sender(), notification.data()),
                 ("python", bytes)
             );
         };
@@ -200,14 +200,14 @@ fn python_and_rust_transfer_with_metadata_through_our_listener() {
         let port = listener.local_addr().port();
         pair.tell(&format!("fetch {port}"));
         pair.tell(&format!("publish {port}"));
-        let Announcement::Published(metadata) = listener.recv().wait() else {
+        let Announcement::Published(metadata) = listener.receive().wait() else {
             panic!("no metadata came")
         };
         let peer = pair.connect(&metadata);
         pair.exercise(&peer);
         pair.tell(&format!("withdraw {port}"));
         assert_eq!(
-            listener.recv().wait(),
+            listener.receive().wait(),
             Announcement::Withdrawn("python".into())
         );
     });

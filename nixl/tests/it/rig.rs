@@ -138,6 +138,7 @@ impl Owner {
         }
     }
 
+    /// Every read with the key is a NIXL READ.
     pub fn connect(&self, agent: &Agent) -> (Peer, RemoteKey) {
         let peer = agent
             .connect(&self.metadata)
@@ -149,7 +150,7 @@ impl Owner {
             .timeout(PATIENCE)
             .wait()
             .unwrap();
-        (peer, remote)
+        (peer, remote.allow_emulated_reads())
     }
 
     pub fn ask(&self, command: &str) -> Vec<u8> {
@@ -232,8 +233,8 @@ fn own(parent: Channel) {
                     .wait()
                     .map_err(|error| error.kind())
             )),
-            "notification" => parent.send(notifications.recv().wait().unwrap().bytes()),
-            "pending" => parent.send([u8::from(notifications.try_recv().is_some())]),
+            "notification" => parent.send(notifications.receive().wait().unwrap().data()),
+            "pending" => parent.send([u8::from(notifications.try_receive().is_some())]),
             "shutdown" => parent.send(format!("{:?}", agent.shutdown(PATIENCE).wait())),
             "protect" => {
                 let block = address(&local) + number as usize * BLOCK;
@@ -270,6 +271,7 @@ pub fn holder(agent: &Agent, export: &nixl::Export, tls: &str) -> support::Peer 
                 "write" => (Way::Write, 1),
                 "pull" => (Way::Pull, 1),
                 "keep writing" => (Way::Write, 10_000),
+                "keep reading" => (Way::Read, 10_000),
                 "keep pulling" => (Way::Pull, 10_000),
                 _ => return,
             };

@@ -81,7 +81,7 @@ fn a_pool_goes_to_a_file_and_comes_back_identical() {
         .register_storage(StorageSource::file(create(&path), size))
         .unwrap();
     assert_eq!(
-        (storage.backend(), storage.memory_kind(), storage.size()),
+        (storage.backend(), storage.memory_kind(), storage.len()),
         ("POSIX", MemoryKind::File, size)
     );
     storage

@@ -58,16 +58,16 @@ fn scattered_blocks_arrive_by_read_write_and_pull() {
 }
 
 #[test]
-fn a_read_is_safe_over_cma_and_not_over_tcp() {
+fn a_key_is_one_sided_over_cma_and_not_over_tcp() {
     let (_owner, client) = pair(CMA, 1);
     assert_eq!(
-        (client.peer.transport(), client.peer.read_is_safe()),
+        (client.peer.transport(), client.remote.is_one_sided()),
         (Transport::Cma, true)
     );
     for (ours, theirs) in [(TCP, TCP), (CMA, TCP), (TCP, CMA)] {
         let owner = Owner::start(theirs, 1);
         assert!(
-            !owner.client(builder("client", ours)).peer.read_is_safe(),
+            !owner.client(builder("client", ours)).remote.is_one_sided(),
             "{ours} to {theirs}"
         );
     }
@@ -76,8 +76,8 @@ fn a_read_is_safe_over_cma_and_not_over_tcp() {
     assert!(
         !owner
             .client(builder("client", CMA).set("TCP_MAX_BW", "auto"))
-            .peer
-            .read_is_safe()
+            .remote
+            .is_one_sided()
     );
 }
 

@@ -189,9 +189,11 @@ impl Meeting {
                 };
                 let path = self.path.unwrap_or(match transport {
                     Transport::Rdma => Path::Native,
-                    _ if !mixed && key.read_is_safe() => Path::Native,
+                    _ if !mixed && key.is_one_sided() => Path::Native,
                     _ => Path::Served,
                 });
+                // The path is settled, and a user who forces the native one means NIXL's READ.
+                let key = key.allow_emulated_reads();
                 return Ok(Channel::Nixl(peer, key, path, transport));
             }
             Side::UcxHost(listener, client) => loop {

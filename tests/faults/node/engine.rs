@@ -131,7 +131,7 @@ impl Connection {
     pub async fn import(&self, route: Route, descriptor: &[u8], limit: Duration) -> Result<Key> {
         match self {
             Nixl(peer) => {
-                if peer.read_is_safe() != (route == Route::Nixl) {
+                if (peer.transport() == nixl::Transport::Cma) != (route == Route::Nixl) {
                     Class::WrongError.exit(format!("{route:?} runs over {:?}", peer.transport()));
                 }
                 peer.import(&nixl::Descriptor::from_bytes(descriptor)?)

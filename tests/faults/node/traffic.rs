@@ -67,8 +67,8 @@ pub async fn serve(case: Case, engine: Engine, connection: Connection, ledger: R
         }
         (Traffic::Message, Nixl(agent), _) => {
             let mut notifications = agent.notifications();
-            while let Some(notification) = notifications.recv().await {
-                arrived(&ledger, &mut last, notification.bytes());
+            while let Some(notification) = notifications.receive().await {
+                arrived(&ledger, &mut last, notification.data());
             }
         }
         (Traffic::Tag, _, Ucx(endpoint)) => {

@@ -25,7 +25,7 @@ async fn own(side: &Side, layout: Layout, count: usize) -> Result {
 async fn join(agent: &Agent, metadata: &[u8], descriptor: &[u8]) -> Result<(Peer, RemoteKey)> {
     let peer = agent.connect(&Metadata::from_bytes(metadata)?).await?;
     let key = peer.import(&Descriptor::from_bytes(descriptor)?).await?;
-    Ok((peer, key))
+    Ok((peer, key.allow_emulated_reads()))
 }
 
 /// READs, or with the option `pull` has the owner WRITE.

@@ -173,9 +173,11 @@ impl Link {
             id,
             layout: keys.layout,
             kind: place(keys.location).0,
+            location: keys.location,
+            guarded: !self.line.may_be_rdma,
             access,
             regions,
-            _token: token,
+            _token: token.map(Arc::new),
         }))
     }
 

@@ -6,6 +6,7 @@
 
 mod messages;
 mod pull;
+mod staged;
 mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use memory::{Error, ErrorKind};
 
 use self::pull::Pull;
+use self::staged::Stage;
 use super::call::{Call, Note};
 use super::context::{Context, Custody};
 use super::job::{Client, Job, Plan};
@@ -47,6 +49,7 @@ pub(super) struct Link {
     /// The weight of the jobs' requests in flight.
     load: usize,
     pulls: VecDeque<Pull>,
+    stage: Stage,
     notes: VecDeque<Note>,
     waits: Vec<(Call, Want)>,
     pub(super) plans: BTreeMap<u64, Plan>,
@@ -108,6 +111,7 @@ impl Link {
             jobs: VecDeque::new(),
             load: 0,
             pulls: VecDeque::new(),
+            stage: Stage::default(),
             notes: VecDeque::new(),
             waits: Vec::new(),
             plans: BTreeMap::new(),
@@ -142,8 +146,13 @@ impl Link {
 
     /// Whether something waits for the peer to act, or to end.
     pub(super) fn is_busy(&self) -> bool {
-        !(self.jobs.is_empty() && self.pulls.is_empty() && self.notes.is_empty() && self.is_open())
+        !(self.jobs.is_empty() && !self.awaits_peer() && self.is_open())
             || self.waits.iter().any(|(_, want)| *want != Want::Lost)
+    }
+
+    /// Whether an operation waits for a message of the peer's.
+    fn awaits_peer(&self) -> bool {
+        !(self.pulls.is_empty() && self.stage.reads.is_empty() && self.notes.is_empty())
     }
 
     pub(super) fn has_jobs(&self) -> bool {
@@ -165,6 +174,7 @@ impl Link {
     ) -> Option<Adjust> {
         let mut calls = (self.jobs.iter_mut().rev().filter_map(Job::call))
             .chain(self.pulls.iter_mut().rev().map(|pull| &mut pull.call))
+            .chain(self.stage.reads.iter_mut().rev().map(|read| &mut read.call))
             .chain(self.notes.iter_mut().rev().map(|note| &mut note.call))
             .chain(self.waits.iter_mut().rev().map(|(call, _)| call));
         let Some(call) = calls.find(|call| call.ticket == ticket) else {
@@ -211,6 +221,10 @@ impl Link {
         self.pulls
             .iter_mut()
             .for_each(|pull| pull.call.fail(&error));
+        self.stage
+            .reads
+            .iter_mut()
+            .for_each(|read| read.call.fail(&error));
         self.notes
             .iter_mut()
             .for_each(|note| note.call.fail(&error));
@@ -259,6 +273,7 @@ impl Link {
         let deadlines = [
             self.tend_jobs(cx),
             self.tend_pulls(cx),
+            self.tend_reads(cx),
             self.tend_notes(cx),
             self.tend_waits(cx),
         ];
@@ -348,13 +363,14 @@ impl Link {
     }
 
     fn wind_down(&mut self, cx: &mut Context) {
-        let drained = self.aborted || (self.pulls.is_empty() && self.notes.is_empty());
+        let drained = self.aborted || !self.awaits_peer();
         if !self.said_goodbye && drained && self.jobs.is_empty() && self.pinned.is_empty() {
             self.said_goodbye = true;
             self.line.send(cx, Message::Goodbye);
         }
         if self.has_let_go(cx) {
             self.settle_pulls(cx);
+            self.stage.release(cx);
             while let Some((_, export)) = self.grants.pop_first() {
                 cx.release_export(export);
             }
@@ -396,6 +412,7 @@ impl Link {
     pub(super) fn abandon(&mut self, cx: &mut Context) {
         self.close(cx, Some(cx.now));
         self.tend(cx);
+        self.stage.abandon();
         self.line.release_probe(cx);
         self.jobs
             .iter_mut()

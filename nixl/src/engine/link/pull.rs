@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::engine::wire::{Reader, Writer};
-use memory::engine::{RawBuffer, Selection};
+use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, earlier};
@@ -69,7 +69,7 @@ impl Link {
         remote: &Selection,
     ) -> Result<(u64, u64)> {
         self.admit(cx, key)?;
-        let (Some(peer), Some((pool, local))) = (&self.peer, buffer.lease()) else {
+        let (Some(_), Some((pool, local))) = (&self.peer, buffer.lease()) else {
             return Err(self.connection().error(
                 ErrorKind::Unsupported,
                 "a plain NIXL agent serves no pulls: read from it",
@@ -86,9 +86,16 @@ impl Link {
                 "a pull names at most 8 million scattered blocks: split it",
             ));
         }
+        Ok((self.send_pull(cx, key.id, pool)?, pool.id()))
+    }
+
+    /// Asks for the selections in `cx` to be written to `pool`, and returns the pull's number. The
+    /// caller goes on to release the pool.
+    pub(super) fn send_pull(&mut self, cx: &mut Context, key: u64, pool: &RawPool) -> Result<u64> {
         let target = cx.registry.acquire(pool.id())?.serial;
         if !self.announced.contains(&target) {
-            let mut keys = registry::keys(&cx.native, &peer.0.backend, pool)
+            let backend = self.peer.as_ref().map_or("", |peer| &peer.0.backend);
+            let mut keys = registry::keys(&cx.native, backend, pool)
                 .inspect_err(|_| cx.release_pool(pool.id()))?;
             keys.mappable = device::is_mappable(cx, pool);
             self.line.send(cx, Message::Target { target, keys });
@@ -100,14 +107,14 @@ impl Link {
             cx,
             Message::Pull {
                 pull,
-                key: key.id,
+                key,
                 target,
                 selections: &selections,
             },
         );
         cx.selections = selections;
         cx.active = true;
-        Ok((pull, pool.id()))
+        Ok(pull)
     }
 
     pub(super) fn tend_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
@@ -179,18 +186,16 @@ impl Link {
 
     pub(super) fn on_done(&mut self, cx: &mut Context, id: u64, verdict: Verdict) {
         let index = self.pulls.iter().position(|pull| pull.id == id);
-        let Some(pull) = index.and_then(|index| self.pulls.remove(index)) else {
-            return;
-        };
-        let result = match refusal(verdict) {
-            None => Ok(()),
-            Some((kind, cause)) => Err(pull
-                .call
-                .error
-                .clone()
-                .unwrap_or_else(|| self.connection().error(kind, cause))),
-        };
-        self.settle_pull(cx, pull, result);
+        let result = refusal(verdict).map_or(Ok(()), |(kind, cause)| {
+            Err(self.connection().error(kind, cause))
+        });
+        match index.and_then(|index| self.pulls.remove(index)) {
+            Some(pull) => {
+                let result = result.map_err(|error| pull.call.error.clone().unwrap_or(error));
+                self.settle_pull(cx, pull, result);
+            }
+            None => self.on_chunk(cx, id, result),
+        }
         cx.dirty |= !self.is_open();
     }
 

@@ -31,18 +31,28 @@ impl Link {
         wake_when_ready(&cx.desk, &buffer);
         let taken = match how {
             How::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
+            How::Native(Direction::Read) if key.stages(&buffer) && buffer.lease().is_none() => self
+                .admit(cx, &key)
+                .map(|()| (Direction::Read, Hold::None, None)),
             How::Native(direction) => self
                 .admit(cx, &key)
                 .and_then(|()| Hold::take(cx, &buffer))
                 .map(|hold| (direction, hold, None)),
             How::Prepared(token) => self
                 .take_plan(cx, &key, &token, &buffer)
-                .map(|plan| (plan.direction, Hold::Plan, Some((token, plan)))),
+                .map(|plan| (plan.direction, Hold::None, Some((token, plan)))),
         };
         let (direction, hold, plan) = match taken {
             Ok(taken) => taken,
             Err(error) => return cx.refuse(ticket, error, buffer),
         };
+        if direction == Direction::Read && key.stages(&buffer) {
+            self.plans
+                .extend(plan.map(|(token, plan)| (plan_id(&token), plan)));
+            // SAFETY: nothing has been posted.
+            unsafe { hold.release(cx) };
+            return self.start_staged(cx, ticket, buffer, key, remote);
+        }
         let client = Client::Caller(Call::new(ticket), Custody::new(buffer), hold);
         let mut job = Job::new(client, direction, key, remote);
         job.plan = plan;
@@ -75,7 +85,7 @@ impl Link {
         if key.id != 0 && !self.keys.contains(&key.id) {
             return Err(connection.error(ErrorKind::Stale, "the owner has revoked this export"));
         }
-        if self.jobs.len() + self.pulls.len() >= MAX_OPERATIONS {
+        if self.jobs.len() + self.pulls.len() + self.stage.reads.len() >= MAX_OPERATIONS {
             return Err(too_many(connection));
         }
         cx.desk.quarantine.admit()

@@ -1,0 +1,214 @@
+//! Reads that UCX would emulate, done as pulls into scratch memory and copied from there.
+//!
+//! An emulated READ aborts its owner if the reader dies, and a pull needs an exposed destination.
+//! The caller's buffer never reaches NIXL or the peer, so it comes back at once after a failure.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use memory::engine::wire::Writer;
+use memory::engine::{RawBuffer, RawPool, Selection, raw_pool};
+use memory::{ErrorKind, Layout, Location, Pool, Result};
+
+use super::{Link, earlier};
+use crate::desk::Key;
+use crate::engine::call::Call;
+use crate::engine::context::Context;
+use crate::slots::Ticket;
+
+const SLOTS: usize = 8;
+const SLOT_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub(super) struct Stage {
+    pub(super) reads: VecDeque<Read>,
+    /// Made for the first read, and kept until the peer has let go of it.
+    pool: Option<RawPool>,
+    slots: [Option<Chunk>; SLOTS],
+}
+
+pub(super) struct Read {
+    pub(super) call: Call,
+    buffer: RawBuffer,
+    key: Arc<Key>,
+    remote: Selection,
+    /// The bytes that have been asked for, and those that have been copied.
+    asked: usize,
+    copied: usize,
+}
+
+/// A pull that may still write its slot, even if its read has failed.
+struct Chunk {
+    pull: u64,
+    read: Ticket,
+    bytes: Range<usize>,
+}
+
+impl Stage {
+    /// For an agent that is being destroyed: the scratch memory may yet be written.
+    pub(super) fn abandon(&self) {
+        if let (Some(pool), true) = (&self.pool, self.slots.iter().any(Option::is_some)) {
+            drop(pool.expose());
+        }
+    }
+
+    /// The peer can write the scratch memory no more.
+    pub(super) fn release(&mut self, cx: &mut Context) {
+        self.slots = Default::default();
+        if let Some(pool) = self.pool.take() {
+            cx.registry.drop_handle(pool.id());
+            cx.release_pool(pool.id());
+        }
+    }
+
+    fn pool(&mut self, cx: &mut Context) -> Result<RawPool> {
+        if let Some(pool) = &self.pool {
+            return Ok(pool.clone());
+        }
+        let pool = raw_pool(&Pool::new(Layout::paged(1, SLOTS * SLOT_BYTES))?).clone();
+        cx.registry.register(&cx.native, &pool)?;
+        Ok(self.pool.insert(pool).clone())
+    }
+}
+
+impl Link {
+    /// The read has been admitted, and its buffer is writable.
+    pub(super) fn start_staged(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        buffer: RawBuffer,
+        key: Arc<Key>,
+        remote: Selection,
+    ) {
+        if buffer.location() != Location::Host {
+            let error = self.connection().error(
+                ErrorKind::Unsupported,
+                "UCX would emulate this read into GPU memory, and abort the owner if this process died: pull instead, or call allow_emulated_reads on the key",
+            );
+            return cx.refuse(ticket, error, buffer);
+        }
+        let read = Read {
+            call: Call::new(ticket),
+            buffer,
+            key,
+            remote,
+            asked: 0,
+            copied: 0,
+        };
+        if read.remote.is_empty() {
+            return self.finish_read(cx, read);
+        }
+        self.stage.reads.push_back(read);
+        self.fill_slots(cx);
+    }
+
+    /// Asks for a chunk for each free slot, the oldest read's first.
+    fn fill_slots(&mut self, cx: &mut Context) {
+        let mut index = 0;
+        while let Some(slot) = self.stage.slots.iter().position(Option::is_none)
+            && let Some(read) = self.stage.reads.get(index)
+        {
+            let asked = if read.call.error.is_none() && read.asked < read.remote.len() {
+                self.ask(cx, index, slot)
+            } else {
+                Ok(false)
+            };
+            if let Err(error) = &asked {
+                self.stage.reads[index].call.fail(error);
+                cx.dirty = true;
+            }
+            index += usize::from(!matches!(asked, Ok(true)));
+        }
+    }
+
+    /// Returns false if the buffer still waits for a CUDA event.
+    fn ask(&mut self, cx: &mut Context, index: usize, slot: usize) -> Result<bool> {
+        let pool = self.stage.pool(cx)?;
+        let read = &self.stage.reads[index];
+        if !read.buffer.is_ready()? {
+            return Ok(false);
+        }
+        let bytes = read.asked..read.remote.len().min(read.asked + SLOT_BYTES);
+        let start = slot * SLOT_BYTES;
+        cx.selections.clear();
+        let writer = &mut Writer::new(&mut cx.selections);
+        read.remote.encode(bytes.clone(), writer);
+        Selection::all(pool.layout())?.encode(start..start + bytes.len(), writer);
+        let pull = self.send_pull(cx, read.key.id, &pool)?;
+        // The stage's own handle keeps the pool registered.
+        cx.release_pool(pool.id());
+        let read = &mut self.stage.reads[index];
+        read.asked = bytes.end;
+        self.stage.slots[slot] = Some(Chunk {
+            pull,
+            read: read.call.ticket,
+            bytes,
+        });
+        Ok(true)
+    }
+
+    /// The owner has ended the pull `id`, which may be a chunk's.
+    pub(super) fn on_chunk(&mut self, cx: &mut Context, id: u64, result: Result<()>) {
+        let Stage { reads, pool, slots } = &mut self.stage;
+        let found = slots
+            .iter_mut()
+            .enumerate()
+            .find_map(|(slot, chunk)| Some((slot, chunk.take_if(|chunk| chunk.pull == id)?)));
+        let (Some((slot, chunk)), Some(pool)) = (found, pool) else {
+            return;
+        };
+        if let Some(index) = reads.iter().position(|read| read.call.ticket == chunk.read) {
+            let read = &mut reads[index];
+            match &result {
+                Ok(()) => {
+                    let scratch = pool.regions()[0].start.as_ptr();
+                    let mut offset = slot * SLOT_BYTES;
+                    for segment in read.buffer.segments(chunk.bytes) {
+                        let target = read.buffer.address(segment);
+                        // SAFETY: the segments add up to a slot at most, which the owner has
+                        // finished with. The read owns its buffer, which is writable host memory.
+                        unsafe {
+                            ptr::copy_nonoverlapping(scratch.add(offset), target, segment.len)
+                        };
+                        offset += segment.len;
+                        read.copied += segment.len;
+                    }
+                }
+                Err(error) => read.call.fail(error),
+            }
+            if (result.is_err() || read.copied == read.remote.len())
+                && let Some(read) = reads.remove(index)
+            {
+                self.finish_read(cx, read);
+            }
+        }
+        self.fill_slots(cx);
+    }
+
+    pub(super) fn tend_reads(&mut self, cx: &mut Context) -> Option<Instant> {
+        let (mut next, mut index) = (None, 0);
+        while let Some(read) = self.stage.reads.get_mut(index) {
+            let connection = Some(&*self.line.connection);
+            next = earlier(next, read.call.expire(cx, connection, "transfer"));
+            if read.call.error.is_none() {
+                index += 1;
+            } else if let Some(read) = self.stage.reads.remove(index) {
+                self.finish_read(cx, read);
+            }
+        }
+        self.fill_slots(cx);
+        next
+    }
+
+    fn finish_read(&mut self, cx: &mut Context, read: Read) {
+        let Read { call, buffer, .. } = read;
+        let unfinished = call.error.clone().filter(|_| read.copied < buffer.len());
+        if let Some(note) = call.settle(cx, unfinished.map_or(Ok(()), Err), buffer) {
+            self.queue_note(cx, note);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads over TCP, which by default the owner serves.
+
+use nixl::{Access, ErrorKind, Layout, Pool, RemoteKey, Wait};
+use support::PATIENCE;
+
+use crate::rig::*;
+
+/// The rig's own key allows emulated reads.
+fn start(blocks: usize) -> (Owner, Client, RemoteKey) {
+    let (owner, client) = pair(TCP, blocks);
+    let key = client.peer.import(&owner.descriptors[1]).wait().unwrap();
+    (owner, client, key)
+}
+
+#[test]
+fn a_staged_read_fills_every_kind_of_buffer() {
+    let (owner, Client { agent, peer, .. }, key) = start(200);
+    let all = contents(0..200);
+    let ranges = [
+        0..0,
+        5..6,
+        7..all.len() - 3,
+        0..256 << 10,
+        1..(256 << 10) + 2,
+    ];
+    let reads = ranges
+        .clone()
+        .map(|range| peer.read(vec![0; range.len()], key.slice(range).unwrap()));
+    for (read, range) in reads.into_iter().zip(ranges) {
+        assert!(read.wait().unwrap() == all[range]);
+    }
+    let parts = vec![vec![0; 3], vec![], vec![0; 300_000], vec![0; 1]];
+    let read = peer.read(parts, key.slice(9..300_013).unwrap());
+    assert!(read.notify("read").wait().unwrap().concat() == all[9..300_013]);
+    assert_eq!(owner.ask("notification"), b"read");
+
+    let pool = Pool::new(Layout::paged(200, BLOCK)).unwrap();
+    let ids = Vec::from_iter((0..90).map(|index| 199 - 2 * index));
+    let blocks = key.blocks(&ids).unwrap();
+    let unregistered = peer.read(pool.lease(&ids).unwrap(), blocks.clone());
+    assert_eq!(kind(unregistered.wait()), ErrorKind::InvalidInput);
+    let local = agent.register(&pool).unwrap();
+    let mut prepared = peer
+        .prepare_read(local.lease(&ids).unwrap(), blocks)
+        .unwrap();
+    for _ in 0..2 {
+        prepared.buffer_mut().fill(0);
+        prepared = prepared.post().wait().unwrap();
+        assert!(prepared.buffer().to_vec() == contents(ids.clone()));
+    }
+
+    // A close drains it.
+    let last = peer.read(vec![0; all.len()], key.slice(0..all.len()).unwrap());
+    peer.close().wait().unwrap();
+    assert!(last.wait().unwrap() == all);
+    owner.finish();
+}
+
+#[test]
+fn a_staged_read_that_fails_has_its_buffer_back_at_once_and_spoils_no_later_one() {
+    let (mut owner, client, key) = start(200);
+    let read = |ids: std::ops::Range<usize>| {
+        let bytes = ids.start * BLOCK..ids.end * BLOCK;
+        client
+            .peer
+            .read(vec![0; bytes.len()], key.slice(bytes).unwrap())
+    };
+    let refused = |transfer: nixl::Transfer<Vec<u8>>| {
+        let failure = transfer.wait().map(drop).unwrap_err();
+        let kind = failure.kind();
+        failure.try_buffer().map(|_| kind).unwrap()
+    };
+    owner.process.freeze();
+    assert_eq!(refused(read(0..100).timeout(BRIEF)), ErrorKind::TimedOut);
+    let (cancelled, later) = (read(0..1), read(100..200));
+    cancelled.cancel();
+    assert_eq!(refused(cancelled), ErrorKind::Cancelled);
+    owner.process.resume();
+    assert!(later.wait().unwrap() == contents(100..200));
+
+    owner.process.freeze();
+    let doomed = read(0..200);
+    owner.process.kill();
+    assert_eq!(refused(doomed), ErrorKind::PeerLost);
+    assert_eq!(client.peer.error().unwrap().kind(), ErrorKind::PeerLost);
+    assert!(client.agent.quarantined().is_empty());
+    client.agent.shutdown(PATIENCE).wait().unwrap();
+}
+
+#[test]
+fn an_owner_outlives_clients_killed_mid_read_over_tcp() {
+    support::isolated(&[], || {
+        let agent = builder("owner", TCP).build().unwrap();
+        let export = exposed(&agent, 256).export(Access::Read).unwrap();
+        for _ in 0..5 {
+            let mut holder = holder(&agent, &export, TCP);
+            holder.send("keep reading");
+            holder.expect("under way");
+            // The owner meets the next requests only when their sender is dead.
+            agent
+                .with_raw(|_| {
+                    std::thread::sleep(BRIEF / 5);
+                    holder.kill()
+                })
+                .unwrap();
+        }
+        export.revoke().timeout(PATIENCE).wait().unwrap();
+    });
+}
