@@ -1,9 +1,9 @@
 //! The agent and its builder.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, ptr};
 
 use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{lock, raw_pool};
@@ -40,6 +40,9 @@ struct Facts {
     name: String,
     backends: Vec<Backend>,
     metadata: Result<Metadata>,
+    /// The native agent's, and its backends'.
+    address: usize,
+    backend_addresses: Vec<usize>,
 }
 
 /// Settings for an [`Agent`].
@@ -65,7 +68,8 @@ impl AgentBuilder {
     }
 
     /// Exchanges heartbeats every `interval`, or at the peer's if that is shorter, and gives up on a
-    /// peer that has been silent for `limit`. The defaults are 1 s and 10 s.
+    /// peer that has been silent for `limit`. The defaults are 1 s and 10 s, and the interval is at
+    /// least 1 ms.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
         (self.0.heartbeat, self.0.silence) = (interval.min(LONGEST / 2), limit.min(LONGEST));
         self
@@ -129,6 +133,14 @@ impl AgentBuilder {
             name,
             backends: engine.backends.clone(),
             metadata: engine.metadata(),
+            address: engine.native().raw.expose_provenance(),
+            backend_addresses: Vec::from_iter(
+                engine
+                    .native()
+                    .backends
+                    .iter()
+                    .map(|raw| raw.expose_provenance()),
+            ),
         });
         drop(engine);
         Ok(Agent { running, facts })
@@ -175,6 +187,8 @@ impl Agent {
 
     /// Registers a pool with every backend that handles its kind of memory, so that its leases can
     /// be transferred. This blocks for as long as the backend takes, which with RDMA pins the pool.
+    /// The agent does nothing else meanwhile, not even heartbeats, so register a very large pool
+    /// before connecting.
     #[doc(alias = "nixl_capi_register_mem")]
     pub fn register<V: Visibility, P: Place>(
         &self,
@@ -257,11 +271,12 @@ impl Agent {
         &self,
         exports: impl IntoIterator<Item = &'a Export>,
     ) -> Result<Vec<u8>> {
-        let ids: Vec<_> = exports
-            .into_iter()
-            .map(|export| export.descriptor().export)
-            .collect();
-        self.running.lock()?.plain_metadata(&ids)
+        let exports = Vec::from_iter(exports);
+        let ids = Vec::from_iter(exports.iter().map(|export| export.descriptor().export));
+        let mut engine = self.running.lock()?;
+        let metadata = engine.plain_metadata(&ids)?;
+        exports.iter().for_each(|export| export.mark_plain());
+        Ok(metadata)
     }
 
     /// The notifications of all peers. Every such stream takes from one queue.
@@ -290,6 +305,7 @@ impl Agent {
 
     /// Closes every connection, lets them drain for up to `limit`, and destroys the native agent,
     /// which stops whatever is left. It resolves after that, to `TimedOut` if anything was left.
+    /// What storage has in flight cannot be stopped, and gets one second more.
     /// Every handle gives `Closed` from here on.
     #[doc(alias = "nixl_capi_destroy_agent")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
@@ -297,16 +313,23 @@ impl Agent {
     }
 
     /// Calls `body` with the native agent, locked. That has no lock of its own, so the pointer may be
-    /// used only within such a call. `body` must not call a method of this agent that blocks.
+    /// used only within such a call. Within it, this agent's blocking methods fail with `Busy`, and its
+    /// futures make no progress, so do not wait for one.
     #[doc(alias = "as_raw")]
     pub fn with_raw<T>(&self, body: impl FnOnce(nixl_sys::nixl_capi_agent_t) -> T) -> Result<T> {
-        let engine = self.running.lock()?;
-        Ok(body(engine.native().raw))
+        self.running.lend(|engine| body(engine.native().raw))
     }
 
-    /// The native agent, for use within [`with_raw`](Self::with_raw). Null after a shutdown.
+    /// The native agent, for use within [`with_raw`](Self::with_raw). A shutdown ends it.
     pub fn as_raw(&self) -> nixl_sys::nixl_capi_agent_t {
-        self.with_raw(|raw| raw).unwrap_or_default()
+        ptr::with_exposed_provenance_mut(self.facts.address)
+    }
+
+    /// The native handles of the [`backends`](Self::backends), in their order, for use as
+    /// [`as_raw`](Self::as_raw)'s is.
+    pub fn backends_as_raw(&self) -> Vec<nixl_sys::nixl_capi_backend_t> {
+        let addresses = self.facts.backend_addresses.iter().copied();
+        addresses.map(ptr::with_exposed_provenance_mut).collect()
     }
 }
 

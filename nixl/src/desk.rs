@@ -55,7 +55,7 @@ pub(crate) enum Start {
     Import(Arc<Connection>, u64),
     Lost(Arc<Connection>),
     Close(Arc<Connection>),
-    Revoke(u64),
+    Revoke { export: u64, plain: bool },
     Shutdown(Instant),
 }
 

@@ -1,7 +1,7 @@
 //! Who drives the engine: the agent's thread, or a caller with something small to do.
 
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::{Duration, Instant};
@@ -10,8 +10,9 @@ use std::{hint, mem, thread};
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, bind};
 use memory::engine::{Quarantine, Returned, lock};
-use memory::{Error, Result};
+use memory::{Error, ErrorKind, Result};
 
+use crate::caller;
 use crate::connection::shut_down;
 use crate::desk::{Adjust, Command, Desk, Start};
 use crate::doorbell::Doorbell;
@@ -41,6 +42,10 @@ pub(crate) struct Driver {
     engine: Mutex<Option<Engine>>,
     /// Callers blocked on the lock, which the thread would otherwise win every time.
     contenders: AtomicUsize,
+    /// The thread is blocked on it in its turn, and new callers wait behind it.
+    thread_waits: AtomicBool,
+    /// The thread that runs a user's code with the lock held, or zero.
+    lent_to: AtomicUsize,
     spare: Mutex<Vec<Deferred>>,
     /// Since the last turn a caller has called NIXL, or has been polling it.
     visited: AtomicBool,
@@ -73,6 +78,8 @@ impl Driver {
             gpu: OnceLock::new(),
             engine: Mutex::new(Some(engine?)),
             contenders: AtomicUsize::new(0),
+            thread_waits: AtomicBool::new(false),
+            lent_to: AtomicUsize::new(0),
             spare: Mutex::default(),
             visited: AtomicBool::new(false),
             assisted: AtomicBool::new(false),
@@ -93,10 +100,52 @@ impl Driver {
 
     /// Blocks for the engine. The thread gives it up between turns.
     pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        if self.lent_to.load(Relaxed) == caller::id() {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                "the agent is locked by with_raw on this thread: make this call outside it",
+            ));
+        }
+        while self.thread_waits.load(Relaxed) {
+            thread::sleep(SHORTEST_NAP);
+        }
         self.contenders.fetch_add(1, Relaxed);
         let guard = lock(&self.engine);
         self.contenders.fetch_sub(1, Relaxed);
-        self.visit(guard).ok_or_else(shut_down)
+        guard.as_ref().ok_or_else(shut_down)?;
+        self.visit(guard).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                "this thread is exiting and can no longer call NIXL: only transfers and other futures work",
+            )
+        })
+    }
+
+    /// Runs a user's code with the engine locked.
+    pub(crate) fn lend<T>(&self, body: impl FnOnce(&Engine) -> T) -> Result<T> {
+        let engine = self.lock()?;
+        self.lent_to.store(caller::id(), Relaxed);
+        let result = catch_unwind(AssertUnwindSafe(|| body(&engine)));
+        self.lent_to.store(0, Relaxed);
+        drop(engine);
+        Ok(result.unwrap_or_else(|panic| resume_unwind(panic)))
+    }
+
+    /// Lets blocked callers go first, but not so many that heartbeats and deadlines stop.
+    fn lock_for_turn(&self) -> MutexGuard<'_, Option<Engine>> {
+        let mut since = None;
+        while self.contenders.load(Relaxed) > 0
+            && since.get_or_insert_with(Instant::now).elapsed() < WATCHFUL_TICK
+        {
+            thread::yield_now();
+        }
+        if let Ok(guard) = self.engine.try_lock() {
+            return guard;
+        }
+        self.thread_waits.store(true, Relaxed);
+        let guard = lock(&self.engine);
+        self.thread_waits.store(false, Relaxed);
+        guard
     }
 
     /// Outwaits an idle turn of the thread, and no more.
@@ -113,8 +162,9 @@ impl Driver {
     }
 
     #[inline]
-    fn visit<'a>(&'a self, guard: MutexGuard<'a, Option<Engine>>) -> Option<Locked<'a>> {
-        guard.as_ref()?;
+    fn visit<'a>(&'a self, mut guard: MutexGuard<'a, Option<Engine>>) -> Option<Locked<'a>> {
+        let engine = guard.as_mut()?;
+        caller::may_call(|| engine.greet_thread()).then_some(())?;
         self.visited.store(true, Relaxed);
         Some(Locked {
             driver: self,
@@ -192,12 +242,9 @@ impl Driver {
         let (mut worked, mut heard, mut visited) = (start, start, start);
         loop {
             let traffic = desk.doorbell.take_traffic();
-            while self.contenders.load(Relaxed) > 0 {
-                thread::yield_now();
-            }
             let mut engine = Locked {
                 driver: self,
-                guard: Some(lock(&self.engine)),
+                guard: Some(self.lock_for_turn()),
                 bound: self.bind(),
             };
             let turn = engine.turn();

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 use std::{fs, io, process};
 
 use crate::doorbell::owned;
@@ -81,6 +82,18 @@ impl Neighbour {
         // SAFETY: the call writes one byte of ours, and the kernel checks the other side.
         unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) == 1 }
     }
+}
+
+/// The monotonic clock to within 10 ms, for a fraction of the cost of reading it exactly.
+#[inline]
+pub(crate) fn coarse_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the pointer is valid for the call.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 pub(crate) fn has_rdma() -> bool {

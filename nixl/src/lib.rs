@@ -25,6 +25,7 @@
 //! ```
 
 mod agent;
+mod caller;
 mod connection;
 mod desk;
 mod doorbell;

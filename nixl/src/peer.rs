@@ -244,8 +244,11 @@ impl Peer {
     /// [`notifications`](crate::Agent::notifications). They arrive in order.
     ///
     /// It resolves once NIXL has taken the bytes. That waits while 4 MiB of earlier ones have not been
-    /// consumed, each counted with 256 bytes more. Await [`close`](Self::close) to know that they
-    /// have all arrived.
+    /// consumed, each counted with 256 bytes more. Once [`close`](Self::close) has resolved they
+    /// have all arrived, unless the peer ended first.
+    ///
+    /// A plain NIXL agent consumes them as they arrive. If its metadata named no memory, nothing
+    /// tells when that is, and neither this nor a close waits.
     #[doc(alias = "nixl_capi_gen_notif")]
     pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Completion {
         self.operate(Start::Notify(

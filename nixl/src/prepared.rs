@@ -149,8 +149,8 @@ impl<B> Prepared<B> {
             .telemetry(&self.parts.blocks.key, &self.parts.plan)
     }
 
-    /// Its native requests, for use within [`Agent::with_raw`](crate::Agent::with_raw) while the
-    /// connection lasts. A large transfer has several.
+    /// Its native requests, to take before [`Agent::with_raw`](crate::Agent::with_raw) and use within
+    /// it while the connection lasts. A large transfer has several.
     pub fn as_raw(&self) -> Result<Vec<nixl_sys::nixl_capi_xfer_req_t>> {
         let engine = self.parts.running.lock()?;
         Ok(engine

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memory::engine::raw_pool;
 use memory::{Access, Exposed, Host, Place, Pool, Private, Result, Visibility};
@@ -36,6 +37,8 @@ pub struct Export(Arc<Offer>);
 
 struct Offer {
     descriptor: Descriptor,
+    /// It was in raw metadata, which the engine forgets with the export.
+    plain: AtomicBool,
     _token: Token,
     registration: Arc<Held>,
 }
@@ -84,6 +87,7 @@ impl<P: Place> Registration<Exposed, P> {
         };
         Ok(Export(Arc::new(Offer {
             descriptor,
+            plain: AtomicBool::new(false),
             _token: running.desk.token(Resource::Export(export)),
             registration: self.held.clone(),
         })))
@@ -106,8 +110,15 @@ impl Export {
         Completion::start(
             &self.0.registration.running,
             0,
-            Start::Revoke(self.0.descriptor.export),
+            Start::Revoke {
+                export: self.0.descriptor.export,
+                plain: self.0.plain.load(Relaxed),
+            },
         )
+    }
+
+    pub(crate) fn mark_plain(&self) {
+        self.0.plain.store(true, Relaxed);
     }
 }
 

@@ -54,10 +54,10 @@ impl Settings {
 
     /// Checks the settings, and fills in the backends' parameters.
     pub(crate) fn complete(&mut self) -> Result<()> {
-        if self.heartbeat.is_zero() || self.silence <= self.heartbeat {
+        if self.heartbeat < Duration::from_millis(1) || self.silence <= self.heartbeat {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
-                "the heartbeat's interval must be above zero and below its limit",
+                "the heartbeat's interval must be at least 1 ms, and below its limit",
             ));
         }
         if self.backends.is_empty() {

@@ -72,8 +72,8 @@ class Puppet:
     def notify(self, message: str) -> None:
         self.agent.send_notif(PEER, bytes.fromhex(message))
 
-    def notifications(self, count: str) -> str:
-        """Every notification that has ever come, once there are at least `count`."""
+    def count(self, count: str) -> int:
+        """How many notifications have ever come, once that is at least `count`."""
 
         def enough() -> bool:
             for messages in self.agent.get_new_notifs().values():
@@ -81,6 +81,10 @@ class Puppet:
             return len(self.inbox) >= int(count)
 
         wait(enough)
+        return len(self.inbox)
+
+    def notifications(self, count: str) -> str:
+        self.count(count)
         return ",".join(message.hex() for message in self.inbox)
 
 

@@ -35,6 +35,8 @@ pub(super) struct Context {
     pub(super) now: Instant,
     /// The bytes of large transfers that may yet be posted before the lock is given up.
     pub(super) budget: usize,
+    /// How many more requests the POSIX backend's queue is sure to hold.
+    pub(super) file_requests: usize,
     /// Work was done, so more is likely to follow.
     pub(super) active: bool,
     /// Something has changed that only the slow pass acts on.

@@ -23,7 +23,7 @@ use crate::native::{Direction, Request, Span, Status};
 pub(crate) const SMALL: usize = 64 << 10;
 const WINDOW: usize = 4;
 const CHUNK_BYTES: usize = 4 << 20;
-const CHUNK_DESCRIPTORS: usize = 256;
+pub(super) const CHUNK_DESCRIPTORS: usize = 256;
 /// A connection's large transfers wait while this much is in flight, so heartbeats get through.
 const LINE_BYTES: usize = WINDOW * CHUNK_BYTES;
 
@@ -225,20 +225,22 @@ impl Job {
             && !self.is_stopped()
             && line.trouble().is_none()
             && self.is_ready()
-            && (small || (cx.budget > 0 && *load < LINE_BYTES))
+            && (small || (cx.budget > 0 && *load < LINE_BYTES && has_room(cx, line)))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
             self.post(cx, line, load, slot);
         }
-        if self.posted == self.len()
-            && self.flights.iter().all(Option::is_none)
-            && mem::take(&mut self.doubtful)
-        {
+        if self.has_succeeded() && self.flights.iter().all(Option::is_none) {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
             // succeed on an endpoint that has failed with puts unsent.
-            line.check(cx);
-            if line.trouble().is_some() {
-                self.fence.get_or_insert(line.probes + 1);
+            let doubtful = mem::take(&mut self.doubtful);
+            if line.is_unconfirmed() {
+                line.confirm(cx);
+            } else if doubtful {
+                line.check(cx);
+            }
+            if (doubtful || line.may_use_cma()) && line.trouble().is_some() {
+                (self.fence, cx.dirty) = (Some(line.probes + 1), true);
             }
         }
     }
@@ -270,6 +272,7 @@ impl Job {
         self.posted += bytes;
         self.requests += 1;
         *load += flight.weight;
+        cx.file_requests -= usize::from(is_queued(line));
         cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
         cx.active = true;
         // SAFETY: the request is idle. The job holds the memory and its registration, and its link
@@ -332,6 +335,7 @@ impl Job {
             }
         }
         *load -= flight.weight;
+        cx.file_requests += usize::from(is_queued(line));
         cx.active = true;
         if let Ok(request) = flight.request {
             cx.native.release(request);
@@ -362,6 +366,16 @@ impl Job {
             .chain(planned.map(|(request, _)| request))
             .for_each(|request| cx.native.release(request));
     }
+}
+
+#[inline]
+fn is_queued(line: &Line) -> bool {
+    line.storage.as_ref().is_some_and(|store| store.queued)
+}
+
+/// POSIX fails a request that overfills its queue, yet keeps and later runs the part that fitted.
+fn has_room(cx: &Context, line: &Line) -> bool {
+    !is_queued(line) || cx.file_requests > 0
 }
 
 /// The far side of what is left of a transfer.

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use memory::cuda::engine::Drain;
 use memory::engine::{random_id, raw_pool};
@@ -10,6 +11,9 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
 use super::context::{Context, Deferred, Lists, Network};
+use super::job::CHUNK_DESCRIPTORS;
+use super::line::LINGER;
+use super::link::Link;
 use super::registry::{self, Registry};
 use crate::desk::Desk;
 use crate::doorbell::socket_sets;
@@ -23,10 +27,11 @@ use crate::slots::{Outcome, Ticket, Value};
 
 /// Large enough for NIXL's estimate, in whole microseconds, to tell transports apart.
 const ANCHOR_BYTES: usize = 256 << 10;
+const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn new(settings: Settings, desk: Arc<Desk>) -> Result<Self> {
-        let lib = native::load()?;
+        let (lib, file_requests) = (native::load()?, file_requests(&settings)?);
         let mut native = native::Agent::new(lib, &c_string(&settings.name)?, settings.telemetry)?;
         let before = socket_sets();
         let backends = settings
@@ -57,6 +62,7 @@ impl Engine {
             epoch: now,
             now,
             budget: 0,
+            file_requests,
             active: false,
             dirty: false,
             serial: 0,
@@ -84,9 +90,15 @@ impl Engine {
             self.release_view(view);
         }
         self.cx.now = Instant::now();
+        let mut stores = self
+            .links
+            .values()
+            .filter(|link| link.line.storage.is_some());
+        let storage_was_stopped = stores.any(Link::has_jobs);
+        let patience = self.cx.now + STORAGE_PATIENCE;
         self.links
             .values_mut()
-            .for_each(|link| link.abandon(&mut self.cx));
+            .for_each(|link| link.abandon(&mut self.cx, patience));
         self.spares
             .iter_mut()
             .for_each(|line| line.release_probe(&self.cx));
@@ -113,6 +125,9 @@ impl Engine {
         let reachable: BTreeSet<u64> = near
             .flat_map(|link| link.grants.values().copied())
             .collect();
+        if !reachable.is_empty() {
+            thread::sleep(LINGER);
+        }
         while let Some((id, export)) = registry.exports.pop_first() {
             if !export.plain && !reachable.contains(&id) {
                 export.exposure.release();
@@ -129,7 +144,11 @@ impl Engine {
         deferred.extend(registry.into_pools().map(Deferred::Pool));
 
         let result = match unsettled {
-            0 => Ok(()),
+            0 if !storage_was_stopped => Ok(()),
+            0 => Err(Error::new(
+                ErrorKind::TimedOut,
+                "the agent was destroyed before its transfers to storage had finished",
+            )),
             count => Err(Error::new(
                 ErrorKind::TimedOut,
                 format!("the agent was destroyed before {count} of its connections had drained"),
@@ -153,6 +172,29 @@ impl Engine {
                 })
                 .collect(),
         )
+    }
+}
+
+/// How many requests of the largest size fit in the POSIX backend's queue.
+fn file_requests(settings: &Settings) -> Result<usize> {
+    const LARGEST_QUEUE: usize = 1 << 16;
+    let posix = settings
+        .backends
+        .iter()
+        .find(|backend| backend.name() == "POSIX");
+    let given = posix.and_then(|backend| backend.parameters().get("ios_pool_size"));
+    match given
+        .map_or(Ok(0), |size| size.parse::<u32>())
+        .map(|size| size as usize)
+    {
+        Ok(0) => Ok(LARGEST_QUEUE / CHUNK_DESCRIPTORS),
+        Ok(size @ CHUNK_DESCRIPTORS..) => Ok(size.min(LARGEST_QUEUE) / CHUNK_DESCRIPTORS),
+        _ => Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "the POSIX parameter ios_pool_size must be a number, at least {CHUNK_DESCRIPTORS}"
+            ),
+        )),
     }
 }
 

@@ -25,6 +25,10 @@ const MAX_KEYS: usize = 1 << 18;
 const SPARE_KEYS: usize = 1 << 10;
 /// Time for what a dead peer had already sent to arrive on its other sockets.
 const GRACE: Duration = Duration::from_millis(100);
+/// An agent that ends before a neighbour has let go keeps its pools as they are for `LINGER`
+/// after closing its sockets. So a `cma` copy is good if they were seen open within `FRESH`.
+pub(super) const LINGER: Duration = Duration::from_millis(50);
+const FRESH: Duration = Duration::from_millis(20);
 /// UCX rates TCP at 2,200 MB/s at most, which is 113 µs for an anchor.
 const FASTER_THAN_TCP: Duration = Duration::from_micros(100);
 
@@ -44,6 +48,8 @@ pub(super) struct Line {
     pub(super) flushed: u64,
     /// When UCX was seen to have failed the endpoint.
     severed: Option<Instant>,
+    /// When `confirm` last looked at the sockets, on the coarse clock.
+    confirmed: Duration,
     exited: bool,
     /// NIXL has forgotten the peer, so nothing can be learnt from it any more.
     blind: bool,
@@ -59,6 +65,8 @@ pub(super) struct Store {
     pub(super) options: Options,
     /// Whether the backend is known to report a failure only once the request has ended.
     pub(super) drains: bool,
+    /// Whether its requests count against the context's `file_requests`.
+    pub(super) queued: bool,
     pub(super) _file: Option<File>,
 }
 
@@ -76,6 +84,7 @@ impl Line {
             probes: 0,
             flushed: 0,
             severed: None,
+            confirmed: Duration::ZERO,
             exited: false,
             blind: false,
             faulty: false,
@@ -312,6 +321,20 @@ impl Line {
         cx.progress();
         self.severed = Some(Instant::now());
         cx.dirty = true;
+    }
+
+    /// Whether a transfer that has just ended may have been with an agent that is no more.
+    #[inline]
+    pub(super) fn is_unconfirmed(&self) -> bool {
+        self.may_use_cma() && host::coarse_time() >= self.confirmed + FRESH
+    }
+
+    /// Like `check`, after taking in what has happened to the sockets.
+    #[cold]
+    pub(super) fn confirm(&mut self, cx: &mut Context) {
+        self.confirmed = host::coarse_time();
+        cx.progress();
+        self.check(cx);
     }
 
     fn record(&mut self, cx: &Context, probe: Request, status: Status) -> bool {

@@ -164,12 +164,13 @@ impl Engine {
             }
             Start::Connect(metadata) => return self.connect(ticket, metadata),
             Start::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
-            Start::Revoke(export) => {
-                let plain = cx
-                    .registry
-                    .exports
-                    .get(&export)
-                    .is_some_and(|export| export.plain);
+            Start::Revoke { export, plain } => {
+                let plain = plain
+                    || cx
+                        .registry
+                        .exports
+                        .get(&export)
+                        .is_some_and(|export| export.plain);
                 self.revoke(export);
                 let mut call = Call::new(ticket);
                 if plain {

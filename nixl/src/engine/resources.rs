@@ -18,7 +18,7 @@ use crate::desk::{Key, Resource, Token};
 use crate::format::envelope::{Metadata, place};
 use crate::format::serdes::Blob;
 use crate::info::{Backend, Cost, MemoryKind, Telemetry, Transport};
-use crate::native::{self, Direction, Span, View};
+use crate::native::{self, Direction, Span, View, c_string};
 
 /// A memory view, and what it keeps registered or loaded.
 pub(super) struct Viewed {
@@ -41,6 +41,30 @@ pub(crate) struct StoreSpec {
 impl Engine {
     pub(crate) fn native(&self) -> &native::Agent {
         &self.cx.native
+    }
+
+    /// Has the UCX plugin make its state for the calling thread, as it does for any request.
+    #[cold]
+    pub(crate) fn greet_thread(&mut self) -> bool {
+        let cx = &mut self.cx;
+        let Some(network) = cx.network.as_ref().filter(|network| network.is_ucx) else {
+            return false;
+        };
+        let (local, remote) = cx.lists.cleared(MemoryKind::Dram, MemoryKind::Dram);
+        let filled = local.push(network.anchor).and(remote.push(network.anchor));
+        let request = filled.and(c_string(&cx.settings.name)).and_then(|name| {
+            // With a parameter of the user's, the plugin might skip that.
+            let index = self
+                .backends
+                .iter()
+                .position(|backend| backend.name() == "UCX");
+            let options = index
+                .map(|index| cx.native.options(index, &[]))
+                .transpose()?;
+            cx.native
+                .request(Direction::Write, local, remote, &name, options.as_ref())
+        });
+        request.map(|request| cx.native.release(request)).is_ok()
     }
 
     pub(crate) fn metadata(&self) -> Result<Metadata> {
@@ -292,6 +316,7 @@ impl Engine {
             kind,
             span,
             options,
+            queued: self.backends[index].name() == "POSIX",
             drains: matches!(self.backends[index].name(), "POSIX" | "OBJ"),
             _file: file,
         });

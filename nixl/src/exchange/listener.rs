@@ -34,6 +34,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct MetadataListener {
     address: SocketAddr,
     shared: Arc<Mutex<Shared>>,
+    socket: Arc<TcpListener>,
     /// Closing it ends the thread.
     _alive: UnixStream,
 }
@@ -68,12 +69,13 @@ impl MetadataListener {
     /// Listens on `address`, where port 0 picks one, and gives `metadata` to whoever asks.
     pub fn bind(address: SocketAddr, metadata: &[u8]) -> Result<Self> {
         let start = || {
-            let listener = TcpListener::bind(address)?;
+            let listener = Arc::new(TcpListener::bind(address)?);
             listener.set_nonblocking(true)?;
             let (alive, watch) = UnixStream::pair()?;
             let this = Self {
                 address: listener.local_addr()?,
                 shared: Arc::default(),
+                socket: listener.clone(),
                 _alive: alive,
             };
             this.set_metadata(metadata);
@@ -110,6 +112,14 @@ impl MetadataListener {
             next.map_or(Poll::Pending, |(announcement, _)| Poll::Ready(announcement))
         })
         .await
+    }
+}
+
+impl Drop for MetadataListener {
+    /// Frees the port now, and not only when the thread ends.
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is open.
+        unsafe { libc::shutdown(self.socket.as_raw_fd(), libc::SHUT_RDWR) };
     }
 }
 

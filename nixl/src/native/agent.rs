@@ -14,7 +14,7 @@ use crate::info::{Backend, MemoryKind};
 pub(crate) struct Agent {
     pub(crate) lib: Lib,
     pub(crate) raw: sys::nixl_capi_agent_t,
-    backends: Vec<sys::nixl_capi_backend_t>,
+    pub(crate) backends: Vec<sys::nixl_capi_backend_t>,
 }
 
 // SAFETY: NIXL makes its UCX workers in serialised mode, so any one thread at a time may call it,

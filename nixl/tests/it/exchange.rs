@@ -145,3 +145,12 @@ fn etcd_holds_metadata_until_it_is_withdrawn_and_a_frozen_one_times_out() {
         );
     });
 }
+
+#[test]
+fn a_dropped_listeners_port_is_free_at_once() {
+    support::in_network_namespace(&[], || {
+        for _ in 0..50 {
+            MetadataListener::bind(([127, 0, 0, 1], 5555).into(), b"metadata").unwrap();
+        }
+    });
+}

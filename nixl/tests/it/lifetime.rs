@@ -1,10 +1,11 @@
 //! Nothing is freed while NIXL or a peer can use it, whatever is dropped and in whatever order.
 
 use std::any::Any;
+use std::cell::OnceCell;
 use std::mem;
 
 use bytes::Bytes;
-use nixl::{Access, ErrorKind, Layout, Pool, Wait};
+use nixl::{Access, Descriptor, ErrorKind, Layout, Metadata, Pool, Wait, Window};
 use support::{PATIENCE, eventually, is_mapped, is_resident};
 
 use crate::rig::*;
@@ -267,4 +268,76 @@ fn a_buffer_whose_owner_panics_when_dropped_leaves_the_agent_running() {
     owner.process.resume();
     assert_eq!(owner.ask("notification"), b"sent");
     assert!(client.start(Way::Read).wait().unwrap().to_vec() == contents(0..4));
+}
+
+/// NIXL has a thread-local table, which is destroyed before any local that was made earlier.
+#[test]
+fn a_thread_locals_destructor_can_use_a_peer() {
+    struct Farewell(nixl::Peer, nixl::RemoteBlocks);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            for _ in 0..10 {
+                self.0.write(vec![7; BLOCK], self.1.clone()).wait().unwrap();
+            }
+            self.0.notify("farewell").wait().unwrap();
+        }
+    }
+    thread_local!(static LAST: OnceCell<Farewell> = const { OnceCell::new() });
+    support::isolated(POISONED_HEAP, || {
+        let (owner, client) = pair(CMA, 1);
+        let farewell = Farewell(client.peer.clone(), client.all());
+        let thread = std::thread::spawn(move || {
+            LAST.with(|last| _ = last.set(farewell));
+            // Preparing calls NIXL on this thread for certain.
+            let lease = client.local.lease_all().unwrap();
+            client.peer.prepare_read(lease, client.all()).unwrap();
+        });
+        thread.join().unwrap();
+        assert_eq!(owner.ask("notification"), b"farewell");
+    });
+}
+
+/// `cma` reads such a range as zeros. The reader must be stopped between UCX's look at its sockets
+/// and the copy, which takes a few tries.
+#[test]
+fn a_late_read_of_a_pool_that_has_lost_its_pages_is_no_success() {
+    let mut reader = support::peer("reader", &[], |parent| {
+        let agent = builder("reader", CMA).build().unwrap();
+        let local = exposed(&agent, 1);
+        while let Ok(metadata) = Metadata::from_bytes(&parent.recv()) {
+            let descriptor = Descriptor::from_bytes(&parent.recv()).unwrap();
+            let peer = agent.connect(&metadata).wait().unwrap();
+            let key = peer.import(&descriptor).wait().unwrap();
+            let (mut lease, mut bytes) = (local.lease_all().unwrap(), [1; 8]);
+            lease.set_window(Window::all().bytes(0..8)).unwrap();
+            let mut prepared = peer.prepare_read(lease, key.slice(0..8).unwrap()).unwrap();
+            parent.send("reading");
+            while bytes == [1; 8]
+                && let Ok(read) = prepared.post().wait()
+            {
+                read.buffer().read(0, &mut bytes).unwrap();
+                prepared = read;
+            }
+            eventually("the lease is back", || {
+                bytes != [1; 8] || local.free_blocks() == 1
+            });
+            parent.send(bytes);
+        }
+    });
+    for _ in 0..12 {
+        let owner = builder("owner", CMA).build().unwrap();
+        let source = exposed(&owner, 1);
+        source.lease_all().unwrap().fill(1);
+        let export = source.export(Access::Read).unwrap();
+        reader.send(owner.metadata().unwrap().to_bytes());
+        reader.send(export.descriptor().to_bytes());
+        reader.expect("reading");
+        std::thread::sleep(BRIEF / 30);
+        reader.freeze();
+        let shutdown = owner.shutdown(std::time::Duration::ZERO);
+        drop((source, export));
+        assert_eq!(kind(shutdown.wait()), ErrorKind::TimedOut);
+        reader.resume();
+        assert_eq!(reader.recv(), [1; 8]);
+    }
 }

@@ -157,3 +157,13 @@ fn an_owner_outlives_200_clients_killed_mid_pull_over_tcp() {
     .then_some(())
     .expect("the owner failed");
 }
+
+#[test]
+fn an_export_that_plain_agents_have_is_never_reported_revoked() {
+    let agent = builder("owner", TCP).build().unwrap();
+    let export = exposed(&agent, 1).export(Access::Read).unwrap();
+    agent.raw_metadata([&export]).unwrap();
+    for _ in 0..2 {
+        assert_eq!(kind(export.revoke().wait()), ErrorKind::Unsupported);
+    }
+}

@@ -1,7 +1,7 @@
 //! What an agent costs the process that has it.
 
 use std::alloc::{GlobalAlloc, System};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, mem, ptr, thread};
 
@@ -190,7 +190,7 @@ fn bad_settings_are_refused() {
     }
     assert_eq!(refusal(builder("a", "tcp,cma")), ErrorKind::InvalidInput);
     assert_eq!(
-        refusal(builder("a", CMA).heartbeat(Duration::ZERO, BRIEF)),
+        refusal(builder("a", CMA).heartbeat(Duration::from_nanos(1), BRIEF)),
         ErrorKind::InvalidInput
     );
     assert_eq!(
@@ -214,4 +214,34 @@ fn bad_settings_are_refused() {
         .unwrap();
     peer.close().wait().unwrap();
     patient.shutdown(Duration::MAX).wait().unwrap();
+}
+
+#[test]
+fn a_blocking_call_within_with_raw_is_refused() {
+    let agent = builder("a", TCP).build().unwrap();
+    let inside = agent.with_raw(|raw| (raw == agent.as_raw(), kind(agent.plugins())));
+    assert_eq!(inside.unwrap(), (true, ErrorKind::Busy));
+    agent.plugins().unwrap();
+}
+
+#[test]
+fn callers_that_never_stop_locking_an_agent_do_not_starve_its_thread() {
+    let (_owner, client) = pair(TCP, 1);
+    let (calls, done) = (AtomicUsize::new(0), AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                while !done.load(Relaxed) && calls.fetch_add(1, Relaxed) < 2000 {
+                    let hold = |_| thread::sleep(Duration::from_millis(2));
+                    client.agent.with_raw(hold).unwrap();
+                }
+            });
+        }
+        eventually("they contend", || calls.load(Relaxed) > 8);
+        let before = calls.load(Relaxed);
+        let timer = client.peer.lost().timeout(Duration::ZERO).wait();
+        done.store(true, Relaxed);
+        assert_eq!(timer.kind(), ErrorKind::TimedOut);
+        assert!(calls.load(Relaxed) - before < 500);
+    });
 }

@@ -230,3 +230,27 @@ fn python_and_rust_transfer_with_metadata_through_etcd() {
         pair.tell("knows False");
     });
 }
+
+#[test]
+fn notifications_to_a_frozen_plain_peer_are_bounded_and_a_close_waits_for_them() {
+    in_network_namespace(&[("UCX_TLS", TCP)], || {
+        let mut pair = Pair::start(0, None);
+        let metadata = unhex(&pair.tell("metadata"));
+        let (peer, large) = (pair.connect(&metadata), vec![0; 1 << 20]);
+        pair.python.freeze();
+        (0..3).for_each(|_| peer.notify(&large).wait().unwrap());
+        let mut fourth = peer.notify(&large);
+        assert!(is_pending(&mut fourth));
+        pair.python.resume();
+        fourth.timeout(PATIENCE).wait().unwrap();
+
+        pair.python.freeze();
+        peer.notify(&large).wait().unwrap();
+        let mut close = peer.close();
+        assert!(is_pending(&mut close));
+        pair.python.resume();
+        close.wait().unwrap();
+        pair.agent.shutdown(PATIENCE).wait().unwrap();
+        assert_eq!(pair.tell("count 5"), "5");
+    });
+}

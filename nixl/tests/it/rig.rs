@@ -23,6 +23,12 @@ pub const BRIEF: Duration = Duration::from_millis(150);
 pub const CMA: &str = "all";
 pub const TCP: &str = "tcp";
 
+/// Has glibc overwrite what is freed, so that NIXL's use of it shows with no sanitizer.
+pub const POISONED_HEAP: &[(&str, &str)] = &[(
+    "GLIBC_TUNABLES",
+    "glibc.malloc.tcache_count=0:glibc.malloc.perturb=165",
+)];
+
 /// It never takes a peer that is slow for one that is frozen.
 pub fn builder(name: &str, tls: &str) -> AgentBuilder {
     Agent::builder(name)

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::thread;
+use std::{ptr, thread};
 
 use nixl::{Agent, Backend, ErrorKind, Layout, MemoryKind, Pool, StorageSource, Wait};
 use support::{PATIENCE, TempDir, eventually, pattern};
@@ -61,6 +61,19 @@ fn plugins_and_backends_describe_themselves() {
         network.parameters()["engine_config"]
             .split(',')
             .any(|setting| setting == "TLS=tcp")
+    );
+    let (lib, raw) = (nixl::sys::load().unwrap(), agent.backends_as_raw()[1]);
+    let (mut kinds, mut params, mut second) = (ptr::null_mut(), ptr::null_mut(), u32::MAX);
+    // SAFETY: the backend is the agent's, and both lists live from the first call to the last.
+    let asked = agent.with_raw(|agent| unsafe {
+        (lib.nixl_capi_get_backend_params)(agent, raw, &mut kinds, &mut params);
+        (lib.nixl_capi_mem_list_get)(kinds, 1, &mut second);
+        (lib.nixl_capi_destroy_mem_list)(kinds);
+        (lib.nixl_capi_destroy_params)(params);
+    });
+    assert_eq!(
+        (asked.is_ok(), second),
+        (true, nixl::sys::NIXL_CAPI_MEM_VRAM)
     );
     assert!(nixl::library().unwrap().path().ends_with("libnixl_capi.so"));
     assert_eq!(kind(posix().metadata()), ErrorKind::Unsupported);
@@ -332,4 +345,52 @@ fn a_view_that_the_backend_cannot_make_is_an_error_and_holds_nothing() {
     freed.recv_timeout(PATIENCE).unwrap();
     assert_eq!(owner.ask("revoke 0"), b"Ok(())");
     assert_eq!(kind(client.agent.view([&client.remote])), ErrorKind::Stale);
+}
+
+/// A pool and a file of 4,096 small blocks, and a lease in which no two are neighbours.
+fn scattered(agent: &Agent, folder: &TempDir) -> (impl Sized, nixl::Storage, nixl::Lease) {
+    let pool = Pool::new(Layout::paged(8192, 512)).unwrap();
+    let ids = Vec::from_iter((0..4096).map(|index| 2 * index));
+    let file = StorageSource::file(create(&folder.path().join("file")), 4096 * 512);
+    (
+        agent.register(&pool).unwrap(),
+        agent.register_storage(file).unwrap(),
+        pool.lease(&ids).unwrap(),
+    )
+}
+
+/// The backend's queue points to each request, whether or not that has been released.
+#[test]
+fn a_shutdown_waits_for_the_file_requests_in_flight_and_returns_their_buffers() {
+    let (agent, folder) = (posix(), TempDir::new());
+    let (_local, storage, lease) = scattered(&agent, &folder);
+    let shared = lease.into_shared();
+    let started = agent.with_raw(|_| {
+        let writes = [(); 3].map(|()| storage.write(shared.clone(), 0..storage.len()));
+        (writes, agent.shutdown(std::time::Duration::ZERO))
+    });
+    let (writes, shutdown) = started.unwrap();
+    assert_eq!(kind(shutdown.wait()), ErrorKind::TimedOut);
+    for write in writes {
+        let failure = write.wait().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Cancelled);
+        assert!(failure.buffer().wait().is_some());
+    }
+}
+
+#[test]
+fn transfers_wait_for_room_in_the_backends_queue() {
+    let with_queue = |size| {
+        let backend = Backend::new("POSIX").parameter("ios_pool_size", size);
+        builder("files", CMA).backend(backend).build()
+    };
+    assert_eq!(kind(with_queue("255")), ErrorKind::InvalidInput);
+    let (agent, folder) = (with_queue("300").unwrap(), TempDir::new());
+    let (_local, storage, mut lease) = scattered(&agent, &folder);
+    lease.write(0, &pattern::bytes(1, storage.len())).unwrap();
+    let shared = lease.into_shared();
+    for write in [(); 3].map(|()| storage.write(shared.clone(), 0..storage.len())) {
+        write.timeout(PATIENCE).wait().unwrap();
+    }
+    pattern::check(1, &fs::read(folder.path().join("file")).unwrap());
 }

@@ -257,15 +257,16 @@ impl Link {
     /// Sends notifications, in order, while the peer's window has room.
     fn send_notes(&mut self, cx: &mut Context) {
         while let Some(note) = self.notes.front().filter(|note| note.call.error.is_none()) {
-            if self.peer.is_none() {
-                self.line.send_plain(cx, &note.bytes);
-            } else if self.sent + inbox::cost(note.bytes.len())
-                <= self.credited.saturating_add(inbox::WINDOW)
-            {
-                self.sent += inbox::cost(note.bytes.len());
-                self.line.send(cx, Message::Notify(&note.bytes));
-            } else {
+            let sent = self.sent + inbox::cost(note.bytes.len());
+            let has_window = self.peer.is_some() || self.line.can_probe();
+            if has_window && sent > self.credited.saturating_add(inbox::WINDOW) {
+                cx.dirty |= self.peer.is_none() && self.flushing.is_none();
                 return;
+            }
+            self.sent = sent;
+            match self.peer {
+                Some(_) => self.line.send(cx, Message::Notify(&note.bytes)),
+                None => self.line.send_plain(cx, &note.bytes),
             }
             if self.line.trouble().is_some() {
                 return self.heed_line(cx);
@@ -293,8 +294,26 @@ impl Link {
                 None => self.notes.push_back(note),
             }
         }
+        if self.has_unflushed_notes() && !self.aborted && !(self.notes.is_empty() && self.is_open())
+        {
+            self.flush_notes(cx);
+        }
         self.send_notes(cx);
         next
+    }
+
+    /// Whether a plain peer has been sent notifications that may not have left this process.
+    pub(super) fn has_unflushed_notes(&self) -> bool {
+        self.peer.is_none() && self.line.can_probe() && self.credited < self.sent
+    }
+
+    fn flush_notes(&mut self, cx: &mut Context) {
+        let next = (self.line.probes + 1, self.sent);
+        let (probe, sent) = *self.flushing.get_or_insert(next);
+        self.check(cx);
+        if self.line.flushed >= probe {
+            (self.credited, self.flushing, cx.dirty) = (sent, None, true);
+        }
     }
 
     /// Opens the peer's window, if the user has consumed anything since it was last told.

@@ -12,6 +12,7 @@ mod transfer;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
@@ -71,6 +72,8 @@ pub(super) struct Link {
     sent: u64,
     credited: u64,
     reported: u64,
+    /// A plain peer reports nothing, so a probe stands in: its number, and what it will credit.
+    flushing: Option<(u64, u64)>,
 
     interval: Duration,
     next_pulse: Instant,
@@ -124,6 +127,7 @@ impl Link {
             sent: 0,
             credited: 0,
             reported: 0,
+            flushing: None,
             interval,
             next_pulse: next_pulse(cx, interval),
             next_check: cx.now,
@@ -363,7 +367,7 @@ impl Link {
     }
 
     fn wind_down(&mut self, cx: &mut Context) {
-        let drained = self.aborted || !self.awaits_peer();
+        let drained = self.aborted || !(self.awaits_peer() || self.has_unflushed_notes());
         if !self.said_goodbye && drained && self.jobs.is_empty() && self.pinned.is_empty() {
             self.said_goodbye = true;
             self.line.send(cx, Message::Goodbye);
@@ -409,14 +413,22 @@ impl Link {
     }
 
     /// Reports every operation as failed and releases its requests, before the agent is destroyed.
-    pub(super) fn abandon(&mut self, cx: &mut Context) {
+    /// That does not stop storage, whose requests in flight get until `patience` to end.
+    pub(super) fn abandon(&mut self, cx: &mut Context, patience: Instant) {
         self.close(cx, Some(cx.now));
         self.tend(cx);
+        while self.line.storage.is_some() && self.load > 0 && Instant::now() < patience {
+            thread::sleep(Duration::from_micros(100));
+            self.tend(cx);
+        }
         self.stage.abandon();
         self.line.release_probe(cx);
-        self.jobs
-            .iter_mut()
-            .for_each(|job| job.release_requests(cx));
+        // A storage backend's queue points to its requests in flight, so those are never freed.
+        if self.line.storage.is_none() {
+            self.jobs
+                .iter_mut()
+                .for_each(|job| job.release_requests(cx));
+        }
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
         }
