@@ -128,6 +128,15 @@ impl Settings {
             && lookup(&self.ucx, "CUDA_IPC_ENABLE_GET_ZCOPY").is_some_and(|gets| gets == "on")
     }
 
+    /// `TCP_RX_SEG_SIZE` in bytes. UCX takes it for granted that a peer's is the same.
+    pub(crate) fn tcp_segment(&self) -> Result<u32> {
+        let text = lookup(&self.ucx, "TCP_RX_SEG_SIZE").unwrap_or("64k".into());
+        bytes(&text).ok_or_else(|| {
+            let message = format!("TCP_RX_SEG_SIZE must be a size such as 256k, not {text:?}");
+            Error::new(ErrorKind::InvalidInput, message)
+        })
+    }
+
     pub(crate) fn offers_cma(&self) -> bool {
         allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
     }
@@ -153,6 +162,19 @@ fn lookup(ucx: &BTreeMap<String, String>, key: &str) -> Option<String> {
     env::var(format!("UCX_{key}"))
         .ok()
         .or_else(|| ucx.get(key).cloned())
+}
+
+/// A size as UCX writes it, such as `65536`, `64k` or `1MB`.
+fn bytes(text: &str) -> Option<u32> {
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[digits.len()..] {
+        "" | "b" => 1,
+        "k" | "kb" => 1 << 10,
+        "m" | "mb" => 1 << 20,
+        _ => return None,
+    };
+    digits.parse::<u32>().ok()?.checked_mul(unit)
 }
 
 /// Whether a `UCX_TLS` list admits a transport that goes by any of `names`.

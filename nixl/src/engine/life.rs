@@ -242,6 +242,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
             .as_millis()
             .try_into()
             .unwrap_or(u32::MAX),
+        tcp_segment: settings.tcp_segment()?,
         backend: backend.clone(),
         address: address.clone(),
         anchor: registry::keys(native, backend, &pool)?,

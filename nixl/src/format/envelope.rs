@@ -36,6 +36,8 @@ pub(crate) struct Card {
     pub(crate) process: Identity,
     /// How often it wants to hear from its peers, in milliseconds.
     pub(crate) heartbeat: u32,
+    /// The largest message that its UCX sends and takes over TCP.
+    pub(crate) tcp_segment: u32,
     pub(crate) backend: String,
     pub(crate) address: Vec<u8>,
     /// Scratch memory that is never read or written. NIXL reveals an endpoint's state and speed
@@ -81,6 +83,7 @@ impl Metadata {
                 offers_cma: reader.u8()? == 1,
             },
             heartbeat: reader.u32()?,
+            tcp_segment: reader.u32()?,
             backend: name(reader)?,
             address: reader.bytes()?.to_vec(),
             anchor: Keys::read(reader)?,
@@ -99,6 +102,7 @@ impl Metadata {
             incarnation,
             process,
             heartbeat,
+            tcp_segment,
             backend,
             address,
             anchor,
@@ -109,7 +113,10 @@ impl Metadata {
                 .u64(process.boot)
                 .u64(process.pid_namespace)
                 .u32(process.pid);
-            writer.u8(process.offers_cma.into()).u32(*heartbeat);
+            writer
+                .u8(process.offers_cma.into())
+                .u32(*heartbeat)
+                .u32(*tcp_segment);
             anchor.write(writer.bytes(backend.as_bytes()).bytes(address));
         })
     }

@@ -54,6 +54,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             offers_cma: true,
         },
         heartbeat: 1000,
+        tcp_segment: 64 << 10,
         backend: "UCX".into(),
         address: b"addr".to_vec(),
         anchor: keys(),

@@ -32,6 +32,7 @@ impl Link {
             (self.established, self.line.session, cx.dirty) = (true, session, true);
             if let Some(peer) = self.peer.clone() {
                 self.line.classify(cx, &peer.0);
+                self.compare_segments(cx, peer.0.tcp_segment);
             }
             self.heartbeat(cx);
         }
@@ -90,6 +91,17 @@ impl Link {
                 self.stop_serving(cx, Verdict::Cancelled, |id, _| id == pull)
             }
             Message::Done { pull, verdict } => self.on_done(cx, pull, verdict),
+        }
+    }
+
+    /// The side with the larger TCP segment would overrun the other's buffer.
+    fn compare_segments(&mut self, cx: &mut Context, theirs: u32) {
+        let ours = (cx.network.as_ref()).map_or(theirs, |network| network.metadata.0.tcp_segment);
+        if ours != theirs && !self.line.may_be_rdma {
+            let cause = format!(
+                "TCP_RX_SEG_SIZE is {ours} bytes here and {theirs} there: set the same on both sides"
+            );
+            self.abort(cx, ErrorKind::Mismatch, &cause);
         }
     }
 
