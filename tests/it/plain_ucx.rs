@@ -152,7 +152,7 @@ fn use_memory(worker: &Worker, endpoint: &Endpoint) -> Result<()> {
             == data
     );
 
-    if library()?.version() >= (1, 16, 0) {
+    if library()?.version() >= ucx::Version::new(1, 16, 0) {
         let refused = endpoint
             .atomic(&remote.slice(0..8)?, Atomic::Add(1_u64))
             .wait();

@@ -7,6 +7,7 @@ use std::{env, fmt};
 use memory::cuda::MappingLifetime;
 use memory::cuda::engine::ucx_defaults;
 use memory::{Error, ErrorKind, Result};
+use ucx_sys::Version;
 
 use crate::native;
 
@@ -58,11 +59,10 @@ impl Library {
         self.0.path()
     }
 
-    /// The major, minor and patch version.
+    /// The release.
     #[doc(alias = "ucp_get_version")]
-    pub fn version(&self) -> (u32, u32, u32) {
-        let version = self.0.version();
-        (version.major, version.minor, version.patch)
+    pub fn version(&self) -> Version {
+        self.0.version()
     }
 }
 

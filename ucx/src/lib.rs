@@ -68,6 +68,7 @@ pub use registration::Registration;
 pub use remote::{Import, Path, RemoteBlocks, RemoteKey};
 pub use stream::Stream;
 pub use tag::{TagProbe, TagReceive, Tagged, Tags};
+pub use ucx_sys::Version;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use wire::fuzz::{fuzz, fuzz_seeds};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use memory::engine::{Selection, into_raw};
-use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Result, Window};
+use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Location, Result, Window};
 
 use crate::direct::Direction;
 use crate::endpoint::Endpoint;
@@ -40,6 +40,7 @@ pub struct RemoteKey(pub(crate) Arc<Imported>);
 pub(crate) struct Imported {
     pub key: Claimed,
     layout: Layout,
+    location: Location,
     access: Access,
     path: Path,
 }
@@ -131,6 +132,7 @@ impl Endpoint {
         Ok(RemoteKey(Arc::new(Imported {
             key: Claimed { shared, id },
             layout,
+            location: Location::Host,
             access,
             path: Path::Native,
         })))
@@ -218,10 +220,16 @@ impl Future for Import {
             Route::Native => Path::Native,
             Route::Served => Path::Served,
         };
-        let Descriptor { layout, access, .. } = self.descriptor;
+        let Descriptor {
+            layout,
+            location,
+            access,
+            ..
+        } = self.descriptor;
         Poll::Ready(Ok(RemoteKey(Arc::new(Imported {
             key,
             layout,
+            location,
             access,
             path,
         }))))
@@ -237,6 +245,11 @@ impl RemoteKey {
     /// How the peer's pool divides into blocks.
     pub fn layout(&self) -> &Layout {
         &self.0.layout
+    }
+
+    /// Where the peer has the pool. A plain peer does not say, so its key gives the host.
+    pub fn location(&self) -> Location {
+        self.0.location
     }
 
     /// What the export permits.

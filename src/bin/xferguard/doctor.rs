@@ -80,9 +80,8 @@ fn section(gather: fn(&mut Value) -> Result<()>, install: &str) -> Value {
 
 fn ucx_facts(facts: &mut Value) -> Result<()> {
     let library = ucx::library()?;
-    let (major, minor, patch) = library.version();
     facts["path"] = library.path().to_string_lossy().into();
-    facts["version"] = format!("{major}.{minor}.{patch}").into();
+    facts["version"] = library.version().to_string().into();
     facts["transports"] = ucx::Context::new()?
         .transports()
         .iter()

@@ -250,5 +250,5 @@ fn handles_and_futures_can_cross_threads() {
     shared::<(RemoteKey, RemoteBlocks, Message, Message<Lease>)>();
     shared::<(Connect, Accept, Import, Lost, Completion, Receive)>();
     shared::<(Transfer<Lease>, ReceiveInto<Vec<u8>>)>();
-    assert!(library().unwrap().version() >= (1, 13, 0));
+    assert!(library().unwrap().version() >= Version::new(1, 13, 0));
 }

@@ -99,7 +99,7 @@ fn half_an_eager_message_fails_its_receive_and_holds_its_buffer_for_the_workers_
         eventually("it is quarantined", || worker.quarantined().bytes() == LEN);
         assert!(!freed.has_happened());
         assert_eq!(kind(worker.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
-        if library().unwrap().version() >= (1, 17, 0) {
+        if library().unwrap().version() >= Version::new(1, 17, 0) {
             freed.contents();
         }
     }
