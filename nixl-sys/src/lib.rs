@@ -21,6 +21,7 @@
 //! The bindings are generated from NIXL's `wrapper.h`. With no header or no libclang, a snapshot
 //! of the same output is used.
 
+mod hooks;
 mod library;
 mod object;
 mod python;

@@ -15,6 +15,7 @@
 //! The bindings are generated from the installed headers. With no headers, headers older than
 //! 1.22 or no libclang, a snapshot of the same output is used.
 
+mod hooks;
 mod library;
 mod macros;
 mod object;

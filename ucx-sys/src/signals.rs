@@ -5,6 +5,7 @@
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
+use crate::hooks;
 use crate::object::{Object, file_holding};
 
 /// When dropped, undoes every signal handler that a copy of UCX has installed since it was made.
@@ -12,6 +13,9 @@ use crate::object::{Object, file_holding};
 /// UCX's constructor takes SIGHUP, and in some builds SIGSEGV, SIGBUS, SIGILL and SIGFPE. Hold a
 /// guard over any call that may load it. Handlers that the program installs meanwhile are left
 /// alone, and guards may nest or overlap on different threads.
+///
+/// A copy also takes the `munmap` hook from any before it, whose registration cache would go stale.
+/// Dropping the guard has the new copy pass those events on.
 #[derive(Debug)]
 #[must_use = "the handlers are restored when the guard is dropped"]
 pub struct SignalGuard {
@@ -48,6 +52,7 @@ impl Drop for SignalGuard {
                 }
             }
         }
+        hooks::chain();
     }
 }
 

@@ -2,4 +2,5 @@
 
 mod abi;
 mod common;
+mod copies;
 mod loader;

@@ -1,0 +1,116 @@
+//! Keeps every copy of UCX in the process informed of unmapped memory.
+//!
+//! A copy patches `munmap` and its kin as it loads, over the patches of the copy before it, and
+//! passes nothing on. The earlier copy's registration cache would then take new memory at a reused
+//! address for the old, and an RDMA adapter would read and write the old pages. So each copy gets a
+//! handler that tells the one before it.
+//!
+//! Both sys crates compile this file. If both link the same two copies, an event comes twice.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{mem, ptr};
+
+use crate::object::Object;
+
+const VM_UNMAPPED: c_int = 1 << 17;
+const NO_INSTALL: c_int = 1 << 24;
+
+/// What `ucm_event_t` holds for `VM_UNMAPPED`.
+#[repr(C)]
+struct Unmapped {
+    start: *mut c_void,
+    len: usize,
+}
+
+type Report = unsafe extern "C" fn(*mut c_void, usize);
+type Handler = unsafe extern "C" fn(c_int, *const Unmapped, *mut c_void);
+
+/// The functions of one copy's `ucm/api/ucm.h`.
+struct Events {
+    set_handler: unsafe extern "C" fn(c_int, c_int, Handler, *mut c_void) -> i8,
+    set_external: unsafe extern "C" fn(c_int),
+    report: Report,
+}
+
+/// Links the copies that have been loaded since the last call to those before them.
+pub(crate) fn chain() {
+    static LINKED: Mutex<usize> = Mutex::new(1);
+    let files = loaded_copies();
+    if files.len() < 2 {
+        return;
+    }
+    // Opening waits for a copy that another thread is still loading.
+    let copies: Vec<_> = files.iter().filter_map(|file| Events::of(file)).collect();
+    let mut linked = LINKED.lock().unwrap_or_else(PoisonError::into_inner);
+    for later in (*linked..copies.len()).rev() {
+        copies[later].tell(&copies[later - 1]);
+    }
+    if *linked < copies.len() {
+        // Whatever was unmapped between the loading and now has gone unreported.
+        // SAFETY: the range is only compared. Registrations in use last until they are released.
+        unsafe { (copies[copies.len() - 1].report)(ptr::null_mut(), isize::MAX as usize) };
+        *linked = copies.len();
+    }
+}
+
+impl Events {
+    fn of(file: &Path) -> Option<Self> {
+        let ucs = Object::open(file, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+        // SAFETY: every supported release declares the functions so.
+        unsafe {
+            Some(Self {
+                set_handler: ucs.function(c"ucm_set_event_handler").ok()?,
+                set_external: ucs.function(c"ucm_set_external_event").ok()?,
+                report: ucs.function(c"ucm_vm_munmap").ok()?,
+            })
+        }
+    }
+
+    fn tell(&self, earlier: &Self) {
+        let report = earlier.report as *mut c_void;
+        // SAFETY: `pass_on` gets the argument that it expects, and no copy is ever unloaded.
+        unsafe {
+            // This tries the patches out. Only if they work may the earlier copy rely on them, in
+            // place of finding its own broken and going without a cache.
+            if (self.set_handler)(VM_UNMAPPED, 0, pass_on, report) == 0 {
+                (earlier.set_external)(VM_UNMAPPED);
+            } else {
+                (self.set_handler)(VM_UNMAPPED | NO_INSTALL, 0, pass_on, report);
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn pass_on(_: c_int, event: *const Unmapped, report: *mut c_void) {
+    // SAFETY: the handler was set for this event alone, with a `Report` as its argument.
+    unsafe { mem::transmute::<*mut c_void, Report>(report)((*event).start, (*event).len) }
+}
+
+/// Each `libucs`, whose constructor makes the patches, in the order of loading.
+fn loaded_copies() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        files: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the name is a C string for this call, and the argument is the vector below.
+        let (name, files) = unsafe {
+            let name = CStr::from_ptr((*info).dlpi_name);
+            (name, &mut *files.cast::<Vec<PathBuf>>())
+        };
+        let file = Path::new(OsStr::from_bytes(name.to_bytes()));
+        let name = file.file_name().unwrap_or_default().as_bytes();
+        // A wheel adds a hash to the name.
+        if name.starts_with(b"libucs.") || name.starts_with(b"libucs-") {
+            files.push(file.into());
+        }
+        0
+    }
+    let mut files = Vec::new();
+    // SAFETY: the callback has the declared type, and the vector outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut files).cast()) };
+    files
+}
