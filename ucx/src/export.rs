@@ -62,7 +62,9 @@ impl Export {
     /// does until it acknowledges or its connection has closed, and a direct one until it has
     /// unmapped the pool or died. Give it a timeout if a holder may be frozen.
     ///
-    /// It fails with `PeerLost` if a holder went silent on a transport that closing does not stop.
+    /// It fails with `PeerLost` if a holder has ever gone silent on a transport that closing does not
+    /// stop, and with `Closed` if the worker shut down before its holders had let go. Asking again
+    /// gives the same error.
     pub fn revoke(&self) -> Completion {
         let ticket = self.0.handle.shared.lock().revoke(self.0.id());
         Completion { ticket }
@@ -86,7 +88,7 @@ impl Exported {
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        self.handle.shared.lock().start_revoking(self.id());
+        self.handle.shared.lock().disown_export(self.id());
     }
 }
 

@@ -59,8 +59,8 @@ impl Endpoint {
         self.send_with_header(id, &[], buffer)
     }
 
-    /// Like [`send`](Self::send), with a header that is copied. The transports limit its size, to a
-    /// few KiB or more; past that it fails with `LimitReached`.
+    /// Like [`send`](Self::send), with a header that is copied. The transports limit its size:
+    /// past [`Worker::max_header`] it fails with `LimitReached`.
     #[inline]
     pub fn send_with_header<B: Buffer>(&self, id: u16, header: &[u8], buffer: B) -> Transfer<B> {
         let buffer = into_raw(buffer);

@@ -13,8 +13,9 @@ use crate::worker::Worker;
 
 /// A pool that is registered with a worker. It dereferences to the pool, and clones share it.
 ///
-/// Transfers of the pool's leases on that worker use the registration, and so need not register
-/// memory themselves. The memory is unregistered when the last clone, export and transfer have gone.
+/// Transfers of the pool's leases on any worker of the context use the registration, and so need
+/// not register memory themselves.
+/// The memory is unregistered when the last clone, export and transfer have gone.
 #[doc(alias = "ucp_mem_h", alias = "ucp_mem_unmap")]
 pub struct Registration<V: Visibility = Private, P: Place = Host> {
     pub(crate) inner: Arc<Registered>,

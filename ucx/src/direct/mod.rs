@@ -57,21 +57,20 @@ pub(crate) struct Offer {
 }
 
 impl Offer {
-    pub fn new(pool: &RawPool) -> Option<Self> {
+    /// `None` for host memory that is not shareable.
+    pub fn new(pool: &RawPool) -> Option<Result<Self>> {
         if pool.location() == Location::Host {
             let memory = pool.shared()?;
             let (memory, base) = (memory.handle(), memory.start().addr().get() as u64);
-            return Some(Self {
+            return Some(Ok(Self {
                 share: Share::Host { memory, base },
                 _device: None,
-            });
+            }));
         }
-        let slower = |error: &Error| tracing::warn!(%error, "peers cannot use the direct path");
-        let device = DeviceShare::new(pool).inspect_err(slower).ok()?;
-        Some(Self {
+        Some(DeviceShare::new(pool).map(|device| Self {
             share: Share::Device(device.handle().clone()),
             _device: Some(device),
-        })
+        }))
     }
 }
 

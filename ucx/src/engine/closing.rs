@@ -7,7 +7,7 @@ use memory::{Error, ErrorKind, Result};
 use super::operations::Ties;
 use super::records::Phase;
 use super::slab::Id;
-use super::state::{Claim, Operation, State, Step, Topic};
+use super::state::{Claim, Entry, Operation, State, Step, Topic};
 use super::ticket::Ticket;
 use crate::native::{Completion, Local, Status};
 use crate::wire::{CONTROL_ID, Control};
@@ -137,10 +137,13 @@ impl State {
             _ => error,
         };
         let error = error.with_peer(&connection.label);
-        tracing::debug!(%error, "a connection has ended");
         connection.phase = Phase::Ended;
         connection.error.get_or_insert_with(|| error.clone());
         connection.blocked.clear();
+        connection.drained = !(self.keys.iter())
+            .any(|(_, key)| key.connection == id && key.users > 0 && !key.native.is_empty());
+        let cause = error.clone();
+        self.log(move || tracing::debug!(error = %cause, "a connection has ended"));
         self.run_closer(id);
         for operation in self.operations.select(|each| each.connection == Some(id)) {
             self.fail(operation, error.clone());
@@ -168,6 +171,15 @@ impl State {
             self.schedule(closer);
         }
         self.kick = true;
+    }
+
+    /// Whether a message in flight may have given its buffer's key to a peer that nothing can stop.
+    fn has_lent_a_buffer(&self, id: Id) -> bool {
+        let connection = &self.connections[id];
+        let lent = |entry: &Entry| entry.connection == Some(id) && entry.may_be_a_rendezvous();
+        connection.is_connectionless()
+            && connection.peer_may_live()
+            && self.operations.iter().any(|(_, entry)| lent(entry))
     }
 
     /// Forgets a closed connection that nothing refers to.
@@ -240,7 +252,7 @@ impl Operation for Closer {
             self.stage = match self.stage {
                 Stage::Drain if ended => {
                     if connection.opened || connection.peer.is_some() {
-                        self.say_goodbye(state, me, false);
+                        self.say_goodbye(state, me, connection.drained);
                     }
                     Stage::Quieten
                 }
@@ -257,6 +269,11 @@ impl Operation for Closer {
                 Stage::AwaitPeer if plain && idle => {
                     state.lose(id, State::stopped());
                     Stage::Quieten
+                }
+                // Closing would complete the request, and the peer could still fetch its buffer.
+                Stage::Quieten if state.has_lent_a_buffer(id) => {
+                    state.watch(me, Topic::Work(id));
+                    return Ok(Step::Wait);
                 }
                 Stage::Quieten if !fragile => Stage::Close,
                 Stage::Quieten if connection.requests == 0 => {

@@ -91,7 +91,8 @@ impl State {
             return Err(Self::stopped());
         }
         if plain && self.settings.segment > DEFAULT_SEGMENT {
-            tracing::warn!("a plain peer must have as large a TCP_RX_SEG_SIZE as this context");
+            let text = "a plain peer must have as large a TCP_RX_SEG_SIZE as this context";
+            self.log(move || tracing::warn!("{text}"));
         }
         self.connections.reserve().map(drop)
     }
@@ -180,7 +181,8 @@ impl Operation for Open {
         let connection = &mut state.connections[self.connection];
         (connection.transports, connection.opened) = (transports, true);
         connection.phase = connection.phase.max(Phase::Open);
-        tracing::debug!(peer = connection.label, transports = ?connection.transports, "connected");
+        let (peer, transports) = (connection.label.clone(), connection.transports.clone());
+        state.log(move || tracing::debug!(peer, ?transports, "connected"));
         state.notify(Topic::Connection(self.connection));
         Ok(Step::Done)
     }

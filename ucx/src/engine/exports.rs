@@ -13,11 +13,6 @@ use crate::direct::{Gate, Offer};
 use crate::native::Mapped;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
 
-/// Transports on which closing the owner's endpoint does not stop a peer's access.
-const UNFENCED: &[&str] = &[
-    "dc", "srd", "cma", "knem", "xpmem", "posix", "sysv", "cuda_ipc", "rocm_ipc",
-];
-
 impl Shared {
     /// Adds a handle to a pool's registration. Pinning memory is slow, and is done outside the lock.
     pub fn register(&self, pool: &RawPool) -> Result<Arc<Mapped>> {
@@ -36,7 +31,7 @@ impl Shared {
                 .context
                 .clone()
         };
-        let mapped = Arc::new(Mapped::new(&context, pool)?);
+        let mapped = Mapped::share(&context, pool)?;
         let mut state = self.lock();
         state.admit()?;
         let entry = state.registrations.entry(pool.id());
@@ -47,6 +42,16 @@ impl Shared {
 }
 
 impl State {
+    /// A pool's registration, even if it is another worker's or only an export has it. A failed
+    /// rendezvous that did not name it would end only when it has gone.
+    #[inline]
+    pub fn registration(&self, pool: &RawPool) -> Option<Arc<Mapped>> {
+        match self.registrations.get(&pool.id()) {
+            Some((mapped, _)) => Some(mapped.clone()),
+            None => Mapped::find(&self.native.as_ref()?.context, pool),
+        }
+    }
+
     /// Operations and exports hold the mapping for themselves.
     pub fn unregister(&mut self, pool: u64) {
         if let Some((_, handles)) = self.registrations.get_mut(&pool) {
@@ -74,7 +79,11 @@ impl State {
             layout: *pool.layout(),
         };
         let allowed = self.settings.allows_direct(pool.location());
-        let offer = allowed.then(|| Offer::new(pool)).flatten();
+        let offer = allowed.then(|| Offer::new(pool)).flatten().transpose();
+        let offer = offer.unwrap_or_else(|error| {
+            self.log(move || tracing::warn!(%error, "peers cannot use the direct path"));
+            None
+        });
         if self.gate.is_none() && offer.is_some() {
             self.gate = Some(Gate::new()?);
         }
@@ -88,6 +97,7 @@ impl State {
             revoked: false,
             unfenced: false,
             doubt: None,
+            owned: true,
         });
         Ok(descriptor)
     }
@@ -153,7 +163,16 @@ impl State {
         }
     }
 
-    pub fn start_revoking(&mut self, id: Id) {
+    /// The last handle to the export has gone.
+    pub fn disown_export(&mut self, id: Id) {
+        self.doubts.remove(&id);
+        if let Some(export) = self.exports.get_mut(id) {
+            export.owned = false;
+        }
+        self.start_revoking(id);
+    }
+
+    fn start_revoking(&mut self, id: Id) {
         let Some(export) = self.exports.get_mut(id).filter(|export| !export.revoked) else {
             return;
         };
@@ -177,7 +196,7 @@ impl State {
         self.until(Topic::Export(id), id, |state, id| {
             match state.exports.get(id) {
                 Some(export) => export.doubt.clone().map(Err),
-                None => Some(Ok(())),
+                None => Some(state.doubts.get(&id).cloned().map_or(Ok(()), Err)),
             }
         })
     }
@@ -197,7 +216,10 @@ impl State {
     /// The connection's native endpoint has closed, which on most transports ends its access.
     pub fn fence_holders(&mut self, id: Id) {
         let connection = &self.connections[id];
-        let doubtful = !connection.broken && connection.uses(UNFENCED);
+        // A TCP endpoint that was made by address goes on receiving after it has closed.
+        let unfenced =
+            connection.is_connectionless() || (connection.by_address && connection.uses(&["tcp"]));
+        let doubtful = unfenced && connection.peer_may_live();
         for holder in self
             .holders
             .select(|holder| holder.connection == id && holder.native)
@@ -278,6 +300,9 @@ impl State {
             }
         }
         if let Some(export) = self.exports.remove(id) {
+            if let Some(doubt) = export.doubt.filter(|_| export.owned) {
+                self.doubts.insert(id, doubt);
+            }
             if export.unfenced {
                 self.chores.push(Chore::Other(Box::new(export.exposure)));
             } else {

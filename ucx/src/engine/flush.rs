@@ -51,4 +51,8 @@ impl Operation for Flush {
         state.post(me, |post| post.flush())?;
         Ok(Step::Done)
     }
+
+    fn has_data(&self) -> bool {
+        false
+    }
 }

@@ -212,15 +212,11 @@ impl State {
             None => Route::Served,
         };
         if wanted.is_none() && route == Route::Served && !on_host {
-            tracing::warn!(
-                peer = peer.label,
-                "GPU memory will be copied through the host"
-            );
+            let peer = peer.label.clone();
+            self.log(move || tracing::warn!(peer, "GPU memory will be copied through the host"));
         }
         self.keys[id].between_gpus = wanted.is_none() && between_gpus;
-        // What the chosen path cannot do can still take a safe native one. But UCX maps GPU memory
-        // as it unpacks a key, and keeps it mapped when the key has gone.
-        if route == Route::Native || (wanted.is_none() && in_hardware && on_host) {
+        if route == Route::Native {
             // SAFETY: the keys come from the endpoint's peer, and have passed their checksum.
             unsafe { self.unpack(id, &grant.regions) }?;
         } else if let Some(holder) = holder {

@@ -100,8 +100,10 @@ impl State {
             return listener.native.reject(native);
         }
         if listener.unanswered == BACKLOG || self.incoming.reserve().is_err() {
-            tracing::warn!(peer = %native.peer, "rejected a connection: too many are unanswered");
-            return listener.native.reject(native);
+            let peer = native.peer;
+            listener.native.reject(native);
+            let text = "rejected a connection: too many are unanswered";
+            return self.log(move || tracing::warn!(%peer, "{text}"));
         }
         listener.unanswered += 1;
         let request = Request {

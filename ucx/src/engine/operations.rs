@@ -80,11 +80,11 @@ impl State {
         prepare(downcast(&mut *operation).expect("spares are sorted by type"));
         let buffer = buffer.take();
         let pool = buffer.as_ref().and_then(RawBuffer::lease);
-        let registration = pool.and_then(|(pool, _)| self.registrations.get(&pool.id()));
+        let mapped = pool.and_then(|(pool, _)| self.registration(pool));
         let id = self.operations.insert(Entry {
             operation: Some(operation),
             bytes: buffer.as_ref().map_or(0, RawBuffer::len),
-            mapped: registration.map(|(mapped, _)| mapped.clone()),
+            mapped,
             buffer,
             connection: ties.connection,
             is_work: ties.is_work,

@@ -165,6 +165,9 @@ impl Operation for Answer {
         {
             state.take_goodbye(id, false);
         }
-        step.inspect_err(|error| tracing::debug!(%error, "did not answer a connection"))
+        if let Err(error) = step.clone() {
+            state.log(move || tracing::debug!(%error, "did not answer a connection"));
+        }
+        step
     }
 }

@@ -145,7 +145,8 @@ impl State {
     fn refuse_peer(&mut self, source: Option<Id>, error: Error) {
         match source {
             Some(connection) => drop(self.lose(connection, error)),
-            None => tracing::warn!(%error, "dropped a message from an unknown endpoint"),
+            None => self
+                .log(move || tracing::warn!(%error, "dropped a message from an unknown endpoint")),
         }
     }
 }

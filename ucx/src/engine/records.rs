@@ -97,6 +97,8 @@ pub(crate) struct Connection {
     pub broken: bool,
     /// Closing gave up on work that had not drained.
     pub cut_short: bool,
+    /// When it ended, no native key of the peer's was in use.
+    pub drained: bool,
     pub close_by: Option<Instant>,
     /// The operation that closes it.
     pub closer: Option<Id>,
@@ -163,6 +165,8 @@ pub(crate) struct Export {
     pub unfenced: bool,
     /// Why revoking it proves nothing.
     pub doubt: Option<Error>,
+    /// Some handle can still ask for its revocation.
+    pub owned: bool,
 }
 
 /// A peer's key to an export.
@@ -224,6 +228,7 @@ impl Connection {
             opened: false,
             broken: false,
             cut_short: false,
+            drained: false,
             close_by: None,
             closer: None,
             owned: true,
@@ -248,6 +253,20 @@ impl Connection {
     pub fn uses(&self, prefixes: &[&str]) -> bool {
         let listed = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
         self.transports.iter().any(|(name, _)| listed(name))
+    }
+
+    /// Whether the peer can reach this side's memory even after the endpoint has closed.
+    pub fn is_connectionless(&self) -> bool {
+        self.uses(&[
+            "dc", "srd", "cma", "knem", "xpmem", "posix", "sysv", "cuda_ipc", "rocm_ipc",
+        ])
+    }
+
+    /// Whether UCX has reported no failure, by its callback or in a request.
+    pub fn peer_may_live(&self) -> bool {
+        let reported =
+            |error: &Error| error.kind() == ErrorKind::PeerLost && error.status().is_some();
+        !self.broken && !self.error.as_ref().is_some_and(reported)
     }
 
     /// The error for a connection that nothing has kept in the table.

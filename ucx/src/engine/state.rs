@@ -14,7 +14,7 @@ use std::time::Instant;
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
-use memory::{Error, Result};
+use memory::{Error, ErrorKind, Result};
 
 use super::fence::Fences;
 use super::mailbox::Mailbox;
@@ -25,6 +25,9 @@ use super::tag_receive::Tags;
 use crate::direct::{Direct, Gate, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit};
 use crate::wire::Address;
+
+/// Room for the header of any control message, with a few segments.
+const MIN_HEADER: usize = 128;
 
 /// One kind of request, as a state machine that the table drives under the lock.
 ///
@@ -46,6 +49,11 @@ pub(crate) trait Operation: Any + Send {
 
     /// Whether it goes on when its future is dropped, or is called off.
     fn outlives_its_future(&self) -> bool {
+        true
+    }
+
+    /// Whether its native requests name any memory.
+    fn has_data(&self) -> bool {
         true
     }
 
@@ -115,6 +123,16 @@ pub(crate) struct Entry {
     pub held: Option<Held>,
 }
 
+impl Entry {
+    /// Whether it is a caller's message, sent or received, that UCX has in hand.
+    pub fn may_be_a_rendezvous(&self) -> bool {
+        let callers = self.key.is_none() && !matches!(self.claim, Claim::Internal);
+        callers
+            && self.outstanding > 0
+            && self.operation.as_ref().is_some_and(|each| each.has_data())
+    }
+}
+
 /// Who gets an operation's result.
 pub(crate) enum Claim {
     Future(Option<Waker>),
@@ -136,6 +154,7 @@ pub(crate) enum Chore {
     Mapped(Arc<Mapped>),
     Direct(Arc<Direct>),
     Other(Box<dyn Send>),
+    Log(Box<dyn FnOnce() + Send>),
 }
 
 pub(crate) struct State {
@@ -165,6 +184,8 @@ pub(crate) struct State {
     pub registrations: Map<u64, (Arc<Mapped>, usize)>,
     pub keys: Slab<Key>,
     pub exports: Slab<Export>,
+    /// Why revoking proved nothing, for the exports that have left the table but have a handle.
+    pub doubts: Map<Id, Error>,
     pub holders: Slab<Holder>,
     pub leaving: Vec<Id>,
     pub gate: Option<Gate>,
@@ -210,6 +231,13 @@ pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>, Option<Bound>);
 impl Shared {
     pub fn new(native: native::Worker, settings: Settings) -> Result<Arc<Self>> {
         let (packed, max_header) = native.query()?;
+        if max_header < MIN_HEADER {
+            let text = format!(
+                "the transports take headers of {max_header} bytes, and {MIN_HEADER} are needed: \
+                 check the SEG_SIZE settings"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         Ok(Arc::new_cyclic(|shared| Self {
             contenders: AtomicUsize::new(0),
             gpu: OnceLock::new(),
@@ -238,6 +266,7 @@ impl Shared {
                 registrations: Map::default(),
                 keys: Slab::new("remote keys", 1 << 20),
                 exports: Slab::new("exports", 1 << 20),
+                doubts: Map::default(),
                 holders: Slab::new("holders", Gate::HOLDERS),
                 leaving: Vec::new(),
                 gate: None,
@@ -276,6 +305,14 @@ impl Shared {
         let bound = self.gpu.get().and_then(|gpu| bind(gpu).ok());
         state.bound = bound.is_some();
         Guard(ManuallyDrop::new(state), bound)
+    }
+}
+
+impl State {
+    /// Emits a `tracing` event once the lock is released, since a subscriber is user code.
+    #[cold]
+    pub fn log(&mut self, emit: impl FnOnce() + Send + 'static) {
+        self.chores.push(Chore::Log(Box::new(emit)));
     }
 }
 
@@ -326,10 +363,11 @@ fn do_chores(mut state: MutexGuard<'_, State>) {
     let mut chores = mem::replace(&mut state.chores, spare);
     drop(state);
     for chore in chores.drain(..) {
-        // A panic in a waker or a buffer's `Drop` has been reported, and must not stop the worker.
+        // A panic in user code has been reported, and must not stop the worker.
         let _ = catch_unwind(AssertUnwindSafe(|| match chore {
             Chore::Wake(waker) => waker.wake(),
             Chore::Settle(settler, buffer) => settler.settle(buffer),
+            Chore::Log(emit) => emit(),
             other => drop(other),
         }));
     }

@@ -4,11 +4,12 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind};
 
 use super::records::Phase;
 use super::slab::Id;
-use super::state::{Chore, Claim, Shared, State, Topic};
+use super::state::{Chore, Claim, Entry, Shared, State, Topic};
 use super::ticket::Ticket;
 use crate::direct::Threads;
 use crate::native::Pause;
@@ -85,17 +86,35 @@ impl State {
             && (self.connections.iter())
                 .all(|(_, each)| each.phase == Phase::Closed && each.work == 0);
         // On shared memory, requests to a frozen peer end only with the worker.
-        let hopeless = || {
+        let mut hopeless = || {
             self.connections
                 .iter()
                 .all(|(_, each)| each.endpoint.is_none())
                 && !self.operations.iter().any(|(id, _)| self.is_copying(id))
+                && !self.awaits_invalidation()
                 && self.gpu_has_drained()
         };
         if finished || (overdue && hopeless()) {
             self.cut_short |= !finished;
             self.destroy();
         }
+    }
+
+    /// UCX completes a failed rendezvous on memory from its registration cache when the last other
+    /// user lets go of that, and would do so on a worker that has been destroyed.
+    fn awaits_invalidation(&mut self) -> bool {
+        let unnamed = |entry: &Entry| entry.may_be_a_rendezvous() && entry.mapped.is_none();
+        self.operations.select(unnamed).into_iter().any(|id| {
+            let entry = &self.operations[id];
+            if let Some(connection) = entry.connection {
+                return self.connections[connection].phase == Phase::Closed;
+            }
+            let lease = entry.buffer.as_ref().and_then(RawBuffer::lease);
+            let mapped = lease.and_then(|(pool, _)| self.registration(pool));
+            mapped
+                .map(|mapped| self.chores.push(Chore::Mapped(mapped)))
+                .is_some()
+        })
     }
 
     fn destroy(&mut self) {
@@ -125,7 +144,8 @@ impl State {
         if provable {
             drop(native);
         } else {
-            tracing::warn!("this UCX cannot destroy a worker with requests: their memory stays");
+            let text = "this UCX cannot destroy a worker with requests: their memory stays";
+            self.log(move || tracing::warn!("{text}"));
             mem::forget(native);
         }
         drop(pause);

@@ -7,7 +7,7 @@ use memory::{Error, ErrorKind};
 
 use super::records::Phase;
 use super::slab::Id;
-use super::state::State;
+use super::state::{Entry, State};
 use crate::wire::Control;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -92,23 +92,21 @@ impl State {
     }
 
     fn expire(&mut self, id: Id, now: Instant) {
-        let entry = &self.operations[id];
-        let error = match entry.draining_since.map(|since| now - since) {
+        let Entry {
+            bytes,
+            draining_since,
+            ..
+        } = self.operations[id];
+        let error = match draining_since.map(|since| now - since) {
             None => Error::new(ErrorKind::TimedOut, "the operation's deadline passed"),
             Some(waited) if waited < self.settings.drain_timeout => {
-                tracing::warn!(
-                    bytes = entry.bytes,
-                    ?waited,
-                    "an operation is still draining"
-                );
+                self.log(move || tracing::warn!(bytes, ?waited, "an operation is still draining"));
                 return self.set_drain_deadline(id, now);
             }
             Some(waited) => {
-                tracing::warn!(
-                    bytes = entry.bytes,
-                    ?waited,
-                    "an operation did not drain in time"
-                );
+                self.log(move || {
+                    tracing::warn!(bytes, ?waited, "an operation did not drain in time")
+                });
                 Error::new(ErrorKind::Cancelled, "the operation did not drain in time")
             }
         };

@@ -1,9 +1,10 @@
 //! The library and its context.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
-use std::sync::Mutex;
+use std::sync::{Mutex, Weak};
 
 use memory::engine::lock;
 use memory::{Error, ErrorKind, Result};
@@ -27,6 +28,10 @@ pub(crate) struct Context {
     pub raw: ucp_context_h,
     /// The handle of each live allocation, by its address.
     pub(super) allocations: Mutex<HashMap<usize, usize>>,
+    /// The `Mapped` of each pool, by its id. The workers share it.
+    pub(super) mappings: Mutex<HashMap<u64, Weak<dyn Any + Send + Sync>>>,
+    /// Held while a worker is made. The first one prunes the context's transports, with no lock.
+    pub(super) creation: Mutex<()>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -78,11 +83,12 @@ impl Context {
         // SAFETY: the parameters and the configuration are live.
         Status(unsafe { ucx.ucp_init(&params, config.1, &mut raw) })
             .check("cannot start UCX; check its TLS and NET_DEVICES settings")?;
-        let allocations = Mutex::default();
         Ok(Self {
             ucx,
             raw,
-            allocations,
+            allocations: Mutex::default(),
+            mappings: Mutex::default(),
+            creation: Mutex::default(),
         })
     }
 

@@ -1,11 +1,12 @@
 //! Memory handles and remote keys.
 
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Weak};
 use std::{ptr, slice};
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, bind};
-use memory::engine::RawPool;
+use memory::engine::{RawPool, lock};
 use memory::{Location, Result};
 use ucx_sys::*;
 
@@ -52,7 +53,29 @@ fn context_of(pool: &RawPool) -> Option<Bound> {
 }
 
 impl Mapped {
-    pub fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
+    /// The pool's registration in `context`, whichever worker made it.
+    pub fn find(context: &Context, pool: &RawPool) -> Option<Arc<Self>> {
+        let found = lock(&context.mappings).get(&pool.id())?.upgrade()?;
+        found.downcast().ok()
+    }
+
+    /// Finds the pool's registration, or makes it.
+    pub fn share(context: &Arc<Context>, pool: &RawPool) -> Result<Arc<Self>> {
+        if let Some(found) = Self::find(context, pool) {
+            return Ok(found);
+        }
+        let made = Arc::new(Self::new(context, pool)?);
+        let mut mappings = lock(&context.mappings);
+        let rival = mappings.get(&pool.id()).and_then(Weak::upgrade);
+        Ok(rival
+            .and_then(|rival| rival.downcast().ok())
+            .unwrap_or_else(|| {
+                mappings.insert(pool.id(), Arc::<Self>::downgrade(&made));
+                made.clone()
+            }))
+    }
+
+    fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
         let _calls = Calls::begin();
         let mut mapped = Self {
             handles: Vec::with_capacity(pool.regions().len()),
@@ -120,6 +143,11 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
+        if let Entry::Occupied(entry) = lock(&self.context.mappings).entry(self.pool.id())
+            && entry.get().strong_count() == 0
+        {
+            entry.remove();
+        }
         let _bound = context_of(&self.pool);
         let _calls = Calls::begin();
         for (region, &handle) in self.pool.regions().iter().zip(&self.handles) {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::{mem, slice};
 
+use memory::engine::lock;
 use memory::{Error, Result};
 use ucx_sys::*;
 
@@ -62,6 +63,7 @@ impl Worker {
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
+        let _creation = lock(&context.creation);
         // SAFETY: the context is live, and the worker holds it.
         Status(unsafe { (ucx.ucp_worker_create)(context.raw, &params, &mut raw) })
             .check("cannot create a worker")?;

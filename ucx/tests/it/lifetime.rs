@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::mem;
 use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
 use support::{PATIENCE, Probe, eventually, pattern};
 use ucx::*;
@@ -352,5 +353,53 @@ fn a_request_that_arrives_after_its_listener_was_dropped_is_rejected() {
         drop(late);
         eventually("the port is free", || TcpListener::bind(address).is_ok());
         server.shutdown(PATIENCE).wait().unwrap();
+    });
+}
+
+/// Kills the sender of a rendezvous into `pool`, after calling `meanwhile`. Start the owner before
+/// registering, because a fork empties UCX's registration cache.
+fn cut_off<T>(
+    mut owner: Owner,
+    worker: &Worker,
+    pool: &Pool,
+    meanwhile: impl Fn() -> T,
+) -> (Failure<Lease>, T) {
+    let endpoint = owner.contact.connect(worker, Link::Socket);
+    endpoint.send(ECHO, vec![0; 256 * BLOCK]).wait().unwrap();
+    let announced = endpoint.receive_into(ECHO, vec![0]).wait();
+    assert_eq!(kind(announced), ErrorKind::OutOfRange);
+    owner.process.freeze();
+    let receive = endpoint.receive_into(ECHO, pool.lease_all().unwrap());
+    let result = meanwhile();
+    owner.process.kill();
+    (receive.wait().unwrap_err(), result)
+}
+
+#[test]
+fn a_rendezvous_on_another_workers_registration_settles_when_its_peer_dies() {
+    support::isolated(&[], || {
+        let (owner, context) = (Owner::start(&[("BLOCKS", "4")]), context());
+        let [worker, other] = [(); 2].map(|()| context.worker().build().unwrap());
+        let pool = Pool::new(Layout::paged(256, BLOCK)).unwrap();
+        let _registration = other.register(&pool).unwrap();
+        drop(cut_off(owner, &worker, &pool, || ()));
+        eventually("the lease is back", || pool.free_blocks() == 256);
+        worker.shutdown(PATIENCE).wait().unwrap();
+    });
+}
+
+#[test]
+fn a_worker_outlives_a_failed_rendezvous_that_waits_for_a_later_registration() {
+    support::isolated(PERTURB, || {
+        let (owner, worker) = (Owner::start(&[("BLOCKS", "4")]), worker());
+        let pool = Pool::new(Layout::paged(256, BLOCK)).unwrap();
+        // This stays in the cache, and the request and the next registration share it.
+        drop(worker.register(&pool).unwrap());
+        let (failure, registration) = cut_off(owner, &worker, &pool, || worker.register(&pool));
+        let _ = worker.shutdown(Duration::ZERO).wait();
+        // UCX completes the request now, on its worker.
+        drop(registration.unwrap());
+        assert!(failure.buffer().wait().is_some());
+        eventually("the worker has gone", || worker.describe().is_err());
     });
 }

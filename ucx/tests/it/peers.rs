@@ -113,8 +113,10 @@ fn handles_of_a_restarted_peer_are_stale_and_a_new_connection_works() {
     let worker = worker();
     for (link, path) in cases(&PATHS) {
         let mut old = Owner::start(&[("BLOCKS", "4")]);
-        let (_endpoint, old_key) = old.contact.open(&worker, link, path);
+        let (old_endpoint, old_key) = old.contact.open(&worker, link, path);
         old.process.kill();
+        old_endpoint.lost().wait();
+        assert_eq!(kind(old_endpoint.estimate(64)), ErrorKind::PeerLost);
         let new = Owner::start(&[("BLOCKS", "4")]);
         let (endpoint, new_key) = new.contact.open(&worker, link, path);
         assert_eq!(

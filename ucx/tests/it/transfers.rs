@@ -208,14 +208,14 @@ fn device_memory_is_never_touched_by_host_code() {
     for path in [Path::Direct, Path::Served] {
         let (endpoint, remote) = server.contact.open(&worker, Link::Socket, path);
         let (lease, blocks) = (|| pool.lease_all().unwrap(), remote.blocks(&[0]).unwrap());
-        assert_eq!(
-            kind(endpoint.get(lease(), blocks.clone()).wait()),
-            ErrorKind::Unsupported
-        );
-        assert_eq!(
-            kind(endpoint.put(lease(), blocks).wait()),
-            ErrorKind::Unsupported
-        );
+        for transfer in [Endpoint::get, Endpoint::put] {
+            let refusal = kind(transfer(&endpoint, lease(), blocks.clone()).wait());
+            // The second is with the `cuda` feature and no driver.
+            assert!(matches!(
+                refusal,
+                ErrorKind::Unsupported | ErrorKind::LibraryMissing
+            ));
+        }
     }
 }
 

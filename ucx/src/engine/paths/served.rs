@@ -17,8 +17,10 @@ use crate::wire::{Control, Refusal, SegmentList};
 /// The most bytes in one request to read, and the most such requests in flight for one transfer.
 const READ_BYTES: usize = 4 << 20;
 const READS: usize = 4;
-/// The most segments in a write, whose header must fit the smallest transport's.
+/// The most segments in a write.
 const WRITE_SEGMENTS: usize = 128;
+/// What the rest of a write's header takes, and more.
+const WRITE_FIELDS: usize = 64;
 
 #[derive(Default)]
 struct Served {
@@ -144,14 +146,13 @@ impl Served {
             return Ok(Step::Again);
         }
         let stop = len.min(self.posted + fragment::STEP_BYTES);
+        // A release build of UCX copies a header that is too long over its heap.
+        let most = WRITE_SEGMENTS.min((state.max_header - WRITE_FIELDS) / SegmentList::ENTRY_BYTES);
         state.post(me, |post| {
             while self.posted < stop {
                 self.list.clear();
                 let (mut end, mut room) = (self.posted, capacity);
-                for mut segment in remote
-                    .segments(end..len.min(end + room))
-                    .take(WRITE_SEGMENTS)
-                {
+                for mut segment in remote.segments(end..len.min(end + room)).take(most) {
                     room = room.saturating_sub(SegmentList::ENTRY_BYTES);
                     segment.len = segment.len.min(room);
                     if segment.len == 0 {

@@ -1,0 +1,68 @@
+//! Settings at their limits.
+
+use std::time::Duration;
+
+use support::{PATIENCE, pattern};
+use ucx::*;
+
+use crate::common::*;
+
+fn on_loopback() -> ContextBuilder {
+    Context::builder().devices(["lo"])
+}
+
+/// RoCE on Ethernet's usual MTU leaves a worker as little room for a header.
+#[test]
+fn a_scattered_served_put_fits_a_transport_with_small_headers() {
+    support::isolated(PERTURB, put_through_small_headers);
+}
+
+fn put_through_small_headers() {
+    let context = on_loopback().set("TCP_TX_SEG_SIZE", "1k").build().unwrap();
+    let worker = context.worker().build().unwrap();
+    assert!(worker.max_header() <= 1024);
+    let server = Server::new(builder().build().unwrap(), Layout::paged(1024, 64));
+    let (endpoint, remote) = server.contact.open(&worker, Link::Socket, Path::Served);
+    let ids: Vec<u32> = (0..1024).step_by(2).collect();
+    let (blocks, bytes) = (remote.blocks(&ids).unwrap(), pattern::bytes(2, 512 * 64));
+    endpoint.put(bytes, blocks).wait().unwrap();
+    pattern::check(2, &server.pool.lease(&ids).unwrap().to_vec());
+}
+
+#[test]
+fn transports_with_no_room_for_a_header_are_refused() {
+    let context = on_loopback().set("TCP_TX_SEG_SIZE", "128").build().unwrap();
+    assert_eq!(kind(context.worker().build()), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn extreme_settings_are_refused_or_work() {
+    let contexts = [
+        on_loopback().rails(u8::MAX),
+        on_loopback().rendezvous_threshold(0),
+        on_loopback().rendezvous_threshold(usize::MAX),
+        on_loopback().keepalive(Duration::ZERO),
+        on_loopback().keepalive(Duration::MAX),
+    ];
+    let contexts = contexts.into_iter().filter_map(|each| {
+        let refused = |error: Error| assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        each.build().map_err(refused).ok()
+    });
+    let workers = contexts.map(|context| context.worker()).chain([
+        builder().heartbeat(Duration::MAX, Duration::MAX),
+        builder().drain_timeout(Duration::MAX),
+        builder().spin(Duration::ZERO).receive_queue(1024),
+        builder().spin(Duration::MAX).quarantine_limit(0),
+    ]);
+    for builder in workers {
+        println!("case {builder:?}");
+        let worker = builder.build().unwrap();
+        let (near, far) = pair(&worker, &worker);
+        for len in [0, 1, 1 << 20] {
+            let send = near.send(0, pattern::bytes(SEED, len));
+            let message = far.receive(0).timeout(PATIENCE).wait().unwrap();
+            assert_eq!(message.data(), send.timeout(Duration::MAX).wait().unwrap());
+        }
+        worker.shutdown(Duration::MAX).wait().unwrap();
+    }
+}

@@ -1,0 +1,53 @@
+//! A `tracing` subscriber is user code, which may panic or use a worker.
+
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use support::{PATIENCE, eventually};
+use tracing::Level;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
+use ucx::*;
+
+use crate::common::*;
+
+static EVENTS: AtomicUsize = AtomicUsize::new(0);
+
+fn subscribe(react: fn()) {
+    let writer = move || {
+        EVENTS.fetch_add(1, SeqCst);
+        react();
+        io::sink()
+    };
+    let writer = writer.with_filter(|event| event.target() != "ucx::native");
+    let subscriber = tracing_subscriber::fmt().with_max_level(Level::DEBUG);
+    subscriber.with_writer(writer).init();
+}
+
+/// Makes the worker log: of a connection and its loss.
+fn make_news(worker: &Worker) {
+    let before = EVENTS.load(SeqCst);
+    let (near, far) = pair(worker, worker);
+    drop(near);
+    assert_eq!(far.lost().wait().kind(), ErrorKind::PeerLost);
+    eventually("the events come", || EVENTS.load(SeqCst) >= before + 4);
+    worker.shutdown(PATIENCE).wait().unwrap();
+}
+
+#[test]
+fn a_subscriber_may_use_the_worker() {
+    static WORKER: OnceLock<Worker> = OnceLock::new();
+    support::isolated(&[], || {
+        subscribe(|| drop(WORKER.get().map(Worker::address)));
+        make_news(WORKER.get_or_init(worker));
+    });
+}
+
+#[test]
+fn a_panicking_subscriber_does_not_stop_the_worker() {
+    support::isolated(&[], || {
+        let worker = worker();
+        subscribe(|| panic!("the log is full"));
+        make_news(&worker);
+    });
+}
