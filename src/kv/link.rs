@@ -18,7 +18,7 @@ use super::engine::{Channel, Route};
 use super::identity::Identity;
 use super::limits::MAX_PEER_OPERATIONS;
 use super::message::{Frame, Message, Purpose};
-use super::stream;
+use super::{stream, timer};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Link {
@@ -130,11 +130,7 @@ impl Link {
                 Err(error) if error.kind() == ErrorKind::Busy => drop(call),
                 answer => return answer.map(|answer| (call, answer)),
             }
-            let paused = {
-                let _runtime = self.runtime.enter();
-                sleep(pause)
-            };
-            paused.await;
+            timer::pause(&self.runtime, pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }

@@ -128,12 +128,14 @@ impl Mailbox {
             tray.wanted += count;
             tray.asks += 1;
         });
-        let _waiting = OnDrop(|| tray.update(|tray| tray.wanted -= count));
+        let waiting = OnDrop(|| tray.update(|tray| tray.wanted -= count));
         loop {
             tray.until(|tray| (tray.letters.len() >= count).then_some(()))
                 .await;
             let taken = tray.update(|tray| {
                 (tray.letters.len() >= count).then(|| {
+                    // In the same step, or a full mailbox would admit as many again meanwhile.
+                    tray.wanted -= count;
                     tray.letters
                         .drain(..count)
                         .map(|(letter, _)| letter)
@@ -141,6 +143,7 @@ impl Mailbox {
                 })
             });
             if let Some(letters) = taken {
+                std::mem::forget(waiting);
                 return letters;
             }
         }

@@ -52,6 +52,7 @@ mod receive;
 mod request;
 mod shape;
 mod stream;
+mod timer;
 
 pub use builder::ExchangeBuilder;
 pub use engine::{Engine, Route};

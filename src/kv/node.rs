@@ -13,6 +13,7 @@ use super::identity::{Applicant, Identity};
 use super::link::{Heartbeat, Link};
 use super::mailbox::Mailbox;
 use super::request::Requests;
+use super::timer::pause;
 use crate::{Error, ErrorKind, Exposed, Leased, Place, Pool, Result};
 
 pub(super) struct Node {
@@ -72,16 +73,13 @@ impl Node {
         what: impl FnOnce() -> String,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let deadline = {
-            let _runtime = self.runtime.enter();
-            tokio::time::sleep(timeout)
-        };
+        let deadline = pause(&self.runtime, timeout);
         tokio::select! {
-            // A runtime that shuts down closes the exchange first, and its timers then panic.
+            // A runtime that shuts down ends the timer, and closes the exchange.
             biased;
             error = self.closed() => Err(error),
             result = work => result,
-            () = deadline => Err(Error::new(ErrorKind::TimedOut, format!("{} within {timeout:?}", what()))),
+            true = deadline => Err(Error::new(ErrorKind::TimedOut, format!("{} within {timeout:?}", what()))),
         }
     }
 }

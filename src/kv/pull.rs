@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, select_all, try_join_all};
+use tokio::sync::oneshot;
 
 use super::fetch::{Coverage, Target, transfer_options};
 use super::link::Link;
@@ -13,6 +14,9 @@ use super::peer::{Peer, newest};
 use super::shape::{Extent, agree};
 use super::{Running, observe};
 use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Result};
+
+/// How long a finished pull waits to be counted by a producer that it did not read from.
+const SPARE_GRACE: Duration = Duration::from_millis(100);
 
 /// A read of offered blocks. See [`Exchange::pull`](super::Exchange::pull).
 #[must_use = "nothing is pulled until this is awaited"]
@@ -75,30 +79,32 @@ impl<P: Place> Pull<P> {
         }
         let (request, started) = (target.node.requests.enter(key)?, Instant::now());
         let work = request.unless_aborted(async {
-            let Plan {
-                reads,
-                mut producers,
-            } = self.plan().await?;
-            // Of several producers, none may count a pull that can still fail at another.
-            let counts = self.last && producers.len() == 1;
-            if counts || !self.last {
-                producers.clear();
-            }
-            let reads = reads
-                .into_iter()
-                .map(|(link, extent)| self.read(link, extent, counts));
-            Ok((try_join_all(reads).await?.into_iter().sum(), producers))
+            let plan = self.plan().await?;
+            let counts = self.last && plan.producers.len() == 1;
+            let reads = (plan.reads.iter()).map(|(link, extent)| self.read(link, extent, counts));
+            let bytes = try_join_all(reads).await?.into_iter().sum();
+            Ok((bytes, plan))
         });
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
             format!("request {key:?} did not come from {}", producers.join(", "))
         };
-        let (bytes, uncounted) = target.node.within(target.timeout, unfinished, work).await?;
-        if !uncounted.is_empty() {
-            // The blocks are in hand. A producer that misses this lets its lease expire.
-            let told = async { Ok(join_all(uncounted.iter().map(|link| self.count(link))).await) };
+        let (bytes, plan) = target.node.within(target.timeout, unfinished, work).await?;
+        // Of several producers, none may count a pull that can still fail at another.
+        if self.last && plan.producers.len() > 1 {
             let left = target.timeout.saturating_sub(started.elapsed());
-            _ = target.node.within(left, String::new, told).await;
+            let counted = plan.producers.iter().map(|link| {
+                let was_read = plan.reads.iter().any(|(read, _)| Arc::ptr_eq(read, link));
+                let patience = if was_read {
+                    left
+                } else {
+                    left.min(SPARE_GRACE)
+                };
+                let counted = request.unless_aborted(self.count(link));
+                target.node.within(patience, String::new, counted)
+            });
+            // The blocks are in hand. A producer that never hears lets its lease expire.
+            join_all(counted).await;
         }
         Ok(bytes)
     }
@@ -142,24 +148,37 @@ impl<P: Place> Pull<P> {
         }
     }
 
-    async fn read(&self, link: Arc<Link>, extent: Extent, last: bool) -> Result<usize> {
+    async fn read(&self, link: &Arc<Link>, extent: &Extent, last: bool) -> Result<usize> {
         let purpose = Purpose::Pull {
             blocks: self.blocks.clone(),
             last,
         };
         let (call, blocks) = link.ask(&self.key, purpose, Message::grant).await?;
-        self.target.fetch(call, &blocks, &extent).await
+        self.target.fetch(call, &blocks, extent).await
     }
 
-    /// Counts as one of the offer's consumers, by a last pull of no blocks.
-    async fn count(&self, link: &Arc<Link>) -> Result<()> {
-        let purpose = Purpose::Pull {
-            blocks: Some([].into()),
-            last: true,
+    /// Counts as one of the offer's consumers, by a last pull of no blocks. That goes on, for up to
+    /// the pull's timeout, if the future is dropped.
+    fn count(&self, link: &Arc<Link>) -> impl Future<Output = Result<()>> + use<P> {
+        let (link, key, timeout) = (link.clone(), self.key.clone(), self.target.timeout);
+        let count = async move {
+            let purpose = Purpose::Pull {
+                blocks: Some([].into()),
+                last: true,
+            };
+            let (mut call, _) = link.ask(&key, purpose, Message::grant).await?;
+            call.send(Message::Done);
+            call.confirmed().await
         };
-        let (mut call, _) = link.ask(&self.key, purpose, Message::grant).await?;
-        call.send(Message::Done);
-        call.confirmed().await
+        let (running, ended) = oneshot::channel::<()>();
+        self.target.node.spawn(async move {
+            let _running = running;
+            _ = tokio::time::timeout(timeout, count).await;
+        });
+        async {
+            _ = ended.await;
+            Ok(())
+        }
     }
 }
 

@@ -10,10 +10,10 @@ use tokio::sync::mpsc;
 use super::board::OnDrop;
 use super::fetch::{Coverage, Target, transfer_options};
 use super::node::Node;
-use super::request::{Delivery, Slot};
+use super::request::{Delivery, Request, Slot};
 use super::shape::Extent;
 use super::{Running, observe};
-use crate::{Exposed, Failure, Lease, Place, Result};
+use crate::{Error, Exposed, Failure, Lease, Place, Result};
 
 /// Blocks reserved for a push. See [`Exchange::receive`](super::Exchange::receive).
 #[must_use = "nothing is reserved until this is awaited"]
@@ -36,15 +36,15 @@ impl<P: Place> Receive<P> {
         let Self { target, key } = self;
         target.check()?;
         let request = target.node.requests.enter(key)?;
-        let (sender, mut deliveries) = mpsc::unbounded_channel();
+        // Further pushes wait in their own tasks, which end if their producers give up.
+        let (sender, mut deliveries) = mpsc::channel(1);
         request
             .0
             .update(|state| state.reservation.open(key, sender))?;
         let _open = OnDrop(|| {
-            let ended = request.stale("its reservation is complete or was given up");
             request
                 .0
-                .update(|state| state.reservation = Slot::Ended(ended));
+                .update(|state| state.reservation = Slot::Ended(ended(&request)));
             target.node.requests.remember(request.clone());
         });
         let work = request.unless_aborted(self.fill(&mut deliveries));
@@ -58,7 +58,7 @@ impl<P: Place> Receive<P> {
             .await
     }
 
-    async fn fill(&self, deliveries: &mut mpsc::UnboundedReceiver<Delivery>) -> Result<usize> {
+    async fn fill(&self, deliveries: &mut mpsc::Receiver<Delivery>) -> Result<usize> {
         let wanted = &self.target.extent;
         let (mut coverage, mut bytes, mut producers) = (Coverage::new(wanted), 0, Vec::new());
         let (mut reads, mut losses) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -141,8 +141,18 @@ pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {
     let reserved = request
         .0
         .until(|state| Some(state.reservation.get()?.cloned()));
-    match delivery.call.park(request.unless_aborted(reserved)).await {
-        Ok(reservation) => _ = reservation.send(delivery),
+    let call = &mut delivery.call;
+    let handover = request.unless_aborted(async {
+        let room = call.park(reserved).await?.reserve_owned();
+        call.during(async { room.await.map_err(|_| ended(&request)) })
+            .await
+    });
+    match handover.await {
+        Ok(room) => _ = room.send(delivery),
         Err(error) => _ = delivery.call.refuse(error),
     }
+}
+
+fn ended(request: &Request) -> Error {
+    request.stale("its reservation is complete or was given up")
 }

@@ -27,8 +27,7 @@ pub(super) struct Request(pub Arc<Cell<State>>);
 pub(super) struct State {
     aborted: bool,
     pub offer: Slot<Offered>,
-    /// Bounded by the calls that peers may have open.
-    pub reservation: Slot<mpsc::UnboundedSender<Delivery>>,
+    pub reservation: Slot<mpsc::Sender<Delivery>>,
 }
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use memory::engine::wire::Reader;
@@ -102,9 +102,11 @@ impl Plane {
         let Running::Ucx(worker, export) = &self.running else {
             return self.visit(client);
         };
-        local.set_ip(for_ucx(local.ip()));
         local.set_port(0);
-        let listener = worker.listen(local)?;
+        let listener = match worker.listen(for_ucx(local)) {
+            Err(error) => worker.listen(over_ipv6(local, error)?)?,
+            Ok(listener) => listener,
+        };
         let keys = Keys {
             contact: listener.local_addr().port().to_le_bytes().into(),
             descriptor: export.descriptor().to_bytes(),
@@ -112,7 +114,7 @@ impl Plane {
         Ok((
             keys,
             Meeting {
-                side: Side::UcxHost(listener, for_ucx(client.ip())),
+                side: Side::UcxHost(listener, for_ucx(client).ip()),
                 path: self.path,
             },
         ))
@@ -161,12 +163,21 @@ impl Plane {
     }
 }
 
-/// UCX gives a device that has both kinds of address its IPv4 one, and cannot connect it over IPv6.
-fn for_ucx(ip: IpAddr) -> IpAddr {
-    match ip {
-        IpAddr::V6(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
-        ip => ip.to_canonical(),
+/// UCX knows a device by one address, so all of loopback is 127.0.0.1.
+fn for_ucx(mut addr: SocketAddr) -> SocketAddr {
+    addr.set_ip(match addr.ip().to_canonical() {
+        ip if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
+        ip => ip,
+    });
+    addr
+}
+
+/// What to try after `error`, which a worker whose TCP uses IPv6 gives for 127.0.0.1.
+fn over_ipv6(addr: SocketAddr, error: Error) -> Result<SocketAddr> {
+    if error.kind() != ErrorKind::Unsupported || !for_ucx(addr).ip().is_loopback() {
+        return Err(error);
     }
+    Ok((Ipv6Addr::LOCALHOST, addr.port()).into())
 }
 
 impl Meeting {
@@ -198,14 +209,16 @@ impl Meeting {
             }
             Side::UcxHost(listener, client) => loop {
                 let incoming = listener.accept().await?;
-                if incoming.peer_addr().ip().to_canonical() == client {
+                if for_ucx(incoming.peer_addr()).ip() == client {
                     break incoming.accept().await?;
                 }
             },
             Side::UcxVisitor(worker, mut server) => {
-                server.set_ip(for_ucx(server.ip()));
                 server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
-                worker.connect(server).await?
+                match worker.connect(for_ucx(server)).await {
+                    Err(error) => worker.connect(over_ipv6(server, error)?).await?,
+                    Ok(endpoint) => endpoint,
+                }
             }
         };
         let import = endpoint.import(&ucx::Descriptor::from_bytes(&theirs.descriptor)?);

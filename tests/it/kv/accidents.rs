@@ -136,6 +136,8 @@ fn a_listener_may_have_a_wildcard_or_ipv6_address() {
                 for (listen, dial) in [
                     ("0.0.0.0", "0.0.0.0"),
                     ("0.0.0.0", "localhost"),
+                    // Debian gives the host's own name this address.
+                    ("0.0.0.0", "127.0.1.1"),
                     ("[::]", "127.0.0.1"),
                     ("[::1]", "[::1]"),
                 ] {
@@ -155,5 +157,86 @@ fn a_listener_may_have_a_wildcard_or_ipv6_address() {
                 }
             })
         })
+    });
+}
+
+#[test]
+fn an_ipv6_network_needs_its_setting_with_ucx_and_none_with_nixl() {
+    fn body() {
+        if std::net::TcpListener::bind("[::1]:0").is_err() {
+            return support::skip("this host has no IPv6");
+        }
+        let over = async |addr: &str| {
+            let client = build(builder("client")).await;
+            let server = build(builder("server").listen(([0; 16], 0))).await;
+            let port = server.local_addr().unwrap().port();
+            let peer = client.connect(format!("{addr}:{port}")).await?;
+            pull(&server, &client, &peer, "r").await;
+            Ok::<_, xferguard::Error>(())
+        };
+        let has = |name, value| std::env::var(name).is_ok_and(|found| found == value);
+        if has("UCX_TCP_AF_PRIO", "inet6") {
+            run(over("[::1]")).unwrap();
+        }
+
+        let mut ip = std::process::Command::new("ip");
+        ip.args("address add fd00::1/128 dev lo nodad".split(' '));
+        let Ok(status) = ip.env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin").status() else {
+            return support::skip("`ip` is not installed");
+        };
+        assert!(status.success());
+        let outcome = run(over("[fd00::1]"));
+        if has("ENGINE", "nixl") || has("UCX_TCP_AF_PRIO", "inet6") {
+            return outcome.unwrap();
+        }
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("UCX_TCP_AF_PRIO=inet6"));
+    }
+    let (ucx, tcp) = (("ENGINE", "ucx"), ("UCX_TLS", "tcp"));
+    support::in_network_namespace(&[ucx, tcp], body);
+    support::in_network_namespace(&[ucx, tcp, ("UCX_TCP_AF_PRIO", "inet6")], body);
+    support::in_network_namespace(&[("ENGINE", "nixl"), tcp], body);
+}
+
+#[test]
+fn a_runtime_may_end_while_another_thread_is_inside_an_operation() {
+    use std::sync::{Arc, Mutex};
+    use std::task::{Context, RawWaker, RawWakerVTable, Waker};
+
+    type Ending = Mutex<(usize, Option<tokio::runtime::Runtime>)>;
+    /// The operation clones its waker at each thing that it waits for. One of those ends the runtime.
+    fn waker(ending: *const ()) -> RawWaker {
+        // SAFETY: the test leaks what this points to.
+        let mut state = unsafe { &*ending.cast::<Ending>() }.lock().unwrap();
+        state.0 = state.0.wrapping_sub(1);
+        let runtime = (state.0 == 0).then(|| state.1.take());
+        drop(state);
+        drop(runtime);
+        RawWaker::new(
+            ending,
+            &const { RawWakerVTable::new(waker, drop, drop, drop) },
+        )
+    }
+    on_one_path(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        let exchange = runtime.block_on(build(builder("alone")));
+        // The first clone is made here, the second waits for the close, and the third for the work.
+        let ending: Arc<Ending> = Arc::new(Mutex::new((3, Some(runtime))));
+        // SAFETY: the functions of the table are safe on any thread.
+        let waker = unsafe { Waker::from_raw(waker(Arc::into_raw(ending.clone()).cast())) };
+        let mut wait = exchange.notifications("never", 1).into_future();
+        assert!(
+            wait.poll_unpin(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        assert!(ending.lock().unwrap().1.is_none());
+        assert_eq!(
+            xferguard::Wait::wait(wait).unwrap_err().kind(),
+            ErrorKind::Closed
+        );
     });
 }

@@ -5,20 +5,38 @@ use xferguard::kv::MAX_PEER_OPERATIONS;
 
 use super::*;
 
+/// Has a reservation that takes pushes, and is never polled to read them.
+fn stuck(parent: Channel) {
+    run(async {
+        let exchange = producer(&parent).await;
+        let _stuck = begun(exchange.receive("r", lease(&exchange, &[0])));
+        parent.send("reserved");
+        parent.recv();
+    })
+}
+
+#[test]
+fn pushes_that_were_given_up_do_not_pile_up_behind_a_reservation_that_is_never_polled() {
+    on_one_path(|| {
+        run(async {
+            let (child, exchange, peer) = pair(stuck).await;
+            child.expect("reserved");
+            let (blocks, lost) = (filled(&exchange, &[0], 1), peer.lost());
+            for _ in 0..3 {
+                let push = |_| begun(exchange.push(&peer, "r", blocks.clone()));
+                let _pushes: Vec<_> = (1..MAX_PEER_OPERATIONS).map(push).collect();
+                catch_up(&peer).await;
+            }
+            assert!(lost.now_or_never().is_none());
+        })
+    });
+}
+
 #[test]
 fn an_operation_beyond_the_limit_waits_until_another_ends() {
     on_one_path(|| {
         run(async {
-            let (child, exchange, peer) = pair(|parent| {
-                run(async {
-                    let exchange = producer(&parent).await;
-                    // It takes pushes, and is never polled to read them.
-                    let _stuck = begun(exchange.receive("r", lease(&exchange, &[0])));
-                    parent.send("reserved");
-                    parent.recv();
-                })
-            })
-            .await;
+            let (child, exchange, peer) = pair(stuck).await;
             child.expect("reserved");
             let blocks = filled(&exchange, &[0], 1);
             let push = |_| begun(exchange.push(&peer, "r", blocks.clone()));

@@ -119,6 +119,34 @@ fn a_push_after_its_reservation_ended_is_stale_and_lands_nowhere() {
 }
 
 #[test]
+fn a_push_that_is_dropped_after_it_was_read_fails_the_reservation() {
+    on_one_path(|| {
+        run(async {
+            let (child, exchange, peer) = pair(|parent| {
+                run(async {
+                    let exchange = producer(&parent).await;
+                    let consumer = exchange.peer("consumer");
+                    consumer.connected().await.unwrap();
+                    // It is never polled to say that it held the blocks throughout.
+                    let push = begun(exchange.push(&consumer, "r", filled(&exchange, &[1], 4)));
+                    parent.send("pushing");
+                    parent.expect("drop it");
+                    drop(push);
+                    parent.recv();
+                })
+            })
+            .await;
+            child.expect("pushing");
+            catch_up(&peer).await;
+            let mut receive = exchange.receive("r", lease(&exchange, &[0])).into_future();
+            assert!(tokio::time::timeout(BRIEF, &mut receive).await.is_err());
+            child.send("drop it");
+            assert_eq!(receive.await.unwrap_err().kind(), ErrorKind::Cancelled);
+        })
+    });
+}
+
+#[test]
 fn a_producer_can_abort_a_push_between_layers() {
     on_one_path(|| {
         run(async {

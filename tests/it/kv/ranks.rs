@@ -4,11 +4,12 @@ use xferguard::ErrorKind;
 
 use super::*;
 
-/// Rank `RANK` of two. It offers "r" when told to, and reports how the offer ended.
+/// Rank `RANK` of two, or of `RANKS`. It offers "r" when told to, and reports how the offer ended.
 fn rank(parent: Channel) {
     run(async {
         let rank = std::env::var("RANK").unwrap();
-        let shape = shape().with_shard(rank.parse().unwrap(), 2);
+        let ranks = std::env::var("RANKS").map_or(2, |ranks| ranks.parse().unwrap());
+        let shape = shape().with_shard(rank.parse().unwrap(), ranks);
         let pool = Pool::exposed(shape.layout(BLOCKS)).unwrap();
         let builder = Exchange::builder(rank, shape)
             .heartbeat(BRIEF, PATIENCE)
@@ -127,6 +128,30 @@ fn a_producer_that_is_away_stalls_only_pulls_of_its_heads() {
                 .await
                 .unwrap();
             child.expect("pulled");
+        })
+    });
+}
+
+#[test]
+fn a_frozen_producer_whose_heads_another_has_stalls_no_pull_and_counts_it_later() {
+    // Of eight ranks, the first two both hold head 0.
+    support::isolated(&[("ENGINE", "ucx"), ("RANKS", "8")], || {
+        run(async {
+            let exchange = build(builder("consumer")).await;
+            let (healthy, first) = connect(&exchange, "0").await;
+            let (mut frozen, second) = connect(&exchange, "1").await;
+            offer(&healthy);
+            offer(&frozen);
+            frozen.freeze();
+            let pull = exchange.pull([&first, &second], "r", exchange.pool().lease_all().unwrap());
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep(PATIENCE / 4) => panic!("it waits for the frozen one"),
+                pulled = pull.heads(0..1) => drop(pulled.unwrap()),
+            }
+            healthy.expect("pulled");
+            frozen.resume();
+            frozen.expect("pulled");
         })
     });
 }
