@@ -4,12 +4,13 @@ use std::pin::pin;
 use std::thread;
 use std::time::Duration;
 
+use memory::cuda::cudarc::driver::CudaContext;
 use memory::{Access, ErrorKind, Exposed, Layout, Private, Wait};
 use support::{eventually, pattern};
 
 use crate::harness::{download, gpu, on_simulator, simulator};
 use crate::order::is_pending;
-use crate::pair::{Engine, Owner};
+use crate::pair::{Engine, Owner, is};
 
 const LAYOUT: Layout = Layout::paged(8, 4096);
 
@@ -107,16 +108,25 @@ fn a_revocation_waits_for_a_served_write_that_is_on_its_way_to_the_gpu() {
 
 #[test]
 fn exit_waits_for_a_free_that_is_inside_the_driver() {
-    on_simulator(&[], || {
-        let [freed, busy] = [(); 2].map(|()| gpu().pool::<Private>(LAYOUT).unwrap());
-        drop(stalled(|| {
-            gpu().copy(vec![0; 4096], busy.lease(&[0]).unwrap())
-        }));
-        drop(freed);
-        eventually("the free to begin", || simulator(c"simulator_frees") > 0);
-        thread::spawn(|| {
-            thread::sleep(Duration::from_millis(100));
-            simulator(c"simulator_resume");
+    for kind in ["own", "cudarc"] {
+        on_simulator(&[("POOL", kind)], || {
+            let busy = gpu().pool::<Private>(LAYOUT).unwrap();
+            let freed = if is("POOL", "cudarc") {
+                let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+                let slice = stream.alloc_zeros::<u8>(LAYOUT.region_bytes()).unwrap();
+                gpu().pool_from_slices(LAYOUT, vec![slice]).unwrap()
+            } else {
+                gpu().pool::<Private>(LAYOUT).unwrap()
+            };
+            drop(stalled(|| {
+                gpu().copy(vec![0; 4096], busy.lease(&[0]).unwrap())
+            }));
+            drop(freed);
+            eventually("the free to begin", || simulator(c"simulator_frees") > 0);
+            thread::spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                simulator(c"simulator_resume");
+            });
         });
-    });
+    }
 }

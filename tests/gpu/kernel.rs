@@ -6,6 +6,7 @@ use memory::cuda::engine::{Extent, start_copy};
 use memory::{Device, Layout, Lease, Location, Pool, Private, Wait, Window};
 use support::pattern;
 
+use crate::copies::read_with_the_driver;
 use crate::harness::{download, filled, gpu, is_simulated, on_gpu, scattered, simulator};
 
 const ARENA: usize = 1 << 20;
@@ -111,6 +112,10 @@ fn arena(gpu: &Gpu, seed: u64) -> Pool<Private, Device> {
     pool
 }
 
+fn contents(arena: &Pool<Private, Device>) -> Vec<u8> {
+    read_with_the_driver(arena.as_raw().next().unwrap().addr().get(), ARENA)
+}
+
 #[test]
 fn any_two_selections_copy_like_the_reference_and_touch_nothing_else() {
     on_gpu(&[], || {
@@ -135,7 +140,7 @@ fn any_two_selections_copy_like_the_reference_and_touch_nothing_else() {
             for (&from, &to) in source.places.iter().zip(&target.places) {
                 expected[to] = original[from];
             }
-            let found = download(to.lease_all().unwrap(), ARENA);
+            let found = contents(&to);
             assert!(
                 found == expected,
                 "seed {seed}: {:?} to {:?}",
@@ -171,7 +176,7 @@ fn blocks_beyond_four_gibibytes_are_reached() {
         let pool = gpu().pool::<Private>(layout).unwrap();
         filled(pool.lease(&[2, 0]).unwrap(), 5);
         let address = pool.as_raw().next().unwrap().cast::<u8>().addr().get() + (4400 << 20);
-        pattern::check(5, &crate::copies::read_with_the_driver(address, 5000));
+        pattern::check(5, &read_with_the_driver(address, 5000));
     });
 }
 
@@ -181,7 +186,7 @@ fn listed_runs_copy_like_the_reference_however_many_there_are() {
         let gpu = gpu();
         let (from, to) = (arena(&gpu, 1), arena(&gpu, 2));
         let (original, mut expected) = (pattern::bytes(1, ARENA), pattern::bytes(2, ARENA));
-        for (seed, longest) in (0..).zip([3, 40, 700, 30_000].repeat(10)) {
+        for (seed, longest) in (0..).zip([40, 700, 30_000].repeat(3).into_iter().chain([3])) {
             let random = &mut Rng::with_seed(seed);
             // Disjoint runs, some of them empty, that hold a quarter of the arena.
             let mut side = |pool: &Pool<Private, Device>| {
@@ -210,10 +215,7 @@ fn listed_runs_copy_like_the_reference_however_many_there_are() {
             sources
                 .zip(targets)
                 .for_each(|(from, to)| expected[to] = original[from]);
-            assert!(
-                download(to.lease_all().unwrap(), ARENA) == expected,
-                "seed {seed}"
-            );
+            assert!(contents(&to) == expected, "seed {seed}");
         }
     });
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::driver::Handle;
+use super::exit::Guarded;
 use super::gpu::Gpu;
 use crate::engine::cleanup::Deferred;
 use crate::engine::gate::{Action, Gate};
@@ -43,7 +44,7 @@ impl Event {
         Self(Arc::new(Recorded {
             handle: Handle(event),
             happened: AtomicBool::new(false),
-            _owner: Deferred::new(Box::new(owner)),
+            _owner: Deferred::new(Box::new(Guarded::new(owner))),
         }))
     }
 }

@@ -17,6 +17,9 @@ static INSIDE: AtomicUsize = AtomicUsize::new(0);
 /// Leave to call the driver, which `exit` waits for.
 pub(super) struct Visit(());
 
+/// Another's value whose destructor calls the driver. Once `exit` has begun, it is not dropped.
+pub(super) struct Guarded<T>(Option<T>);
+
 /// Call this after the driver has started: exit handlers run last first.
 pub(super) fn watch() {
     extern "C" fn wait_for_visits() {
@@ -44,5 +47,21 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         INSIDE.fetch_sub(1, SeqCst);
+    }
+}
+
+impl<T> Guarded<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T> Drop for Guarded<T> {
+    fn drop(&mut self) {
+        let value = self.0.take();
+        match Visit::begin() {
+            Ok(_visit) => drop(value),
+            Err(_) => std::mem::forget(value),
+        }
     }
 }

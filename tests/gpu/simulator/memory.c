@@ -65,6 +65,12 @@ char *translate(uint64_t address, size_t len) {
     return range->bytes + (address - range->address);
 }
 
+Span span_around(uint64_t address) {
+    Range *range = find(address);
+    REQUIRE(range);
+    return (Span){range->address, range->len, range->bytes};
+}
+
 static void add(Range range) {
     pthread_rwlock_wrlock(&table);
     int i = 0;
@@ -125,21 +131,23 @@ static int release(Kind kind, uint64_t address) {
 
 int cuMemAlloc_v2(uint64_t *address, size_t len) { return allocate(DEVICE, address, len); }
 int cuMemAllocAsync(uint64_t *address, size_t len) { return allocate(STREAM_ORDERED, address, len); }
-int cuMemFreeAsync(uint64_t address) { return release(STREAM_ORDERED, address); }
 int cuMemFreeHost(void *start) { return release(HOST, (uint64_t)start); }
 int cuIpcCloseMemHandle(uint64_t address) { return release(IMPORTED, address); }
 
 static _Atomic int frees;
 
-// What tests call to see how many calls to cuMemFree are under way.
+// What tests call to see how many calls that free device memory are under way.
 uint64_t simulator_frees(void) { return frees; }
 
-int cuMemFree_v2(uint64_t address) {
+static int counted_release(Kind kind, uint64_t address) {
     frees++;
-    int status = release(DEVICE, address);
+    int status = release(kind, address);
     frees--;
     return status;
 }
+
+int cuMemFree_v2(uint64_t address) { return counted_release(DEVICE, address); }
+int cuMemFreeAsync(uint64_t address) { return counted_release(STREAM_ORDERED, address); }
 
 __attribute__((destructor)) static void tear_down(void) { REQUIRE(frees == 0); }
 

@@ -40,6 +40,12 @@ int has_context(void);
 
 // Where the host finds `len` bytes that the GPU addresses as `address`, or null.
 char *translate(uint64_t address, size_t len);
+typedef struct {
+    uint64_t address, len;
+    char *bytes;
+} Span;
+// The same for the whole allocation around `address`, which must exist.
+Span span_around(uint64_t address);
 // Keeps every allocation in place between the two calls.
 void hold_memory(void);
 void release_memory(void);

@@ -163,16 +163,24 @@ int cuStreamAddCallback(void *stream, void *function, void *data) {
     return append(stream, call_back, &(Call){function, stream, data}, sizeof(Call));
 }
 
-static void *checked(uint64_t address, size_t size) {
-    char *bytes = translate(address, size);
-    REQUIRE(bytes && address % size == 0);
-    return bytes;
+// Kernels run one at a time, so that the check of each access needs no thread-local storage.
+static pthread_mutex_t one_kernel = PTHREAD_MUTEX_INITIALIZER;
+// The allocations that it has used: its table, its source and its target, or more for many regions.
+static Span used[4];
+
+static __attribute__((noinline)) void *checked(uint64_t address, size_t size) {
+    static unsigned turn;
+    Span *span = used;
+    while (span < used + 4 && address - span->address >= span->len) span++;
+    if (span == used + 4) span = &used[turn++ % 4], *span = span_around(address);
+    REQUIRE(address - span->address + size <= span->len && !(address & (size - 1)));
+    return span->bytes + (address - span->address);
 }
 
 typedef struct {
     uint32_t words[4];
 } uint4;
-static __thread struct {
+static struct {
     unsigned x;
 } threadIdx, blockIdx, blockDim, gridDim;
 
@@ -188,11 +196,14 @@ typedef struct {
 
 static void run_kernel(void *argument) {
     Launch *launch = argument;
+    pthread_mutex_lock(&one_kernel);
+    memset(used, 0, sizeof used);
     gridDim.x = launch->grid, blockDim.x = launch->block;
     hold_memory();
     for (blockIdx.x = gridDim.x; blockIdx.x--;)
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) xferguard_copy(launch->plan);
     release_memory();
+    pthread_mutex_unlock(&one_kernel);
 }
 
 int cuModuleLoadData(const char **module, const char *image) {

@@ -1,10 +1,11 @@
 //! A peer's GPU memory, mapped here through CUDA IPC.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{DeviceMapping, Extent};
-use memory::engine::{Deferred, Selection};
+use memory::engine::{Deferred, Selection, defer};
 use memory::{Location, Result};
 
 use super::gate::Pass;
@@ -14,16 +15,29 @@ pub(super) struct GpuMapping {
     /// The cleanup thread unmaps, and drops this afterwards: CUDA leaves it undefined what happens
     /// if the owner frees its memory first.
     _pass: Deferred<Arc<Pass>>,
+    warned: AtomicBool,
 }
 
 impl GpuMapping {
     pub fn new(mapping: DeviceMapping, pass: &Arc<Pass>) -> Self {
         let _pass = Deferred::new(pass.clone());
-        Self { mapping, _pass }
+        Self {
+            mapping,
+            _pass,
+            warned: AtomicBool::new(false),
+        }
     }
 
+    /// If not, the transfer is served although its key says direct, so the first such is logged.
     pub fn reaches(&self, local: Location) -> bool {
-        self.mapping.gpu_for(local).is_ok()
+        let Err(error) = self.mapping.gpu_for(local) else {
+            return true;
+        };
+        if !self.warned.swap(true, Ordering::Relaxed) {
+            // The caller holds the worker's lock.
+            defer(move || tracing::warn!(%error, "GPU memory will be copied through the host"));
+        }
+        false
     }
 
     pub fn extent(&self, local: Location, remote: &Selection) -> Result<(Gpu, Extent)> {
