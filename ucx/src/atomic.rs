@@ -61,7 +61,7 @@ impl Endpoint {
     /// with each other. Native ones on RDMA hardware may be atomic only with others through the
     /// same adapter.
     ///
-    /// From 1.16 on, UCX has no native atomics on an endpoint that survives its peer. The owner
+    /// UCX has no sound native atomics on an endpoint that survives its peer. The owner
     /// then serves them, and with a plain peer they are `Unsupported` unless the endpoint is from
     /// [`connect_to_raw_unguarded`](crate::Worker::connect_to_raw_unguarded).
     ///

@@ -92,8 +92,8 @@ impl Worker {
         Connect::new(&self.handle, connection)
     }
 
-    /// Like [`connect_to_raw`](Self::connect_to_raw), in UCX's error mode NONE. Current releases
-    /// have atomics in no other mode, so this is the way to reach a plain program with them.
+    /// Like [`connect_to_raw`](Self::connect_to_raw), in UCX's error mode NONE. UCX has sound
+    /// atomics in no other mode, so this is the way to reach a plain program with them.
     ///
     /// # Safety
     /// As for `connect_to_raw`, and the peer keeps running until the endpoint has closed. In this

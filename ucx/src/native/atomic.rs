@@ -39,13 +39,16 @@ impl Operands {
     }
 }
 
-impl Worker {
+impl Endpoint {
     /// The protocols that UCX has used since 1.16 include none for atomics in error mode PEER, and
-    /// trying one fails the whole endpoint.
-    pub fn has_atomics(&self, endpoint: &Endpoint) -> bool {
-        !endpoint.guarded || self.ucx.version().minor < 16
+    /// trying one fails the whole endpoint. Before that, an emulated one whose peer is lost
+    /// deregisters whatever its request last held.
+    pub fn has_atomics(&self) -> bool {
+        !self.guarded
     }
+}
 
+impl Worker {
     /// Applies `update` to the peer's word at `address`, and fetches what it held.
     ///
     /// # Safety

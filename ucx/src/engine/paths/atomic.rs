@@ -131,11 +131,7 @@ impl Atomic {
         };
         let key = &state.keys[self.key];
         let endpoint = state.connections[self.connection].endpoint.as_ref();
-        let native = state
-            .native
-            .as_ref()
-            .zip(endpoint)
-            .is_some_and(|(worker, endpoint)| worker.has_atomics(endpoint));
+        let native = endpoint.is_some_and(|endpoint| endpoint.has_atomics());
         match (key.route, &key.direct) {
             (Route::Direct, Some(direct)) => {
                 // SAFETY: the promise made to `State::atomic`.
@@ -192,7 +188,7 @@ impl Output<u64> for Atomic {
 fn no_native_atomics() -> Error {
     Error::new(
         ErrorKind::Unsupported,
-        "this UCX has no atomics on an endpoint that survives its peer: for a plain peer, connect \
+        "UCX has no sound atomics on an endpoint that survives its peer: for a plain peer, connect \
          with connect_to_raw_unguarded",
     )
 }
