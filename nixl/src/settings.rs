@@ -9,6 +9,7 @@ use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
 use memory::engine::Quarantine;
 use memory::{Error, ErrorKind, Result};
 
+use crate::host;
 use crate::info::Backend;
 
 #[derive(Clone, Debug)]
@@ -104,6 +105,7 @@ impl Settings {
                 .entry(key.to_owned())
                 .or_insert_with(|| value.to_owned());
         }
+        keep_thresholds(&mut self.ucx);
         self.mapping_lifetime
             .check(lookup(&self.ucx, "CUDA_IPC_CACHE").as_deref())?;
         let mut pairs = Vec::new();
@@ -154,6 +156,23 @@ impl Settings {
             "BCOPY_THRESH",
         ];
         doubts.iter().all(|key| lookup(&self.ucx, key).is_none())
+    }
+}
+
+/// With other thresholds UCX emulates puts over TCP, and aborts the target if the writer dies.
+/// So without RDMA, NIXL's defaults outrank an environment meant for other users of UCX.
+fn keep_thresholds(ucx: &mut BTreeMap<String, String>) {
+    let rdma = [
+        "ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd",
+    ];
+    if host::has_rdma() && allows(lookup(ucx, "TLS").as_deref(), &rdma) {
+        return;
+    }
+    for (key, value) in [("RNDV_THRESH", "inf"), ("ZCOPY_THRESH", "auto")] {
+        if env::var_os(format!("UCX_{key}")).is_some() && !ucx.contains_key(key) {
+            // NIXL yields to the variable of a key's very name, and UCX takes keys as patterns.
+            ucx.insert(key.replace("THRESH", "THRES?"), value.into());
+        }
     }
 }
 

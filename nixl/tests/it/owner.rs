@@ -167,3 +167,42 @@ fn an_export_that_plain_agents_have_is_never_reported_revoked() {
         assert_eq!(kind(export.revoke().wait()), ErrorKind::Unsupported);
     }
 }
+
+/// UCX has a protocol for each size of put, and with these thresholds would choose one that answers the writer.
+#[test]
+fn an_owner_outlives_writers_of_any_size_killed_over_tcp() {
+    let thresholds = [("UCX_RNDV_THRESH", "8000"), ("UCX_ZCOPY_THRESH", "inf")];
+    support::isolated(&thresholds, || {
+        let agent = builder("owner", TCP).build().unwrap();
+        let export = exposed(&agent, 128).export(Access::Write).unwrap();
+        for size in ["8", "32768", "4194304"] {
+            let mut writer = support::peer("writer", &[("SIZE", size)], |parent| {
+                let size: usize = std::env::var("SIZE").unwrap().parse().unwrap();
+                let agent = builder("writer", TCP).build().unwrap();
+                let metadata = nixl::Metadata::from_bytes(&parent.recv()).unwrap();
+                let descriptor = nixl::Descriptor::from_bytes(&parent.recv()).unwrap();
+                let peer = agent.connect(&metadata).wait().unwrap();
+                let key = peer.import(&descriptor).wait().unwrap();
+                let bytes = bytes::Bytes::from(vec![1; size]);
+                let write = || peer.write(bytes.clone(), key.slice(0..size).unwrap());
+                write().wait().unwrap();
+                parent.send("ready");
+                parent.recv();
+                let mut writes = [(); 50].map(|()| write());
+                parent.send([u8::from(is_pending(&mut writes[49]))]);
+                parent.recv();
+            });
+            writer.send(agent.metadata().unwrap().to_bytes());
+            writer.send(export.descriptor().to_bytes());
+            writer.expect("ready");
+            // The owner meets the writes only when their sender is dead.
+            let killed = agent.with_raw(|_| {
+                writer.send("write");
+                assert_eq!(writer.recv(), [1]);
+                writer.kill()
+            });
+            killed.unwrap();
+        }
+        export.revoke().timeout(PATIENCE).wait().unwrap();
+    });
+}

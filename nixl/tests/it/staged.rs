@@ -88,6 +88,29 @@ fn a_staged_read_that_fails_has_its_buffer_back_at_once_and_spoils_no_later_one(
 }
 
 #[test]
+fn a_staged_read_of_a_revoked_export_is_stale() {
+    let (owner, client, key) = start(200);
+    let read = || {
+        client
+            .peer
+            .read(vec![0; 200 * BLOCK], key.slice(0..200 * BLOCK).unwrap())
+    };
+    // The first chunks are asked for after the owner has begun to revoke, unless it is very slow.
+    let late = client.agent.with_raw(|_| {
+        owner.process.send("revoke 1");
+        assert!(owner.process.recv_timeout(BRIEF).is_err());
+        read()
+    });
+    assert_eq!(owner.process.recv(), b"Ok(())");
+    match late.unwrap().wait() {
+        Ok(bytes) => assert!(bytes == contents(0..200)),
+        Err(failure) => assert_eq!(failure.kind(), ErrorKind::Stale),
+    }
+    assert_eq!(kind(read().wait().map(drop)), ErrorKind::Stale);
+    assert!(client.peer.error().is_none());
+}
+
+#[test]
 fn an_owner_outlives_clients_killed_mid_read_over_tcp() {
     support::isolated(&[], || {
         let agent = builder("owner", TCP).build().unwrap();
