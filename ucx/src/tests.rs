@@ -267,3 +267,21 @@ fn workers_connect_by_address_whichever_has_made_more_endpoints() {
         rig.finish();
     }
 }
+
+#[test]
+fn a_flush_does_not_overtake_a_control_message_that_is_yet_to_be_posted() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, _) = rig.open(Path::Served);
+    let mut state = rig.reader.handle.shared.lock();
+    // As during progress, when nothing can be posted.
+    let native = state.native.take();
+    state.send_control(endpoint.connection, Control::Pong, &[]);
+    state.native = native;
+    // The fault falls on whichever is posted first, and a lost control message ends the connection.
+    let fault = Some((0, Status(UCS_ERR_NO_MEMORY)));
+    state.native.as_ref().unwrap().fault.set(fault);
+    let flush = state.flush(endpoint.connection);
+    drop(state);
+    assert!(Completion { ticket: flush }.wait().is_err());
+    assert!(endpoint.error().is_some());
+}

@@ -19,6 +19,7 @@ pub struct Quarantine(Arc<Counts>);
 pub struct Held {
     counts: Arc<Counts>,
     bytes: usize,
+    logs: bool,
 }
 
 #[derive(Debug)]
@@ -77,16 +78,34 @@ impl Quarantine {
 
     /// Counts a buffer of `bytes` that has not settled.
     pub fn hold(&self, bytes: usize) -> Held {
+        let mut held = self.hold_silently(bytes);
+        held.logs = true;
+        Self::log_held(bytes);
+        held
+    }
+
+    /// The same, for a caller that holds a lock and so emits the two events later.
+    pub fn hold_silently(&self, bytes: usize) -> Held {
         self.0.bytes.fetch_add(bytes, Relaxed);
         self.0.operations.fetch_add(1, Relaxed);
+        Held {
+            counts: self.0.clone(),
+            bytes,
+            logs: false,
+        }
+    }
+
+    /// Logs that a buffer has entered the quarantine.
+    pub fn log_held(bytes: usize) {
         tracing::warn!(
             bytes,
             "quarantined a buffer that the transport may still use"
         );
-        Held {
-            counts: self.0.clone(),
-            bytes,
-        }
+    }
+
+    /// Logs that it has left.
+    pub fn log_settled(bytes: usize) {
+        tracing::info!(bytes, "a quarantined buffer has settled");
     }
 
     /// What is held now.
@@ -103,6 +122,8 @@ impl Drop for Held {
     fn drop(&mut self) {
         self.counts.bytes.fetch_sub(self.bytes, Relaxed);
         self.counts.operations.fetch_sub(1, Relaxed);
-        tracing::info!(bytes = self.bytes, "a quarantined buffer has settled");
+        if self.logs {
+            Quarantine::log_settled(self.bytes);
+        }
     }
 }

@@ -40,6 +40,10 @@ impl Operation for Flush {
                     .filter(|&(id, each)| id != me && counts(each));
                 self.earlier.extend(others.map(|(id, _)| id));
             }
+            // A stream's bytes may be among these, which are ahead in the ready queue.
+            if state.connections[self.connection].unsent > 0 {
+                return Ok(Step::Again);
+            }
         }
         while let Some(&last) = self.earlier.last() {
             if state.operations.get(last).is_some_and(counts) {

@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::mem;
 use std::time::Instant;
 
-use memory::engine::RawBuffer;
+use memory::engine::{Quarantine, RawBuffer};
 use memory::{Error, ErrorKind, Result};
 
 use super::records::{Connection, Phase};
@@ -275,7 +275,12 @@ impl State {
         self.call(id, |operation, state| operation.finish(state, id));
         self.unwatch(id);
         let entry = &mut self.operations[id];
-        (entry.settled, entry.deadline, entry.held) = (true, None, None);
+        (entry.settled, entry.deadline) = (true, None);
+        if entry.held.take().is_some() {
+            let bytes = entry.bytes;
+            self.log(move || Quarantine::log_settled(bytes));
+        }
+        let entry = &mut self.operations[id];
         let (connection, is_work, key) = (entry.connection.take(), entry.is_work, entry.key.take());
         self.chores.extend(entry.mapped.take().map(Chore::Mapped));
         if let Some(key) = key {

@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use memory::engine::Quarantine;
 use memory::{Error, ErrorKind};
 
 use super::records::Phase;
@@ -113,9 +114,10 @@ impl State {
         self.fail(id, error);
         if let Some(entry) = self.operations.get_mut(id).filter(|entry| !entry.settled) {
             entry.deadline = None;
-            entry
-                .held
-                .get_or_insert_with(|| self.quarantine.hold(entry.bytes));
+            if entry.held.is_none() {
+                entry.held = Some(self.quarantine.hold_silently(bytes));
+                self.log(move || Quarantine::log_held(bytes));
+            }
         }
     }
 

@@ -24,13 +24,21 @@ fn subscribe(react: fn()) {
     subscriber.with_writer(writer).init();
 }
 
-/// Makes the worker log: of a connection and its loss.
+fn impatient() -> Worker {
+    builder().drain_timeout(BRIEF).build().unwrap()
+}
+
+/// Makes the worker log: of a connection, a drain, the quarantine and a loss.
 fn make_news(worker: &Worker) {
     let before = EVENTS.load(SeqCst);
     let (near, far) = pair(worker, worker);
+    drop(near.send(7, vec![0; 8 << 20]));
+    eventually("it is quarantined", || !worker.quarantined().is_empty());
+    far.receive(7).timeout(PATIENCE).wait().unwrap();
+    eventually("it has settled", || worker.quarantined().is_empty());
     drop(near);
     assert_eq!(far.lost().wait().kind(), ErrorKind::PeerLost);
-    eventually("the events come", || EVENTS.load(SeqCst) >= before + 4);
+    eventually("the events come", || EVENTS.load(SeqCst) >= before + 6);
     worker.shutdown(PATIENCE).wait().unwrap();
 }
 
@@ -39,14 +47,14 @@ fn a_subscriber_may_use_the_worker() {
     static WORKER: OnceLock<Worker> = OnceLock::new();
     support::isolated(&[], || {
         subscribe(|| drop(WORKER.get().map(Worker::address)));
-        make_news(WORKER.get_or_init(worker));
+        make_news(WORKER.get_or_init(impatient));
     });
 }
 
 #[test]
 fn a_panicking_subscriber_does_not_stop_the_worker() {
     support::isolated(&[], || {
-        let worker = worker();
+        let worker = impatient();
         subscribe(|| panic!("the log is full"));
         make_news(&worker);
     });
