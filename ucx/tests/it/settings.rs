@@ -31,8 +31,11 @@ fn put_through_small_headers() {
 
 #[test]
 fn transports_with_no_room_for_a_header_are_refused() {
-    let context = on_loopback().set("TCP_TX_SEG_SIZE", "128").build().unwrap();
-    assert_eq!(kind(context.worker().build()), ErrorKind::InvalidInput);
+    let tiny = on_loopback().set("TCP_TX_SEG_SIZE", "128");
+    let context = tiny.set("TCP_MAX_IOV", "1").build().unwrap();
+    let error = context.worker().build().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(error.to_string().contains("headers"), "{error}");
 }
 
 #[test]
