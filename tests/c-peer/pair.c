@@ -161,7 +161,7 @@ static char *huge_pages(size_t length, int shared)
 
 struct region pair_allocate(struct pair *pair, size_t length, int exposed)
 {
-    void *start = exposed && option_is("memory", "ucx") ? NULL : huge_pages(length, exposed);
+    void *start = option_is("memory", "ucx") ? NULL : huge_pages(length, exposed);
     ucp_mem_h handle = peer_map(&pair->peer, &start, length);
     memset(start, 0, length);
     return (struct region){start, handle};

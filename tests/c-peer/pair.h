@@ -44,7 +44,7 @@ void pair_completed(void *request, ucs_status_t status, void *pair);
 void pair_drain_to(struct pair *pair, size_t in_flight);
 
 /* Registered huge pages: of a shared file if `exposed`, and otherwise private. With the argument
- * memory=ucx, UCX allocates the exposed ones, which lets a peer on this host map them. */
+ * memory=ucx, UCX allocates the memory instead, which lets a peer on this host map them. */
 struct region pair_allocate(struct pair *pair, size_t length, int exposed);
 
 /* The owner passes its region, and the initiator gets the way to it. */

@@ -1,5 +1,5 @@
 /* Moves `count` buffers of `size` bytes by op=put|get|tag|am, `window` at a time, from one source
- * buffer into `window` slots in turn. Prints the millions of operations a second for each of
+ * buffer into `slots` slots in turn. Prints the millions of operations a second for each of
  * `samples` such runs. A run ends when the data has arrived. */
 #include "pair.h"
 
@@ -13,7 +13,7 @@ enum operation { PUT, GET, TAG, AM };
 struct stream {
     struct pair pair;
     enum operation operation;
-    size_t size, count, window;
+    size_t size, count, window, slots;
     /* The source buffer on one side, and the slots on the other. */
     struct region region;
     struct remote remote;
@@ -33,7 +33,7 @@ static enum operation chosen_operation(void)
 
 static size_t slot(const struct stream *stream, size_t index)
 {
-    return (index & (stream->window - 1)) * stream->size;
+    return (index & (stream->slots - 1)) * stream->size;
 }
 
 static void on_tag(void *request, ucs_status_t status, const ucp_tag_recv_info_t *, void *pair)
@@ -120,10 +120,10 @@ static void receive(struct stream *stream)
 
 static void check_and_clear(struct stream *stream)
 {
-    for (size_t i = 0; i < stream->window; i++) {
+    for (size_t i = 0; i < stream->slots; i++) {
         pattern_check(stream->region.start + slot(stream, i), 0, stream->size);
     }
-    memset(stream->region.start, 0, stream->window * stream->size);
+    memset(stream->region.start, 0, stream->slots * stream->size);
 }
 
 void stream_mode(void)
@@ -133,17 +133,18 @@ void stream_mode(void)
         .size = option_number("size", NULL),
         .count = option_number("count", NULL),
         .window = option_number("window", NULL),
+        .slots = option_number("slots", NULL),
     };
     struct pair *pair = &stream.pair;
     int is_remote_access = stream.operation == PUT || stream.operation == GET;
-    if (__builtin_popcountl(stream.window) != 1) {
-        fail("window is a power of two");
+    if (__builtin_popcountl(stream.slots) != 1) {
+        fail("slots is a power of two");
     }
     pair_open(pair, is_remote_access ? UCP_FEATURE_RMA : stream.operation == TAG ? UCP_FEATURE_TAG : 0);
     pair_on_message(pair, DATA_ID, on_data, &stream);
     int is_source = pair->is_owner == (stream.operation == GET);
     stream.region =
-        pair_allocate(pair, stream.window * stream.size, pair->is_owner && is_remote_access);
+        pair_allocate(pair, stream.slots * stream.size, pair->is_owner && is_remote_access);
     if (is_source) {
         pattern_fill(stream.region.start, 0, stream.size);
     }

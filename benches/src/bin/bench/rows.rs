@@ -57,11 +57,13 @@ fn blocks_on_one_host() -> Group {
         "ms",
         5,
     )
+    .run("ucx, defaults", ucx.clone())
     .run("ucx, one copy thread", ucx.clone().and("threads=1"))
     .run("ucx, two copy threads", ucx.and("threads=2"))
     .run("nixl", Ours.with("nixl-blocks").and(BLOCKS))
     .run(theirs[0], nvidia.clone())
     .run(theirs[1], nvidia.and("polled delay=100000 prepared"))
+    .row("defaults", "ucx, defaults", &theirs[..1], Faster(1.5))
     .row(
         "one-thread",
         "ucx, one copy thread",
@@ -140,8 +142,15 @@ fn nixl_latency() -> Group {
 fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     let (size, window) = (kib << 10, if kib < 1024 { 16 } else { 4 });
     let (count, samples) = ((16 << 20) / size, if transport == "tcp" { 15 } else { 60 });
-    let work =
-        format!("stream op={op} size={size} window={window} count={count} samples={samples}");
+    // As in `ucx_perftest`, everything lands in one buffer, unless that would leave the line idle.
+    let slots = if transport == "tcp" && op != "put" {
+        window
+    } else {
+        1
+    };
+    let work = format!(
+        "stream op={op} size={size} window={window} slots={slots} count={count} samples={samples}"
+    );
     let test = match op {
         "put" => "ucp_put_bw",
         "get" => "ucp_get",
@@ -152,25 +161,29 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
         "-t {test} -s {size} -O {window} -w {count} -n {}",
         count * samples
     );
-    let tuned = if transport == "tcp" { TUNED } else { "" };
-    let with = |run: Run| run.and(settings(transport)).and(tuned);
+    // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
+    let (tuned, memory) = if transport == "tcp" {
+        (TUNED, "")
+    } else {
+        ("", "memory=ucx")
+    };
+    let (ucx, c) = (Ours.with(&work).and("path=native"), C.with(&work));
+    let with = |run: &Run, words: &str| run.clone().and(settings(transport)).and(words);
+    let best = format!("{tuned} {memory}");
     let title = format!("{op} of {kib} KiB over {transport}, {window} in flight");
     let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", 5)
-        .run("ucx", with(Ours.with(&work).and("busy path=native")))
-        .run("C", with(C.with(&work)))
-        .run("ucx_perftest", with(Perftest.with(&perftest)));
-    if transport == "tcp" {
-        group = group
-            .run(
-                "ucx, defaults",
-                Ours.with(&work).and("path=native").and(TCP),
-            )
-            .run("C, defaults", C.with(&work).and(TCP));
-    }
+        .run("ucx", with(&ucx, &best).and("busy"))
+        .run("C", with(&c, &best))
+        .run("ucx_perftest", with(&Perftest.with(&perftest), tuned))
+        .run("ucx, defaults", with(&ucx, ""))
+        .run("C, defaults", with(&c, ""));
     group.scale = size as f64 / 1e3;
-    group
-        .pinned()
-        .row("", "ucx", &["C", "ucx_perftest"], Faster(0.97))
+    group.pinned().row(
+        "",
+        "ucx",
+        &["C", "ucx_perftest", "C, defaults"],
+        Faster(0.97),
+    )
 }
 
 fn busy_ping(transport: &str, bound: f64) -> Group {
@@ -213,7 +226,10 @@ fn rate(transport: &str) -> Group {
     let title = format!("8-byte messages over {transport}");
     Group::new(&format!("rate-{transport}"), &title, "M/s", 5)
         .run("ucx", Ours.with("rate busy").and(&work))
-        .run("C", C.with("stream op=am size=8 window=32").and(&work))
+        .run(
+            "C",
+            C.with("stream op=am size=8 window=32 slots=32").and(&work),
+        )
         .run("ucx_perftest", Perftest.with(&perftest))
         .pinned()
         .row("", "ucx", &["C", "ucx_perftest"], Faster(0.8))

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ucx::{Access, Endpoint, Failure, Layout, Lease, Pool, Visibility, Worker};
+use ucx::{Access, Context, Endpoint, Exposed, Failure, Layout, Lease, Pool, Registration};
+use ucx::{Private, Visibility, Worker};
 use xferguard_benches::side::Side;
 use xferguard_benches::{Result, data};
 
@@ -14,20 +15,25 @@ const TAG: u64 = 1;
 
 struct Stream<'a> {
     side: &'a Side,
+    context: Context,
     worker: Worker,
     endpoint: Endpoint,
     layout: Layout,
+    window: usize,
     samples: usize,
     count: usize,
 }
 
 pub async fn run(side: &Side) -> Result {
-    let worker = ucx_work::worker(side)?;
+    let context = Context::new()?;
+    let worker = ucx_work::worker_in(&context, side)?;
     let stream = Stream {
         side,
         endpoint: ucx_work::connect(side, &worker).await?,
+        context,
         worker,
-        layout: Layout::paged(side.number("window")?, side.number("size")?),
+        layout: Layout::paged(side.number("slots")?, side.number("size")?),
+        window: side.number("window")?,
         samples: side.number("samples")?,
         count: side.number("count")?,
     };
@@ -73,6 +79,19 @@ impl Stream<'_> {
         Ok(())
     }
 
+    /// The slots, all present: in UCX's memory if the option `memory` says so, or else from `own`.
+    fn register<V: Visibility>(
+        &self,
+        own: fn(Layout) -> ucx::Result<Pool<V>>,
+    ) -> Result<Registration<V>> {
+        let pool = match self.side.option("memory") {
+            Some("ucx") => self.context.alloc_pool(self.layout)?,
+            _ => own(self.layout)?,
+        };
+        pool.lease_all()?.fill(0);
+        Ok(self.worker.register(&pool)?)
+    }
+
     fn slots(&self, pool: &Pool) -> ucx::Result<Vec<Lease>> {
         (0..self.layout.blocks() as u32)
             .map(|id| pool.lease(&[id]))
@@ -91,11 +110,11 @@ impl Stream<'_> {
     }
 
     async fn export(&self, is_written: bool) -> Result {
-        let pool = match is_written {
-            true => Pool::exposed(self.layout)?,
-            false => data::source(self.layout)?,
-        };
-        let export = self.worker.register(&pool)?.export(Access::ReadWrite)?;
+        let pool = self.register::<Exposed>(Pool::exposed)?;
+        if !is_written {
+            data::fill(&mut pool.lease(&[0])?)?;
+        }
+        let export = pool.export(Access::ReadWrite)?;
         self.side.send(&export.descriptor().to_bytes())?;
         for _ in 0..self.samples {
             self.signal().await?;
@@ -108,10 +127,7 @@ impl Stream<'_> {
     }
 
     async fn receive(&self, tagged: bool) -> Result {
-        let (endpoint, pool) = (
-            &self.endpoint,
-            self.worker.register(&data::destination(self.layout)?)?,
-        );
+        let (endpoint, pool) = (&self.endpoint, self.register::<Private>(Pool::new)?);
         for _ in 0..self.samples {
             let slots = self.slots(&pool)?;
             self.signal().await?;
@@ -130,8 +146,8 @@ impl Stream<'_> {
     }
 
     async fn initiate(&self, op: &str) -> Result {
-        let (endpoint, window) = (&self.endpoint, self.layout.blocks());
-        let pool = self.worker.register(&data::destination(self.layout)?)?;
+        let (endpoint, slots) = (&self.endpoint, self.layout.blocks());
+        let pool = self.register::<Private>(Pool::new)?;
         let key = match op {
             "put" | "get" => Some(ucx_work::import(self.side, endpoint).await?),
             _ => None,
@@ -139,7 +155,7 @@ impl Stream<'_> {
         if op != "get" {
             data::fill(&mut pool.lease(&[0])?)?;
         }
-        let sources = || pool.share(&[0]).map(|source| vec![source; window]);
+        let sources = || pool.share(&[0]).map(|source| vec![source; self.window]);
         for _ in 0..self.samples {
             self.signalled().await?;
             let start = Instant::now();
@@ -150,7 +166,7 @@ impl Stream<'_> {
                 }
                 (_, Some(key)) => {
                     let post = |index, source| {
-                        Ok(endpoint.put(source, key.blocks(&[(index % window) as u32])?))
+                        Ok(endpoint.put(source, key.blocks(&[(index % slots) as u32])?))
                     };
                     self.pump(sources()?, post, |source| source).await?;
                 }

@@ -12,8 +12,12 @@ use crate::{blocks, leave};
 pub const DATA: u16 = 0;
 pub const SIGNAL: u16 = 1;
 
-pub fn worker(side: &Side) -> Result<Worker> {
-    let mut builder = Context::new()?.worker().busy_poll(side.has("busy"));
+fn worker(side: &Side) -> Result<Worker> {
+    worker_in(&Context::new()?, side)
+}
+
+pub fn worker_in(context: &Context, side: &Side) -> Result<Worker> {
+    let mut builder = context.worker().busy_poll(side.has("busy"));
     if let Ok(threads) = side.number("threads") {
         builder = builder.copy_threads(threads);
     }
