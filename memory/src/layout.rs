@@ -71,6 +71,7 @@ impl Layout {
     }
 
     /// The number of parts in a block, over all regions.
+    #[inline]
     pub const fn parts(&self) -> usize {
         self.regions.saturating_mul(self.region_parts)
     }
@@ -86,6 +87,7 @@ impl Layout {
     }
 
     /// The size of one block: all its parts.
+    #[inline]
     pub const fn block_bytes(&self) -> usize {
         self.parts().saturating_mul(self.part_bytes)
     }
@@ -101,6 +103,7 @@ impl Layout {
     }
 
     /// The size that each region must have at least.
+    #[inline]
     pub const fn region_bytes(&self) -> usize {
         let last_block = self
             .blocks
@@ -120,6 +123,7 @@ impl Layout {
     }
 
     /// Whether the pool's bytes, taken block by block, are one unbroken range.
+    #[inline]
     pub(crate) const fn is_dense(&self) -> bool {
         self.regions == 1
             && (self.region_parts == 1 || self.part_stride == self.part_bytes)

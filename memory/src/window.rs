@@ -32,6 +32,7 @@ pub(crate) struct Shape {
 
 impl Window {
     /// Every byte of every block.
+    #[inline]
     pub fn all() -> Self {
         Self::default()
     }
@@ -58,6 +59,7 @@ impl Window {
     }
 
     /// Fits the window to `blocks` blocks of a checked layout.
+    #[inline]
     pub(crate) fn fit(&self, layout: &Layout, blocks: usize) -> Result<(Shape, Range<usize>)> {
         let parts = within("parts", self.parts.clone(), layout.parts())?;
         let (first, stride, runs) = self.runs.clone().unwrap_or((0..layout.part_bytes(), 0, 1));
@@ -103,6 +105,7 @@ impl Window {
 }
 
 /// `range`, or everything, if it lies in `0..len`.
+#[inline]
 pub(crate) fn within(what: &str, range: Option<Range<usize>>, len: usize) -> Result<Range<usize>> {
     match range {
         None => Ok(0..len),

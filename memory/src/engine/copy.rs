@@ -92,7 +92,10 @@ pub(crate) unsafe fn fill(target: *mut [u8], byte: u8) {
 mod arch {
     use std::arch::asm;
 
-    use super::Stream;
+    use super::{STEP, Stream};
+
+    /// From this size a segment's halves are copied side by side, which keeps more reads in flight.
+    const HALVES_FROM: usize = 8 << 10;
 
     /// The loops that this processor can run, best first.
     pub fn streams() -> impl Iterator<Item = Stream> {
@@ -109,27 +112,52 @@ mod arch {
         unsafe { asm!("sfence", options(nostack, preserves_flags)) };
     }
 
+    /// Moves one `STEP` from `rsi` to `rdi`, both plus `$offset`.
+    macro_rules! step {
+        ($offset:literal, $register:literal, $width:literal, $($index:literal)*) => {
+            concat!($(
+                "vmovups ", $register, "0, [rsi + ", $offset, " + ", $width, " * ", $index, "]\n",
+                "vmovntps [rdi + ", $offset, " + ", $width, " * ", $index, "], ", $register, "0\n",
+            )*)
+        };
+    }
+
+    /// Runs `$steps` all along `$len` bytes, with `$len` in `rcx`.
+    macro_rules! sweep {
+        ($target:expr, $source:expr, $len:expr, $($steps:expr),*) => {
+            asm!(
+                "mov rdx, rcx",
+                "2:",
+                $($steps,)*
+                "add rsi, {step}",
+                "add rdi, {step}",
+                "sub rdx, {step}",
+                "jnz 2b",
+                "vzeroupper",
+                step = const STEP,
+                inout("rdi") $target => _,
+                inout("rsi") $source => _,
+                inout("rcx") $len => _,
+                clobber_abi("C"),
+                options(nostack),
+            )
+        };
+    }
+
     macro_rules! stream {
-        ($name:ident, $register:literal, $width:literal, $($index:literal)*) => {
+        ($name:ident, $($shape:tt)*) => {
             unsafe fn $name(target: *mut u8, source: *const u8, len: usize) {
+                let half = if len < HALVES_FROM { 0 } else { len / (2 * STEP) * STEP };
                 // SAFETY: the contract of `Stream`, and `streams` has checked for the instructions.
+                // Both lengths are multiples of `STEP`, and two halves and the rest make `len`.
                 unsafe {
-                    asm!(
-                        "2:",
-                        $(concat!("vmovups ", $register, $index, ", [rsi + ", $width, " * ", $index, "]"),)*
-                        $(concat!("vmovntps [rdi + ", $width, " * ", $index, "], ", $register, $index),)*
-                        "add rsi, {step}",
-                        "add rdi, {step}",
-                        "sub rdx, {step}",
-                        "jnz 2b",
-                        "vzeroupper",
-                        step = const super::STEP,
-                        inout("rdi") target => _,
-                        inout("rsi") source => _,
-                        inout("rdx") len => _,
-                        clobber_abi("C"),
-                        options(nostack),
-                    );
+                    if half > 0 {
+                        sweep!(target, source, half, step!("0", $($shape)*), step!("rcx", $($shape)*));
+                    }
+                    let done = 2 * half;
+                    if done < len {
+                        sweep!(target.add(done), source.add(done), len - done, step!("0", $($shape)*));
+                    }
                 }
             }
         };
@@ -154,11 +182,13 @@ mod tests {
 
     #[test]
     fn every_loop_copies_exactly_its_range_at_any_alignment() {
-        let source: Vec<u8> = (0..2048u32).map(|i| (i % 251) as u8 + 1).collect();
+        let source: Vec<u8> = (0..9000u32).map(|i| (i % 251) as u8 + 1).collect();
         for stream in arch::streams().map(Some).chain([None]) {
             for (to, from) in (0..LINE).map(|to| (to, to * 7 % LINE)) {
-                for len in [0, 1, 63, 255, 256, 257, 319, 320, 321, 512, 1500] {
-                    let mut target = vec![0; 2048];
+                for len in [
+                    0, 1, 63, 255, 256, 257, 319, 320, 321, 512, 1500, 8192, 8448, 8800,
+                ] {
+                    let mut target = vec![0; 9000];
                     let copier = Copier {
                         stream,
                         on_one_thread: PhantomData,
@@ -168,7 +198,7 @@ mod tests {
                         copier.copy(target.as_mut_ptr().add(to), source.as_ptr().add(from), len)
                     };
                     drop(copier);
-                    let mut expected = vec![0; 2048];
+                    let mut expected = vec![0; 9000];
                     expected[to..to + len].copy_from_slice(&source[from..from + len]);
                     assert_eq!(target, expected, "{len} bytes from {from} to {to}");
                 }

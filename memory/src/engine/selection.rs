@@ -59,6 +59,7 @@ impl Selection {
         Ok(selection)
     }
 
+    #[inline]
     fn new(layout: &Layout, ids: Ids) -> Result<Self> {
         let (shape, bytes) = Window::all().fit(layout, ids.len())?;
         Ok(Self {
@@ -76,6 +77,7 @@ impl Selection {
     }
 
     /// The layout that the selection was checked against.
+    #[inline]
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
@@ -86,11 +88,13 @@ impl Selection {
     }
 
     /// The number of bytes selected.
+    #[inline]
     pub fn len(&self) -> usize {
         self.bytes.len()
     }
 
     /// Whether no byte is selected.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
@@ -176,6 +180,7 @@ impl Selection {
 }
 
 impl Ids {
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Span(span) => span.len(),
@@ -192,6 +197,7 @@ impl Ids {
     }
 }
 
+#[inline]
 fn check_id(layout: &Layout, highest: Option<u32>) -> Result<()> {
     match highest {
         Some(id) if id as usize >= layout.blocks() => Err(Error::new(
