@@ -10,7 +10,7 @@ use memory::engine::into_raw;
 use memory::{Buffer, BufferMut, Failure, Result};
 
 use crate::endpoint::Endpoint;
-use crate::engine::{Handle, Id, Received, Ticket};
+use crate::engine::{Handle, Id, Received, Reception, Ticket};
 use crate::future::{Transfer, operation};
 use crate::wire::CONTROL_ID;
 use crate::worker::Worker;
@@ -29,8 +29,7 @@ pub struct Message<B = ()> {
 /// a large message's data has begun to arrive.
 #[must_use = "it does nothing unless awaited"]
 pub struct Receive {
-    ticket: Ticket<Received>,
-    handle: Option<Arc<Handle>>,
+    ticket: Reception,
 }
 
 /// Resolves to the next message, in a buffer of the caller's.
@@ -172,13 +171,8 @@ impl<B> fmt::Debug for Message<B> {
 impl Receive {
     #[inline]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
-        let mut state = handle.shared.lock();
-        let ticket = match state.take_queued(from, id) {
-            Some(message) => Ticket::ready(Ok(message), None),
-            None => state.receive(from, id, None),
-        };
-        let handle = Some(handle.clone());
-        Self { ticket, handle }
+        let ticket = Reception::new(handle, from, id);
+        Self { ticket }
     }
 }
 
@@ -187,22 +181,13 @@ impl Future for Receive {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.ticket.poll(context).map_ok(|received| Message {
-            received,
-            handle: self.handle.take().expect("it resolves once"),
-            buffer: (),
-        })
-    }
-}
-
-impl Drop for Receive {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(handle) = &self.handle
-            && let Some(message) = self.ticket.take_unclaimed()
-        {
-            handle.shared.lock().give_back(message);
-        }
+        self.ticket
+            .poll(context)
+            .map_ok(|(received, handle)| Message {
+                received,
+                handle,
+                buffer: (),
+            })
     }
 }
 

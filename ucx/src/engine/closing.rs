@@ -158,6 +158,7 @@ impl State {
 
     /// Tells those who wait on the connection, and has its closer look at it.
     pub fn run_closer(&mut self, id: Id) {
+        self.enrol_lookout();
         self.notify(Topic::Connection(id));
         if self.connections[id].closer.is_none() {
             let prepare = |closer: &mut Closer| {

@@ -24,6 +24,8 @@ const NAP: Duration = Duration::from_millis(1);
 /// Turns with nothing to show after which the driver stops believing that it is needed. Arming
 /// fails without end against a frozen shared-memory peer.
 const PATIENCE: u32 = 64;
+/// Steps without a sleep after which a driver in a task takes its descriptor from the runtime.
+const LONG_AWAKE: u32 = 1024;
 
 struct Driver {
     shared: Arc<Shared>,
@@ -183,15 +185,22 @@ impl Wake for Doorbell {
 impl Task {
     async fn run(mut self) {
         let Some(driver) = &mut self.0 else { return };
-        // Its successor needs a far newer tokio. The driver keeps the descriptor open for longer.
-        #[allow(deprecated)]
-        let Ok(wake_up) = AsyncFd::with_interest(driver.wake_up.as_raw_fd(), Interest::READABLE)
-        else {
-            return;
-        };
+        let (mut wake_up, mut awake) = (None, 0u32);
         let mut timer = pin!(tokio::time::sleep(NAP));
         let exited = poll_fn(|context| {
-            let again = match driver.step(context.waker()) {
+            let next = driver.step(context.waker());
+            awake = match next {
+                Next::Sleep { armed: true, .. } => 0,
+                Next::Sleep { .. } => LONG_AWAKE,
+                _ => awake.saturating_add(1),
+            };
+            // While the runtime watches the descriptor, every packet pays for telling it.
+            if awake >= LONG_AWAKE {
+                wake_up = None;
+            } else if awake == 0 && wake_up.is_none() {
+                wake_up = watch(&driver.wake_up).ok();
+            }
+            let again = match next {
                 Next::Exit => return Poll::Ready(true),
                 Next::Again => {
                     driver.give_way();
@@ -202,13 +211,13 @@ impl Task {
                         timer.as_mut().reset(until.into());
                     }
                     let readable = armed
-                        && match wake_up.poll_read_ready(context) {
-                            Poll::Ready(Ok(mut ready)) => {
+                        && match wake_up.as_ref().map(|fd| fd.poll_read_ready(context)) {
+                            Some(Poll::Ready(Ok(mut ready))) => {
                                 ready.clear_ready();
                                 true
                             }
-                            Poll::Ready(Err(_)) => return Poll::Ready(false),
-                            Poll::Pending => false,
+                            Some(Poll::Pending) => false,
+                            _ => return Poll::Ready(false),
                         };
                     readable || timer.as_mut().poll(context).is_ready()
                 }
@@ -226,6 +235,13 @@ impl Task {
             self.0 = None;
         }
     }
+}
+
+/// The result must be dropped before `descriptor`.
+fn watch(descriptor: &OwnedFd) -> io::Result<AsyncFd<RawFd>> {
+    // Its successor needs a far newer tokio.
+    #[allow(deprecated)]
+    AsyncFd::with_interest(descriptor.as_raw_fd(), Interest::READABLE)
 }
 
 impl Drop for Task {

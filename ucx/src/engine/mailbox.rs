@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 
 use memory::{Error, ErrorKind, Result};
 
+use super::lookout::Lookout;
 use super::slab::{Id, Map};
 use crate::native::Rendezvous;
 
 /// What a queued message costs beyond its bytes.
 pub(crate) const OVERHEAD: usize = 128;
-const INLINE: usize = 46;
+/// Any more, and moving a letter would take a call to `memcpy`.
+const INLINE: usize = 30;
 const SPARES: usize = 64;
 const SPARE_BYTES: usize = 256 << 10;
 
@@ -39,12 +41,14 @@ pub(crate) struct Received {
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    /// By sender and message id.
-    letters: Map<(Option<Id>, u16), Queue>,
+    letters: Queues,
     /// For each id, the senders that may have letters, in the order that they are served.
     senders: Map<u16, VecDeque<Option<Id>>>,
     /// By the sender wanted, or `None` for any, and message id.
     receivers: Map<(Option<Id>, u16), VecDeque<Id>>,
+    /// The number of those.
+    waiting: usize,
+    pub lookout: Option<Lookout>,
     spare: Vec<Vec<u8>>,
     /// The cost of the letters that belong to no connection.
     pub stray: usize,
@@ -54,6 +58,18 @@ pub(crate) struct Mailbox {
     pub unwanted: Vec<Rendezvous>,
 }
 
+/// A sender and a message id.
+type Key = (Option<Id>, u16);
+
+/// A map that finds the queue last used without hashing.
+#[derive(Default)]
+struct Queues {
+    places: Map<Key, usize>,
+    queues: Vec<Queue>,
+    unused: Vec<usize>,
+    last: Option<(Key, usize)>,
+}
+
 #[derive(Default)]
 struct Queue {
     letters: VecDeque<Letter>,
@@ -61,6 +77,7 @@ struct Queue {
 }
 
 impl Default for Payload {
+    #[inline]
     fn default() -> Self {
         Self::Inline(0, [0; INLINE])
     }
@@ -89,6 +106,54 @@ pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
         let text = format!("cannot allocate {len} bytes for a message");
         Error::new(ErrorKind::OutOfMemory, text)
     })
+}
+
+impl Queues {
+    #[inline(always)]
+    fn place(&mut self, key: Key) -> Option<usize> {
+        match self.last {
+            Some((last, place)) if last == key => Some(place),
+            _ => self.look_up(key),
+        }
+    }
+
+    fn look_up(&mut self, key: Key) -> Option<usize> {
+        let place = *self.places.get(&key)?;
+        self.last = Some((key, place));
+        Some(place)
+    }
+
+    #[inline(always)]
+    fn get(&mut self, key: Key) -> Option<&mut Queue> {
+        self.place(key).map(|place| &mut self.queues[place])
+    }
+
+    #[inline(always)]
+    fn get_or_add(&mut self, key: Key) -> &mut Queue {
+        let place = self.place(key).unwrap_or_else(|| self.add(key));
+        &mut self.queues[place]
+    }
+
+    #[cold]
+    fn add(&mut self, key: Key) -> usize {
+        let place = self.unused.pop().unwrap_or_else(|| {
+            self.queues.push(Queue::default());
+            self.queues.len() - 1
+        });
+        self.places.insert(key, place);
+        place
+    }
+
+    /// Removes a sender's queues, and returns their letters.
+    fn remove(&mut self, source: Option<Id>) -> Vec<Letter> {
+        self.last = None;
+        let places = self.places.extract_if(|key, _| key.0 == source);
+        let letters = places.flat_map(|(_, place)| {
+            self.unused.push(place);
+            std::mem::take(&mut self.queues[place]).letters
+        });
+        letters.collect()
+    }
 }
 
 impl Mailbox {
@@ -126,10 +191,10 @@ impl Mailbox {
     }
 
     /// Queues a letter, at the `front` if a receiver gave it back.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, letter: Letter, front: bool) {
         let Received { id, source, .. } = letter.message;
-        let queue = self.letters.entry((source, id)).or_default();
+        let queue = self.letters.get_or_add((source, id));
         match front {
             true => queue.letters.push_front(letter),
             false => queue.letters.push_back(letter),
@@ -140,15 +205,19 @@ impl Mailbox {
     }
 
     /// The next letter from `wanted`, or from each sender in turn.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<Letter> {
-        if wanted.is_some() {
-            return self.letters.get_mut(&(wanted, id))?.letters.pop_front();
+        match wanted {
+            Some(_) => self.letters.get((wanted, id))?.letters.pop_front(),
+            None => self.pop_any(id),
         }
+    }
+
+    fn pop_any(&mut self, id: u16) -> Option<Letter> {
         let senders = self.senders.get_mut(&id)?;
         loop {
             let sender = senders.pop_front()?;
-            let Some(queue) = self.letters.get_mut(&(sender, id)) else {
+            let Some(queue) = self.letters.get((sender, id)) else {
                 continue;
             };
             let letter = queue.letters.pop_front();
@@ -163,10 +232,11 @@ impl Mailbox {
     }
 
     /// Whether [`pop`](Self::pop) may find a letter.
-    pub fn has_letters(&self, wanted: Option<Id>, id: u16) -> bool {
+    #[inline]
+    pub fn has_letters(&mut self, wanted: Option<Id>, id: u16) -> bool {
         match wanted {
             Some(_) => {
-                (self.letters.get(&(wanted, id))).is_some_and(|each| !each.letters.is_empty())
+                (self.letters.get((wanted, id))).is_some_and(|each| !each.letters.is_empty())
             }
             None => self
                 .senders
@@ -175,32 +245,50 @@ impl Mailbox {
         }
     }
 
+    #[inline]
     pub fn wait(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
+        self.waiting += 1;
         self.receivers
             .entry((wanted, id))
             .or_default()
             .push_back(receiver);
     }
 
+    #[inline]
     pub fn stop_waiting(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
         if let Some(receivers) = self.receivers.get_mut(&(wanted, id))
             && let Some(position) = receivers.iter().position(|&other| other == receiver)
         {
             receivers.remove(position);
+            self.waiting -= 1;
         }
     }
 
     /// The receiver that is next for such a message. One that names the sender comes first.
     #[inline]
     pub fn receiver(&self, source: Option<Id>, id: u16) -> Option<Id> {
-        let first = |wanted| self.receivers.get(&(wanted, id))?.front().copied();
-        first(source).or_else(|| first(None))
+        self.first(source, id).or_else(|| self.first(None, id))
+    }
+
+    /// Whether a receiver in the table waits for just this.
+    #[inline]
+    pub fn is_awaited(&self, wanted: Option<Id>, id: u16) -> bool {
+        self.first(wanted, id).is_some()
+    }
+
+    #[inline]
+    fn first(&self, wanted: Option<Id>, id: u16) -> Option<Id> {
+        if self.waiting == 0 {
+            return None;
+        }
+        self.receivers.get(&(wanted, id))?.front().copied()
     }
 
     /// Drops the letters from `source` whose data is still with it.
     pub fn drop_rendezvous(&mut self, source: Option<Id>) {
-        for (_, queue) in self.letters.iter_mut().filter(|(key, _)| key.0 == source) {
-            queue.letters.retain_mut(|letter| {
+        let Queues { places, queues, .. } = &mut self.letters;
+        for (_, &place) in places.iter().filter(|(key, _)| key.0 == source) {
+            queues[place].letters.retain_mut(|letter| {
                 let data = letter.rendezvous.take();
                 data.map(|data| self.unwanted.push(data)).is_none()
             });
@@ -210,11 +298,11 @@ impl Mailbox {
     /// Forgets a connection, and returns its letters.
     pub fn remove(&mut self, source: Id) -> Vec<Letter> {
         let source = Some(source);
-        self.receivers.retain(|key, _| key.0 != source);
+        let lines = self.receivers.extract_if(|key, _| key.0 == source);
+        self.waiting -= lines.map(|(_, line)| line.len()).sum::<usize>();
         for senders in self.senders.values_mut() {
             senders.retain(|&sender| sender != source);
         }
-        let queues = self.letters.extract_if(|key, _| key.0 == source);
-        queues.flat_map(|(_, queue)| queue.letters).collect()
+        self.letters.remove(source)
     }
 }

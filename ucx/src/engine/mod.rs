@@ -14,6 +14,7 @@ mod fence;
 mod flush;
 mod keys;
 mod listeners;
+mod lookout;
 mod mailbox;
 mod operations;
 mod pairing;
@@ -35,6 +36,7 @@ mod timers;
 mod watch;
 
 pub(crate) use driver::start;
+pub(crate) use lookout::Reception;
 pub(crate) use mailbox::Received;
 pub(crate) use records::{Route, Settings};
 pub(crate) use slab::Id;

@@ -47,7 +47,7 @@ impl State {
     }
 
     /// Refuses new work on a connection that has failed or is closing, with its first error.
-    #[inline]
+    #[inline(always)]
     pub fn admit_on(&self, connection: Id) -> Result<&Connection> {
         let connection = self
             .connections
@@ -119,6 +119,7 @@ impl State {
         self.connections[connection].work += 1;
     }
 
+    #[inline]
     fn spares(&mut self, kind: TypeId) -> &mut Vec<Box<dyn Operation>> {
         let known = self.spare.iter().position(|(other, _)| *other == kind);
         let index = known.unwrap_or_else(|| {
@@ -251,6 +252,7 @@ impl State {
         }
     }
 
+    #[inline]
     fn wake(&mut self, id: Id) {
         if let Claim::Future(waker) = &mut self.operations[id].claim {
             self.chores.extend(waker.take().map(Chore::Wake));
@@ -258,6 +260,7 @@ impl State {
     }
 
     /// Releases what an operation holds, if nothing can touch it any more.
+    #[inline]
     pub fn try_settle(&mut self, id: Id) {
         let Some(entry) = self.operations.get(id) else {
             return;
@@ -341,6 +344,7 @@ impl State {
         }
     }
 
+    #[inline]
     fn unwatch(&mut self, id: Id) {
         if let Some(topic) = self.operations[id].topic.take()
             && let Some(watchers) = self.watchers.get_mut(&topic)

@@ -1,5 +1,6 @@
 //! One turn of the worker: native progress, its news, and the operations that are ready.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
@@ -13,15 +14,23 @@ use crate::wire::CONTROL_ID;
 /// How long ready operations may run in one hold of the lock.
 const HOLD: Duration = Duration::from_micros(200);
 /// The turns that a busy-polling future takes before it lets its executor run.
-const BUSY_TURNS: usize = 32;
+const BUSY_TURNS: usize = 16;
+/// How often it asks UCX in one of them, if nothing comes.
+const BUSY_POLLS: usize = 8;
 
 impl State {
     /// Says whether anything happened.
     pub fn turn(&mut self) -> bool {
+        self.turn_of(1)
+    }
+
+    #[inline]
+    fn turn_of(&mut self, polls: usize) -> bool {
+        self.flush_riders();
         let Some(mut native) = self.native.take() else {
             return false;
         };
-        let progressed = native.progress(&mut |arrival| self.arrive(arrival));
+        let progressed = (0..polls).any(|_| native.progress(&mut |arrival| self.arrive(arrival)));
         self.native = Some(native);
         if progressed {
             self.drain_streams();
@@ -30,13 +39,16 @@ impl State {
         self.catch_up() | progressed
     }
 
-    /// Progresses the worker on behalf of the future of operation `id`.
-    pub fn spin_for(&mut self, id: Id) {
+    /// Progresses the worker on behalf of a future, for a short while or until it is `done`.
+    #[inline]
+    pub fn spin(&mut self, contenders: &AtomicUsize, done: impl Fn(&Self) -> bool) {
         self.busy_turns += 1;
         for _ in 0..BUSY_TURNS {
-            let entry = &self.operations[id];
             // Chores, such as waking other tasks, need the lock to be released.
-            if entry.settled || entry.error.is_some() || (self.turn() && !self.chores.is_empty()) {
+            if done(self)
+                || (self.turn_of(BUSY_POLLS) && !self.chores.is_empty())
+                || contenders.load(Relaxed) > 0
+            {
                 return;
             }
         }
@@ -56,16 +68,18 @@ impl State {
     /// Takes the callbacks' news and advances what is ready. Says whether there was any.
     #[inline]
     pub fn catch_up(&mut self) -> bool {
-        let behind = !self.ready.is_empty()
-            || !self.mailbox.unwanted.is_empty()
-            || self
-                .native
-                .as_ref()
-                .is_some_and(|native| native.has_events());
+        let behind = self.is_behind();
         if behind {
             self.run_ready();
         }
         behind
+    }
+
+    #[inline(always)]
+    pub fn is_behind(&self) -> bool {
+        !self.ready.is_empty()
+            || !self.mailbox.unwanted.is_empty()
+            || (self.native.as_ref()).is_some_and(|native| native.has_events())
     }
 
     fn run_ready(&mut self) {
@@ -117,6 +131,7 @@ impl State {
     }
 
     /// Takes an active message. During progress this runs inside UCX, and cannot call it.
+    #[inline]
     fn arrive(&mut self, arrival: Arrival<'_>) {
         let identity = arrival.source;
         let source = identity.and_then(|identity| self.by_identity.get(&identity).copied());

@@ -1,6 +1,7 @@
 //! Receives active messages, from one peer or from any.
 
 use std::mem;
+use std::sync::Arc;
 
 use memory::engine::{Copier, RawBuffer};
 use memory::{Error, ErrorKind, Location, Result};
@@ -10,7 +11,7 @@ use super::operations::Ties;
 use super::records::{Connection, Phase};
 use super::send::{check_id, cost};
 use super::slab::Id;
-use super::state::{Operation, State, Step};
+use super::state::{Claim, Operation, Shared, State, Step};
 use super::ticket::{Output, Ticket};
 use crate::native::{Body, Completion, Iov, Local, Status};
 use crate::wire::Control;
@@ -28,6 +29,13 @@ struct Receive {
     elements: Vec<Iov>,
 }
 
+impl Shared {
+    /// The ticket of a lookout that has been enrolled.
+    pub(super) fn claim_receive(self: &Arc<Self>, id: Id) -> Ticket<Received> {
+        Ticket::claim::<Receive>(self.clone(), id)
+    }
+}
+
 impl State {
     /// Receives from `wanted` or from anyone, into `buffer` or a vector of the message's size.
     pub fn receive(
@@ -36,6 +44,7 @@ impl State {
         id: u16,
         buffer: Option<RawBuffer>,
     ) -> Ticket<Received> {
+        self.enrol_lookout();
         let ties = check_id(id).and_then(|()| {
             if buffer
                 .as_ref()
@@ -55,6 +64,27 @@ impl State {
         self.submit(ties, buffer, |receive: &mut Receive| {
             (receive.wanted, receive.id) = (wanted, id);
         })
+    }
+
+    /// Gives the lookout the entry that it would have had all along.
+    pub(super) fn enrol(&mut self) {
+        let Some(lookout) = self.mailbox.lookout.take() else {
+            return;
+        };
+        let (me, arrived) = (lookout.operation, lookout.message.is_some());
+        let ties = Ties {
+            connection: lookout.wanted,
+            ..Ties::default()
+        };
+        self.operations.unhold(me);
+        let prepare = |receive: &mut Receive| {
+            (receive.wanted, receive.id) = (lookout.wanted, lookout.id);
+            (receive.message, receive.returnable) = (lookout.message, arrived);
+        };
+        let inserted = self.insert(ties, Claim::Future(None), &mut None, prepare);
+        assert!(inserted.is_ok_and(|id| id == me), "its id was held");
+        self.operations[me].done = arrived;
+        self.step(me);
     }
 
     /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
@@ -119,7 +149,13 @@ impl State {
                 ..Received::default()
             },
         };
-        let receiver = self.mailbox.receiver(source, id);
+        let mut looked_for = self.is_for_lookout(source, id);
+        if looked_for && letter.rendezvous.is_some() {
+            self.enrol();
+            looked_for = false;
+        }
+        let receiver = (!looked_for).then(|| self.mailbox.receiver(source, id));
+        let receiver = receiver.flatten();
         let taker = receiver.filter(|&id| letter.rendezvous.is_none() && self.can_take(id, len));
         let buffer = taker.and_then(|id| self.operations[id].buffer.as_ref());
         let kept = match buffer {
@@ -134,6 +170,11 @@ impl State {
             self.mailbox.unwanted.extend(letter.rendezvous);
             self.mailbox.overflowed |= source.is_none();
             return Err(error);
+        }
+        if let Some(lookout) = self.mailbox.lookout.as_mut().filter(|_| looked_for) {
+            lookout.message = Some(letter.message);
+            self.discharge(source, letter.cost);
+            return Ok(());
         }
         match (taker, receiver) {
             (Some(taker), _) => self.hand_over(taker, letter, data),
@@ -169,6 +210,7 @@ impl State {
     fn file(&mut self, letter: Letter, front: bool) {
         let Received { source, id, .. } = letter.message;
         let eager = letter.rendezvous.is_none();
+        self.enrol_lookout();
         self.mailbox.push(letter, front);
         self.offer(source, id, eager);
     }

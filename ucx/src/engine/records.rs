@@ -113,6 +113,9 @@ pub(crate) struct Connection {
     pub requests: usize,
     /// Control messages that wait to be posted.
     pub unsent: usize,
+    /// Native puts that no flush follows yet, and the number that one in flight does.
+    pub riders: Vec<Id>,
+    pub flushing: usize,
     /// Reads being served to the peer.
     pub serving: usize,
     /// The peer's ticket for served writes that it has not been told of, and their bytes.
@@ -237,6 +240,8 @@ impl Connection {
             work_watched: false,
             requests: 0,
             unsent: 0,
+            riders: Vec::new(),
+            flushing: 0,
             serving: 0,
             unconfirmed: None,
             heard: false,

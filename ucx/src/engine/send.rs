@@ -24,10 +24,12 @@ struct Send {
 }
 
 /// What a message takes of its receiver's queue.
+#[inline]
 pub(super) fn cost(header: usize, data: usize) -> usize {
     header.saturating_add(data).saturating_add(OVERHEAD)
 }
 
+#[inline]
 pub(super) fn check_id(id: u16) -> Result<()> {
     if id < CONTROL_ID {
         return Ok(());
@@ -37,20 +39,23 @@ pub(super) fn check_id(id: u16) -> Result<()> {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
         match self.try_send(to, id, header, &buffer) {
-            Ok(false) => self.submit(Ok(Ties::work(to)), Some(buffer), |send: &mut Send| {
-                (send.connection, send.id, send.blocked) = (to, id, false);
-                send.header.clear();
-                send.header.extend_from_slice(header);
-            }),
+            Ok(false) => self.start_send(to, id, header, buffer),
             result => Ticket::ready(result.map(drop), Some(buffer)),
         }
     }
 
+    fn start_send(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
+        self.submit(Ok(Ties::work(to)), Some(buffer), |send: &mut Send| {
+            (send.connection, send.id, send.blocked) = (to, id, false);
+            send.header.clear();
+            send.header.extend_from_slice(header);
+        })
+    }
+
     /// Checks a message, and says whether it has gone already.
-    #[inline]
     fn try_send(&mut self, to: Id, id: u16, header: &[u8], buffer: &RawBuffer) -> Result<bool> {
         let connection = self.admit_on(to)?;
         check_id(id)?;
@@ -88,7 +93,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn spend(&mut self, id: Id, cost: usize) {
         let connection = &mut self.connections[id];
         if !connection.plain {

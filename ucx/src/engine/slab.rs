@@ -24,6 +24,7 @@ pub(crate) type Map<K, V> = HashMap<K, V, BuildHasherDefault<Mix>>;
 pub(crate) struct Mix(u64);
 
 impl Id {
+    #[inline]
     fn index(self) -> usize {
         self.0 as u32 as usize
     }
@@ -47,6 +48,18 @@ impl<T> Slab<T> {
             self.grow()?;
         }
         Ok(self.slots[self.free[self.free.len() - 1] as usize].0)
+    }
+
+    /// Sets an id aside, with no value.
+    #[inline]
+    pub fn hold(&mut self) -> Result<Id> {
+        self.reserve().inspect(|_| _ = self.free.pop())
+    }
+
+    /// Makes a held id the one that the next [`insert`](Self::insert) returns.
+    #[inline]
+    pub fn unhold(&mut self, id: Id) {
+        self.free.push(id.index() as u32);
     }
 
     #[cold]

@@ -175,6 +175,8 @@ pub(crate) struct State {
     pub quarantine: Quarantine,
 
     pub connections: Slab<Connection>,
+    /// The connections that may have riders.
+    pub owed_flushes: Vec<Id>,
     pub by_identity: Map<usize, Id>,
     /// The number of endpoints ever made to each worker's address.
     pub dialled: Map<u64, u32>,
@@ -259,6 +261,7 @@ impl Shared {
                 requests: 0,
                 quarantine: Quarantine::new(settings.quarantine_limit),
                 connections: Slab::new("endpoints", 1 << 16),
+                owed_flushes: Vec::new(),
                 by_identity: Map::default(),
                 dialled: Map::default(),
                 listeners: Slab::new("listeners", 1 << 10),
@@ -290,14 +293,9 @@ impl Shared {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
-        let mut state = self.state.try_lock().unwrap_or_else(|_| {
-            self.contenders.fetch_add(1, Relaxed);
-            let guard = lock(&self.state);
-            self.contenders.fetch_sub(1, Relaxed);
-            guard
-        });
+        let mut state = self.state.try_lock().unwrap_or_else(|_| self.contend());
         if exit::must_park() {
             drop(state);
             exit::park();
@@ -305,6 +303,14 @@ impl Shared {
         let bound = self.gpu.get().and_then(|gpu| bind(gpu).ok());
         state.bound = bound.is_some();
         Guard(ManuallyDrop::new(state), bound)
+    }
+
+    #[cold]
+    fn contend(&self) -> MutexGuard<'_, State> {
+        self.contenders.fetch_add(1, Relaxed);
+        let guard = lock(&self.state);
+        self.contenders.fetch_sub(1, Relaxed);
+        guard
     }
 }
 
@@ -339,10 +345,18 @@ impl DerefMut for Guard<'_> {
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
+        let state = unsafe { ManuallyDrop::take(&mut self.0) };
+        if state.is_behind() || state.kick || !state.chores.is_empty() || self.1.is_some() {
+            self.release(state);
+        }
+    }
+}
+
+impl Guard<'_> {
+    fn release(&mut self, mut state: MutexGuard<'_, State>) {
         state.catch_up();
         self.1 = None;
         if mem::take(&mut state.kick)

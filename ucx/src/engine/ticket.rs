@@ -46,9 +46,7 @@ impl State {
                 self.step(id);
                 self.kick |= !self.operations[id].settled;
                 self.lively = true;
-                Ticket(Inner::Waiting(shared, id, |operation| {
-                    O::output(downcast(operation).expect("a ticket knows its operation's type"))
-                }))
+                Ticket::claim::<O>(shared, id)
             }
             Err(error) => Ticket::ready(Err(error), buffer),
         }
@@ -61,32 +59,22 @@ impl<T> Ticket<T> {
         Self(Inner::Ready(result, buffer))
     }
 
-    /// The output of an operation that succeeded as it was called, unless a poll has returned it.
-    pub fn take_unclaimed(&mut self) -> Option<T> {
-        match mem::replace(&mut self.0, Inner::Spent) {
-            Inner::Ready(result, _) => result.ok(),
-            other => {
-                self.0 = other;
-                None
-            }
-        }
+    /// The one ticket for an `O` that is in the table for a future.
+    #[inline]
+    pub fn claim<O: Output<T>>(shared: Arc<Shared>, id: Id) -> Self {
+        Self(Inner::Waiting(shared, id, |operation| {
+            O::output(downcast(operation).expect("a ticket knows its operation's type"))
+        }))
     }
 
     /// Fails the operation with `TimedOut` if it is not done in `limit` from now.
     pub fn set_timeout(&self, limit: Duration) {
-        if let Inner::Waiting(shared, id, _) = &self.0 {
-            let mut state = shared.lock();
-            if state.operations[*id].error.is_none() && !state.operations[*id].settled {
-                state.set_deadline(*id, Instant::now().checked_add(limit));
-            }
-        }
+        self.visit(|state, id| state.set_timeout(id, limit));
     }
 
     /// Fails the operation with `Cancelled`, unless it has ended.
     pub fn cancel(&self) {
-        if let Inner::Waiting(shared, id, _) = &self.0 {
-            shared.lock().fail(*id, cancelled());
-        }
+        self.visit(State::cancel);
     }
 
     /// Calls `visit` under the lock, if the operation is in the table.
@@ -106,7 +94,7 @@ impl<T> Ticket<T> {
     ///
     /// # Safety
     /// The buffer was a `B`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn poll_buffer<B: Buffer>(
         &mut self,
         context: &Context<'_>,
@@ -122,19 +110,28 @@ impl<T> Ticket<T> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_raw(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
-        let Inner::Waiting(shared, id, output) = &self.0 else {
-            let Inner::Ready(result, buffer) = mem::replace(&mut self.0, Inner::Spent) else {
-                panic!("a future was polled after it had resolved");
-            };
+        if let Inner::Ready(..) = self.0
+            && let Inner::Ready(result, buffer) = mem::replace(&mut self.0, Inner::Spent)
+        {
             return Poll::Ready((result, buffer.map(Returned::Now)));
+        }
+        self.poll_table(context)
+    }
+
+    fn poll_table(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
+        let Inner::Waiting(shared, id, output) = &self.0 else {
+            panic!("a future was polled after it had resolved");
         };
         let (id, busy) = (*id, shared.settings.busy_poll);
         let mut guard = shared.lock();
         let state = &mut *guard;
         if busy {
-            state.spin_for(id);
+            state.spin(&shared.contenders, |state| {
+                let entry = &state.operations[id];
+                entry.settled || entry.error.is_some()
+            });
         }
         let entry = &mut state.operations[id];
         let outcome = if entry.settled {
@@ -182,7 +179,17 @@ impl<T> Drop for Ticket<T> {
 impl<T> Unpin for Ticket<T> {}
 
 impl State {
-    fn abandon(&mut self, id: Id) {
+    pub(super) fn set_timeout(&mut self, id: Id, limit: Duration) {
+        if self.operations[id].error.is_none() && !self.operations[id].settled {
+            self.set_deadline(id, Instant::now().checked_add(limit));
+        }
+    }
+
+    pub(super) fn cancel(&mut self, id: Id) {
+        self.fail(id, cancelled());
+    }
+
+    pub(super) fn abandon(&mut self, id: Id) {
         let entry = &mut self.operations[id];
         if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
             self.chores.push(Chore::Waker(waker));

@@ -235,7 +235,7 @@ impl Worker {
     ///
     /// # Safety
     /// `data` is valid for this call.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn try_send(
         &self,
         endpoint: &Endpoint,

@@ -157,6 +157,7 @@ impl Worker {
 
     /// The next event. Failures come first: when its peer dies, a flush reports success just before
     /// the error callback.
+    #[inline]
     pub fn next_event(&self) -> Option<Event> {
         if let Some((endpoint, status)) = self.inbox.failures.borrow_mut().pop() {
             return Some(Event::Failed { endpoint, status });

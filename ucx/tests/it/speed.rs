@@ -1,11 +1,13 @@
-//! What speed rests on and a test can count: allocations, and sleeping when idle.
+//! What speed rests on and a test can check: allocations, shortcuts, and sleeping when idle.
 
 use std::alloc::{GlobalAlloc, Layout as Shape, System};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::Poll;
 use std::thread;
 use std::time::Duration;
 
-use support::Probe;
+use support::{PATIENCE, Probe, pattern};
 use ucx::*;
 
 use crate::common::*;
@@ -149,6 +151,96 @@ fn a_failed_allocation_fails_one_receive_and_keeps_the_message() {
         REFUSED.store(0, SeqCst);
         assert!(receiver.receive(7).wait().unwrap().data() == send.wait().unwrap());
     });
+}
+
+/// With busy polling, the latest receive has no entry in the table until it needs one.
+#[test]
+fn a_busy_receive_keeps_its_place_and_its_message() {
+    let busy = builder().busy_poll(true).build().unwrap();
+    let (sender, receiver) = pair(&worker(), &busy);
+    let send = |byte| drop(sender.send(7, vec![byte]));
+    let byte = |receive: Receive| receive.timeout(PATIENCE).wait().unwrap().data()[0];
+
+    let line = [busy.receive(7), receiver.receive(7), receiver.receive(7)];
+    (1..=3).for_each(send);
+    assert_eq!(line.map(byte), [3, 1, 2]);
+    let line = [receiver.receive(7), busy.receive(7)];
+    (1..=2).for_each(send);
+    assert_eq!(line.map(byte), [1, 2]);
+
+    let dropped = receiver.receive(7);
+    (4..=5).for_each(send);
+    linger();
+    drop(dropped);
+    assert_eq!([(); 2].map(|()| byte(receiver.receive(7))), [4, 5]);
+
+    let taken = receiver.receive(7);
+    send(6);
+    assert_eq!(taken.wait().unwrap().data(), [6]);
+
+    let unpolled = receiver.receive(7);
+    let large = sender.send(7, pattern::bytes(5, 4 << 20));
+    let large = large.timeout(PATIENCE).wait().unwrap();
+    assert!(unpolled.wait().unwrap().data() == large);
+}
+
+#[test]
+fn a_busy_receive_ends_in_every_way_that_another_does() {
+    let busy = builder().busy_poll(true).build().unwrap();
+    let (sender, receiver) = pair(&worker(), &busy);
+    let late = receiver.receive(7).timeout(BRIEF);
+    assert_eq!(kind(late.wait()), ErrorKind::TimedOut);
+    let cancelled = receiver.receive(7);
+    cancelled.cancel();
+    assert_eq!(kind(cancelled.wait()), ErrorKind::Cancelled);
+    let lost = receiver.receive(7);
+    drop(sender);
+    assert_eq!(kind(lost.wait()), ErrorKind::PeerLost);
+
+    let (_sender, receiver) = pair(&worker(), &busy);
+    let closed = receiver.receive(7);
+    drop(receiver);
+    assert_eq!(kind(closed.wait()), ErrorKind::Closed);
+    let stopped = busy.receive(7);
+    busy.shutdown(PATIENCE).wait().unwrap();
+    assert_eq!(kind(stopped.wait()), ErrorKind::Closed);
+}
+
+/// Native puts over TCP share their flushes.
+#[test]
+fn no_put_of_a_burst_resolves_before_it_has_landed() {
+    let (mut owner, worker) = (Owner::start(&[]), worker());
+    let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
+    let burst = |round: u8| -> Vec<_> {
+        let put = |index| endpoint.put(vec![round; 8], remote.slice(index..index + 8).unwrap());
+        (0..256).step_by(8).map(put).collect()
+    };
+    for round in 0..3 {
+        owner.process.freeze();
+        let mut puts = burst(round);
+        // Whichever puts make the flushes, some of them fail while others wait for those.
+        let called_off = puts.iter().skip(round.into()).step_by(3);
+        let called_off = called_off.inspect(|put| put.cancel()).count();
+        linger();
+        let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+        puts.retain_mut(|put| match Pin::new(put).poll(&mut context) {
+            Poll::Ready(result) => kind(result) != ErrorKind::Cancelled,
+            Poll::Pending => true,
+        });
+        assert_eq!(puts.len(), 32 - called_off);
+        owner.process.resume();
+        for put in puts {
+            put.timeout(PATIENCE).wait().unwrap();
+        }
+        endpoint.flush().wait().unwrap();
+        assert_eq!(owner.ask("bytes")[..256], [round; 256]);
+    }
+    owner.process.freeze();
+    let puts = burst(9);
+    owner.process.kill();
+    for put in puts {
+        assert_eq!(kind(put.timeout(PATIENCE).wait()), ErrorKind::PeerLost);
+    }
 }
 
 /// The bound is far from the benchmark's. It tells sleeping from spinning in any build.

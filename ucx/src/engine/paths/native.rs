@@ -1,11 +1,13 @@
 //! The native path: a window of UCX's puts or gets, and one flush after the last put.
+//!
+//! Over TCP a flush is a message each way, so puts that are called together share one.
 
 use memory::engine::{RawBuffer, Selection};
 use memory::{Location, Result};
 
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
-use crate::engine::records::Phase;
+use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
 use crate::engine::ticket::Ticket;
@@ -23,10 +25,40 @@ struct Native {
     direction: Direction,
     remote: Option<Selection>,
     posted: usize,
-    flushed: bool,
+    landing: Landing,
+    /// The earlier puts that this one's flush covers.
+    riders: Vec<Id>,
+}
+
+/// How a put that has been posted learns that it has arrived.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Landing {
+    #[default]
+    Undecided,
+    /// It waits for a later put's flush.
+    Riding,
+    /// It must make a flush now.
+    Due,
+    Flushing,
+    Arrived,
 }
 
 impl State {
+    /// Flushes the puts that no later one has come to flush. It runs before each progress, so
+    /// sharing a flush delays none by more than that.
+    #[inline]
+    pub fn flush_riders(&mut self) {
+        while let Some(connection) = self.owed_flushes.pop() {
+            while let Some(last) =
+                (self.connections.get_mut(connection)).and_then(|each| each.riders.pop())
+            {
+                self.with(last, |put: &mut Native, _| put.landing = Landing::Due);
+                self.step(last);
+            }
+        }
+    }
+
+    #[inline]
     pub(super) fn start_native(
         &mut self,
         ties: Ties,
@@ -35,19 +67,21 @@ impl State {
         remote: &Selection,
     ) -> Ticket<()> {
         self.submit(Ok(ties), Some(buffer), |native: &mut Native| {
-            *native = Native {
-                direction,
-                remote: Some(remote.clone()),
-                ..Native::default()
-            };
+            (native.direction, native.remote) = (direction, Some(remote.clone()));
+            (native.posted, native.landing) = (0, Landing::Undecided);
         })
     }
 }
 
-impl Operation for Native {
-    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+impl Native {
+    /// `Done` means that every request has been made.
+    #[inline]
+    fn post(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let remote = self.remote.as_ref().expect("it was prepared");
         let (get, len) = (self.direction == Direction::Get, remote.len());
+        if self.posted == len {
+            return Ok(Step::Done);
+        }
         state.post(me, |post| {
             let buffer = post.entry.buffer();
             let end = match buffer.location() {
@@ -75,25 +109,73 @@ impl Operation for Native {
                 let full = post.outstanding() >= WINDOW;
                 return Ok(if full { Step::Wait } else { Step::Again });
             }
-            // A put's own completion says only that its source is free.
-            if !get {
-                self.flushed = true;
-                post.flush()?;
-            }
             Ok(Step::Done)
         })
+    }
+
+    /// A put's own completion says only that its source is free.
+    fn land(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let id = state.operations[me]
+            .connection
+            .ok_or_else(Connection::gone)?;
+        let connection = &mut state.connections[id];
+        // No flush covers over half of the puts in flight, so the line never runs empty.
+        let can_ride =
+            || connection.riders.len() + 1 < connection.flushing && connection.uses(&["tcp"]);
+        match self.landing {
+            Landing::Riding => Ok(Step::Wait),
+            Landing::Flushing | Landing::Arrived => Ok(Step::Done),
+            Landing::Undecided if can_ride() => {
+                if connection.riders.is_empty() {
+                    state.owed_flushes.push(id);
+                }
+                connection.riders.push(me);
+                (self.landing, state.kick) = (Landing::Riding, true);
+                Ok(Step::Wait)
+            }
+            Landing::Undecided | Landing::Due => {
+                self.riders.append(&mut connection.riders);
+                connection.flushing += self.riders.len() + 1;
+                self.landing = Landing::Flushing;
+                state.post(me, |post| post.flush()).map(|_| Step::Done)
+            }
+        }
+    }
+}
+
+impl Operation for Native {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        match self.post(state, me)? {
+            Step::Done if self.direction == Direction::Put => self.land(state, me),
+            step => Ok(step),
+        }
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {
         // The owner must not hear that the key is released while part of a put is on its way.
         let open = |id: Id| state.connections[id].phase < Phase::Ended;
-        let unflushed = self.direction == Direction::Put && self.posted > 0 && !self.flushed;
+        let flushed = matches!(self.landing, Landing::Flushing | Landing::Arrived);
+        let unflushed = self.direction == Direction::Put && self.posted > 0 && !flushed;
         if unflushed && state.operations[me].connection.is_some_and(open) {
             let _ = state.post(me, |post| post.flush());
         }
     }
 
-    fn finish(&mut self, _state: &mut State, _me: Id) {
+    fn finish(&mut self, state: &mut State, me: Id) {
         self.remote = None;
+        let entry = &state.operations[me];
+        let (Landing::Flushing, Some(id)) = (self.landing, entry.connection) else {
+            return;
+        };
+        // The flush of a put that failed, even by its own deadline, vouches for no other.
+        let landing = match entry.error {
+            None => Landing::Arrived,
+            Some(_) => Landing::Due,
+        };
+        state.connections[id].flushing -= self.riders.len() + 1;
+        for rider in self.riders.drain(..) {
+            state.with(rider, |put: &mut Native, _| put.landing = landing);
+            state.schedule(rider);
+        }
     }
 }
