@@ -25,10 +25,10 @@ async fn own(side: &Side, layout: Layout, count: usize) -> Result {
 async fn join(agent: &Agent, metadata: &[u8], descriptor: &[u8]) -> Result<(Peer, RemoteKey)> {
     let peer = agent.connect(&Metadata::from_bytes(metadata)?).await?;
     let key = peer.import(&Descriptor::from_bytes(descriptor)?).await?;
-    Ok((peer, key.allow_emulated_reads()))
+    Ok((peer, key))
 }
 
-/// READs, or with the option `pull` has the owner WRITE.
+/// Reads as the crate chooses to, unless an option asks for a `pull` or for UCX's `emulated` READ.
 pub async fn blocks(side: &Side) -> Result {
     let layout = Draw::new(side)?.layout;
     if side.is_owner() {
@@ -47,7 +47,10 @@ pub async fn blocks(side: &Side) -> Result {
         return leave(side).await;
     }
     let pool = agent.register(&data::destination(layout)?)?;
-    let (peer, key) = join(&agent, &side.receive()?, &side.receive()?).await?;
+    let (peer, mut key) = join(&agent, &side.receive()?, &side.receive()?).await?;
+    if side.has("emulated") {
+        key = key.allow_emulated_reads();
+    }
     blocks::sample(side, &pool, async |draw| {
         peer.read(pool.lease(draw.to())?, key.blocks(draw.from())?)
             .await?;
