@@ -130,6 +130,13 @@ impl RawBuffer {
     /// The address of the bytes if they are one unbroken range; a dangling one if there are none.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
+        match &self.0 {
+            Kind::Vec(vec) => Some(vec.as_ptr().cast_mut()),
+            _ => self.only_segment(),
+        }
+    }
+
+    fn only_segment(&self) -> Option<*mut u8> {
         let len = self.len();
         match self.segments(0..len).next() {
             None => Some(std::ptr::dangling_mut()),
