@@ -114,12 +114,6 @@ impl<B> fmt::Debug for Failure<B> {
 
 impl<B> std::error::Error for Failure<B> {}
 
-/// A failure whose buffer never reached a native library.
-#[cold]
-pub fn failure_now<B>(error: Error, buffer: B) -> Failure<B> {
-    Failure::new(error, buffer)
-}
-
 /// A failure whose buffer a driver returns.
 ///
 /// # Safety
@@ -128,7 +122,7 @@ pub fn failure_now<B>(error: Error, buffer: B) -> Failure<B> {
 pub unsafe fn failure<B: Buffer>(error: Error, returned: Returned) -> Failure<B> {
     match returned {
         // SAFETY: the caller's promise.
-        Returned::Now(raw) => failure_now(error, unsafe { from_raw(raw) }),
+        Returned::Now(raw) => Failure::new(error, unsafe { from_raw(raw) }),
         Returned::Later(pending) => Failure(Box::new(Inner {
             error,
             buffer: State::Away(pending, from_raw::<B>),

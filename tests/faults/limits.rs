@@ -1,9 +1,9 @@
 //! The combinations that no wrapper can make safe. `docs/safety.md` lists them.
 //!
-//! Those in [`LIMITS`] run like all others. Only the very abort that is named here is put down to the library, and
-//! the tally counts these cases apart.
+//! Those in [`LIMITS`] run like all others. Only the very abort that is named here is put down to
+//! the library, and the tally counts these cases apart.
 
-use crate::case::{Case, Route, Traffic};
+use crate::case::{Case, Route};
 
 pub struct Limit {
     /// Its name in the tally and in the manual.
@@ -15,18 +15,11 @@ pub struct Limit {
 
 /// Without RDMA hardware, UCX emulates a put or get with messages, and the owner's handlers in
 /// `rma_sw.c` treat a reply that cannot be sent as fatal.
-pub const LIMITS: &[Limit] = &[
-    Limit {
-        name: "`Path::Native` over TCP",
-        applies: |case| case.setting.route == Route::Native && case.traffic.needs_key(),
-        last_words: "Fatal: unexpected error",
-    },
-    Limit {
-        name: "`Peer::read` over TCP",
-        applies: |case| case.setting.route == Route::NixlTcp && case.traffic == Traffic::Read,
-        last_words: "Fatal: unexpected error",
-    },
-];
+pub const LIMITS: &[Limit] = &[Limit {
+    name: "`Path::Native` over TCP",
+    applies: |case| case.setting.route == Route::Native && case.traffic.needs_key(),
+    last_words: "Fatal: unexpected error",
+}];
 
 /// UCX can neither complete nor cancel a receive that has some fragments of a lost peer's eager
 /// tagged message, so its buffer stays in quarantine for the life of the worker. That would spoil

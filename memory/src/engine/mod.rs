@@ -21,7 +21,7 @@ pub(crate) mod table;
 pub mod wire;
 
 pub use crate::buffer::{from_raw, into_raw};
-pub use crate::failure::{failure, failure_now};
+pub use crate::failure::failure;
 pub use crate::pool::{pool_from_raw, raw_pool};
 pub use budget::check_fits_in_memory;
 pub use cleanup::{Deferred, defer};
