@@ -33,7 +33,7 @@ pub struct Split<V: Visibility = Private, P: Place = Host> {
 /// }
 /// ```
 pub struct Piece<V: Visibility = Private, P: Place = Host> {
-    raw: RawLease,
+    pub(crate) raw: RawLease,
     marker: PhantomData<(V, P)>,
 }
 

@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::task::{Context, Waker};
 
-use memory::{Layout, Private, Wait};
+use memory::{Layout, Private, Wait, Window};
 use support::eventually;
 
 use crate::harness::{BusyStream, download, gpu, on_gpu};
@@ -56,6 +56,26 @@ fn a_dropped_lease_or_copy_keeps_its_blocks_until_the_event() {
             download(pool.lease_all().unwrap(), 128),
             [[9; 64], [5; 64]].concat()
         );
+    });
+}
+
+#[test]
+fn each_piece_waits_for_its_own_event_and_the_join_for_that_of_a_dropped_one() {
+    on_gpu(&[], || {
+        let layout = Layout::paged(1, 64).with_regions(2);
+        let pool = gpu().pool::<Private>(layout).unwrap();
+        let (busy, split) = (BusyStream::new(), pool.lease_all().unwrap().split());
+        let [early, mut late] =
+            [0..1, 1..2].map(|parts| split.piece(Window::all().parts(parts)).unwrap());
+        let second = pool.as_raw().last().unwrap().as_ptr().cast();
+        late.wait_for(&busy.fill(second, 64, 9)).unwrap();
+        assert_eq!(download(early, 64), [0; 64]);
+
+        drop(late);
+        let mut joined = pin!(split.join());
+        assert!(is_pending(&mut joined));
+        busy.finish();
+        assert_eq!(download(joined.wait(), 128), [[0; 64], [9; 64]].concat());
     });
 }
 

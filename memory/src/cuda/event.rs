@@ -14,6 +14,7 @@ use crate::engine::raw_lease::RawLease;
 use crate::error::Result;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Device, Location, Visibility};
+use crate::split::Piece;
 
 /// A point in a CUDA stream that transfers can wait for. Clones are the same event.
 ///
@@ -85,6 +86,14 @@ impl<V: Visibility> Lease<V, Device> {
 
 impl<V: Visibility> SharedLease<V, Device> {
     /// Like [`Lease::wait_for`], for this clone and those made from it.
+    pub fn wait_for(&mut self, event: &Event) -> Result<()> {
+        wait_for(&mut self.raw, event)
+    }
+}
+
+impl<V: Visibility> Piece<V, Device> {
+    /// Like [`Lease::wait_for`], for this piece alone, such as one layer that a kernel is writing.
+    /// If the piece is dropped first, [`Split::join`](crate::Split::join) waits for the event.
     pub fn wait_for(&mut self, event: &Event) -> Result<()> {
         wait_for(&mut self.raw, event)
     }

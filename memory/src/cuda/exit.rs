@@ -20,6 +20,14 @@ pub(super) struct Visit(());
 /// Another's value whose destructor calls the driver. Once `exit` has begun, it is not dropped.
 pub(super) struct Guarded<T>(Option<T>);
 
+/// Runs `release`, which may call the driver. Once `exit` has begun, it leaks what that holds.
+pub(crate) fn unless_exiting(release: impl FnOnce()) {
+    match Visit::begin() {
+        Ok(_visit) => release(),
+        Err(_) => std::mem::forget(release),
+    }
+}
+
 /// Call this after the driver has started: exit handlers run last first.
 pub(super) fn watch() {
     extern "C" fn wait_for_visits() {
@@ -59,9 +67,6 @@ impl<T> Guarded<T> {
 impl<T> Drop for Guarded<T> {
     fn drop(&mut self) {
         let value = self.0.take();
-        match Visit::begin() {
-            Ok(_visit) => drop(value),
-            Err(_) => std::mem::forget(value),
-        }
+        unless_exiting(move || drop(value));
     }
 }

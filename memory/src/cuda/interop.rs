@@ -7,7 +7,6 @@ use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut, DriverError
 use super::allocation::device_region;
 use super::driver::{Status, driver};
 use super::event::Event;
-use super::exit::Guarded;
 use super::gpu::{Gpu, bind};
 use crate::engine::raw_pool::RawPool;
 use crate::error::{Error, ErrorKind, Result};
@@ -40,7 +39,7 @@ impl Gpu {
                     layout,
                     location,
                     &regions,
-                    Box::new(Unreachable(Guarded::new(slices))),
+                    Box::new(Unreachable(slices)),
                 ))
             }),
             Err(error) => Err(Failure::new(error, slices)),

@@ -38,6 +38,7 @@ pub use copy::Copying;
 #[cfg(feature = "cuda")]
 pub use cudarc;
 pub use event::Event;
+pub(crate) use exit::unless_exiting;
 pub use gpu::Gpu;
 pub use info::{DeviceInfo, devices, driver_version};
 pub use transport::MappingLifetime;

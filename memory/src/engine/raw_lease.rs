@@ -163,8 +163,8 @@ impl Drop for Inner {
     fn drop(&mut self) {
         // A kernel still uses the blocks, so their next holder must not get them yet.
         if !matches!(self.gates.are_open(), Ok(true)) {
-            let hold = self.hold.clone();
-            std::mem::take(&mut self.gates).then(Box::new(move || drop(hold)));
+            let held = (self.hold.clone(), self.companion.take());
+            std::mem::take(&mut self.gates).then(Box::new(move || drop(held)));
         }
     }
 }

@@ -11,6 +11,7 @@ use super::segments::Segment;
 use super::shared::SharedMemory;
 use super::sync::lock;
 use super::table::Table;
+use crate::cuda::unless_exiting;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::Location;
@@ -264,7 +265,7 @@ impl Drop for Inner {
             }
         };
         if waits_for_gpu {
-            defer(release);
+            defer(move || unless_exiting(release));
         } else {
             release();
         }
