@@ -55,11 +55,8 @@ fn scale() -> (Layout, usize, usize) {
 #[test]
 fn every_row_delivers_every_byte_and_a_full_run_meets_the_targets() {
     on_gpu(&[], || {
-        let rows = ROWS.map(|(name, env, body)| {
-            let row = support::peer(name, env, body);
-            row.expect("ready");
-            row
-        });
+        let rows = ROWS.map(|(name, env, body)| support::peer(name, env, body));
+        rows.iter().for_each(|row| row.expect("ready"));
         let mut times = ROWS.map(|_| Vec::new());
         for _ in 0..=scale().2 {
             for (row, times) in rows.iter().zip(&mut times) {
@@ -172,6 +169,8 @@ fn ours(parent: Channel) {
         }
     );
     rounds(&parent, |from, to| {
+        // An owner gives up after a minute without a message, and a full run is longer.
+        owner.blocks(&[0]);
         clear(&pool, to);
         let (lease, mut back) = (pool.lease(to).unwrap(), None);
         let time = timed(|| back = Some(link.read(lease, from).wait().unwrap()));
