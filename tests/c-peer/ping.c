@@ -3,7 +3,6 @@
 #include "pair.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 static ucs_status_t on_counter(void *latest, const void *, size_t, void *data, size_t length,
@@ -25,17 +24,13 @@ void ping_mode(void)
     size_t samples = option_number("samples", NULL), count = option_number("count", NULL);
     uint64_t sent = 0, received = 0;
     ucp_request_param_t param = {0};
-    double *times = calloc(samples + 1, sizeof *times);
-    if (times == NULL) {
-        fail("out of memory");
-    }
     pair_open(&pair, 0);
     pair_on_message(&pair, DATA_ID, on_counter, &received);
     pair_signal(&pair);
     pair_await(&pair);
 
-    times[0] = seconds();
-    for (size_t sample = 1; sample <= samples; sample++) {
+    for (; samples > 0; samples--) {
+        double start = seconds();
         for (size_t i = 0; i < count; i++) {
             sent++;
             while (pair.is_owner && received < sent) {
@@ -46,11 +41,9 @@ void ping_mode(void)
                 peer_progress(&pair.peer);
             }
         }
-        times[sample] = seconds();
+        if (!pair.is_owner) {
+            printf("%f\n", (seconds() - start) * 1e6 / 2 / count);
+        }
     }
     pair_close(&pair);
-    for (size_t sample = 0; !pair.is_owner && sample < samples; sample++) {
-        printf("%f\n", (times[sample + 1] - times[sample]) * 1e6 / 2 / count);
-    }
-    free(times);
 }

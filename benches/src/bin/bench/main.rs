@@ -4,6 +4,7 @@ mod chart;
 mod perftest;
 mod plan;
 mod report;
+mod resident;
 mod rows;
 mod run;
 
@@ -14,8 +15,12 @@ use std::time::Instant;
 use clap::Parser;
 use xferguard_benches::Result;
 
-use plan::Group;
+use plan::{Group, Program};
 use report::Measured;
+use resident::Resident;
+
+/// `ucx_perftest` cannot take turns, so it runs from start to end once in this many rounds.
+const ROUNDS_TO_A_RUN: usize = 5;
 
 /// Measures the crates against plain C and NVIDIA's bindings. A missed target is reported and is
 /// no failure; wrong data or a failed process is.
@@ -103,17 +108,37 @@ fn benchmark(arguments: &Arguments) -> Result {
 }
 
 fn measure(programs: &run::Programs, group: Group, effort: usize) -> Result<Measured> {
+    let blame = |index: usize| {
+        let (name, (label, run)) = (&group.name, &group.contenders[index]);
+        move |error| format!("{name}, {label} ({run}): {error}")
+    };
     let count = group.contenders.len();
+    let mut residents = Vec::new();
+    for (index, (_, run)) in group.contenders.iter().enumerate() {
+        let resident = (group.in_turns && run.program != Program::Perftest)
+            .then(|| programs.settle(run).map_err(blame(index)));
+        residents.push(resident.transpose()?);
+    }
     let mut figures = vec![Vec::new(); count];
     for round in 0..group.rounds * effort {
-        // Each round starts one further on, so that no contender always goes first.
-        for index in (0..count).map(|index| (index + round) % count) {
-            let (label, run) = &group.contenders[index];
-            let figure = programs.measure(run);
-            let figure =
-                figure.map_err(|error| format!("{}, {label} ({run}): {error}", group.name))?;
-            figures[index].push(figure * group.scale);
+        // Each round starts one further on, so that no contender always goes first. But a whole run
+        // takes long, so it comes before the turns that it is compared with.
+        let mut order: Vec<_> = (0..count).map(|index| (index + round) % count).collect();
+        order.sort_by_key(|&index| residents[index].is_some());
+        for index in order {
+            let figure = match &mut residents[index] {
+                Some(resident) => Some(resident.turn()),
+                None if group.in_turns && round % ROUNDS_TO_A_RUN != 0 => None,
+                None => Some(programs.measure(&group.contenders[index].1)),
+            };
+            let figure = figure.transpose().map_err(blame(index))?;
+            figures[index].push(figure.map(|figure| figure * group.scale));
         }
+    }
+    // A program checks a sample's data before it takes the next.
+    for (index, resident) in residents.iter_mut().enumerate() {
+        let last = resident.as_mut().map(Resident::turn);
+        last.transpose().map_err(blame(index))?;
     }
     Ok(Measured { group, figures })
 }

@@ -18,7 +18,7 @@ pub fn measure(mut server: Command, mut client: Command) -> Result<f64> {
     let mut server = Process::start(server)?;
     // The server takes one connection, so trying one is no way to wait. Its alarm ends this loop.
     let listening = format!(":{port:04X} 00000000:0000 0A");
-    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) && !server.has_ended()? {
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) && server.status()?.is_none() {
         thread::sleep(Duration::from_millis(2));
     }
     let output = Process::start(client)?.finish()?;

@@ -46,6 +46,8 @@ pub struct Group {
     /// Turns what the programs print into `unit`.
     pub scale: f64,
     pub rounds: usize,
+    /// The contenders take short turns, where otherwise each round starts them anew.
+    pub in_turns: bool,
     pub contenders: Vec<(&'static str, Run)>,
     pub rows: Vec<Row>,
 }
@@ -106,6 +108,7 @@ impl Group {
             unit,
             scale: 1.0,
             rounds,
+            in_turns: false,
             contenders: Vec::new(),
             rows: Vec::new(),
         }
@@ -113,6 +116,11 @@ impl Group {
 
     pub fn run(mut self, label: &'static str, run: Run) -> Self {
         self.contenders.push((label, run));
+        self
+    }
+
+    pub fn in_turns(mut self) -> Self {
+        self.in_turns = true;
         self
     }
 

@@ -9,8 +9,8 @@ use crate::plan::{Group, Row, Target};
 
 pub struct Measured {
     pub group: Group,
-    /// For each contender, its figure in each round.
-    pub figures: Vec<Vec<f64>>,
+    /// For each contender, its figure in each round that it took part in.
+    pub figures: Vec<Vec<Option<f64>>>,
 }
 
 /// One contender over all rounds.
@@ -33,32 +33,37 @@ pub struct Verdict<'a> {
 
 impl Measured {
     fn contenders(&self) -> impl Iterator<Item = Figure> {
-        let pairs = self.group.contenders.iter().zip(&self.figures);
-        pairs.map(|(&(label, _), rounds)| Figure {
-            label,
-            median: quantile(rounds, 0.5),
-            least: quantile(rounds, 0.0),
-            most: quantile(rounds, 1.0),
-        })
+        (self.group.contenders.iter()).map(|&(label, _)| self.figure(label, label))
     }
 
-    fn best(&self, labels: &[&str]) -> Figure {
-        let sign = if self.group.more_is_better() {
-            -1.0
-        } else {
-            1.0
-        };
-        self.contenders()
-            .filter(|figure| labels.contains(&figure.label))
-            .min_by(|a, b| (sign * a.median).total_cmp(&(sign * b.median)))
-            .expect("a row names contenders of its group")
+    /// Over the rounds in which `other` was measured too.
+    fn figure(&self, label: &'static str, other: &str) -> Figure {
+        let [own, others] = [label, other].map(|label| {
+            let index = (self.group.contenders.iter()).position(|each| each.0 == label);
+            &self.figures[index.expect("a row names contenders of its group")]
+        });
+        let rounds = own.iter().zip(others);
+        let rounds: Vec<_> = rounds.filter_map(|(own, other)| other.and(*own)).collect();
+        Figure {
+            label,
+            median: quantile(&rounds, 0.5),
+            least: quantile(&rounds, 0.0),
+            most: quantile(&rounds, 1.0),
+        }
     }
 
     pub fn verdicts(&self) -> impl Iterator<Item = Verdict<'_>> {
-        self.group.rows.iter().map(|row| {
-            let (ours, peer) = (self.best(&[row.ours]), self.best(&row.peers));
+        let speed_up = |(ours, peer): &(Figure, Figure)| match self.group.more_is_better() {
+            true => ours.median / peer.median,
+            false => peer.median / ours.median,
+        };
+        self.group.rows.iter().map(move |row| {
+            let pairs = (row.peers.iter())
+                .map(|peer| (self.figure(row.ours, peer), self.figure(peer, row.ours)));
+            let worst = pairs.min_by(|a, b| speed_up(a).total_cmp(&speed_up(b)));
+            let pair @ (ours, peer) = worst.expect("a row has a peer");
             let ratio = match row.target {
-                Target::Faster(_) if !self.group.more_is_better() => peer.median / ours.median,
+                Target::Faster(_) => speed_up(&pair),
                 _ => ours.median / peer.median,
             };
             let met = match row.target {
@@ -205,13 +210,23 @@ mod tests {
     use crate::plan::Program;
 
     fn judge(unit: &'static str, target: Target) -> (f64, &'static str, bool) {
+        judge_with([Some(4.0); 3], unit, target)
+    }
+
+    fn judge_with(
+        low: [Option<f64>; 3],
+        unit: &'static str,
+        target: Target,
+    ) -> (f64, &'static str, bool) {
         let group = ["ours", "low", "high"]
             .into_iter()
             .fold(Group::new("group", "", unit, 3), |group, label| {
                 group.run(label, Program::C.with(""))
             })
             .row("", "ours", &["low", "high"], target);
-        let figures = vec![vec![9.0, 1.0, 2.0], vec![4.0; 3], vec![8.0; 3]];
+        let figures = [[9.0, 1.0, 2.0].map(Some), low, [Some(8.0); 3]]
+            .map(Vec::from)
+            .into();
         let measured = Measured { group, figures };
         let verdict = measured.verdicts().next().unwrap();
         (verdict.ratio, verdict.peer.label, verdict.met)
@@ -223,5 +238,11 @@ mod tests {
         assert_eq!(judge("GB/s", Target::Faster(0.97)), (0.25, "high", false));
         assert_eq!(judge("ms", Target::AtMost(0.4)), (0.5, "low", false));
         assert_eq!(judge("%", Target::Under(2.0)), (0.5, "low", false));
+    }
+
+    #[test]
+    fn a_peer_is_compared_only_in_the_rounds_that_it_ran() {
+        let verdict = judge_with([Some(4.5), None, None], "ms", Target::Faster(1.0));
+        assert_eq!(verdict, (0.5, "low", false));
     }
 }

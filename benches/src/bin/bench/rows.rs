@@ -4,12 +4,17 @@ use crate::plan::Program::{C, Nvidia, Ours, Perftest};
 use crate::plan::Target::{AtMost, Faster, Under};
 use crate::plan::{Group, Run};
 
-const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=5";
+/// The rounds of a group whose turns are short.
+const TURNS: usize = 35;
+/// More samples than a contender's turns ever take.
+const ENDLESS: &str = "samples=1000000000";
+const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=1000000000";
 const TCP: &str = "UCX_TLS=tcp";
 /// Without the second setting, UCX keeps an endpoint that handles errors off shared memory.
 const SHARED: &str = "UCX_TLS=sm UCX_MM_ERROR_HANDLING=y";
 /// The fastest settings that were found for the peers over TCP.
 const TUNED: &str = "UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k UCX_RNDV_THRESH=inf";
+const SHARED_TUNED: &str = "UCX_TLS=posix,sysv";
 /// The allocator then keeps what it has ever used, so resident memory shows the peak.
 const PEAK: &str = "memory MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824";
 
@@ -55,8 +60,9 @@ fn blocks_on_one_host() -> Group {
         "blocks-host",
         "4,096 scattered 32 KiB blocks on one host",
         "ms",
-        5,
+        21,
     )
+    .in_turns()
     .run("ucx, defaults", ucx.clone())
     .run("ucx, one copy thread", ucx.clone().and("threads=1"))
     .run("ucx, two copy threads", ucx.and("threads=2"))
@@ -90,8 +96,9 @@ fn blocks_over_tcp() -> Group {
         "blocks-tcp",
         "4,096 scattered 32 KiB blocks over TCP",
         "ms",
-        3,
+        9,
     )
+    .in_turns()
     .run("C, defaults", c.clone().and("window=4096"))
     .run("C, tuned", c.and("window=64").and(TUNED))
     .run(
@@ -118,9 +125,10 @@ fn blocks_over_tcp() -> Group {
 }
 
 fn nixl_latency() -> Group {
-    let work = "nixl-latency pool=64 count=1 size=4096 repeats=500 samples=60";
+    let work = &format!("nixl-latency pool=64 count=1 size=4096 repeats=200 {ENDLESS}");
     let polled = Nvidia.with(work).and("polled delay=100000");
-    Group::new("nixl-latency", "one READ of 4 KiB on one host", "µs", 5)
+    Group::new("nixl-latency", "one READ of 4 KiB on one host", "µs", TURNS)
+        .in_turns()
         .run("nixl", Ours.with(work))
         .run("nixl, prepared", Ours.with(work).and("repost"))
         .run("NVIDIA, defaults", Nvidia.with(work))
@@ -141,16 +149,13 @@ fn nixl_latency() -> Group {
 }
 
 fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
-    let (size, window) = (kib << 10, if kib < 1024 { 16 } else { 4 });
-    let (count, samples) = ((16 << 20) / size, if transport == "tcp" { 15 } else { 60 });
+    let (size, is_tcp) = (kib << 10, transport == "tcp");
+    let (count, window) = ((16 << 20) / size, if kib < 1024 { 16 } else { 4 });
     // As in `ucx_perftest`, everything lands in one buffer, unless that would leave the line idle.
-    let slots = if transport == "tcp" && op != "put" {
-        window
-    } else {
-        1
-    };
+    let slots = if is_tcp && op != "put" { window } else { 1 };
     let work = format!(
-        "stream op={op} size={size} window={window} slots={slots} count={count} samples={samples}"
+        "stream op={op} size={size} window={window} slots={slots} count={count} {ENDLESS} {}",
+        settings(transport)
     );
     let test = match op {
         "put" => "ucp_put_bw",
@@ -158,74 +163,69 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
         "tag" => "tag_bw",
         _ => "ucp_am_bw",
     };
-    let perftest = format!(
-        "-t {test} -s {size} -O {window} -w {count} -n {}",
-        count * samples
-    );
-    // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
-    let (tuned, memory) = if transport == "tcp" {
-        (TUNED, "")
-    } else {
-        ("", "memory=ucx")
-    };
+    let perftest = Perftest.with(&format!(
+        "-t {test} -s {size} -O {window} -w {count} -n {} {}",
+        count * if is_tcp { 4 } else { 16 },
+        settings(transport)
+    ));
     let (ucx, c) = (Ours.with(&work).and("path=native"), C.with(&work));
-    let with = |run: &Run, words: &str| run.clone().and(settings(transport)).and(words);
-    let best = format!("{tuned} {memory}");
+    // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
+    let (tuned, memory) = match is_tcp {
+        true => (TUNED, ""),
+        false => (SHARED_TUNED, "memory=ucx"),
+    };
     let title = format!("{op} of {kib} KiB over {transport}, {window} in flight");
-    let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", 5)
-        .run("ucx", with(&ucx, &best).and("busy"))
-        .run("C", with(&c, &best))
-        .run("ucx_perftest", with(&Perftest.with(&perftest), tuned))
-        .run("ucx, defaults", with(&ucx, ""))
-        .run("C, defaults", with(&c, ""));
+    let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", TURNS)
+        .run("ucx", ucx.clone().and(tuned).and(memory).and("busy"))
+        .run("C", c.clone().and(tuned).and(memory))
+        .run("ucx_perftest", perftest.and(tuned))
+        .run("ucx, defaults", ucx)
+        .run("C, defaults", c.clone());
     group.scale = size as f64 / 1e3;
-    group.pinned().row(
-        "",
-        "ucx",
-        &["C", "ucx_perftest", "C, defaults"],
-        Faster(0.97),
-    )
+    let mut peers = vec!["C", "ucx_perftest", "C, defaults"];
+    if !is_tcp {
+        // Only an endpoint that handles no errors may read its peer's memory in one copy.
+        group = group
+            .run("C, no error handling", c.and("errors=none memory=ucx"))
+            .row("same-mode", "ucx", &["C", "C, defaults"], Faster(0.97));
+        peers.push("C, no error handling");
+    }
+    (group.pinned().in_turns()).row("", "ucx", &peers, Faster(0.97))
 }
 
 fn busy_ping(transport: &str, bound: f64) -> Group {
-    let (samples, settings) = (
-        if transport == "tcp" { 500 } else { 10_000 },
-        settings(transport),
-    );
-    let work = format!("ping count=20 samples={samples} {settings}");
-    let perftest = format!("-t ucp_am_lat -s 8 -w 1000 -n {} {settings}", samples * 20);
+    let count = if transport == "tcp" { 20 } else { 200 };
+    let settings = settings(transport);
+    let work = format!("ping count={count} {ENDLESS} {settings}");
+    let perftest = format!("-t ucp_am_lat -s 8 -w 1000 -n {} {settings}", count * 100);
     let title = format!("8-byte ping-pong over {transport}, busy poll, one way");
-    Group::new(&format!("ping-{transport}"), &title, "µs", 9)
+    Group::new(&format!("ping-{transport}"), &title, "µs", 2 * TURNS)
         .run("ucx", Ours.with(&work).and("busy"))
         .run("C", C.with(&work))
         .run("ucx_perftest", Perftest.with(&perftest))
         .pinned()
+        .in_turns()
         .row("", "ucx", &["C", "ucx_perftest"], AtMost(bound))
 }
 
 fn sleeping_ping() -> Group {
-    let work = format!("ping count=20 samples=200 {TCP}");
-    Group::new(
-        "ping-tcp-sleeping",
-        "8-byte ping-pong over TCP, default driver, one way",
-        "µs",
-        5,
-    )
-    .run("ucx", Ours.with(&work))
-    .run("C, sleeping", C.with(&work).and("wait=sleep"))
-    .pinned()
-    .row("", "ucx", &["C, sleeping"], AtMost(1.1))
+    let work = format!("ping count=20 {ENDLESS} {TCP}");
+    let title = "8-byte ping-pong over TCP, default driver, one way";
+    Group::new("ping-tcp-sleeping", title, "µs", TURNS)
+        .run("ucx", Ours.with(&work))
+        .run("C, sleeping", C.with(&work).and("wait=sleep"))
+        .pinned()
+        .in_turns()
+        .row("", "ucx", &["C, sleeping"], AtMost(1.1))
 }
 
 fn rate(transport: &str) -> Group {
-    let (count, settings) = (
-        if transport == "tcp" { 2048 } else { 32_768 },
-        settings(transport),
-    );
-    let work = format!("count={count} samples=15 {settings}");
-    let perftest = format!("-t ucp_am_bw -s 8 -w {count} -n {} {settings}", count * 15);
+    let count = if transport == "tcp" { 1024 } else { 32_768 };
+    let settings = settings(transport);
+    let work = format!("count={count} {ENDLESS} {settings}");
+    let perftest = format!("-t ucp_am_bw -s 8 -w {count} -n {} {settings}", count * 8);
     let title = format!("8-byte messages over {transport}");
-    Group::new(&format!("rate-{transport}"), &title, "M/s", 5)
+    Group::new(&format!("rate-{transport}"), &title, "M/s", TURNS)
         .run("ucx", Ours.with("rate busy").and(&work))
         .run(
             "C",
@@ -233,6 +233,7 @@ fn rate(transport: &str) -> Group {
         )
         .run("ucx_perftest", Perftest.with(&perftest))
         .pinned()
+        .in_turns()
         .row("", "ucx", &["C", "ucx_perftest"], Faster(0.8))
 }
 
@@ -269,12 +270,18 @@ fn ticker() -> Group {
 
 /// The time and the memory of `run` with `small` of `what`, and with ten times that.
 fn growth(name: &str, run: &Run, what: &str, small: usize) -> [Group; 2] {
-    [("time", "ms", "", 3), ("memory", "KiB", PEAK, 1)].map(|(figure, unit, extra, rounds)| {
+    let group = |figure: &str, unit, rounds, extra: &str| {
         let with = |count: usize| run.clone().and(&format!("{what}={count} {extra}"));
         let title = format!("{figure} at {what}={small} and at ten times that");
         Group::new(&format!("growth-{name}-{figure}"), &title, unit, rounds)
             .run("a tenth", with(small))
             .run("all", with(small * 10))
             .row("", "all", &["a tenth"], AtMost(12.0))
-    })
+    };
+    let time = match what {
+        // The KV exchange's owner makes an offer for each sample beforehand.
+        "count" => group("time", "ms", 7, "samples=1000").in_turns(),
+        _ => group("time", "ms", 3, ""),
+    };
+    [time, group("memory", "KiB", 1, PEAK)]
 }

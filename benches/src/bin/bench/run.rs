@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 use std::{env, mem};
 
 use xferguard_benches::Result;
@@ -13,9 +14,10 @@ use xferguard_benches::gauge::quantile;
 
 use crate::perftest;
 use crate::plan::{Program, Run};
+use crate::resident::Resident;
 
-/// A process that takes longer is ended by its alarm.
-const LIMIT_SECONDS: u32 = 60;
+/// The longest that a run or a turn may take.
+pub const LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Programs {
     folder: PathBuf,
@@ -43,29 +45,35 @@ impl Programs {
         })
     }
 
-    /// The median of one run's samples.
+    /// The median of the samples of one run from start to end.
     pub fn measure(&self, run: &Run) -> Result<f64> {
-        let (mut owner, mut initiator) = (self.command(run, 0), self.command(run, 1));
         if run.program == Program::Perftest {
-            return perftest::measure(owner, initiator);
+            let [server, client] = [0, 1].map(|side| self.command(run, side, LIMIT));
+            return perftest::measure(server, client);
         }
+        let [owner, initiator] = self.start(run, LIMIT, Stdio::piped())?;
+        let output = initiator.finish()?;
+        owner.finish()?;
+        median_of(&output)
+    }
+
+    /// Starts a run that takes samples for as long as it is given turns.
+    pub fn settle(&self, run: &Run) -> Result<Resident> {
+        let (output, theirs) = io::pipe()?;
+        Resident::new(self.start(run, Duration::ZERO, theirs.into())?, output)
+    }
+
+    fn start(&self, run: &Run, limit: Duration, output: Stdio) -> Result<[Process; 2]> {
+        let [mut owner, mut initiator] = [0, 1].map(|side| self.command(run, side, limit));
         let (left, right) = UnixStream::pair()?;
         owner.arg("role=owner").stdin(OwnedFd::from(left));
         initiator.arg("role=initiator").stdin(OwnedFd::from(right));
-        let (owner, initiator) = (Process::start(owner)?, Process::start(initiator)?);
-        let output = initiator.finish()?;
-        owner.finish()?;
-        let samples = output
-            .lines()
-            .map(str::parse)
-            .collect::<std::result::Result<Vec<f64>, _>>();
-        match samples {
-            Ok(samples) if !samples.is_empty() => Ok(quantile(&samples, 0.5)),
-            _ => Err(format!("it printed {output:?}").into()),
-        }
+        initiator.stdout(output);
+        Ok([Process::start(owner)?, Process::start(initiator)?])
     }
 
-    fn command(&self, run: &Run, side: usize) -> Command {
+    /// An alarm ends the process after `limit`, unless that is zero.
+    fn command(&self, run: &Run, side: usize, limit: Duration) -> Command {
         let name = run.program.name();
         let (program, libraries) = match run.program {
             Program::Ours => (self.folder.join(name), None),
@@ -95,7 +103,7 @@ impl Programs {
             .stdout(Stdio::piped());
         let core = run.pinned.then_some(self.cores[side]);
         // SAFETY: `confine` makes only system calls, which is allowed between fork and exec.
-        unsafe { command.pre_exec(move || confine(core)) };
+        unsafe { command.pre_exec(move || confine(core, limit)) };
         command
     }
 }
@@ -109,8 +117,14 @@ impl Process {
         })?))
     }
 
-    pub fn has_ended(&mut self) -> Result<bool> {
-        Ok(self.0.try_wait()?.is_some())
+    pub fn status(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.0.try_wait()
+    }
+
+    /// The process must not have been seen to end, since its id could then be another's.
+    pub fn signal(&self, signal: libc::c_int) {
+        // SAFETY: it takes no pointer.
+        unsafe { libc::kill(self.0.id() as _, signal) };
     }
 
     /// What it printed, if it succeeded.
@@ -135,6 +149,15 @@ impl Drop for Process {
     }
 }
 
+/// Of one number a line.
+pub fn median_of(output: &str) -> Result<f64> {
+    let samples: std::result::Result<Vec<f64>, _> = output.lines().map(str::parse).collect();
+    match samples {
+        Ok(samples) if !samples.is_empty() => Ok(quantile(&samples, 0.5)),
+        _ => Err(format!("it printed {output:?}").into()),
+    }
+}
+
 fn allowed_cores() -> io::Result<Vec<usize>> {
     // SAFETY: all zeros is an empty set, its size is passed, and every index is inside it.
     unsafe {
@@ -147,10 +170,10 @@ fn allowed_cores() -> io::Result<Vec<usize>> {
     }
 }
 
-fn confine(core: Option<usize>) -> io::Result<()> {
+fn confine(core: Option<usize>, limit: Duration) -> io::Result<()> {
     // SAFETY: as in `allowed_cores`, which `core` came from. The other calls take no pointer.
     unsafe {
-        libc::alarm(LIMIT_SECONDS);
+        libc::alarm(limit.as_secs() as _);
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
         let Some(core) = core else { return Ok(()) };
         let mut set: libc::cpu_set_t = mem::zeroed();

@@ -80,9 +80,8 @@ pub async fn ping(side: &Side) -> Result {
     let endpoint = connect(side, &worker(side)?).await?;
     let (samples, count) = (side.number("samples")?, side.number("count")?);
     let (is_owner, mut counter, mut buffer) = (side.is_owner(), 0u64, vec![0; 8]);
-    let mut times = Vec::with_capacity(samples + 1);
-    times.push(Instant::now());
     for _ in 0..samples {
+        let start = Instant::now();
         for _ in 0..count {
             counter += 1;
             if is_owner {
@@ -94,13 +93,10 @@ pub async fn ping(side: &Side) -> Result {
                 expect(&endpoint.receive(DATA).await?, counter)?;
             }
         }
-        times.push(Instant::now());
-    }
-    for pair in times.windows(2).filter(|_| !is_owner) {
-        println!(
-            "{}",
-            (pair[1] - pair[0]).as_secs_f64() * 1e6 / 2.0 / count as f64
-        );
+        if !is_owner {
+            let elapsed = start.elapsed();
+            println!("{}", elapsed.as_secs_f64() * 1e6 / 2.0 / count as f64);
+        }
     }
     leave(side).await
 }
