@@ -96,7 +96,9 @@ impl Settings {
         let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
         // UCX warns of a setting that no transport in use has taken.
         let uses_tcp = allows(lookup(&self.ucx, "TLS").as_deref(), &["tcp"]);
-        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu);
+        // It would also warn of `UCX_PREFIX`, on standard output.
+        let quiet = env::var_os("UCX_PREFIX").map(|_| ("WARN_UNUSED_ENV_VARS", "n"));
+        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu).chain(quiet);
         for (key, value) in given
             .filter_map(|pair| pair.split_once('='))
             .chain(defaults)

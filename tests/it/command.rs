@@ -349,3 +349,29 @@ fn doctor_reports_the_libraries_or_how_to_get_them() {
         "{text}"
     );
 }
+
+#[test]
+fn ucx_neither_warns_of_the_prefix_nor_logs_into_the_json() {
+    let prefix = support::native("ucx");
+    let prefixed = [
+        ("UCX_PREFIX", prefix.to_str().unwrap()),
+        ("RUST_LOG", "warn"),
+    ];
+    for engine in ENGINES {
+        let server = Server::start(engine, &[], "--blocks 4");
+        for (env, warns) in [
+            (&prefixed[..], false),
+            (&[("UCX_MISSPELT", "y"), prefixed[1]], true),
+        ] {
+            let mut pull = server.pull("--json");
+            let output = pull
+                .env_remove("UCX_PREFIX")
+                .envs(env.iter().copied())
+                .output()
+                .unwrap();
+            assert_eq!(json(&output)["verified"], true);
+            let log = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(log.contains("unused env"), warns, "{engine}: {log}");
+        }
+    }
+}

@@ -20,10 +20,12 @@ use tracing_subscriber::prelude::*;
 use args::Command;
 
 fn main() {
-    // NIXL writes to standard error itself, and reads its level only from here.
-    if std::env::var_os("NIXL_LOG_LEVEL").is_none() {
-        // SAFETY: the process has no other thread yet.
-        unsafe { std::env::set_var("NIXL_LOG_LEVEL", "FATAL") };
+    // NIXL logs by itself, and its UCX to standard output, where the JSON goes.
+    for (name, value) in [("NIXL_LOG_LEVEL", "FATAL"), ("UCX_LOG_FILE", "stderr")] {
+        if std::env::var_os(name).is_none() {
+            // SAFETY: the process has no other thread yet.
+            unsafe { std::env::set_var(name, value) };
+        }
     }
     run(Command::parse());
 }

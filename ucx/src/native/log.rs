@@ -1,5 +1,6 @@
 //! Sends UCX's log to `tracing`, under the target `ucx::native`.
 
+use std::env;
 use std::ffi::{CStr, c_char, c_uint};
 use std::panic::catch_unwind;
 use std::sync::Once;
@@ -8,8 +9,17 @@ use ucx_sys::*;
 
 pub(super) fn install(ucx: &Library) {
     static ONCE: Once = Once::new();
-    // SAFETY: the handler has the declared type and lives as long as the process.
-    ONCE.call_once(|| unsafe { (ucx.ucs_log_push_handler)(Some(forward)) });
+    ONCE.call_once(|| {
+        // SAFETY: the handler has the declared type and lives as long as the process.
+        unsafe { (ucx.ucs_log_push_handler)(Some(forward)) };
+        // UCX would take this variable of ours for a misspelt setting.
+        let is_set = |name| env::var_os(name).is_some();
+        if is_set("UCX_PREFIX") && !is_set("UCX_WARN_UNUSED_ENV_VARS") {
+            let name = c"WARN_UNUSED_ENV_VARS";
+            // SAFETY: both are C strings, and no context exists yet to read the option.
+            unsafe { (ucx.ucs_global_opts_set_value)(name.as_ptr(), c"n".as_ptr()) };
+        }
+    });
 }
 
 unsafe extern "C" fn forward(

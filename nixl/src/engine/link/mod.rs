@@ -6,6 +6,7 @@
 
 mod messages;
 mod pull;
+mod search;
 mod staged;
 mod transfer;
 
@@ -53,6 +54,7 @@ pub(super) struct Link {
     stage: Stage,
     notes: VecDeque<Note>,
     waits: Vec<(Call, Want)>,
+    last_found: search::Place,
     pub(super) plans: BTreeMap<u64, Plan>,
     /// The keys that memory views use, once for each use.
     pub(super) pinned: Vec<u64>,
@@ -117,6 +119,7 @@ impl Link {
             stage: Stage::default(),
             notes: VecDeque::new(),
             waits: Vec::new(),
+            last_found: (0, 0),
             plans: BTreeMap::new(),
             pinned: Vec::new(),
             keys: BTreeSet::new(),
@@ -176,12 +179,7 @@ impl Link {
         ticket: Ticket,
         adjust: Adjust,
     ) -> Option<Adjust> {
-        let mut calls = (self.jobs.iter_mut().rev().filter_map(Job::call))
-            .chain(self.pulls.iter_mut().rev().map(|pull| &mut pull.call))
-            .chain(self.stage.reads.iter_mut().rev().map(|read| &mut read.call))
-            .chain(self.notes.iter_mut().rev().map(|note| &mut note.call))
-            .chain(self.waits.iter_mut().rev().map(|(call, _)| call));
-        let Some(call) = calls.find(|call| call.ticket == ticket) else {
+        let Some(call) = self.find(ticket) else {
             return Some(adjust);
         };
         call.adjust(cx, adjust);
