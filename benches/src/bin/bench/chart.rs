@@ -9,9 +9,9 @@ const WIDTH: f64 = 860.0;
 const LINE: f64 = 20.0;
 const TOP: f64 = 72.0;
 /// Where a ratio of 1 lies, and how far a doubling moves from there.
-const EVEN: f64 = 460.0;
-const DOUBLING: f64 = 110.0;
-const TICKS: [f64; 6] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0];
+const EVEN: f64 = 380.0;
+const DOUBLING: f64 = 84.0;
+const TICKS: [f64; 8] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0];
 
 pub fn draw(results: &[Measured]) -> String {
     let verdicts = results.iter().flat_map(Measured::verdicts);

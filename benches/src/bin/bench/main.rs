@@ -10,7 +10,6 @@ mod run;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use clap::Parser;
 use xferguard_benches::Result;
@@ -80,14 +79,9 @@ fn benchmark(arguments: &Arguments) -> Result {
     let programs = run::Programs::find()?;
     let mut results = Vec::new();
     for group in groups {
-        let started = Instant::now();
         let measured = measure(&programs, group, arguments.effort.into())?;
         if arguments.json || arguments.markdown {
-            eprintln!(
-                "measured {} in {:.0?}",
-                measured.group.name,
-                started.elapsed()
-            );
+            eprintln!("{}", report::text(&measured));
         } else {
             println!("{}", report::text(&measured));
         }

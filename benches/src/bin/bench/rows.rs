@@ -14,6 +14,7 @@ const TCP: &str = "UCX_TLS=tcp";
 const SHARED: &str = "UCX_TLS=sm UCX_MM_ERROR_HANDLING=y";
 /// The fastest settings that were found for the peers over TCP.
 const TUNED: &str = "UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k UCX_RNDV_THRESH=inf";
+/// Without `cma`, which UCX would prefer to a plain copy into memory that it has mapped.
 const SHARED_TUNED: &str = "UCX_TLS=posix,sysv";
 /// The allocator then keeps what it has ever used, so resident memory shows the peak.
 const PEAK: &str = "memory MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824";
@@ -110,7 +111,7 @@ fn blocks_over_tcp() -> Group {
     .run("NVIDIA, defaults", nvidia)
     .run("nixl", nixl.clone())
     .run("nixl, tuned", nixl.clone().and(TUNED))
-    .run("nixl, pull", nixl.clone().and("pull"))
+    .run("nixl, tuned pull", nixl.clone().and("pull").and(TUNED))
     .run("nixl, emulated READ", nixl.and("emulated"))
     .row("c-defaults", "ucx", &["C, defaults"], Faster(1.8))
     .row("nixl-defaults", "ucx", &["NVIDIA, defaults"], Faster(1.8))
@@ -118,7 +119,7 @@ fn blocks_over_tcp() -> Group {
     .row("nixl", "nixl", &["NVIDIA, defaults"], Faster(0.98))
     .row(
         "nixl-tuned",
-        "nixl, tuned",
+        "nixl, tuned pull",
         &["NVIDIA, tuned"],
         Faster(0.98),
     )
@@ -151,10 +152,14 @@ fn nixl_latency() -> Group {
 fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     let (size, is_tcp) = (kib << 10, transport == "tcp");
     let (count, window) = ((16 << 20) / size, if kib < 1024 { 16 } else { 4 });
-    // As in `ucx_perftest`, everything lands in one buffer, unless that would leave the line idle.
-    let slots = if is_tcp && op != "put" { window } else { 1 };
+    // In C, as in `ucx_perftest`, all lands in one buffer. In safe Rust only puts can.
+    let slots = match (op, is_tcp) {
+        ("put", _) => 1,
+        (_, true) => window,
+        (_, false) => window.min(4),
+    };
     let work = format!(
-        "stream op={op} size={size} window={window} slots={slots} count={count} {ENDLESS} {}",
+        "stream op={op} size={size} window={window} count={count} {ENDLESS} {}",
         settings(transport)
     );
     let test = match op {
@@ -168,7 +173,8 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
         count * if is_tcp { 4 } else { 16 },
         settings(transport)
     ));
-    let (ucx, c) = (Ours.with(&work).and("path=native"), C.with(&work));
+    let ucx = Ours.with(&work).and(&format!("slots={slots} path=native"));
+    let c = C.with(&work).and("slots=1");
     // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
     let (tuned, memory) = match is_tcp {
         true => (TUNED, ""),
@@ -184,7 +190,7 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     group.scale = size as f64 / 1e3;
     let mut peers = vec!["C", "ucx_perftest", "C, defaults"];
     if !is_tcp {
-        // Only an endpoint that handles no errors may read its peer's memory in one copy.
+        // UCX uses `cma` for a rendezvous only on an endpoint that handles no errors.
         group = group
             .run("C, no error handling", c.and("errors=none memory=ucx"))
             .row("same-mode", "ucx", &["C", "C, defaults"], Faster(0.97));
