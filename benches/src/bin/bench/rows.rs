@@ -176,9 +176,11 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     let ucx = Ours.with(&work).and(&format!("slots={slots} path=native"));
     let c = C.with(&work).and("slots=1");
     // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
-    let (tuned, memory) = match is_tcp {
-        true => (TUNED, ""),
-        false => (SHARED_TUNED, "memory=ucx"),
+    let (tuned, memory) = match op {
+        _ if is_tcp => (TUNED, ""),
+        // Without rendezvous, UCX lets an endpoint that handles errors get through `cma`.
+        "get" => ("UCX_RNDV_THRESH=inf", "memory=ucx"),
+        _ => (SHARED_TUNED, "memory=ucx"),
     };
     let title = format!("{op} of {kib} KiB over {transport}, {window} in flight");
     let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", TURNS)
