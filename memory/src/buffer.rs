@@ -1,7 +1,7 @@
 use bytes::Bytes;
 
-use crate::engine::raw_buffer::{Kind, RawBuffer};
 use crate::error::Result;
+use crate::raw::raw_buffer::{Kind, RawBuffer};
 
 /// Memory that a transfer can take by value and read, without a copy.
 ///

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use crate::buffer::{Buffer, from_raw};
-use crate::engine::raw_buffer::RawBuffer;
-use crate::engine::settle::{Pending, Returned};
 use crate::error::{Error, ErrorKind};
+use crate::raw::raw_buffer::RawBuffer;
+use crate::raw::settle::{Pending, Returned};
 
 /// An [`Error`], and the buffer that the failed call had taken.
 ///

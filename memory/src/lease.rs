@@ -2,11 +2,11 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use crate::buffer::{Buffer, BufferMut, Convert, ExposedBuffer};
-use crate::engine::copy::fill;
-use crate::engine::raw_buffer::{Kind, RawBuffer};
-use crate::engine::raw_lease::RawLease;
 use crate::error::Result;
 use crate::marker::{Exposed, Host, Place, Private, Visibility};
+use crate::raw::copy::fill;
+use crate::raw::raw_buffer::{Kind, RawBuffer};
+use crate::raw::raw_lease::RawLease;
 use crate::window::Window;
 
 /// Sole use of some blocks of a pool, until it is dropped.

@@ -29,6 +29,7 @@ mod layout;
 mod lease;
 mod marker;
 mod pool;
+mod raw;
 mod split;
 mod wait;
 mod window;
@@ -41,7 +42,6 @@ pub mod user {
     pub use crate::access::Access;
     pub use crate::buffer::{Buffer, BufferMut, ExposedBuffer, Leased};
     pub use crate::cuda;
-    pub use crate::engine::quarantine::Quarantined;
     pub use crate::error::{Error, ErrorKind, Result};
     pub use crate::failure::Failure;
     pub use crate::foreign::Memory;
@@ -49,6 +49,7 @@ pub mod user {
     pub use crate::lease::{Lease, SharedLease};
     pub use crate::marker::{Device, Exposed, Host, Location, Place, Private, Visibility};
     pub use crate::pool::Pool;
+    pub use crate::raw::quarantine::Quarantined;
     pub use crate::split::{Piece, Split};
     pub use crate::wait::Wait;
     pub use crate::window::Window;

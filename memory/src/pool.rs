@@ -4,15 +4,15 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::task::Poll;
 
-use crate::engine::raw_lease::RawLease;
-use crate::engine::raw_pool::RawPool;
-use crate::engine::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::foreign::Memory;
 use crate::layout::Layout;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Exposed, Host, Location, Place, Private, Visibility};
+use crate::raw::raw_lease::RawLease;
+use crate::raw::raw_pool::RawPool;
+use crate::raw::selection::Selection;
 
 /// Memory divided into blocks, which are leased out in batches.
 ///

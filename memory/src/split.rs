@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use crate::buffer::{Buffer, BufferMut, Convert, ExposedBuffer};
-use crate::engine::raw_buffer::{Kind, RawBuffer};
-use crate::engine::raw_lease::RawLease;
-use crate::engine::sync::lock;
 use crate::error::Result;
 use crate::lease::{Lease, lease_buffer};
 use crate::marker::{Exposed, Host, Place, Private, Visibility};
+use crate::raw::raw_buffer::{Kind, RawBuffer};
+use crate::raw::raw_lease::RawLease;
+use crate::raw::sync::lock;
 use crate::window::Window;
 
 /// A [`Lease`] that several transfers fill at once, each through a [`Piece`].

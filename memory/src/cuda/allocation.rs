@@ -8,8 +8,8 @@ use std::ptr::{self, NonNull};
 
 use super::context::{Context, Stream};
 use super::driver::{HOST_ALLOC_MAPPED, REGISTER_MAPPED, REGISTER_PORTABLE};
-use crate::engine::raw_pool::Region;
 use crate::error::{Error, ErrorKind, Result};
+use crate::raw::raw_pool::Region;
 
 /// The driver packs smaller allocations together, and a peer that maps one gets its neighbours.
 const GRANULE: usize = 2 << 20;

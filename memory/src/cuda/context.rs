@@ -4,9 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::driver::{CAPTURE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status, driver};
-use super::exit::{self, Visit};
 use super::info::DeviceInfo;
 use crate::error::{ErrorKind, Result};
+use crate::raw::exit::{self, Visit};
 
 /// The primary context of a GPU, which the CUDA runtime, cudarc, UCX and NIXL use too. It is
 /// never released.

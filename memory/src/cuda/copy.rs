@@ -6,10 +6,10 @@ use std::task::{Context, Poll, Waker};
 use super::extent::Extent;
 use super::gpu::{Gpu, start_copy};
 use crate::buffer::{Buffer, BufferMut, from_raw, into_raw};
-use crate::engine::raw_buffer::RawBuffer;
-use crate::engine::sync::lock;
 use crate::error::Result;
 use crate::failure::Failure;
+use crate::raw::raw_buffer::RawBuffer;
+use crate::raw::sync::lock;
 
 /// A copy by a GPU, from [`Gpu::copy`]. It resolves to its source and its target.
 ///

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::driver::CAPTURE_UNSUPPORTED;
 use super::gpu::Gpu;
-use crate::engine::cleanup::defer;
+use crate::raw::cleanup::defer;
 
 const CAPTURE_RETRY: Duration = Duration::from_millis(10);
 

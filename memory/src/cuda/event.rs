@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::driver::Handle;
-use super::exit::Guarded;
 use super::gpu::Gpu;
-use crate::engine::cleanup::Deferred;
-use crate::engine::gate::{Action, Gate};
-use crate::engine::raw_lease::RawLease;
 use crate::error::Result;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Device, Location, Visibility};
+use crate::raw::cleanup::Deferred;
+use crate::raw::exit::Guarded;
+use crate::raw::gate::{Action, Gate};
+use crate::raw::raw_lease::RawLease;
 use crate::split::Piece;
 
 /// A point in a CUDA stream that transfers can wait for. Clones are the same event.

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 
 use super::allocation::Pinned;
-use crate::engine::raw_buffer::RawBuffer;
-use crate::engine::raw_pool::RawPool;
-use crate::engine::selection::Selection;
 use crate::marker::Location;
+use crate::raw::raw_buffer::RawBuffer;
+use crate::raw::raw_pool::RawPool;
+use crate::raw::selection::Selection;
 
 /// The addresses of one side of a copy on a GPU, used up from the front. It keeps nothing alive.
 #[derive(Debug)]

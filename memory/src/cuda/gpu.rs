@@ -5,12 +5,12 @@ use super::allocation::{Allocation, Pinned, device_region};
 use super::context::{Bound, Context};
 use super::extent::{Extent, Reach};
 use super::lane::{Job, Lane};
-use crate::engine::raw_pool::RawPool;
-use crate::engine::sync::lock;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
 use crate::pool::{Pool, pool_from_raw};
+use crate::raw::raw_pool::RawPool;
+use crate::raw::sync::lock;
 
 /// What `cuMemAlloc` aligns to, and so what code that is given a region may expect.
 const REGION_ALIGN: usize = 256;

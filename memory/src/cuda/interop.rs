@@ -8,12 +8,12 @@ use super::allocation::device_region;
 use super::driver::{Status, driver};
 use super::event::Event;
 use super::gpu::{Gpu, bind};
-use crate::engine::raw_pool::RawPool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
 use crate::pool::{Pool, Unreachable, pool_from_raw};
+use crate::raw::raw_pool::RawPool;
 
 impl Gpu {
     /// Makes a pool of cudarc slices, one for each region, without a copy. It blocks until the

@@ -13,14 +13,14 @@ use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
 use super::extent::{Addressable, Extent, Reach};
 use super::gpu::Gpu;
 use super::info::devices;
-use crate::engine::cleanup::{Deferred, defer};
-use crate::engine::raw_pool::RawPool;
-use crate::engine::selection::Selection;
-use crate::engine::sync::lock;
-use crate::engine::wire::{Reader, Writer, random_id};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::Location;
+use crate::raw::cleanup::{Deferred, defer};
+use crate::raw::raw_pool::RawPool;
+use crate::raw::selection::Selection;
+use crate::raw::sync::lock;
+use crate::raw::wire::{Reader, Writer, random_id};
 
 /// The pools that this process shares, by token. CUDA refuses to open a process's own handle.
 static SHARED: Mutex<BTreeMap<u64, RawPool>> = Mutex::new(BTreeMap::new());

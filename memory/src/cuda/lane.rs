@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use super::context::Context;
 use super::extent::{Extent, Reach};
 use super::slot::{Slot, load_kernel};
-use crate::engine::gate::{Action, Gate};
-use crate::engine::sync::lock;
 use crate::error::{Error, ErrorKind, Result};
+use crate::raw::gate::{Action, Gate};
+use crate::raw::sync::lock;
 
 /// The launches that run at once.
 const SLOTS: usize = 4;

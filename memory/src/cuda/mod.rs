@@ -22,7 +22,6 @@ mod copy;
 mod drain;
 mod driver;
 mod event;
-mod exit;
 mod extent;
 mod gpu;
 mod info;
@@ -38,7 +37,6 @@ pub use copy::Copying;
 #[cfg(feature = "cuda")]
 pub use cudarc;
 pub use event::Event;
-pub(crate) use exit::unless_exiting;
 pub use gpu::Gpu;
 pub use info::{DeviceInfo, devices, driver_version};
 pub use transport::MappingLifetime;

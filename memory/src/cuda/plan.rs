@@ -1,8 +1,8 @@
 //! Describes a copy to the kernel. Nothing here calls the driver.
 
 use super::extent::{Addressable, Blocks, Form, Spans};
-use crate::engine::selection::{Ids, Selection};
 use crate::layout::Layout;
+use crate::raw::selection::{Ids, Selection};
 
 /// The most block ids that one launch takes from each side. A longer batch takes more launches.
 const MAX_IDS: usize = 1 << 17;

@@ -8,10 +8,10 @@ use super::context::{Context, Stream};
 use super::driver::Handle;
 use super::extent::{Addressable, Extent, Reach};
 use super::plan::{BLOCK_THREADS, Plan, TABLE_BYTES, Table};
-use crate::engine::copy::Copier;
-use crate::engine::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
+use crate::raw::copy::Copier;
+use crate::raw::selection::Selection;
 
 const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
 const ENTRY: &CStr = c"xferguard_copy";

@@ -7,19 +7,8 @@ use std::mem;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::slab::{Id, Map};
+use super::slab::Id;
 use super::state::State;
-
-pub(crate) type Fences = Map<Id, Line>;
-
-/// The operations with a key on one connection. While nothing is `held`, they are not counted.
-#[derive(Default)]
-pub(crate) struct Line {
-    /// Those that are before the first fence.
-    running: usize,
-    /// Operations, and `None` for a fence, which is what it starts with.
-    held: VecDeque<Option<Id>>,
-}
 
 impl State {
     pub fn fence(&mut self, connection: Id) -> Result<()> {

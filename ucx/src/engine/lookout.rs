@@ -11,20 +11,12 @@ use std::time::Duration;
 
 use memory::Result;
 
-use super::mailbox::Received;
+use super::mailbox::{Lookout, Received};
 use super::slab::Id;
 use super::state::{Shared, State};
 use super::stop::Handle;
 use super::ticket::Ticket;
 use crate::wire::CONTROL_ID;
-
-pub(crate) struct Lookout {
-    /// The id that it has if it is enrolled.
-    pub operation: Id,
-    pub wanted: Option<Id>,
-    pub id: u16,
-    pub message: Option<Received>,
-}
 
 /// A future's claim on a message that needs no buffer. Dropping it leaves the message queued.
 pub(crate) struct Reception {

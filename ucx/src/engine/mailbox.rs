@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::lookout::Lookout;
 use super::slab::{Id, Map};
 use crate::native::Rendezvous;
 
@@ -37,6 +36,15 @@ pub(crate) struct Received {
     /// Empty if the data went into the receiver's buffer.
     pub data: Payload,
     pub len: usize,
+}
+
+/// The receive that waits outside the table: see `lookout`.
+pub(crate) struct Lookout {
+    /// The id that it has if it is enrolled.
+    pub operation: Id,
+    pub wanted: Option<Id>,
+    pub id: u16,
+    pub message: Option<Received>,
 }
 
 #[derive(Default)]

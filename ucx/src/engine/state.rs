@@ -16,12 +16,10 @@ use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
-use super::fence::Fences;
 use super::mailbox::Mailbox;
+use super::queues::{Fences, Streams, Tags};
 use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
 use super::slab::{Id, Map, Slab};
-use super::stream::Streams;
-use super::tag_receive::Tags;
 use crate::direct::{Direct, Gate, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit};
 use crate::wire::Address;

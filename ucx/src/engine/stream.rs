@@ -4,15 +4,15 @@
 //! only plain peers get those, and what arrives is taken from UCX at once. Between two users of
 //! this crate the bytes travel as control messages.
 
-use std::collections::VecDeque;
 use std::mem;
 use std::task::{Poll, Waker};
 
 use memory::{Error, ErrorKind, Result};
 
 use super::operations::Ties;
+use super::queues::{Pipe, Tenure};
 use super::records::Connection;
-use super::slab::{Id, Map};
+use super::slab::Id;
 use super::state::{Chore, Claim, Operation, State, Step};
 use crate::native::Local;
 use crate::wire::{Control, Service};
@@ -21,30 +21,6 @@ use crate::wire::{Control, Service};
 const WINDOW: usize = 1 << 20;
 /// The most bytes in one message, which then fits a TCP segment of the default size.
 const CHUNK: usize = 63 << 10;
-
-pub(crate) type Streams = Map<Id, Pipe>;
-
-#[derive(Default)]
-pub(crate) struct Pipe {
-    inbound: VecDeque<u8>,
-    /// Bytes read that the peer has not been told of.
-    read: usize,
-    /// Bytes written that count against the window.
-    written: usize,
-    peer_ended: bool,
-    ended: bool,
-    handle: Tenure,
-    reader: Option<Waker>,
-    writer: Option<Waker>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Tenure {
-    #[default]
-    Unclaimed,
-    Held,
-    Dropped,
-}
 
 /// Bytes on their way to a plain peer.
 #[derive(Default)]

@@ -14,6 +14,7 @@ use memory::engine::{RawBuffer, into_raw};
 use memory::{Error, ErrorKind, Result};
 
 use super::operations::Ties;
+use super::queues::{Filter, Tags};
 use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::ticket::{Output, Ticket};
@@ -24,14 +25,6 @@ const AUDIT_DELAY: Duration = Duration::from_millis(100);
 /// A message that arrives more slowly than this many bytes a second counts as cut off.
 const SLOWEST: u64 = 8 << 20;
 
-/// Which messages are wanted, and the endpoint whose end fails the wait.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Filter {
-    pub tag: u64,
-    pub mask: u64,
-    pub endpoint: Option<Id>,
-}
-
 /// What is to be done with a message.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Intent {
@@ -41,18 +34,6 @@ pub(crate) enum Intent {
     /// Receive it into a vector of its size, which replaces the operation's own.
     Allocate,
     Probe,
-}
-
-#[derive(Default)]
-pub(crate) struct Tags {
-    /// The operations that wait to see a message before they act, oldest first.
-    probes: Vec<(Id, Filter)>,
-    posted: u64,
-    /// A peer has been lost, so part of a message may be queued.
-    wary: bool,
-    audit_at: Option<Instant>,
-    /// Receives that may have part of a lost peer's message, and when to give up on each.
-    doubtful: Vec<(Id, Instant)>,
 }
 
 #[derive(Default)]

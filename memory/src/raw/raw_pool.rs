@@ -11,10 +11,10 @@ use super::segments::Segment;
 use super::shared::SharedMemory;
 use super::sync::lock;
 use super::table::Table;
-use crate::cuda::unless_exiting;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::Location;
+use crate::raw::exit::unless_exiting;
 
 /// A pool without its type parameters. Its memory lives as long as any clone.
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! Keeps this crate's threads out of the driver while `exit` tears it down.
+//! Keeps this crate's threads out of the CUDA driver while `exit` tears it down.
 //!
 //! A pool that is dropped at the end of `main` is freed on the cleanup thread, at just that time.
 
@@ -15,10 +15,10 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
 /// Leave to call the driver, which `exit` waits for.
-pub(super) struct Visit(());
+pub(crate) struct Visit(());
 
 /// Another's value whose destructor calls the driver. Once `exit` has begun, it is not dropped.
-pub(super) struct Guarded<T>(Option<T>);
+pub(crate) struct Guarded<T>(Option<T>);
 
 /// Runs `release`, which may call the driver. Once `exit` has begun, it leaks what that holds.
 pub(crate) fn unless_exiting(release: impl FnOnce()) {
@@ -29,7 +29,7 @@ pub(crate) fn unless_exiting(release: impl FnOnce()) {
 }
 
 /// Call this after the driver has started: exit handlers run last first.
-pub(super) fn watch() {
+pub(crate) fn watch() {
     extern "C" fn wait_for_visits() {
         EXITING.store(true, SeqCst);
         let deadline = Instant::now() + PATIENCE;

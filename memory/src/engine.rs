@@ -1,0 +1,20 @@
+//! The untyped layer that the `ucx` and `nixl` drivers are built on.
+//!
+//! Applications need none of it. It changes together with those crates and is outside the
+//! compatibility promise.
+
+pub use crate::buffer::{from_raw, into_raw};
+pub use crate::failure::failure;
+pub use crate::pool::{pool_from_raw, raw_pool};
+pub use crate::raw::budget::check_fits_in_memory;
+pub use crate::raw::cleanup::{Deferred, defer};
+pub use crate::raw::copy::Copier;
+pub use crate::raw::quarantine::{Held, Quarantine};
+pub use crate::raw::raw_buffer::RawBuffer;
+pub use crate::raw::raw_pool::{Exposure, RawPool, Region};
+pub use crate::raw::segments::{Pairs, Segment, Segments};
+pub use crate::raw::selection::Selection;
+pub use crate::raw::settle::{Pending, Returned, Settler, settlement};
+pub use crate::raw::shared::{ShareHandle, SharedMemory};
+pub use crate::raw::sync::lock;
+pub use crate::raw::wire::{self, random_id};

@@ -1,0 +1,19 @@
+//! Untyped pools, leases and buffers. `engine` exports what the drivers need of them.
+
+pub(crate) mod budget;
+pub(crate) mod cleanup;
+pub(crate) mod copy;
+pub(crate) mod exit;
+pub(crate) mod gate;
+pub(crate) mod mapping;
+pub(crate) mod quarantine;
+pub(crate) mod raw_buffer;
+pub(crate) mod raw_lease;
+pub(crate) mod raw_pool;
+pub(crate) mod segments;
+pub(crate) mod selection;
+pub(crate) mod settle;
+pub(crate) mod shared;
+pub(crate) mod sync;
+pub(crate) mod table;
+pub mod wire;
