@@ -130,6 +130,14 @@ impl State {
         body: Body<'_>,
     ) -> Result<()> {
         self.lively = true;
+        if self.is_for_lookout(source, id) {
+            match body {
+                Body::Eager(data) if self.show_lookout(source, id, header, data).is_ok() => {
+                    return Ok(());
+                }
+                _ => self.enrol(),
+            }
+        }
         let (data, rendezvous) = match body {
             Body::Eager(data) => (data, None),
             Body::Rendezvous(rendezvous) => (&[][..], Some(rendezvous)),
@@ -149,13 +157,7 @@ impl State {
                 ..Received::default()
             },
         };
-        let mut looked_for = self.is_for_lookout(source, id);
-        if looked_for && letter.rendezvous.is_some() {
-            self.enrol();
-            looked_for = false;
-        }
-        let receiver = (!looked_for).then(|| self.mailbox.receiver(source, id));
-        let receiver = receiver.flatten();
+        let receiver = self.mailbox.receiver(source, id);
         let taker = receiver.filter(|&id| letter.rendezvous.is_none() && self.can_take(id, len));
         let buffer = taker.and_then(|id| self.operations[id].buffer.as_ref());
         let kept = match buffer {
@@ -171,16 +173,37 @@ impl State {
             self.mailbox.overflowed |= source.is_none();
             return Err(error);
         }
-        if let Some(lookout) = self.mailbox.lookout.as_mut().filter(|_| looked_for) {
-            lookout.message = Some(letter.message);
-            self.discharge(source, letter.cost);
-            return Ok(());
-        }
         match (taker, receiver) {
             (Some(taker), _) => self.hand_over(taker, letter, data),
             (None, Some(_)) => self.file(letter, false),
             (None, None) => self.mailbox.push(letter, false),
         }
+        Ok(())
+    }
+
+    /// Gives the lookout its eager message. An error changes nothing.
+    #[inline(always)]
+    fn show_lookout(
+        &mut self,
+        source: Option<Id>,
+        id: u16,
+        header: &[u8],
+        data: &[u8],
+    ) -> Result<()> {
+        let mut message = Received {
+            id,
+            source,
+            len: data.len(),
+            ..Received::default()
+        };
+        self.mailbox.store(header, &mut message.header)?;
+        self.mailbox.store(data, &mut message.data)?;
+        let cost = cost(header.len(), data.len());
+        self.charge(source, cost)?;
+        if let Some(lookout) = &mut self.mailbox.lookout {
+            lookout.message = Some(message);
+        }
+        self.discharge(source, cost);
         Ok(())
     }
 
