@@ -209,7 +209,13 @@ fn a_busy_receive_ends_in_every_way_that_another_does() {
 /// Native puts over TCP share their flushes.
 #[test]
 fn no_put_of_a_burst_resolves_before_it_has_landed() {
-    let (mut owner, worker) = (Owner::start(&[]), worker());
+    // UCX then emulates a put, which ends before it has landed.
+    let context = Context::builder()
+        .devices(["lo"])
+        .set("TCP_PUT_ENABLE", "n");
+    let worker = context.build().unwrap().worker();
+    let worker = worker.heartbeat(Duration::from_secs(1), PATIENCE);
+    let (mut owner, worker) = (Owner::start(&[]), worker.build().unwrap());
     let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
     let burst = |round: u8| -> Vec<_> {
         let put = |index| endpoint.put(vec![round; 8], remote.slice(index..index + 8).unwrap());
