@@ -239,6 +239,15 @@ impl Mailbox {
         }
     }
 
+    /// Undoes the latest [`pop`](Self::pop), so that the letter's sender keeps its turn.
+    pub fn unpop(&mut self, wanted: Option<Id>, letter: Letter) {
+        let id = letter.message.id;
+        self.push(letter, true);
+        if let (None, Some(senders)) = (wanted, self.senders.get_mut(&id)) {
+            senders.rotate_right(1);
+        }
+    }
+
     /// Whether [`pop`](Self::pop) may find a letter.
     #[inline]
     pub fn has_letters(&mut self, wanted: Option<Id>, id: u16) -> bool {

@@ -95,7 +95,7 @@ impl State {
         }
         let letter = self.mailbox.pop(wanted, id)?;
         if letter.rendezvous.is_some() {
-            self.mailbox.push(letter, true);
+            self.mailbox.unpop(wanted, letter);
             return None;
         }
         self.discharge(letter.message.source, letter.cost);

@@ -159,6 +159,20 @@ fn a_worker_takes_its_peers_in_turn() {
 }
 
 #[test]
+fn a_peer_with_a_large_message_keeps_its_turn() {
+    let (server, client) = (worker(), worker());
+    let pairs = [pair(&client, &server), pair(&client, &server)];
+    let sizes = [&[4 << 20][..], &[1, 2, 3]];
+    for ((sender, receiver), sizes) in pairs.iter().zip(sizes) {
+        (sizes.iter()).for_each(|&len| drop(sender.send(7, vec![0; len])));
+        sender.send(8, vec![0]).wait().unwrap();
+        receiver.receive(8).wait().unwrap();
+    }
+    let order = [(); 4].map(|()| server.receive(7).wait().unwrap().len());
+    assert_eq!(order, [4 << 20, 1, 2, 3]);
+}
+
+#[test]
 fn messages_sent_before_a_close_are_still_received() {
     let (client, server) = (worker(), worker());
     let (sender, receiver) = pair(&client, &server);
