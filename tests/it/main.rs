@@ -1,5 +1,6 @@
 //! The exchange, the command and the examples, against the real libraries.
 
+mod api;
 mod both;
 mod command;
 mod examples;

@@ -236,19 +236,6 @@ fn a_missing_library_is_a_typed_error() {
 }
 
 #[test]
-fn handles_and_futures_can_cross_threads() {
-    fn shared<T: Send + Sync + Unpin + 'static>() {}
-    shared::<(
-        Context,
-        Worker,
-        Listener,
-        Incoming,
-        Endpoint,
-        Registration,
-        Export,
-    )>();
-    shared::<(RemoteKey, RemoteBlocks, Message, Message<Lease>)>();
-    shared::<(Connect, Accept, Import, Lost, Completion, Receive)>();
-    shared::<(Transfer<Lease>, ReceiveInto<Vec<u8>>)>();
+fn the_library_says_its_version() {
     assert!(library().unwrap().version() >= Version::new(1, 13, 0));
 }
