@@ -186,6 +186,11 @@ impl Framed for Frame {
             2 => Message::Grant(read_ids(reader)?),
             3 => Message::Done,
             4 => Message::End(read_outcome(reader)?),
+            // A later release's optional message is only a sign of life here.
+            128.. => {
+                reader.rest();
+                Message::Ping
+            }
             _ => return Err(reader.malformed("its type is unknown")),
         };
         Ok(Self { ticket, message })
@@ -421,6 +426,15 @@ mod tests {
             let again = reread(&bytes).unwrap();
             assert!(again == bytes || again.escape_ascii().to_string().contains("reports: no"));
         }
+    }
+
+    #[test]
+    fn an_unknown_type_is_refused_unless_it_is_optional() {
+        let read = |kind| {
+            Frame::from_bytes(&Frame::FORMAT.seal(|writer| _ = writer.u64(3).u8(kind).u32(7)))
+        };
+        assert_eq!(read(127).unwrap_err().kind(), ErrorKind::Malformed);
+        assert!(matches!(read(128).unwrap().message, Message::Ping));
     }
 
     #[test]

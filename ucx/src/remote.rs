@@ -91,7 +91,7 @@ impl Endpoint {
         Import {
             ticket,
             key,
-            descriptor: *descriptor,
+            descriptor: descriptor.clone(),
             wanted: None,
         }
     }

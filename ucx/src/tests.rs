@@ -209,7 +209,7 @@ fn a_descriptor_that_claims_more_than_was_exported_is_refused() {
     let rig = Rig::new(Access::Read);
     let (endpoint, _) = rig.open(Path::Direct);
     let (access, layout) = (Access::ReadWrite, Layout::paged(1 << 20, BLOCK));
-    let real = *rig.export.descriptor();
+    let real = rig.export.descriptor().clone();
     for claim in [Descriptor { access, ..real }, Descriptor { layout, ..real }] {
         assert_eq!(
             endpoint.import(&claim).wait().unwrap_err().kind(),
@@ -236,6 +236,32 @@ fn a_babbling_peer_loses_its_own_connection_and_no_other() {
     healthy.get(vec![0; blocks.len()], blocks).wait().unwrap();
     eventually("the owner has let go", || rig.export.holders() == 0);
     rig.finish();
+}
+
+#[test]
+fn a_later_releases_optional_message_is_ignored() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, blocks) = rig.open(Path::Served);
+    let mut state = endpoint.handle.shared.lock();
+    state.send_control(endpoint.connection, Control::Optional(&[128, 1]), &[2; 100]);
+    drop(state);
+    endpoint.get(vec![0; blocks.len()], blocks).wait().unwrap();
+    rig.finish();
+}
+
+#[test]
+fn a_later_greeting_ends_its_connection_and_says_to_upgrade() {
+    let rig = Rig::new(Access::Read);
+    let listener = rig.owner.listen(([127, 0, 0, 1], 0).into()).unwrap();
+    let connect = rig.reader.connect(listener.local_addr());
+    let accept = listener.accept().wait().unwrap().accept();
+    let (later, earlier) = (connect.wait().unwrap(), accept.wait().unwrap());
+    let mut state = later.handle.shared.lock();
+    state.send_control(later.connection, Control::Hello, b"XFGDUHLO\x02\0\0\0\0\0");
+    drop(state);
+    let error = earlier.lost().timeout(PATIENCE).wait();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("upgrade"), "{error}");
 }
 
 #[test]

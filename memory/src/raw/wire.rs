@@ -77,21 +77,12 @@ impl Format {
             )));
         }
         let version = header.u16()?;
-        if version > VERSION {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!(
-                    "the {} is in format version {version} and this build reads up to {VERSION}: upgrade xferguard here",
-                    self.name
-                ),
-            ));
-        }
+        header.check_version(version, VERSION)?;
         let len = header.u32()? as usize;
-        if version == 0 || len > self.limit {
-            return Err(header.malformed(&format!(
-                "it claims version {version} and {len} bytes, of at most {}",
-                self.limit
-            )));
+        if len > self.limit {
+            return Err(
+                header.malformed(&format!("it claims {len} bytes, of at most {}", self.limit))
+            );
         }
         Ok(HEADER_BYTES + len + CHECKSUM_BYTES)
     }
@@ -245,6 +236,22 @@ impl<'a> Reader<'a> {
             (0, 0) => Ok(Location::Host),
             (1, ordinal) => Ok(Location::Cuda(ordinal)),
             _ => Err(self.malformed("its kind of memory is unknown")),
+        }
+    }
+
+    /// Refuses a format version that is 0 or later than `known`.
+    #[inline]
+    pub fn check_version(&self, version: u16, known: u16) -> Result<()> {
+        match version {
+            0 => Err(self.malformed("it claims version 0")),
+            _ if version <= known => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "the {} is in format version {version} and this build reads up to {known}: upgrade xferguard here",
+                    self.name
+                ),
+            )),
         }
     }
 

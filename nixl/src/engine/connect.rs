@@ -218,6 +218,9 @@ impl Engine {
         let Frame { from, to, message } = match Frame::parse(bytes) {
             Ok(frame) if Some(frame.to.incarnation) == own => frame,
             Ok(_) => return tracing::debug!(?sender, "ignoring a message for an earlier life"),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                return tracing::warn!(?sender, %error, "ignoring a message");
+            }
             Err(error) => return tracing::debug!(?sender, %error, "ignoring a message"),
         };
         let bound = |link: &Link| link.line.session == from.session;

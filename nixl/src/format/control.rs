@@ -91,9 +91,11 @@ pub(crate) enum Verdict {
 impl<'a> Frame<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self> {
         let reader = &mut Reader::new("control message", bytes);
-        if reader.take(MAGIC.len())? != MAGIC || reader.u8()? != VERSION {
-            return Err(reader.malformed("it is of another format or version"));
+        if reader.take(MAGIC.len())? != MAGIC {
+            return Err(reader.malformed("it is of another format"));
         }
+        let version = reader.u8()?;
+        reader.check_version(version.into(), VERSION.into())?;
         let kind = reader.u8()?;
         let from = End {
             incarnation: reader.u64()?,

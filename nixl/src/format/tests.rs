@@ -1,8 +1,9 @@
-use memory::ErrorKind;
+use memory::engine::wire::{Reader, Writer};
+use memory::{ErrorKind, Layout, Location};
 use proptest::prelude::*;
 
 use super::control::{Frame, MAGIC};
-use super::envelope::{Descriptor, Metadata};
+use super::envelope::{Descriptor, Keys, Metadata};
 use super::fuzz::{fuzz, fuzz_seeds};
 use super::serdes::Blob;
 
@@ -31,12 +32,16 @@ fn every_truncation_and_bit_flip_of_an_envelope_is_refused() {
 
 #[test]
 fn a_later_version_is_unsupported() {
-    let mut bytes = fuzz_seeds().swap_remove(0);
-    bytes[8] = 2;
-    assert_eq!(
-        Metadata::from_bytes(&bytes).unwrap_err().kind(),
-        ErrorKind::Unsupported
-    );
+    let mut later = fuzz_seeds();
+    later.iter_mut().for_each(|bytes| bytes[8] = 2);
+    for error in [
+        Metadata::from_bytes(&later[0]).unwrap_err(),
+        Descriptor::from_bytes(&later[1]).unwrap_err(),
+        Frame::parse(&later[2]).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("upgrade"), "{error}");
+    }
 }
 
 #[test]
@@ -77,6 +82,8 @@ const DESCRIPTOR: &str = "584647444e58445301004b00000001000000611100000000000000
     0054c37728";
 const KEYS: &str = "0400000000000000100000000000000001000000000000000100000000000000100000000000000040000000\
     0000000000000000000010000000000000030000006b6579";
+const GPU_KEYS: &str = "0400000000000000100000000000000001000000000000000100000000000000100000000000000040000000\
+    000000000102000000010010000000000000030000006b6579";
 const SELECTIONS: &str = "0200000001030000000100000000000000000000000100000000000000000000000000000010000000000000\
     0000000000000000000100000000000000000000000000000020000000000000000200000000000000000000\
     0000000000000100000000000000000000000000000010000000000000000000000000000000010000000000\
@@ -109,13 +116,25 @@ fn envelopes_and_control_messages_match_their_golden_bytes() {
         .into_iter()
         .chain(messages);
     for (golden, bytes) in golden.zip(fuzz_seeds()) {
-        assert_eq!(
-            bytes
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<String>(),
-            golden
-        );
+        assert_eq!(hex(&bytes), golden);
         assert_eq!(Frame::parse(&bytes).is_ok(), bytes.starts_with(MAGIC));
     }
+}
+
+#[test]
+fn a_gpu_pools_keys_match_their_golden_bytes() {
+    let keys = Keys {
+        layout: Layout::paged(4, 16),
+        location: Location::Cuda(2),
+        mappable: true,
+        regions: vec![(0x1000, b"key".to_vec())],
+    };
+    let mut bytes = Vec::new();
+    keys.write(&mut Writer::new(&mut bytes));
+    assert_eq!(hex(&bytes), GPU_KEYS);
+    assert_eq!(Keys::read(&mut Reader::new("keys", &bytes)).unwrap(), keys);
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

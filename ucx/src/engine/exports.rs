@@ -88,7 +88,7 @@ impl State {
             self.gate = Some(Gate::new()?);
         }
         self.exports.insert(Export {
-            descriptor,
+            descriptor: descriptor.clone(),
             mapped: mapped.clone(),
             exposure: pool.expose(),
             keys,
@@ -129,7 +129,7 @@ impl State {
                 });
                 let offer = self.gate.as_ref().zip(export.offer.as_ref());
                 let grant = Grant {
-                    descriptor: export.descriptor,
+                    descriptor: export.descriptor.clone(),
                     regions: region_keys(export),
                     direct: offer.map(|(gate, offer)| {
                         gate.admit(holder.0);

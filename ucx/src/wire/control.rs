@@ -76,6 +76,8 @@ pub(crate) enum Control<'a> {
         refusal: Option<Refusal>,
     },
     Service(Service),
+    /// A later release's message, which this one may ignore. It holds the whole header.
+    Optional(&'a [u8]),
 }
 
 /// Encoded segments of a pool.
@@ -89,6 +91,7 @@ impl<'a> Control<'a> {
         let mut writer = Writer::new(header);
         match *self {
             Self::Service(service) => service.write(&mut writer),
+            Self::Optional(header) => writer.raw(header),
             Self::Hello => writer.u8(1),
             Self::Goodbye { drained } => writer.u8(2).u8(drained.into()),
             Self::Ping => writer.u8(3),
@@ -184,6 +187,7 @@ impl<'a> Control<'a> {
                 bytes: reader.u64()?,
                 refusal: Refusal::read(reader)?,
             },
+            128.. => return Ok(Self::Optional(header)),
             kind => Self::Service(Service::parse(kind, reader)?),
         };
         reader.finish()?;

@@ -39,7 +39,7 @@ pub struct Address {
 /// Names one export of one life of a worker, in a form that can travel by any means.
 ///
 /// It holds no key or address. The owner hands those out when a peer imports it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Descriptor {
     pub(crate) worker: u64,
     pub(crate) export: u64,

@@ -1,3 +1,4 @@
+use memory::cuda::engine::DeviceHandle;
 use memory::engine::wire::{Reader, Writer};
 use memory::engine::{Segment, ShareHandle};
 use memory::{Access, ErrorKind, Layout, Location, Result};
@@ -17,7 +18,7 @@ const DESCRIPTOR: Descriptor = Descriptor {
     location: Location::Host,
     layout: Layout::paged(4, 4096),
 };
-const ENVELOPES: usize = 5;
+const ENVELOPES: usize = 6;
 
 fn share(fd: u32, token: u64, len: u64) -> ShareHandle {
     let mut bytes = Vec::new();
@@ -33,6 +34,18 @@ fn grant(address: u64, direct: Option<(ShareHandle, Share)>) -> Grant {
         regions,
         direct,
     }
+}
+
+fn gpu_grant(address: u64) -> Grant {
+    let mut bytes = Vec::new();
+    let mut writer = Writer::new(&mut bytes);
+    writer.u64(9).u64(10).raw(&[11; 16]);
+    writer.u32(1).raw(&[12; 64]).u64(13);
+    let handle = DeviceHandle::decode(&DESCRIPTOR.layout, &mut Reader::new("handle", &bytes));
+    let direct = (share(5, 6, 1 << 19), Share::Device(handle.unwrap()));
+    let mut grant = grant(address, Some(direct));
+    grant.descriptor.location = Location::Cuda(2);
+    grant
 }
 
 /// Parses `bytes` as the envelope at `index` of the golden file.
@@ -68,6 +81,7 @@ fn envelopes_match_their_golden_bytes() {
             Some((share(5, 6, 1 << 19), Share::Host { memory, base })),
         )
         .to_bytes(),
+        gpu_grant(base).to_bytes(),
     ];
     assert_eq!(written, fuzz_seeds()[..ENVELOPES]);
     for (index, bytes) in written.iter().enumerate() {
@@ -136,9 +150,12 @@ fn foreign_oversized_and_later_envelopes_are_refused() {
     assert_eq!(refusal(&golden[1]), ErrorKind::Malformed);
     assert_eq!(refusal(&address(vec![0; 64 << 10])), ErrorKind::Malformed);
     assert_eq!(refusal(&address(Vec::new())), ErrorKind::Malformed);
-    let mut later = golden[0].clone();
-    later[8] = 2;
-    assert_eq!(refusal(&later), ErrorKind::Unsupported);
+    for (index, mut later) in golden.into_iter().take(ENVELOPES).enumerate() {
+        later[8] = 2;
+        let error = parse(index, &later).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("upgrade"), "{error}");
+    }
     assert!(Grant::from_bytes(&grant(u64::MAX - 8, None).to_bytes()).is_err());
 }
 

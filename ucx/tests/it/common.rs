@@ -132,7 +132,7 @@ impl Server {
         let contact = Contact {
             socket: listener.local_addr(),
             address: worker.address().unwrap(),
-            descriptor: *export.descriptor(),
+            descriptor: export.descriptor().clone(),
         };
         thread::spawn(move || {
             while let Ok(incoming) = listener.accept().wait() {
