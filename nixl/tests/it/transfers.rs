@@ -365,3 +365,16 @@ fn an_agent_transfers_to_itself() {
     }
     peer.close().wait().unwrap();
 }
+
+#[test]
+fn no_request_parameter_harms_a_transfer() {
+    let owner = Owner::start(TCP, 4);
+    let parameters: [&[u8]; 3] = [b"worker_id=0", b"worker_id=99", b"\xff\0worker_id="];
+    for (index, parameter) in parameters.into_iter().enumerate() {
+        let backend = Backend::new("UCX").request_parameter(parameter);
+        let client = owner.client(builder(&format!("client {index}"), TCP).backend(backend));
+        let blocks = client.remote.blocks(&[3, 1]).unwrap();
+        let read = client.peer.read(vec![0; 2 * BLOCK], blocks);
+        assert!(read.timeout(PATIENCE).wait().unwrap() == contents([3, 1]));
+    }
+}

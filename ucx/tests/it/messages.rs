@@ -1,5 +1,6 @@
 //! Active messages.
 
+use std::thread;
 use std::time::Duration;
 
 use support::{PATIENCE, pattern};
@@ -96,6 +97,40 @@ fn a_dropped_receive_loses_no_message() {
         drop(dropped);
         let message = receiver.receive(7).timeout(PATIENCE).wait().unwrap();
         assert!(message.data() == pattern::bytes(5, len));
+    }
+}
+
+#[test]
+fn racing_and_dropped_receives_yield_each_message_once() {
+    const COUNT: u16 = 300;
+    for busy_poll in [false, true] {
+        let server = builder().busy_poll(busy_poll).receive_queue(64 << 10);
+        let (server, client) = (server.build().unwrap(), worker());
+        let pairs = [pair(&client, &server), pair(&client, &server)];
+        for number in 0..COUNT {
+            let len = [8, 8, 100, 8, 5000, 8, 600_000][usize::from(number % 7)];
+            let sender = &pairs[usize::from(number % 2)].0;
+            drop(sender.send_with_header(7, &number.to_le_bytes(), vec![number as u8; len]));
+        }
+        let take = |turn: usize| {
+            // Receives are dropped before, while and after their messages arrive.
+            let dropped = [server.receive(7), pairs[turn % 2].1.receive(7)];
+            (0..turn % 3).for_each(|_| thread::yield_now());
+            drop(dropped);
+            let message = server.receive(7).timeout(PATIENCE).wait().unwrap();
+            let number = u16::from_le_bytes(message.header().try_into().unwrap());
+            assert!(message.data() == vec![number as u8; message.len()]);
+            number
+        };
+        let half = || Vec::from_iter((0..usize::from(COUNT / 2)).map(take));
+        let mut numbers = thread::scope(|scope| {
+            let other = scope.spawn(half);
+            [half(), other.join().unwrap()].concat()
+        });
+        numbers.sort();
+        assert_eq!(numbers, Vec::from_iter(0..COUNT));
+        let extra = server.receive(7).timeout(BRIEF);
+        assert_eq!(kind(extra.wait()), ErrorKind::TimedOut);
     }
 }
 
