@@ -57,6 +57,13 @@ pub async fn lateness(work: impl Future<Output = Result>) -> Result<f64> {
     Ok(quantile(&ticker.await?, 0.99))
 }
 
+/// Like [`private_kib`], without the allocator's free pages, which would hide what is allocated next.
+pub fn baseline_kib() -> Result<f64> {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::malloc_trim(0) };
+    private_kib()
+}
+
 /// The process's private resident memory in KiB. With the allocator told to give nothing back,
 /// that is its peak.
 pub fn private_kib() -> Result<f64> {

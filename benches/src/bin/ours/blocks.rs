@@ -15,7 +15,7 @@ pub async fn sample<V: Visibility>(
     pull: impl AsyncFn(&Draw) -> Result,
 ) -> Result {
     let mut draw = Draw::new(side)?;
-    let before = gauge::private_kib()?;
+    let before = gauge::baseline_kib()?;
     for _ in 0..side.number("samples")? {
         draw.next(pool)?;
         let figure = gauge::of_transfer(side, pull(&draw)).await?;
@@ -40,7 +40,7 @@ pub async fn gather<T>(
     for _ in 0..side.number("peers")? {
         introductions.push((side.received().await?, side.received().await?));
     }
-    let (before, start) = (gauge::private_kib()?, Instant::now());
+    let (before, start) = (gauge::baseline_kib()?, Instant::now());
     let mut peers = Vec::new();
     for (address, descriptor) in &introductions {
         peers.push(join(address, descriptor).await?);
