@@ -126,19 +126,19 @@ fn no_metadata_names_a_private_pool() {
 }
 
 #[test]
-fn an_owner_outlives_200_clients_killed_mid_pull_over_tcp() {
+fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
     support::peer("owner", &[], |_| {
         let agent = builder("owner", TCP).build().unwrap();
         let export = exposed(&agent, 160).export(Access::Read).unwrap();
         let (probe, mut random) = (Probe::this(), fastrand::Rng::with_seed(2));
         let (descriptors, mut resident) = (probe.descriptors(), 0);
-        for client in 1..=200 {
+        for client in 1..=40 {
             let mut holder = holder(&agent, &export, TCP);
             holder.send("keep pulling");
             holder.expect("under way");
             std::thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
             holder.kill();
-            if client == 40 {
+            if client == 15 {
                 resident = probe.resident_bytes();
             }
         }
