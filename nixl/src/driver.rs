@@ -22,6 +22,8 @@ use crate::slots::{Outcome, Ticket, Value};
 
 /// How long the thread goes on polling after work, and a caller for its own small transfer.
 const SPIN: Duration = Duration::from_micros(100);
+/// Long enough for a caller's small transfer, or an idle turn of the thread, to end.
+const HANDOVER: Duration = Duration::from_micros(30);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 /// The longest sleep when arrivals ring the doorbell, with something to wait for and without, and
 /// when they may not ring it.
@@ -142,8 +144,9 @@ impl Driver {
         if let Ok(guard) = self.engine.try_lock() {
             return guard;
         }
+        // Sleeping on the lock would cost a busy caller a system call each time it lets go.
         self.thread_waits.store(true, Relaxed);
-        let guard = lock(&self.engine);
+        let guard = briefly(|| self.engine.try_lock().ok()).unwrap_or_else(|| lock(&self.engine));
         self.thread_waits.store(false, Relaxed);
         guard
     }
@@ -151,14 +154,16 @@ impl Driver {
     /// Outwaits an idle turn of the thread, and no more.
     #[inline]
     fn try_lock(&self) -> Option<Locked<'_>> {
-        for _ in 0..64 {
-            match self.engine.try_lock() {
-                Ok(guard) => return self.visit(guard),
-                Err(TryLockError::Poisoned(poisoned)) => return self.visit(poisoned.into_inner()),
-                Err(TryLockError::WouldBlock) => hint::spin_loop(),
+        self.visit(briefly(|| {
+            if self.thread_waits.load(Relaxed) {
+                return None;
             }
-        }
-        None
+            match self.engine.try_lock() {
+                Ok(guard) => Some(guard),
+                Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => None,
+            }
+        })?)
     }
 
     #[inline]
@@ -182,6 +187,7 @@ impl Driver {
     #[inline]
     pub(crate) fn submit(&self, command: Command, light: bool) {
         if light
+            && !self.desk.queued.load(Relaxed)
             && let Some(mut engine) = self.try_lock()
             && !self.desk.queued.load(Relaxed)
         {
@@ -318,6 +324,19 @@ impl Driver {
             .for_each(|(ticket, outcome)| self.complete(ticket, outcome));
         let wakers = lock(&self.desk.slots).fail_all();
         run(wakers.into_iter().map(Deferred::Wake));
+    }
+}
+
+/// Repeats `attempt` until it succeeds or `HANDOVER` has passed.
+#[inline]
+fn briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let mut since = None;
+    loop {
+        let value = attempt();
+        if value.is_some() || since.get_or_insert_with(Instant::now).elapsed() >= HANDOVER {
+            return value;
+        }
+        hint::spin_loop();
     }
 }
 
