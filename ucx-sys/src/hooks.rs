@@ -7,6 +7,7 @@
 //!
 //! Both sys crates compile this file. If both link the same two copies, an event comes twice.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -43,7 +44,10 @@ pub(crate) fn chain() {
         return;
     }
     // Opening waits for a copy that another thread is still loading.
-    let copies: Vec<_> = files.iter().filter_map(|file| Events::of(file)).collect();
+    let mut copies: Vec<_> = files.iter().filter_map(|file| Events::of(file)).collect();
+    // Two may be bound to one `libucm`, which would then tell itself without end.
+    let mut seen = HashSet::new();
+    copies.retain(|copy| seen.insert(copy.report as usize));
     let mut linked = LINKED.lock().unwrap_or_else(PoisonError::into_inner);
     for later in (*linked..copies.len()).rev() {
         copies[later].tell(&copies[later - 1]);
