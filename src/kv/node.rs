@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
@@ -73,14 +73,20 @@ impl Node {
         what: impl FnOnce() -> String,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let deadline = pause(&self.runtime, timeout);
+        let (started, deadline) = (Instant::now(), pause(&self.runtime, timeout));
         tokio::select! {
             // A runtime that shuts down ends the timer, and closes the exchange.
             biased;
-            error = self.closed() => Err(error),
-            result = work => result,
-            true = deadline => Err(Error::new(ErrorKind::TimedOut, format!("{} within {timeout:?}", what()))),
+            error = self.closed() => return Err(error),
+            result = work => match result {
+                // The engine keeps the same deadline, and its error says less.
+                Err(error) if error.kind() == ErrorKind::TimedOut && started.elapsed() >= timeout => {}
+                result => return result,
+            },
+            true = deadline => {}
         }
+        let text = format!("{} within {timeout:?}", what());
+        Err(Error::new(ErrorKind::TimedOut, text))
     }
 }
 

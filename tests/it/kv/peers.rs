@@ -1,3 +1,4 @@
+use futures_util::future::maybe_done;
 use xferguard::{ErrorKind, Wait};
 
 use super::*;
@@ -68,6 +69,27 @@ fn a_frozen_peer_is_found_by_heartbeat_and_stalls_no_other() {
             frozen.resume();
             pull(&exchange, &stuck).await;
             all_free(&exchange).await;
+        })
+    });
+}
+
+#[test]
+fn a_timeout_names_the_request_even_if_the_engine_reports_it_first() {
+    on_tcp(|| {
+        run(async {
+            let (mut frozen, exchange, peer) = pair(standing).await;
+            pull(&exchange, &peer).await;
+            let late = exchange.pull([&peer], "r", lease(&exchange, &[8, 9]));
+            let mut late = Box::pin(maybe_done(begun(late.timeout(BRIEF))));
+            catch_up(&peer).await;
+            frozen.freeze();
+            // The read starts now, and is not polled again until both deadlines have passed.
+            (&mut late).now_or_never();
+            std::thread::sleep(2 * BRIEF);
+            (&mut late).await;
+            let failure = late.as_mut().take_output().unwrap().unwrap_err();
+            assert_eq!(failure.kind(), ErrorKind::TimedOut);
+            assert!(failure.to_string().contains("\"r\" did not come"));
         })
     });
 }
