@@ -131,13 +131,13 @@ impl Connection {
     pub async fn import(&self, route: Route, descriptor: &[u8], limit: Duration) -> Result<Key> {
         match self {
             Nixl(peer) => {
+                let descriptor = nixl::Descriptor::from_bytes(descriptor)?;
+                let key = peer.import(&descriptor).timeout(limit).await?;
+                // Only now: the transport to a peer that died as it connected is unknown.
                 if (peer.transport() == nixl::Transport::Cma) != (route == Route::Nixl) {
                     Class::WrongError.exit(format!("{route:?} runs over {:?}", peer.transport()));
                 }
-                peer.import(&nixl::Descriptor::from_bytes(descriptor)?)
-                    .timeout(limit)
-                    .await
-                    .map(Nixl)
+                Ok(Nixl(key))
             }
             Ucx(endpoint) => {
                 let path = match route {
