@@ -13,6 +13,10 @@ use crate::direct::{Gate, Offer};
 use crate::native::Mapped;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
 
+/// A forced close returns before UCX has destroyed the endpoint's transports. That happens at the
+/// end of the next progress, or the one after if it had to wait, and until then puts still land.
+const TURNS_TO_CLOSE: u64 = 2;
+
 impl Shared {
     /// Adds a handle to a pool's registration. Pinning memory is slow, and is done outside the lock.
     pub fn register(&self, pool: &RawPool) -> Result<Arc<Mapped>> {
@@ -124,6 +128,7 @@ impl State {
                     connection,
                     key,
                     native: true,
+                    fenced_at: 0,
                     leaving: false,
                     landing: 0,
                 });
@@ -225,7 +230,8 @@ impl State {
             .select(|holder| holder.connection == id && holder.native)
         {
             let holder = &mut self.holders[holder];
-            holder.native = false;
+            (holder.native, holder.fenced_at) = (false, self.turns + TURNS_TO_CLOSE);
+            self.lively = true;
             let export = &mut self.exports[holder.export];
             export.unfenced = true;
             if doubtful {
@@ -254,9 +260,11 @@ impl State {
             let Holder {
                 export,
                 native,
+                fenced_at,
                 landing,
                 ..
             } = self.holders[id];
+            let native = native || (self.turns < fenced_at && self.native.is_some());
             if native || landing > 0 || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0))
             {
                 index += 1;

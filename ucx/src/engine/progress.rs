@@ -32,6 +32,7 @@ impl State {
         };
         let progressed = (0..polls).any(|_| native.progress(&mut |arrival| self.arrive(arrival)));
         self.native = Some(native);
+        self.turns += 1;
         if progressed {
             self.drain_streams();
         }

@@ -180,6 +180,8 @@ pub(crate) struct Holder {
     pub key: u64,
     /// The peer may use the native keys, which the owner cannot check.
     pub native: bool,
+    /// The turn by which UCX has destroyed the transports of its closed connection.
+    pub fenced_at: u64,
     /// Its access has been withdrawn, and it is kept until that is proved.
     pub leaving: bool,
     /// Its served writes that a GPU has yet to finish.

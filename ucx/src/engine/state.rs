@@ -204,6 +204,8 @@ pub(crate) struct State {
     pub kick: bool,
     /// Something has happened that more is likely to follow.
     pub lively: bool,
+    /// How often the native worker has been progressed.
+    pub turns: u64,
     /// The turns that futures have taken in busy-poll mode.
     pub busy_turns: u64,
     pub last_tick: Instant,
@@ -281,6 +283,7 @@ impl Shared {
                 sleeper: None,
                 kick: false,
                 lively: false,
+                turns: 0,
                 busy_turns: 0,
                 last_tick: Instant::now(),
                 next_deadline: None,

@@ -73,6 +73,48 @@ fn no_revocation_succeeds_after_a_holder_went_silent_on_tcp_by_address() {
     });
 }
 
+/// Leaves as much of a native put in the sockets as they hold.
+fn flood(parent: Channel) {
+    let contact = Contact::receive(|| parent.recv());
+    let (endpoint, key) = contact.open(&worker(), Link::Socket, Path::Native);
+    endpoint.send(2, vec![0]).wait().unwrap();
+    parent.recv();
+    let _put = endpoint.put(vec![0xee; 256 * BLOCK], key.slice(0..256 * BLOCK).unwrap());
+    linger();
+    parent.send("flooded");
+    parent.recv();
+}
+
+/// The owner's driver is a task of a runtime that runs only in `block_on`, so the put waits in its
+/// socket, and nothing reads that between the revocation and the reuse.
+#[test]
+fn no_put_that_a_dead_holder_left_in_a_socket_lands_after_a_revocation() {
+    support::isolated(&[("UCX_TLS", "tcp")], || {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_all().build().unwrap();
+        let worker = runtime.block_on(async { worker() });
+        let server = Server::new(worker, Layout::paged(256, BLOCK));
+        let mut peer = support::peer("peer", &[], flood);
+        server.contact.send(|bytes| peer.send(bytes));
+        let greeting = server.worker.receive(2).timeout(PATIENCE);
+        let endpoint = runtime.block_on(greeting).unwrap().sender().unwrap();
+        peer.send("flood");
+        peer.expect("flooded");
+        peer.kill();
+        linger();
+
+        runtime.block_on(async {
+            endpoint.lost().await;
+            server.export.revoke().timeout(PATIENCE).await.unwrap();
+        });
+        server.pool.lease_all().unwrap().fill(0);
+        // A thread takes the driver over.
+        drop(runtime);
+        linger();
+        assert!(!server.bytes().contains(&0xee), "a put landed afterwards");
+    });
+}
+
 #[test]
 fn closing_on_an_idle_holder_leaves_no_doubt() {
     let server = Server::new(worker(), Layout::paged(4, BLOCK));
