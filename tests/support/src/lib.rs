@@ -18,6 +18,7 @@
 
 mod channel;
 mod child;
+mod network;
 pub mod pattern;
 mod probe;
 mod process;
@@ -25,7 +26,8 @@ mod tools;
 mod wait;
 
 pub use channel::Channel;
-pub use child::{Env, Peer, in_network_namespace, isolated, peer};
+pub use child::{Env, Peer, in_network_namespace, isolated, on_loopback, peer};
+pub use network::{any_port, devices, host, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
 pub use tools::{TempDir, etcd, native, python, skip};

@@ -1,0 +1,51 @@
+//! The network that tests use: loopback, or the RDMA device that `scripts/test-rdma` names.
+
+use std::env;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use crate::tools::skip;
+
+/// The address of the RDMA device that `UCX_NET_DEVICES` names.
+const RDMA_ADDRESS: &str = "XFERGUARD_TEST_RDMA_ADDRESS";
+
+/// Takes a child back to loopback.
+pub(crate) const LOOPBACK: [(&str, &str); 2] = [(RDMA_ADDRESS, ""), ("UCX_NET_DEVICES", "lo")];
+
+/// Whether the tests run on an RDMA device.
+pub fn on_verbs() -> bool {
+    !host().is_loopback()
+}
+
+/// [`on_verbs`], for a test that is [skipped](skip) elsewhere.
+pub fn needs_verbs() -> bool {
+    if !on_verbs() {
+        skip("it needs an RDMA device: run scripts/test-rdma");
+    }
+    on_verbs()
+}
+
+/// The address to listen on.
+pub fn host() -> IpAddr {
+    match env::var(RDMA_ADDRESS).unwrap_or_default().as_str() {
+        "" => Ipv4Addr::LOCALHOST.into(),
+        address => address.parse().expect(RDMA_ADDRESS),
+    }
+}
+
+/// [`host`], with a port for the kernel to choose.
+pub fn any_port() -> SocketAddr {
+    (host(), 0).into()
+}
+
+/// The value of `UCX_NET_DEVICES`.
+pub fn devices() -> String {
+    match on_verbs() {
+        true => env::var("UCX_NET_DEVICES").expect("UCX_NET_DEVICES"),
+        false => "lo".into(),
+    }
+}
+
+/// The value of `UCX_TLS` that sends every byte over the network.
+pub fn transport() -> &'static str {
+    if on_verbs() { "rc" } else { "tcp" }
+}
