@@ -61,7 +61,7 @@ static void make_endpoint(void)
     struct sockaddr_in address = {
         .sin_family = AF_INET,
         .sin_port = htons(option_number("port", "0")),
-        .sin_addr.s_addr = htonl(INADDR_LOOPBACK),
+        .sin_addr.s_addr = inet_addr(option("host", "127.0.0.1")),
     };
     ucs_sock_addr_t place = {(struct sockaddr *)&address, sizeof address};
     ucp_ep_params_t params = {

@@ -9,7 +9,7 @@ async fn start(name: &str) -> [Exchange; 2] {
     let pool = Pool::exposed(Shape::opaque(SIZE).layout(2)).unwrap();
     let build = |engine| {
         Exchange::builder(name, Shape::opaque(SIZE))
-            .listen(([127, 0, 0, 1], 0))
+            .listen(support::any_port())
             .build(engine, &pool)
     };
     if std::env::var("FIRST").unwrap() == "ucx" {
@@ -59,5 +59,5 @@ async fn read() {
 #[test]
 fn both_libraries_work_in_one_process_in_either_order() {
     support::isolated(&[("FIRST", "ucx")], read);
-    support::isolated(&[("FIRST", "ucx"), ("UCX_TLS", "tcp")], read);
+    support::isolated(&[("FIRST", "ucx"), ("UCX_TLS", support::transport())], read);
 }

@@ -2,13 +2,15 @@ use std::fs;
 use std::io::Read;
 use std::os::fd::FromRawFd;
 use std::process::{Command, Output};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde_json::Value;
 use support::{Env, Process, TempDir, eventually, pattern};
 
 const ENGINES: [&str; 2] = ["ucx", "nixl"];
-const TCP: Env = &[("UCX_TLS", "tcp")];
+/// The network alone, with no shared memory.
+static NETWORK: LazyLock<[(&str, &str); 1]> = LazyLock::new(|| [("UCX_TLS", support::transport())]);
 
 struct Server {
     process: Process,
@@ -45,7 +47,10 @@ impl Server {
             "serve",
             xferguard(
                 env,
-                &format!("serve --engine {engine} --listen 127.0.0.1:0 {args}"),
+                &format!(
+                    "serve --engine {engine} --listen {} {args}",
+                    support::any_port()
+                ),
             ),
         );
         let addr = process
@@ -91,7 +96,7 @@ fn files_of_any_length_arrive_byte_for_byte() {
     let [source, copy] = ["source", "copy"].map(|name| folder.path().join(name));
     for (engine, env) in ENGINES
         .into_iter()
-        .flat_map(|engine| [(engine, &[][..]), (engine, TCP)])
+        .flat_map(|engine| [(engine, &[][..]), (engine, &NETWORK[..])])
     {
         for len in [0, 3 * 32768 * 11 + 7] {
             fs::write(&source, pattern::bytes(1, len)).unwrap();
@@ -114,6 +119,11 @@ fn files_of_any_length_arrive_byte_for_byte() {
 
 #[test]
 fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
+    let over_network = if support::on_verbs() {
+        "native"
+    } else {
+        "served"
+    };
     for (engine, env, paths) in [
         (
             "ucx",
@@ -125,9 +135,17 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
                 ("served", "served"),
             ][..],
         ),
-        ("ucx", TCP, &[("auto", "served"), ("native", "native")]),
+        (
+            "ucx",
+            &NETWORK[..],
+            &[("auto", over_network), ("native", "native")],
+        ),
         ("nixl", &[], &[("auto", "native"), ("served", "served")]),
-        ("nixl", TCP, &[("auto", "served"), ("native", "native")]),
+        (
+            "nixl",
+            &NETWORK[..],
+            &[("auto", over_network), ("native", "native")],
+        ),
     ] {
         let server = Server::start(engine, env, "--blocks 100 --block-size 1000");
         for (asked, taken) in paths {
@@ -142,7 +160,10 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
             );
             assert!(report["median_ms"].as_f64().unwrap() > 0.0);
             assert!(
-                env.is_empty() || report["transport"].as_str().unwrap().contains("tcp"),
+                env.is_empty()
+                    || ["rdma", support::transport()]
+                        .iter()
+                        .any(|name| report["transport"].as_str().unwrap().contains(name)),
                 "{report}"
             );
         }
@@ -247,7 +268,7 @@ fn a_pull_from_a_killed_or_frozen_server_exits_1_and_leaves_no_file() {
     let folder = TempDir::new();
     for (engine, env) in ENGINES
         .into_iter()
-        .flat_map(|engine| [(engine, &[][..]), (engine, TCP)])
+        .flat_map(|engine| [(engine, &[][..]), (engine, &NETWORK[..])])
     {
         for freeze in [false, true] {
             let mut server = Server::start(engine, env, "--blocks 256");
@@ -271,7 +292,7 @@ fn a_pull_from_a_killed_or_frozen_server_exits_1_and_leaves_no_file() {
 }
 
 fn outlives_killed_clients(engine: &'static str) {
-    let mut server = Server::start(engine, TCP, "--blocks 512");
+    let mut server = Server::start(engine, &NETWORK[..], "--blocks 512");
     let (probe, mut random) = (server.process.probe(), fastrand::Rng::with_seed(1));
     let mut kill = |clients| {
         for _ in 0..clients {
@@ -330,7 +351,11 @@ fn doctor_reports_the_libraries_or_how_to_get_them() {
     let report = json(&output);
     assert!(output.status.success(), "{report}");
     assert!(fs::exists(report["ucx"]["path"].as_str().unwrap()).unwrap());
-    assert!(report["ucx"]["transports"].to_string().contains("tcp"));
+    assert!(
+        report["ucx"]["transports"]
+            .to_string()
+            .contains(support::transport())
+    );
     assert!(
         report["nixl"]["plugins"]
             .as_array()

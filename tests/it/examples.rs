@@ -19,7 +19,7 @@ fn example(name: &str, args: &[&str]) -> Process {
 
 #[test]
 fn the_minimal_pair_moves_a_request() {
-    let mut prefill = example("prefill", &["127.0.0.1:0"]);
+    let mut prefill = example("prefill", &[&support::any_port().to_string()]);
     let addr = prefill.wait_for_line("listening on ");
     let mut decode = example("decode", &[addr.rsplit(' ').next().unwrap()]);
     decode.wait_for_line("pulled 20971520 bytes");
@@ -31,7 +31,10 @@ fn the_minimal_pair_moves_a_request() {
 #[test]
 fn each_crates_client_reads_from_its_server() {
     for engine in ["ucx", "nixl"] {
-        let mut server = example(&format!("{engine}_server"), &["127.0.0.1:0"]);
+        let mut server = example(
+            &format!("{engine}_server"),
+            &[&support::any_port().to_string()],
+        );
         let addr = server.wait_for_line("listening on ");
         let addr = addr.rsplit(' ').next().unwrap();
         let mut client = example(&format!("{engine}_client"), &[addr]);

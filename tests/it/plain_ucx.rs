@@ -17,15 +17,15 @@ const SIZES: [usize; 3] = [8, 100_000, 4 << 20];
 const STREAM_BYTES: usize = 3 << 20;
 const BLOCK: usize = 256 << 10;
 
-const TRANSPORTS: [&str; 2] = ["all", "tcp"];
-
 #[test]
 fn a_c_server_exchanges_every_kind_of_traffic() -> Result<()> {
-    for transports in TRANSPORTS {
+    for transports in ["all", support::transport()] {
         let (worker, mut c) = (worker(transports)?, c_peer(transports, 0));
         let line = c.wait_for_line("listening on");
         let port = line.split(' ').next_back().unwrap().trim().parse().unwrap();
-        let endpoint = worker.connect_plain(([127, 0, 0, 1], port).into()).wait()?;
+        let endpoint = worker
+            .connect_plain((support::host(), port).into())
+            .wait()?;
         converse(&worker, &endpoint)?;
         c.join();
     }
@@ -34,9 +34,9 @@ fn a_c_server_exchanges_every_kind_of_traffic() -> Result<()> {
 
 #[test]
 fn a_c_client_exchanges_every_kind_of_traffic() -> Result<()> {
-    for transports in TRANSPORTS {
+    for transports in ["all", support::transport()] {
         let worker = worker(transports)?;
-        let listener = worker.listen(([127, 0, 0, 1], 0).into())?;
+        let listener = worker.listen(support::any_port())?;
         let mut c = c_peer(transports, listener.local_addr().port());
         let incoming = listener.accept().timeout(PATIENCE).wait()?;
         converse(&worker, &incoming.accept_plain().wait()?)?;
@@ -47,7 +47,7 @@ fn a_c_client_exchanges_every_kind_of_traffic() -> Result<()> {
 
 fn worker(transports: &str) -> Result<Worker> {
     let context = Context::builder()
-        .devices(["lo"])
+        .devices([support::devices()])
         .transports([transports])
         .build()?;
     context.worker().heartbeat(PATIENCE / 2, PATIENCE).build()
@@ -55,9 +55,13 @@ fn worker(transports: &str) -> Result<Worker> {
 
 fn c_peer(transports: &str, port: u16) -> Process {
     let mut command = Command::new(env!("XFERGUARD_C_PEER"));
-    command.args(["interop", &format!("port={port}")]);
+    command.args([
+        "interop",
+        &format!("port={port}"),
+        &format!("host={}", support::host()),
+    ]);
     command
-        .env("UCX_NET_DEVICES", "lo")
+        .env("UCX_NET_DEVICES", support::devices())
         .env("UCX_TLS", transports);
     Process::spawn("c-peer", command)
 }

@@ -24,7 +24,10 @@ struct Rig {
 
 impl Rig {
     fn new(access: Access) -> Self {
-        let context = Context::builder().set("NET_DEVICES", "lo").build().unwrap();
+        let context = Context::builder()
+            .devices([support::devices()])
+            .build()
+            .unwrap();
         // A heartbeat must not use up an injected fault.
         let worker = || {
             context
@@ -252,7 +255,7 @@ fn a_later_releases_optional_message_is_ignored() {
 #[test]
 fn a_later_greeting_ends_its_connection_and_says_to_upgrade() {
     let rig = Rig::new(Access::Read);
-    let listener = rig.owner.listen(([127, 0, 0, 1], 0).into()).unwrap();
+    let listener = rig.owner.listen(support::any_port()).unwrap();
     let connect = rig.reader.connect(listener.local_addr());
     let accept = listener.accept().wait().unwrap().accept();
     let (later, earlier) = (connect.wait().unwrap(), accept.wait().unwrap());

@@ -43,7 +43,8 @@ impl Etcd {
 
 #[test]
 fn a_listener_gives_its_metadata_and_queues_what_it_is_told() {
-    let [server, client] = ["server", "client"].map(|name| builder(name, TCP).build().unwrap());
+    let [server, client] =
+        ["server", "client"].map(|name| builder(name, transport()).build().unwrap());
     let mut listener =
         MetadataListener::bind(any_port(), &server.metadata().unwrap().to_bytes()).unwrap();
     let directory = Directory::listener(listener.local_addr());

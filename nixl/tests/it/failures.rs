@@ -10,7 +10,7 @@ use crate::rig::*;
 
 #[test]
 fn loading_a_dead_peers_keys_or_using_them_is_peer_lost() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (mut owner, client) = pair(tls, LARGE);
         owner.process.kill();
         assert_eq!(
@@ -36,7 +36,7 @@ fn loading_a_dead_peers_keys_or_using_them_is_peer_lost() {
 
 #[test]
 fn an_import_that_races_with_teardown_is_whole_or_refused() {
-    let (owner, Client { agent, .. }) = pair(TCP, 1);
+    let (owner, Client { agent, .. }) = pair(transport(), 1);
     for round in 0..30 {
         let (peer, barrier) = (
             agent.connect(&owner.metadata).wait().unwrap(),
@@ -62,7 +62,7 @@ fn an_import_that_races_with_teardown_is_whole_or_refused() {
 
 #[test]
 fn a_prepared_transfer_is_stale_after_its_peer_restarts_and_a_new_connection_works() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (mut owner, client) = pair(tls, 2);
         let prepared = client
             .peer
@@ -105,7 +105,7 @@ fn a_transfer_that_failed_in_flight_is_reissued_on_a_new_connection() {
                 peer,
                 remote,
             },
-        ) = pair(TCP, LARGE);
+        ) = pair(transport(), LARGE);
         owner.process.freeze();
         let mut transfer = way.start(
             &peer,
@@ -119,7 +119,7 @@ fn a_transfer_that_failed_in_flight_is_reissued_on_a_new_connection() {
         let failure = transfer.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost, "{way:?}");
         let lease = failure.buffer().wait().unwrap();
-        let reborn = Owner::start(TCP, LARGE);
+        let reborn = Owner::start(transport(), LARGE);
         let (peer, remote) = reborn.connect(&agent);
         let lease = peer
             .pull(lease, remote.slice(0..LARGE * BLOCK).unwrap())
@@ -134,7 +134,7 @@ fn a_transfer_that_failed_in_flight_is_reissued_on_a_new_connection() {
 #[test]
 fn a_request_that_cannot_be_set_up_fails_its_batch_once_and_leaks_nothing() {
     const REGION: usize = 4 << 20;
-    let (mut owner, client) = pair(TCP, 3 * REGION / BLOCK);
+    let (mut owner, client) = pair(transport(), 3 * REGION / BLOCK);
     for missing in 0..3 {
         let pool = Pool::new(Layout::paged(1, REGION).with_regions(3)).unwrap();
         let local = client.agent.register(&pool).unwrap();
@@ -266,7 +266,7 @@ fn a_scattered_transfer_that_fails_at_any_element_reports_the_peers_error() {
 #[test]
 fn a_write_that_its_peer_never_saw_is_no_success() {
     for blocks in [1, 3, 100] {
-        let (mut owner, client) = pair(TCP, blocks);
+        let (mut owner, client) = pair(transport(), blocks);
         owner.process.freeze();
         let mut writes = Vec::from_iter(
             (0..4).map(|_| client.peer.write(vec![1; blocks * BLOCK], client.all())),
@@ -281,7 +281,7 @@ fn a_write_that_its_peer_never_saw_is_no_success() {
 
 #[test]
 fn blocks_that_several_transfers_fill_come_back_only_after_all_have_settled() {
-    let ((mut dying, client), mut frozen) = (pair(TCP, 2), Owner::start(TCP, 2));
+    let ((mut dying, client), mut frozen) = (pair(transport(), 2), Owner::start(transport(), 2));
     let (slow, slow_key) = frozen.connect(&client.agent);
     dying.process.freeze();
     frozen.process.freeze();

@@ -12,8 +12,8 @@ use crate::rig::*;
 
 #[test]
 fn a_dropped_64_mib_read_frees_its_memory_only_after_the_last_byte() {
-    let mut owner = Owner::start(TCP, 2048);
-    let agent = builder("client", TCP).build().unwrap();
+    let mut owner = Owner::start(transport(), 2048);
+    let agent = builder("client", transport()).build().unwrap();
     for way in [Way::Read, Way::Pull] {
         let (peer, remote) = owner.connect(&agent);
         let (pool, freed) = witnessed(2048);
@@ -41,8 +41,8 @@ fn a_dropped_64_mib_read_frees_its_memory_only_after_the_last_byte() {
 
 #[test]
 fn a_transfer_that_outlasts_its_drain_is_quarantined_until_it_settles() {
-    let mut owner = Owner::start(TCP, LARGE);
-    let client = owner.client(builder("client", TCP).drain_timeout(BRIEF));
+    let mut owner = Owner::start(transport(), LARGE);
+    let client = owner.client(builder("client", transport()).drain_timeout(BRIEF));
     for way in WAYS {
         let (pool, freed) = witnessed(LARGE);
         let local = client.agent.register(&pool).unwrap();
@@ -69,9 +69,9 @@ fn a_transfer_that_outlasts_its_drain_is_quarantined_until_it_settles() {
 #[test]
 fn a_timed_out_transfer_keeps_its_buffer_until_the_peer_resumes_or_dies() {
     for (tls, way) in [
-        (TCP, Way::Read),
-        (TCP, Way::Write),
-        (TCP, Way::Pull),
+        (transport(), Way::Read),
+        (transport(), Way::Write),
+        (transport(), Way::Pull),
         (CMA, Way::Pull),
     ] {
         let (mut owner, client) = pair(tls, LARGE);
@@ -108,7 +108,7 @@ fn a_timed_out_transfer_keeps_its_buffer_until_the_peer_resumes_or_dies() {
 
 #[test]
 fn a_forgotten_future_harms_nothing() {
-    let (owner, client) = pair(TCP, LARGE);
+    let (owner, client) = pair(transport(), LARGE);
     mem::forget(
         client
             .peer
@@ -122,9 +122,9 @@ fn a_forgotten_future_harms_nothing() {
 
 #[test]
 fn handles_can_be_dropped_in_any_order_with_transfers_in_flight() {
-    let owner = Owner::start(TCP, 256);
+    let owner = Owner::start(transport(), 256);
     for seed in 0..12 {
-        let agent = builder("client", TCP).build().unwrap();
+        let agent = builder("client", transport()).build().unwrap();
         let ((peer, remote), (pool, freed)) = (owner.connect(&agent), witnessed(256));
         let local = agent.register(&pool).unwrap();
         let ids = |quarter: u32| Vec::from_iter(quarter * 64..quarter * 64 + 64);
@@ -164,7 +164,7 @@ fn handles_can_be_dropped_in_any_order_with_transfers_in_flight() {
 
 #[test]
 fn a_transfer_outlives_the_runtime_that_awaited_it() {
-    let (mut owner, client) = pair(TCP, LARGE);
+    let (mut owner, client) = pair(transport(), LARGE);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .build()
@@ -182,7 +182,7 @@ fn a_transfer_outlives_the_runtime_that_awaited_it() {
 #[test]
 fn shutting_down_stops_transfers_to_a_frozen_peer_and_returns_their_buffers() {
     for way in WAYS {
-        let (mut owner, client) = pair(TCP, LARGE);
+        let (mut owner, client) = pair(transport(), LARGE);
         owner.process.freeze();
         let transfer = client.start(way);
         assert_eq!(
@@ -257,7 +257,7 @@ fn a_buffer_whose_owner_panics_when_dropped_leaves_the_agent_running() {
             panic!("this panic is the test's own");
         }
     }
-    let (mut owner, client) = pair(TCP, 4);
+    let (mut owner, client) = pair(transport(), 4);
     owner.process.freeze();
     drop(
         client

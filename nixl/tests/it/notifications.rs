@@ -6,7 +6,8 @@ use support::{PATIENCE, pattern};
 use crate::rig::*;
 
 fn agents() -> (Agent, Peer, Agent) {
-    let [sender, receiver] = ["sender", "receiver"].map(|name| builder(name, TCP).build().unwrap());
+    let [sender, receiver] =
+        ["sender", "receiver"].map(|name| builder(name, transport()).build().unwrap());
     let peer = sender
         .connect(&receiver.metadata().unwrap())
         .wait()
@@ -66,7 +67,8 @@ fn a_sender_waits_for_a_receiver_that_takes_nothing() {
 
 #[test]
 fn a_plain_sender_cannot_grow_the_queue_without_limit() {
-    let [sender, receiver] = ["sender", "receiver"].map(|name| builder(name, TCP).build().unwrap());
+    let [sender, receiver] =
+        ["sender", "receiver"].map(|name| builder(name, transport()).build().unwrap());
     // SAFETY: NIXL has just made the metadata.
     let peer = unsafe { sender.connect_raw(&receiver.raw_metadata([]).unwrap()) }
         .wait()
@@ -80,7 +82,7 @@ fn a_plain_sender_cannot_grow_the_queue_without_limit() {
 
 #[test]
 fn control_traffic_never_reaches_the_stream() {
-    let (owner, client) = pair(TCP, 4);
+    let (owner, client) = pair(transport(), 4);
     client.start(Way::Pull).wait().unwrap();
     assert_eq!(owner.ask("revoke 0"), b"Ok(())");
     std::thread::sleep(2 * BRIEF);

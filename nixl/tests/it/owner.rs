@@ -34,7 +34,7 @@ fn a_revoked_export_is_stale_for_every_use_and_others_go_on() {
 
 #[test]
 fn no_write_lands_after_a_revocation_has_resolved() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let agent = builder("owner", tls).build().unwrap();
         let local = exposed(&agent, LARGE);
         let export = local.export(Access::Write).unwrap();
@@ -52,7 +52,12 @@ fn no_write_lands_after_a_revocation_has_resolved() {
 
 #[test]
 fn an_exported_pool_is_freed_only_when_its_frozen_holder_answers_or_dies() {
-    for (tls, dies) in [(CMA, false), (CMA, true), (TCP, false), (TCP, true)] {
+    for (tls, dies) in [
+        (CMA, false),
+        (CMA, true),
+        (transport(), false),
+        (transport(), true),
+    ] {
         let agent = builder("owner", tls).build().unwrap();
         let (pool, freed) = witnessed(1);
         let export = agent
@@ -128,12 +133,12 @@ fn no_metadata_names_a_private_pool() {
 #[test]
 fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
     support::peer("owner", &[], |_| {
-        let agent = builder("owner", TCP).build().unwrap();
+        let agent = builder("owner", transport()).build().unwrap();
         let export = exposed(&agent, 160).export(Access::Read).unwrap();
         let (probe, mut random) = (Probe::this(), fastrand::Rng::with_seed(2));
         let (descriptors, mut resident) = (probe.descriptors(), 0);
         for client in 1..=40 {
-            let mut holder = holder(&agent, &export, TCP);
+            let mut holder = holder(&agent, &export, transport());
             holder.send("keep pulling");
             holder.expect("under way");
             std::thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
@@ -147,7 +152,7 @@ fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
         });
         let grown = probe.resident_bytes().saturating_sub(resident);
         assert!(grown < 4 << 20, "the owner grew by {grown} bytes");
-        let last = holder(&agent, &export, TCP);
+        let last = holder(&agent, &export, transport());
         last.send("pull");
         last.expect("Ok(())");
         export.revoke().timeout(PATIENCE).wait().unwrap();
@@ -160,7 +165,7 @@ fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
 
 #[test]
 fn an_export_that_plain_agents_have_is_never_reported_revoked() {
-    let agent = builder("owner", TCP).build().unwrap();
+    let agent = builder("owner", transport()).build().unwrap();
     let export = exposed(&agent, 1).export(Access::Read).unwrap();
     agent.raw_metadata([&export]).unwrap();
     for _ in 0..2 {
@@ -173,12 +178,12 @@ fn an_export_that_plain_agents_have_is_never_reported_revoked() {
 fn an_owner_outlives_writers_of_any_size_killed_over_tcp() {
     let thresholds = [("UCX_RNDV_THRESH", "8000"), ("UCX_ZCOPY_THRESH", "inf")];
     support::isolated(&thresholds, || {
-        let agent = builder("owner", TCP).build().unwrap();
+        let agent = builder("owner", transport()).build().unwrap();
         let export = exposed(&agent, 128).export(Access::Write).unwrap();
         for size in ["8", "32768", "4194304"] {
             let mut writer = support::peer("writer", &[("SIZE", size)], |parent| {
                 let size: usize = std::env::var("SIZE").unwrap().parse().unwrap();
-                let agent = builder("writer", TCP).build().unwrap();
+                let agent = builder("writer", transport()).build().unwrap();
                 let metadata = nixl::Metadata::from_bytes(&parent.recv()).unwrap();
                 let descriptor = nixl::Descriptor::from_bytes(&parent.recv()).unwrap();
                 let peer = agent.connect(&metadata).wait().unwrap();

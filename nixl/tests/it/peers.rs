@@ -14,7 +14,7 @@ fn impatient(tls: &str) -> nixl::AgentBuilder {
 
 #[test]
 fn an_idle_peers_death_is_an_event() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (mut owner, client) = pair(tls, 1);
         assert_eq!(
             client.peer.lost().timeout(BRIEF).wait().kind(),
@@ -32,7 +32,7 @@ fn an_idle_peers_death_is_an_event() {
 
 #[test]
 fn heartbeats_find_a_frozen_peer_and_it_can_be_connected_again_when_it_resumes() {
-    for (tls, way) in [(TCP, Way::Read), (CMA, Way::Pull)] {
+    for (tls, way) in [(transport(), Way::Read), (CMA, Way::Pull)] {
         let mut owner = Owner::start(tls, LARGE);
         let client = owner.client(impatient(tls));
         owner.process.freeze();
@@ -54,11 +54,11 @@ fn heartbeats_find_a_frozen_peer_and_it_can_be_connected_again_when_it_resumes()
 
 #[test]
 fn a_new_life_connects_while_the_old_one_still_has_transfers_in_quarantine() {
-    let (mut old, client) = pair(TCP, LARGE);
+    let (mut old, client) = pair(transport(), LARGE);
     old.process.freeze();
     let failure = client.start(Way::Read).timeout(BRIEF).wait().unwrap_err();
     drop(client.peer.close());
-    let new = Owner::start(TCP, 1);
+    let new = Owner::start(transport(), 1);
     let (peer, remote) = new.connect(&client.agent);
     assert!(
         peer.read(vec![0; BLOCK], remote.blocks(&[0]).unwrap())
@@ -75,7 +75,8 @@ fn a_new_life_connects_while_the_old_one_still_has_transfers_in_quarantine() {
 
 #[test]
 fn a_frozen_peer_stalls_no_other() {
-    let ((mut frozen, client), healthy) = (pair(TCP, LARGE), Owner::start(TCP, LARGE));
+    let ((mut frozen, client), healthy) =
+        (pair(transport(), LARGE), Owner::start(transport(), LARGE));
     frozen.process.freeze();
     let mut stuck =
         Vec::from_iter((0..3).map(|_| client.peer.write(vec![0; LARGE * BLOCK], client.all())));
@@ -96,8 +97,8 @@ fn a_frozen_peer_stalls_no_other() {
 #[test]
 fn connecting_to_a_frozen_peer_times_out_and_works_later() {
     let (mut owner, agent) = (
-        Owner::start(TCP, 1),
-        builder("client", TCP).build().unwrap(),
+        Owner::start(transport(), 1),
+        builder("client", transport()).build().unwrap(),
     );
     owner.process.freeze();
     assert_eq!(
@@ -118,7 +119,7 @@ fn connecting_to_a_frozen_peer_times_out_and_works_later() {
 
 #[test]
 fn two_agents_that_connect_at_once_share_one_connection() {
-    let [a, b] = ["a", "b"].map(|name| builder(name, TCP).build().unwrap());
+    let [a, b] = ["a", "b"].map(|name| builder(name, transport()).build().unwrap());
     let metadata =
         |agent: &Agent| Metadata::from_bytes(&agent.metadata().unwrap().to_bytes()).unwrap();
     for _ in 0..20 {
@@ -135,7 +136,7 @@ fn two_agents_that_connect_at_once_share_one_connection() {
 
 #[test]
 fn closing_drains_first_and_cancels_what_outlasts_the_deadline() {
-    let (mut owner, client) = pair(TCP, LARGE);
+    let (mut owner, client) = pair(transport(), LARGE);
     let (transfer, close) = (client.start(Way::Pull), client.peer.close());
     assert_eq!(kind(client.peer.notify(b"").wait()), ErrorKind::Closed);
     assert_eq!(
@@ -150,7 +151,7 @@ fn closing_drains_first_and_cancels_what_outlasts_the_deadline() {
     close.wait().unwrap();
     assert!(transfer.wait().unwrap().to_vec() == contents(0..LARGE as u32));
 
-    let client = owner.client(builder("client", TCP).drain_timeout(BRIEF));
+    let client = owner.client(builder("client", transport()).drain_timeout(BRIEF));
     owner.process.freeze();
     let transfer = client.start(Way::Read);
     assert_eq!(kind(client.peer.close().wait()), ErrorKind::TimedOut);
@@ -162,7 +163,7 @@ fn closing_drains_first_and_cancels_what_outlasts_the_deadline() {
 
 #[test]
 fn a_cancelled_transfer_stops_and_the_connection_goes_on() {
-    let (mut owner, client) = pair(TCP, LARGE);
+    let (mut owner, client) = pair(transport(), LARGE);
     for way in [Way::Read, Way::Pull] {
         client.local.lease_all().unwrap().fill(0);
         owner.process.freeze();
@@ -185,8 +186,8 @@ fn a_cancelled_transfer_stops_and_the_connection_goes_on() {
 
 #[test]
 fn a_full_quarantine_refuses_new_work_until_it_empties() {
-    let mut owner = Owner::start(TCP, 1);
-    let client = owner.client(builder("client", TCP).quarantine_limit(BLOCK));
+    let mut owner = Owner::start(transport(), 1);
+    let client = owner.client(builder("client", transport()).quarantine_limit(BLOCK));
     owner.process.freeze();
     let failure = client.start(Way::Read).timeout(BRIEF).wait().unwrap_err();
     assert_eq!(
@@ -206,8 +207,8 @@ fn a_full_quarantine_refuses_new_work_until_it_empties() {
 
 #[test]
 fn a_peer_that_shuts_down_is_lost_and_the_limit_on_peers_holds() {
-    let (first, second) = (Owner::start(TCP, 1), Owner::start(TCP, 1));
-    let client = first.client(builder("client", TCP).max_peers(1));
+    let (first, second) = (Owner::start(transport(), 1), Owner::start(transport(), 1));
+    let client = first.client(builder("client", transport()).max_peers(1));
     assert_eq!(
         kind(client.agent.connect(&second.metadata).wait()),
         ErrorKind::LimitReached

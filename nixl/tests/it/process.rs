@@ -41,7 +41,7 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn steady_transfers_allocate_nothing_on_any_thread() {
     support::isolated(&[], || {
-        for (tls, blocks) in [(CMA, 1), (TCP, 1), (CMA, 300), (TCP, 300)] {
+        for (tls, blocks) in [(CMA, 1), (transport(), 1), (CMA, 300), (transport(), 300)] {
             let (_owner, client) = pair(tls, 600);
             let ids = Vec::from_iter((0..blocks).map(|index| 599 - 2 * index));
             let (mut lease, remote) = (
@@ -79,7 +79,7 @@ fn an_idle_agent_with_64_peers_sleeps() {
         let metadata = nixl::Metadata::from_bytes(&parent.recv()).unwrap();
         let connect = |_| {
             Agent::builder("one of many")
-                .set("TLS", "tcp")
+                .set("TLS", transport())
                 .build()
                 .unwrap()
                 .connect(&metadata)
@@ -165,7 +165,8 @@ fn a_process_exits_cleanly_while_its_agents_are_busy() {
         support::isolated(&[], || {
             // SAFETY: the handler only sleeps.
             unsafe { libc::atexit(linger) };
-            let [a, b] = ["a", "b"].map(|name| builder(name, TCP).busy_poll(true).build().unwrap());
+            let [a, b] =
+                ["a", "b"].map(|name| builder(name, transport()).busy_poll(true).build().unwrap());
             let export = exposed(&a, 256).export(nixl::Access::ReadWrite).unwrap();
             let peer = b.connect(&a.metadata().unwrap()).wait().unwrap();
             let blocks = peer
@@ -177,7 +178,7 @@ fn a_process_exits_cleanly_while_its_agents_are_busy() {
             let bytes = bytes::Bytes::from(vec![1; 256 * BLOCK]);
             (0..200).for_each(|_| drop(peer.write(bytes.clone(), blocks.clone())));
             mem::forget((export, peer));
-            drop(builder("ending", TCP).build().unwrap());
+            drop(builder("ending", transport()).build().unwrap());
         });
     }
 }
@@ -218,7 +219,7 @@ fn bad_settings_are_refused() {
 
 #[test]
 fn a_blocking_call_within_with_raw_is_refused() {
-    let agent = builder("a", TCP).build().unwrap();
+    let agent = builder("a", transport()).build().unwrap();
     let inside = agent.with_raw(|raw| (raw == agent.as_raw(), kind(agent.plugins())));
     assert_eq!(inside.unwrap(), (true, ErrorKind::Busy));
     agent.plugins().unwrap();
@@ -226,7 +227,7 @@ fn a_blocking_call_within_with_raw_is_refused() {
 
 #[test]
 fn callers_that_never_stop_locking_an_agent_do_not_starve_its_thread() {
-    let (_owner, client) = pair(TCP, 1);
+    let (_owner, client) = pair(transport(), 1);
     let (calls, done) = (AtomicUsize::new(0), AtomicBool::new(false));
     thread::scope(|scope| {
         for _ in 0..4 {

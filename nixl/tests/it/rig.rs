@@ -11,6 +11,7 @@ use nixl::{
     Access, Agent, AgentBuilder, Descriptor, Error, ErrorKind, Exposed, Layout, Metadata, Peer,
     Pool, Registration, RemoteKey, Wait,
 };
+pub use support::transport;
 use support::{Channel, PATIENCE, pattern};
 
 pub const BLOCK: usize = 32 << 10;
@@ -19,7 +20,7 @@ pub const LARGE: usize = 768;
 /// A deadline that is meant to pass.
 pub const BRIEF: Duration = Duration::from_millis(150);
 
-/// The values of `UCX_TLS` for the same-host default, and for TCP.
+/// The values of `UCX_TLS` for the same-host default, and for a test that is about TCP.
 pub const CMA: &str = "all";
 pub const TCP: &str = "tcp";
 
@@ -31,8 +32,12 @@ pub const POISONED_HEAP: &[(&str, &str)] = &[(
 
 /// It never takes a peer that is slow for one that is frozen.
 pub fn builder(name: &str, tls: &str) -> AgentBuilder {
+    let devices = match tls {
+        TCP => "lo".into(),
+        _ => support::devices(),
+    };
     Agent::builder(name)
-        .set("NET_DEVICES", "lo")
+        .set("NET_DEVICES", devices)
         .set("TLS", tls)
         .heartbeat(Duration::from_millis(100), 10 * PATIENCE)
         .drain_timeout(PATIENCE)

@@ -32,7 +32,7 @@ fn create(path: &Path) -> File {
 
 #[test]
 fn plugins_and_backends_describe_themselves() {
-    let agent = builder("a", TCP)
+    let agent = builder("a", transport())
         .backend(Backend::new("POSIX"))
         .backend(Backend::new("UCX"))
         .build()

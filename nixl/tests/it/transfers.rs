@@ -8,7 +8,7 @@ use crate::rig::*;
 
 #[test]
 fn scattered_blocks_arrive_by_read_write_and_pull() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (
             owner,
             Client {
@@ -59,31 +59,33 @@ fn scattered_blocks_arrive_by_read_write_and_pull() {
 
 #[test]
 fn a_key_is_one_sided_over_cma_and_not_over_tcp() {
-    let (_owner, client) = pair(CMA, 1);
-    assert_eq!(
-        (client.peer.transport(), client.remote.is_one_sided()),
-        (Transport::Cma, true)
-    );
-    for (ours, theirs) in [(TCP, TCP), (CMA, TCP), (TCP, CMA)] {
-        let owner = Owner::start(theirs, 1);
-        assert!(
-            !owner.client(builder("client", ours)).remote.is_one_sided(),
-            "{ours} to {theirs}"
+    support::on_loopback(&[], || {
+        let (_owner, client) = pair(CMA, 1);
+        assert_eq!(
+            (client.peer.transport(), client.remote.is_one_sided()),
+            (Transport::Cma, true)
         );
-    }
-    // With its ceiling raised, TCP is rated as fast as anything.
-    let owner = Owner::start(TCP, 1);
-    assert!(
-        !owner
-            .client(builder("client", CMA).set("TCP_MAX_BW", "auto"))
-            .remote
-            .is_one_sided()
-    );
+        for (ours, theirs) in [(TCP, TCP), (CMA, TCP), (TCP, CMA)] {
+            let owner = Owner::start(theirs, 1);
+            assert!(
+                !owner.client(builder("client", ours)).remote.is_one_sided(),
+                "{ours} to {theirs}"
+            );
+        }
+        // With its ceiling raised, TCP is rated as fast as anything.
+        let owner = Owner::start(TCP, 1);
+        assert!(
+            !owner
+                .client(builder("client", CMA).set("TCP_MAX_BW", "auto"))
+                .remote
+                .is_one_sided()
+        );
+    });
 }
 
 #[test]
 fn vectors_boxes_and_bytes_need_no_pool() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (owner, Client { peer, remote, .. }) = pair(tls, 8);
         let read = peer
             .read(vec![0; 100_001], remote.slice(7..100_008).unwrap())
@@ -121,7 +123,7 @@ fn vectors_boxes_and_bytes_need_no_pool() {
 
 #[test]
 fn empty_transfers_succeed_until_the_peer_is_lost() {
-    let (mut owner, client) = pair(TCP, 1);
+    let (mut owner, client) = pair(transport(), 1);
     let empty = |way: Way| {
         way.start(
             &client.peer,
@@ -156,7 +158,7 @@ fn windows_pair_layouts_that_differ() {
             remote,
             ..
         },
-    ) = pair(TCP, 4);
+    ) = pair(transport(), 4);
     let layout = Layout::paged(8, 512).with_parts(2).with_regions(4);
     let local = agent.register(&Pool::exposed(layout).unwrap()).unwrap();
     let whole = contents([2, 0]);
@@ -228,7 +230,7 @@ fn bad_transfers_are_refused_and_keep_their_buffer() {
 
 #[test]
 fn a_transfers_notification_follows_its_bytes() {
-    for tls in [CMA, TCP] {
+    for tls in [CMA, transport()] {
         let (owner, client) = pair(tls, 512);
         for blocks in [1, 512] {
             let ids: Vec<u32> = (512 - blocks..512).collect();
@@ -254,7 +256,7 @@ fn a_transfers_notification_follows_its_bytes() {
 
 #[test]
 fn a_prepared_transfer_is_posted_again_and_again() {
-    for (tls, blocks) in [(CMA, 1), (TCP, 1), (CMA, 300), (TCP, 300)] {
+    for (tls, blocks) in [(CMA, 1), (transport(), 1), (CMA, 300), (transport(), 300)] {
         let owner = Owner::start(tls, 600);
         let Client {
             local,
@@ -309,7 +311,7 @@ fn telemetry_is_unsupported_unless_it_is_asked_for() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn many_tasks_share_one_peer() {
-    let (_owner, client) = pair(TCP, 256);
+    let (_owner, client) = pair(transport(), 256);
     let tasks = (0..256).map(|id| {
         let (local, peer, remote) = (
             client.local.clone(),
@@ -368,11 +370,12 @@ fn an_agent_transfers_to_itself() {
 
 #[test]
 fn no_request_parameter_harms_a_transfer() {
-    let owner = Owner::start(TCP, 4);
+    let owner = Owner::start(transport(), 4);
     let parameters: [&[u8]; 3] = [b"worker_id=0", b"worker_id=99", b"\xff\0worker_id="];
     for (index, parameter) in parameters.into_iter().enumerate() {
         let backend = Backend::new("UCX").request_parameter(parameter);
-        let client = owner.client(builder(&format!("client {index}"), TCP).backend(backend));
+        let client =
+            owner.client(builder(&format!("client {index}"), transport()).backend(backend));
         let blocks = client.remote.blocks(&[3, 1]).unwrap();
         let read = client.peer.read(vec![0; 2 * BLOCK], blocks);
         assert!(read.timeout(PATIENCE).wait().unwrap() == contents([3, 1]));

@@ -6,8 +6,6 @@ use xferguard::ErrorKind;
 
 use super::*;
 
-const LOOPBACK: ([u8; 4], u16) = ([127, 0, 0, 1], 0);
-
 /// Moves a block from `from` to `to`, which knows it as `peer`.
 async fn pull(from: &Exchange, to: &Exchange, peer: &Peer, key: &str) {
     let offer = from.offer(key, filled(from, &[1], 1)).into_future();
@@ -71,7 +69,7 @@ fn transfers_of_no_blocks_and_times_without_end_work() {
 fn an_exchange_can_be_its_own_peer() {
     on_each_path(|| {
         run(async {
-            let exchange = build(builder("both").listen(LOOPBACK)).await;
+            let exchange = build(builder("both").listen(support::any_port())).await;
             let peer = exchange
                 .connect(exchange.local_addr().unwrap())
                 .await
@@ -85,8 +83,8 @@ fn an_exchange_can_be_its_own_peer() {
 fn two_exchanges_may_dial_each_other_at_once_and_hang_up_apart() {
     on_each_path(|| {
         run(async {
-            let a = build(builder("a").listen(LOOPBACK)).await;
-            let b = build(builder("b").listen(LOOPBACK)).await;
+            let a = build(builder("a").listen(support::any_port())).await;
+            let b = build(builder("b").listen(support::any_port())).await;
             let (at_a, at_b) = (a.local_addr().unwrap(), b.local_addr().unwrap());
             for round in 0..3 {
                 let (to_b, to_a) = tokio::try_join!(a.connect(at_b), b.connect(at_a)).unwrap();
@@ -109,7 +107,7 @@ fn exchanges_that_share_an_engine_end_apart() {
             let on_shared = async |name| {
                 let pool = Pool::exposed(shape().layout(BLOCKS)).unwrap();
                 builder(name)
-                    .listen(LOOPBACK)
+                    .listen(support::any_port())
                     .build(shared.clone(), &pool)
                     .await
                     .unwrap()
@@ -128,8 +126,8 @@ fn exchanges_that_share_an_engine_end_apart() {
 
 #[test]
 fn a_listener_may_have_a_wildcard_or_ipv6_address() {
-    on_tcp(|| {
-        support::in_network_namespace(&[], || {
+    on_the_network(|| {
+        support::in_network_namespace(&[("UCX_TLS", "tcp")], || {
             run(async {
                 let client = build(builder("client")).await;
                 let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();

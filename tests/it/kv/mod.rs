@@ -22,18 +22,21 @@ use xferguard::{Exposed, Lease, Pool, SharedLease};
 const BLOCKS: usize = 64;
 const BRIEF: Duration = Duration::from_millis(300);
 
-/// Runs `body` with each engine, on shared memory and on TCP.
+/// Runs `body` with each engine, on shared memory and on the network.
 fn on_each_path(body: fn()) {
     for engine in ["ucx", "nixl"] {
         support::isolated(&[("ENGINE", engine)], body);
     }
-    on_tcp(body);
+    on_the_network(body);
 }
 
-/// Runs `body` with each engine on TCP, where every transfer needs the owner's engine.
-fn on_tcp(body: fn()) {
+/// Runs `body` with each engine on the network alone.
+fn on_the_network(body: fn()) {
     for engine in ["ucx", "nixl"] {
-        support::isolated(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
+        support::isolated(
+            &[("ENGINE", engine), ("UCX_TLS", support::transport())],
+            body,
+        );
     }
 }
 
@@ -83,7 +86,7 @@ async fn build(builder: ExchangeBuilder) -> Exchange {
 /// In a child: starts listening, on `PORT` if that is set, and tells the parent where.
 async fn listen(builder: ExchangeBuilder, parent: &Channel) -> Exchange {
     let port = std::env::var("PORT").map_or(0, |port| port.parse().unwrap());
-    let exchange = build(builder.listen(([127, 0, 0, 1], port))).await;
+    let exchange = build(builder.listen((support::host(), port))).await;
     parent.send(exchange.local_addr().unwrap().to_string());
     exchange
 }

@@ -119,7 +119,7 @@ async fn ranks(side: &str) -> Vec<Vec<Exchange>> {
                 .lease_duration(PATIENCE);
             group.push(
                 builder
-                    .listen(([127, 0, 0, 1], 0))
+                    .listen(support::any_port())
                     .build(engine(), &Pool::exposed(layout).unwrap())
                     .await
                     .unwrap(),

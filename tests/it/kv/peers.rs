@@ -75,7 +75,7 @@ fn a_frozen_peer_is_found_by_heartbeat_and_stalls_no_other() {
 
 #[test]
 fn a_timeout_names_the_request_even_if_the_engine_reports_it_first() {
-    on_tcp(|| {
+    on_the_network(|| {
         run(async {
             let (mut frozen, exchange, peer) = pair(standing).await;
             pull(&exchange, &peer).await;
@@ -97,7 +97,7 @@ fn a_timeout_names_the_request_even_if_the_engine_reports_it_first() {
 #[test]
 fn time_spent_frozen_is_not_counted_as_the_peers_silence() {
     const LIMIT: Duration = Duration::from_secs(4);
-    on_tcp(|| {
+    on_the_network(|| {
         let mut producer = support::peer("producer", &[], standing);
         let mut consumer = support::peer("consumer", &[], |parent| {
             run(async {
@@ -127,7 +127,7 @@ fn time_spent_frozen_is_not_counted_as_the_peers_silence() {
 
 #[test]
 fn sixty_four_peers_work_on_one_engine() {
-    on_tcp(|| {
+    on_the_network(|| {
         run(async {
             let children: Vec<_> = (0..2)
                 .map(|_| {
@@ -151,7 +151,7 @@ fn sixty_four_peers_work_on_one_engine() {
                     })
                 })
                 .collect();
-            let exchange = build(builder("producer").listen(([127, 0, 0, 1], 0))).await;
+            let exchange = build(builder("producer").listen(support::any_port())).await;
             children
                 .iter()
                 .for_each(|child| child.send(exchange.local_addr().unwrap().to_string()));

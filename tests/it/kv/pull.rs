@@ -317,7 +317,7 @@ fn more_pulls_than_a_peer_may_run_at_once_wait_their_turn() {
             let mut child = support::peer("producer", &[], |parent| {
                 run(async {
                     let exchange =
-                        tiny(Exchange::builder("p", Shape::opaque(8)).listen(([127, 0, 0, 1], 0)))
+                        tiny(Exchange::builder("p", Shape::opaque(8)).listen(support::any_port()))
                             .await;
                     parent.send(exchange.local_addr().unwrap().to_string());
                     exchange

@@ -15,7 +15,7 @@ fn rank(parent: Channel) {
             .heartbeat(BRIEF, PATIENCE)
             .lease_duration(PATIENCE);
         let exchange = builder
-            .listen(([127, 0, 0, 1], 0))
+            .listen(support::any_port())
             .build(engine(), &pool)
             .await
             .unwrap();
@@ -44,7 +44,7 @@ fn offer(child: &support::Peer) {
 
 #[test]
 fn a_failed_pull_keeps_its_blocks_while_another_producer_is_frozen_mid_read() {
-    on_tcp(|| {
+    on_the_network(|| {
         run(async {
             let exchange = build(builder("consumer")).await;
             let (mut frozen, first) = connect(&exchange, "0").await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use support::{Channel, Env, PATIENCE, Peer, pattern};
+pub use support::{any_port, transport};
 use ucx::*;
 
 pub const BLOCK: usize = 32 << 10;
@@ -33,8 +34,12 @@ pub enum Link {
     Address,
 }
 
+pub fn context_builder() -> ContextBuilder {
+    Context::builder().devices([support::devices()])
+}
+
 pub fn context() -> Context {
-    Context::builder().set("NET_DEVICES", "lo").build().unwrap()
+    context_builder().build().unwrap()
 }
 
 /// A loaded machine must not look like a frozen peer.
@@ -46,10 +51,6 @@ pub fn builder() -> WorkerBuilder {
 
 pub fn worker() -> Worker {
     builder().build().unwrap()
-}
-
-pub fn any_port() -> SocketAddr {
-    ([127, 0, 0, 1], 0).into()
 }
 
 /// Every path over every kind of link.

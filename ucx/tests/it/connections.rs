@@ -304,21 +304,23 @@ fn silent_connections_cost_a_server_nothing_lasting() {
 
 #[test]
 fn a_peer_with_other_tcp_segments_is_refused_before_it_can_overrun_them() {
-    let owner = Owner::start(&[("UCX_TCP_RX_SEG_SIZE", "256k")]);
-    // Whichever side reads the other's greeting first ends the connection.
-    let refused = kind(worker().connect(owner.contact.socket).wait());
-    assert!(
-        [ErrorKind::Mismatch, ErrorKind::Refused].contains(&refused),
-        "{refused:?}"
-    );
-    let large = Context::builder()
-        .set("NET_DEVICES", "lo")
-        .set("TCP_RX_SEG_SIZE", "256kb");
-    let worker = large.build().unwrap().worker().build().unwrap();
-    let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Served);
-    let all = remote.slice(0..256 * BLOCK).unwrap();
-    pattern::check(SEED, &endpoint.get(vec![0; all.len()], all).wait().unwrap());
-    owner.finish();
+    support::on_loopback(&[], || {
+        let owner = Owner::start(&[("UCX_TCP_RX_SEG_SIZE", "256k")]);
+        // Whichever side reads the other's greeting first ends the connection.
+        let refused = kind(worker().connect(owner.contact.socket).wait());
+        assert!(
+            [ErrorKind::Mismatch, ErrorKind::Refused].contains(&refused),
+            "{refused:?}"
+        );
+        let large = Context::builder()
+            .set("NET_DEVICES", "lo")
+            .set("TCP_RX_SEG_SIZE", "256kb");
+        let worker = large.build().unwrap().worker().build().unwrap();
+        let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Served);
+        let all = remote.slice(0..256 * BLOCK).unwrap();
+        pattern::check(SEED, &endpoint.get(vec![0; all.len()], all).wait().unwrap());
+        owner.finish();
+    });
 }
 
 #[test]

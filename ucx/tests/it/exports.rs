@@ -51,7 +51,7 @@ fn holder(contact: &Contact, link: Link, path: Option<Path>) -> Peer {
         .position(|&each| Some(each) == path)
         .unwrap_or(9)
         .to_string();
-    let tls = if path.is_some() { "all" } else { "tcp" };
+    let tls = if path.is_some() { "all" } else { transport() };
     let peer = support::peer(
         "holder",
         &[("LINK", &link), ("PATH_INDEX", &index), ("UCX_TLS", tls)],

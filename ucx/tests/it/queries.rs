@@ -16,68 +16,72 @@ fn tcp() -> ContextBuilder {
 
 #[test]
 fn typed_settings_reach_ucx() {
-    let builder = tcp()
-        .rendezvous_threshold(1000)
-        .rails(1)
-        .tcp_segment(128 << 10);
-    let context = builder
-        .keepalive(Duration::from_millis(1500))
-        .build()
-        .unwrap();
-    let transports: Vec<_> = context
-        .transports()
-        .iter()
-        .map(Transport::to_string)
-        .collect();
-    assert_eq!(transports, ["tcp/lo"]);
-    let [client, server] = [0; 2].map(|_| context.worker().build().unwrap());
-    let (endpoint, _accepted) = pair(&client, &server);
-    endpoint
-        .tag_send(1, vec![0; 900])
-        .timeout(PATIENCE)
-        .wait()
-        .unwrap();
-    let by_rendezvous = endpoint.tag_send(1, vec![0; 3000]).timeout(BRIEF);
-    assert_eq!(kind(by_rendezvous.wait()), ErrorKind::TimedOut);
-    assert_eq!(
-        kind(tcp().tcp_segment(100).build()),
-        ErrorKind::InvalidInput
-    );
-    assert_eq!(
-        kind(tcp().transports(["none-such"]).build()),
-        ErrorKind::Unsupported
-    );
+    support::on_loopback(&[], || {
+        let builder = tcp()
+            .rendezvous_threshold(1000)
+            .rails(1)
+            .tcp_segment(128 << 10);
+        let context = builder
+            .keepalive(Duration::from_millis(1500))
+            .build()
+            .unwrap();
+        let transports: Vec<_> = context
+            .transports()
+            .iter()
+            .map(Transport::to_string)
+            .collect();
+        assert_eq!(transports, ["tcp/lo"]);
+        let [client, server] = [0; 2].map(|_| context.worker().build().unwrap());
+        let (endpoint, _accepted) = pair(&client, &server);
+        endpoint
+            .tag_send(1, vec![0; 900])
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+        let by_rendezvous = endpoint.tag_send(1, vec![0; 3000]).timeout(BRIEF);
+        assert_eq!(kind(by_rendezvous.wait()), ErrorKind::TimedOut);
+        assert_eq!(
+            kind(tcp().tcp_segment(100).build()),
+            ErrorKind::InvalidInput
+        );
+        assert_eq!(
+            kind(tcp().transports(["none-such"]).build()),
+            ErrorKind::Unsupported
+        );
+    });
 }
 
 #[test]
 fn a_required_transport_that_was_not_chosen_fails_the_connection() {
-    let owner = Owner::start(&[("UCX_TLS", "tcp")]);
+    let owner = Owner::start(&[("UCX_TLS", transport())]);
     let worker = worker();
     let connect = || worker.connect(owner.contact.socket);
-    let error = connect().require_transport("rc").wait().unwrap_err();
+    let error = connect().require_transport("dc").wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(error.to_string().contains("tcp/lo"), "{error}");
+    assert!(error.to_string().contains(&support::devices()), "{error}");
     assert_eq!(
-        kind(connect().require_transport("tc").wait()),
+        kind(connect().require_transport(&transport()[..1]).wait()),
         ErrorKind::Unsupported
     );
-    connect().require_transport("tcp").wait().unwrap();
+    connect().require_transport(transport()).wait().unwrap();
     owner.finish();
 }
 
 #[test]
 fn peers_connect_and_transfer_over_ipv6() {
-    let worker = || tcp().ipv6().build().unwrap().worker().build().unwrap();
-    let (client, server) = (worker(), worker());
-    assert_eq!(kind(server.listen(any_port())), ErrorKind::Unsupported);
-    let listener = server.listen((Ipv6Addr::LOCALHOST, 0).into()).unwrap();
-    let connect = client.connect(listener.local_addr());
-    let incoming = listener.accept().timeout(PATIENCE).wait().unwrap();
-    assert!(incoming.peer_addr().is_ipv6());
-    let (accepted, endpoint) = (incoming.accept().wait().unwrap(), connect.wait().unwrap());
-    assert_eq!(endpoint.peer_addr().unwrap(), listener.local_addr());
-    let send = endpoint.tag_send(1, pattern::bytes(1, 1 << 20));
-    assert!(accepted.tag_receive_vec(1).wait().unwrap().into_buffer() == send.wait().unwrap());
+    support::on_loopback(&[], || {
+        let worker = || tcp().ipv6().build().unwrap().worker().build().unwrap();
+        let (client, server) = (worker(), worker());
+        assert_eq!(kind(server.listen(any_port())), ErrorKind::Unsupported);
+        let listener = server.listen((Ipv6Addr::LOCALHOST, 0).into()).unwrap();
+        let connect = client.connect(listener.local_addr());
+        let incoming = listener.accept().timeout(PATIENCE).wait().unwrap();
+        assert!(incoming.peer_addr().is_ipv6());
+        let (accepted, endpoint) = (incoming.accept().wait().unwrap(), connect.wait().unwrap());
+        assert_eq!(endpoint.peer_addr().unwrap(), listener.local_addr());
+        let send = endpoint.tag_send(1, pattern::bytes(1, 1 << 20));
+        assert!(accepted.tag_receive_vec(1).wait().unwrap().into_buffer() == send.wait().unwrap());
+    });
 }
 
 #[test]
@@ -95,44 +99,46 @@ fn ipv6_is_refused_where_tcp_uses_ipv4_and_would_overrun_its_heap() {
 
 #[test]
 fn an_endpoint_answers_questions_until_it_ends() {
-    let worker = worker();
-    for link in LINKS {
-        let mut partner = Partner::start(&worker, link, &[]);
-        let endpoint = &partner.endpoint;
-        let sockets = [endpoint.local_addr(), endpoint.peer_addr()];
-        match link {
-            Link::Socket => assert!(
-                sockets
+    support::on_loopback(&[], || {
+        let worker = worker();
+        for link in LINKS {
+            let mut partner = Partner::start(&worker, link, &[]);
+            let endpoint = &partner.endpoint;
+            let sockets = [endpoint.local_addr(), endpoint.peer_addr()];
+            match link {
+                Link::Socket => assert!(
+                    sockets
+                        .iter()
+                        .flatten()
+                        .map(SocketAddr::ip)
+                        .eq([any_port().ip(); 2])
+                ),
+                Link::Address => assert_eq!(sockets.map(kind), [ErrorKind::NotFound; 2]),
+            }
+            assert!(endpoint.estimate(8).unwrap() < endpoint.estimate(1 << 30).unwrap());
+            assert!(
+                endpoint
+                    .transports()
                     .iter()
-                    .flatten()
-                    .map(SocketAddr::ip)
-                    .eq([any_port().ip(); 2])
-            ),
-            Link::Address => assert_eq!(sockets.map(kind), [ErrorKind::NotFound; 2]),
+                    .all(|each| !each.device().is_empty())
+            );
+            assert!(endpoint.describe().unwrap().contains("tcp/lo"));
+            partner.process.kill();
+            endpoint.lost().wait();
+            let refusals = [
+                kind(endpoint.estimate(8)),
+                kind(endpoint.describe()),
+                kind(endpoint.peer_addr()),
+            ];
+            assert_eq!(refusals, [ErrorKind::PeerLost; 3]);
         }
-        assert!(endpoint.estimate(8).unwrap() < endpoint.estimate(1 << 30).unwrap());
-        assert!(
-            endpoint
-                .transports()
-                .iter()
-                .all(|each| !each.device().is_empty())
-        );
-        assert!(endpoint.describe().unwrap().contains("tcp/lo"));
-        partner.process.kill();
-        endpoint.lost().wait();
-        let refusals = [
-            kind(endpoint.estimate(8)),
-            kind(endpoint.describe()),
-            kind(endpoint.peer_addr()),
-        ];
-        assert_eq!(refusals, [ErrorKind::PeerLost; 3]);
-    }
+    });
 }
 
 #[test]
 fn a_context_and_its_workers_answer_questions() {
     let context = context();
-    assert!(context.supports(Location::Host) && context.describe().contains("tcp/lo"));
+    assert!(context.supports(Location::Host) && context.describe().contains(&support::devices()));
     let [client, server] = [0; 2].map(|_| context.worker().build().unwrap());
     let (endpoint, _accepted) = pair(&client, &server);
     let send = |len| endpoint.send_with_header(2, &vec![0; len], vec![0]).wait();
@@ -145,7 +151,7 @@ fn a_context_and_its_workers_answer_questions() {
 
 #[test]
 fn keys_are_compared_where_ucx_can() {
-    let owner = Owner::start(&[("UCX_TLS", "tcp")]);
+    let owner = Owner::start(&[("UCX_TLS", transport())]);
     let open = |worker: &Worker, path| owner.contact.open(worker, Link::Socket, path);
     let (ours, other) = (worker(), worker());
     let ((_a, native), (_b, served), (_c, foreign)) = (

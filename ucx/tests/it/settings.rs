@@ -7,18 +7,17 @@ use ucx::*;
 
 use crate::common::*;
 
-fn on_loopback() -> ContextBuilder {
-    Context::builder().devices(["lo"])
-}
-
 /// RoCE on Ethernet's usual MTU leaves a worker as little room for a header.
 #[test]
 fn a_scattered_served_put_fits_a_transport_with_small_headers() {
-    support::isolated(PERTURB, put_through_small_headers);
+    support::on_loopback(PERTURB, put_through_small_headers);
 }
 
 fn put_through_small_headers() {
-    let context = on_loopback().set("TCP_TX_SEG_SIZE", "1k").build().unwrap();
+    let context = context_builder()
+        .set("TCP_TX_SEG_SIZE", "1k")
+        .build()
+        .unwrap();
     let worker = context.worker().build().unwrap();
     assert!(worker.max_header() <= 1024);
     let server = Server::new(builder().build().unwrap(), Layout::paged(1024, 64));
@@ -31,21 +30,23 @@ fn put_through_small_headers() {
 
 #[test]
 fn transports_with_no_room_for_a_header_are_refused() {
-    let tiny = on_loopback().set("TCP_TX_SEG_SIZE", "128");
-    let context = tiny.set("TCP_MAX_IOV", "1").build().unwrap();
-    let error = context.worker().build().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidInput);
-    assert!(error.to_string().contains("headers"), "{error}");
+    support::on_loopback(&[], || {
+        let tiny = context_builder().set("TCP_TX_SEG_SIZE", "128");
+        let context = tiny.set("TCP_MAX_IOV", "1").build().unwrap();
+        let error = context.worker().build().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains("headers"), "{error}");
+    });
 }
 
 #[test]
 fn extreme_settings_are_refused_or_work() {
     let contexts = [
-        on_loopback().rails(u8::MAX),
-        on_loopback().rendezvous_threshold(0),
-        on_loopback().rendezvous_threshold(usize::MAX),
-        on_loopback().keepalive(Duration::ZERO),
-        on_loopback().keepalive(Duration::MAX),
+        context_builder().rails(u8::MAX),
+        context_builder().rendezvous_threshold(0),
+        context_builder().rendezvous_threshold(usize::MAX),
+        context_builder().keepalive(Duration::ZERO),
+        context_builder().keepalive(Duration::MAX),
     ];
     let contexts = contexts.into_iter().filter_map(|each| {
         let refused = |error: Error| assert_eq!(error.kind(), ErrorKind::InvalidInput);

@@ -63,12 +63,12 @@ fn revoke_after_silence(link: Link) {
 
 #[test]
 fn no_revocation_succeeds_after_a_holder_went_silent_on_a_connectionless_transport() {
-    support::isolated(CONNECTIONLESS, || revoke_after_silence(Link::Socket));
+    support::on_loopback(CONNECTIONLESS, || revoke_after_silence(Link::Socket));
 }
 
 #[test]
 fn no_revocation_succeeds_after_a_holder_went_silent_on_tcp_by_address() {
-    support::isolated(&[("UCX_TLS", "tcp")], || {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
         revoke_after_silence(Link::Address)
     });
 }
@@ -89,7 +89,7 @@ fn flood(parent: Channel) {
 /// socket, and nothing reads that between the revocation and the reuse.
 #[test]
 fn no_put_that_a_dead_holder_left_in_a_socket_lands_after_a_revocation() {
-    support::isolated(&[("UCX_TLS", "tcp")], || {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().build().unwrap();
         let worker = runtime.block_on(async { worker() });
@@ -135,7 +135,7 @@ fn no_revocation_succeeds_after_a_shutdown_that_left_a_mapping() {
 
 #[test]
 fn a_failed_send_keeps_its_buffer_while_the_peer_can_still_read_it() {
-    support::isolated(CONNECTIONLESS, || {
+    support::on_loopback(CONNECTIONLESS, || {
         let server = hasty_server();
         let (mut peer, endpoint) = holder(&server, Link::Socket, Path::Served);
         peer.freeze();

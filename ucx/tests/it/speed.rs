@@ -209,44 +209,46 @@ fn a_busy_receive_ends_in_every_way_that_another_does() {
 /// Native puts over TCP share their flushes.
 #[test]
 fn no_put_of_a_burst_resolves_before_it_has_landed() {
-    // UCX then emulates a put, which ends before it has landed.
-    let context = Context::builder()
-        .devices(["lo"])
-        .set("TCP_PUT_ENABLE", "n");
-    let worker = context.build().unwrap().worker();
-    let worker = worker.heartbeat(Duration::from_secs(1), PATIENCE);
-    let (mut owner, worker) = (Owner::start(&[]), worker.build().unwrap());
-    let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
-    let burst = |round: u8| -> Vec<_> {
-        let put = |index| endpoint.put(vec![round; 8], remote.slice(index..index + 8).unwrap());
-        (0..256).step_by(8).map(put).collect()
-    };
-    for round in 0..3 {
-        owner.process.freeze();
-        let mut puts = burst(round);
-        // Whichever puts make the flushes, some of them fail while others wait for those.
-        let called_off = puts.iter().skip(round.into()).step_by(3);
-        let called_off = called_off.inspect(|put| put.cancel()).count();
-        linger();
-        let mut context = std::task::Context::from_waker(std::task::Waker::noop());
-        puts.retain_mut(|put| match Pin::new(put).poll(&mut context) {
-            Poll::Ready(result) => kind(result) != ErrorKind::Cancelled,
-            Poll::Pending => true,
-        });
-        assert_eq!(puts.len(), 32 - called_off);
-        owner.process.resume();
-        for put in puts {
-            put.timeout(PATIENCE).wait().unwrap();
+    support::on_loopback(&[], || {
+        // UCX then emulates a put, which ends before it has landed.
+        let context = Context::builder()
+            .devices(["lo"])
+            .set("TCP_PUT_ENABLE", "n");
+        let worker = context.build().unwrap().worker();
+        let worker = worker.heartbeat(Duration::from_secs(1), PATIENCE);
+        let (mut owner, worker) = (Owner::start(&[]), worker.build().unwrap());
+        let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
+        let burst = |round: u8| -> Vec<_> {
+            let put = |index| endpoint.put(vec![round; 8], remote.slice(index..index + 8).unwrap());
+            (0..256).step_by(8).map(put).collect()
+        };
+        for round in 0..3 {
+            owner.process.freeze();
+            let mut puts = burst(round);
+            // Whichever puts make the flushes, some of them fail while others wait for those.
+            let called_off = puts.iter().skip(round.into()).step_by(3);
+            let called_off = called_off.inspect(|put| put.cancel()).count();
+            linger();
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            puts.retain_mut(|put| match Pin::new(put).poll(&mut context) {
+                Poll::Ready(result) => kind(result) != ErrorKind::Cancelled,
+                Poll::Pending => true,
+            });
+            assert_eq!(puts.len(), 32 - called_off);
+            owner.process.resume();
+            for put in puts {
+                put.timeout(PATIENCE).wait().unwrap();
+            }
+            endpoint.flush().wait().unwrap();
+            assert_eq!(owner.ask("bytes")[..256], [round; 256]);
         }
-        endpoint.flush().wait().unwrap();
-        assert_eq!(owner.ask("bytes")[..256], [round; 256]);
-    }
-    owner.process.freeze();
-    let puts = burst(9);
-    owner.process.kill();
-    for put in puts {
-        assert_eq!(kind(put.timeout(PATIENCE).wait()), ErrorKind::PeerLost);
-    }
+        owner.process.freeze();
+        let puts = burst(9);
+        owner.process.kill();
+        for put in puts {
+            assert_eq!(kind(put.timeout(PATIENCE).wait()), ErrorKind::PeerLost);
+        }
+    });
 }
 
 /// The bound is far from the benchmark's. It tells sleeping from spinning in any build.

@@ -117,38 +117,24 @@ fn windows_over_several_regions_move_only_their_bytes() {
 
 #[test]
 fn the_automatic_path_is_direct_unless_either_side_excludes_shared_memory() {
-    let tcp = Context::builder()
-        .set("NET_DEVICES", "lo")
-        .set("TLS", "tcp")
-        .build()
-        .unwrap();
-    let all = Context::builder()
-        .set("NET_DEVICES", "lo")
-        .set("TLS", "all")
-        .build()
-        .unwrap();
-    assert_eq!(
-        tcp.transports()
-            .iter()
-            .map(Transport::to_string)
-            .collect::<Vec<_>>(),
-        ["tcp/lo"]
-    );
+    let network = transport();
+    let over_network = match support::on_verbs() {
+        true => Path::Native,
+        false => Path::Served,
+    };
     for (theirs, ours, expected) in [
-        ("all", &all, Path::Direct),
-        ("all", &tcp, Path::Served),
-        ("tcp", &all, Path::Served),
+        ("all", "all", Path::Direct),
+        ("all", network, over_network),
+        (network, "all", over_network),
     ] {
         let owner = Owner::start(&[("UCX_TLS", theirs)]);
-        let endpoint = owner
-            .contact
-            .connect(&ours.worker().build().unwrap(), Link::Socket);
-        assert!(
-            endpoint
-                .transports()
-                .iter()
-                .any(|each| each.to_string() == "tcp/lo")
-        );
+        let context = context_builder().transports([ours]).build().unwrap();
+        let worker = context.worker().build().unwrap();
+        let endpoint = owner.contact.connect(&worker, Link::Socket);
+        let on_network = |each: &Transport| {
+            each.name().starts_with(network) && each.device() == support::devices()
+        };
+        assert!(endpoint.transports().iter().any(on_network));
         let remote = endpoint.import(&owner.contact.descriptor).wait().unwrap();
         assert_eq!(remote.path(), expected);
     }

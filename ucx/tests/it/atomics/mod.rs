@@ -120,7 +120,7 @@ fn bad_words_permissions_and_revoked_keys_are_refused() {
 #[test]
 fn the_owners_death_fails_operations_in_flight() {
     for (link, path) in cases(&TCP_PATHS) {
-        let mut owner = Owner::start(&[("UCX_TLS", "tcp")]);
+        let mut owner = Owner::start(&[("UCX_TLS", transport())]);
         let worker = worker();
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         let add = || endpoint.atomic(&remote.slice(0..8).unwrap(), Atomic::Add(1_u64));
@@ -138,7 +138,7 @@ fn the_owners_death_fails_operations_in_flight() {
 
 #[test]
 fn clients_that_die_with_operations_in_flight_do_not_abort_the_owner() {
-    let mut owner = Owner::start(&[("UCX_TLS", "tcp")]);
+    let mut owner = Owner::start(&[("UCX_TLS", transport())]);
     for _ in 0..5 {
         let mut client = support::peer("client", &[], |parent| {
             let contact = Contact::receive(|| parent.recv());

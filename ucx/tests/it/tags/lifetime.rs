@@ -30,7 +30,7 @@ fn a_dropped_send_keeps_its_buffer_until_the_peer_has_received_it() {
 fn a_dropped_receive_that_has_matched_keeps_its_buffer_until_the_last_byte() {
     for link in LINKS {
         let worker = builder().drain_timeout(BRIEF).build().unwrap();
-        let mut partner = Partner::start(&worker, link, &[("UCX_TLS", "tcp")]);
+        let mut partner = Partner::start(&worker, link, &[("UCX_TLS", transport())]);
         partner.ask("send", 1, LEN);
         worker.tag_probe(1).wait().unwrap();
         partner.process.freeze();
