@@ -7,3 +7,4 @@ mod examples;
 mod kv;
 mod manual;
 mod plain_ucx;
+mod stored;
