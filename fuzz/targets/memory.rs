@@ -8,6 +8,7 @@ use memory::{Access, Layout, Location, Result, Window};
 
 const FORMAT: Format = Format {
     tag: *b"FUZZ",
+    version: 1,
     name: "fuzzed message",
     limit: 2048,
 };

@@ -9,6 +9,9 @@ use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS}
 use super::shape::Extent;
 use crate::{Error, ErrorKind, Result};
 
+/// The version of all that travels on the control connection.
+const PROTOCOL: u16 = 1;
+
 /// A value that is one envelope on the stream.
 pub(super) trait Framed: Sized {
     const FORMAT: Format;
@@ -110,6 +113,7 @@ const KINDS: [ErrorKind; 19] = {
 impl Framed for Hello {
     const FORMAT: Format = Format {
         tag: *b"KVHI",
+        version: PROTOCOL,
         name: "handshake",
         limit: 16 << 10,
     };
@@ -130,6 +134,7 @@ impl Framed for Hello {
 impl Framed for Welcome {
     const FORMAT: Format = Format {
         tag: *b"KVWE",
+        version: PROTOCOL,
         name: "answer to the handshake",
         limit: 32 << 20,
     };
@@ -155,6 +160,7 @@ impl Framed for Welcome {
 impl Framed for Frame {
     const FORMAT: Format = Format {
         tag: *b"KVCT",
+        version: PROTOCOL,
         name: "control message",
         limit: 4 * MAX_TRANSFER_BLOCKS + 1024,
     };
@@ -449,7 +455,7 @@ mod tests {
                 assert!(reread(&bytes).is_err());
                 bytes[at] ^= 0x10;
             }
-            bytes[8] = 2;
+            bytes[8] += 1;
             assert!(reread(&bytes).unwrap_err().to_string().contains("upgrade"));
         }
     }

@@ -3,6 +3,7 @@
 //! Integers are little-endian. An envelope is `XFGD`, a four-byte tag, a `u16` version, a `u32`
 //! payload length, the payload, and the CRC-32 of all that.
 
+use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
@@ -14,7 +15,6 @@ use crate::marker::Location;
 /// The bytes of an envelope before its payload.
 pub const HEADER_BYTES: usize = 14;
 const MAGIC: &[u8; 4] = b"XFGD";
-const VERSION: u16 = 1;
 const CHECKSUM_BYTES: usize = 4;
 
 /// One kind of envelope.
@@ -22,6 +22,8 @@ const CHECKSUM_BYTES: usize = 4;
 pub struct Format {
     /// Tells this kind from the others.
     pub tag: [u8; 4],
+    /// The version that is written, and the only one that is read.
+    pub version: u16,
     /// What errors call it.
     pub name: &'static str,
     /// The largest payload.
@@ -53,7 +55,7 @@ impl Format {
             Writer(&mut bytes)
                 .raw(MAGIC)
                 .raw(&self.tag)
-                .u16(VERSION)
+                .u16(self.version)
                 .u32(0),
         );
         let len = (bytes.len() - HEADER_BYTES) as u32;
@@ -77,7 +79,7 @@ impl Format {
             )));
         }
         let version = header.u16()?;
-        header.check_version(version, VERSION)?;
+        header.check_version(version, self.version)?;
         let len = header.u32()? as usize;
         if len > self.limit {
             return Err(
@@ -239,20 +241,23 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Refuses a format version that is 0 or later than `known`.
+    /// Refuses any version but `known`, and says which side is the older.
     #[inline]
     pub fn check_version(&self, version: u16, known: u16) -> Result<()> {
-        match version {
-            0 => Err(self.malformed("it claims version 0")),
-            _ if version <= known => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::Unsupported,
-                format!(
-                    "the {} is in format version {version} and this build reads up to {known}: upgrade xferguard here",
-                    self.name
-                ),
-            )),
-        }
+        let older = match version.cmp(&known) {
+            Ordering::Equal => return Ok(()),
+            _ if version == 0 => return Err(self.malformed("it claims version 0")),
+            Ordering::Less => "at the peer",
+            Ordering::Greater => "here",
+        };
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!(
+                "the {} is in format version {version} and this build reads version {known}: \
+                 upgrade xferguard {older}",
+                self.name
+            ),
+        ))
     }
 
     /// Fails if bytes are left over.

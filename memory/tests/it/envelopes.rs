@@ -9,6 +9,7 @@ use crate::reference::layouts;
 
 const KEY: Format = Format {
     tag: *b"TEST",
+    version: 1,
     name: "test key",
     limit: 200,
 };
@@ -113,7 +114,19 @@ fn a_later_version_is_refused_with_advice_whatever_follows_it() {
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_eq!(
         error.to_string(),
-        "the test key is in format version 2 and this build reads up to 1: upgrade xferguard here"
+        "the test key is in format version 2 and this build reads version 1: upgrade xferguard here"
+    );
+}
+
+#[test]
+fn an_earlier_version_is_refused_with_both_numbers() {
+    let later = Format { version: 2, ..KEY };
+    assert!(later.open(&seal(&later, b"x")).is_ok());
+    let error = later.open(&seal(&KEY, b"x")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert_eq!(
+        error.to_string(),
+        "the test key is in format version 1 and this build reads version 2: upgrade xferguard at the peer"
     );
 }
 

@@ -14,11 +14,13 @@ use crate::native::Span;
 pub(crate) const MAX_NAME: usize = 255;
 const METADATA: Format = Format {
     tag: *b"NXMD",
+    version: 1,
     name: "NIXL agent metadata",
     limit: 1 << 20,
 };
 const DESCRIPTOR: Format = Format {
     tag: *b"NXDS",
+    version: 1,
     name: "NIXL export descriptor",
     limit: 1 << 10,
 };

@@ -33,7 +33,7 @@ fn every_truncation_and_bit_flip_of_an_envelope_is_refused() {
 #[test]
 fn a_later_version_is_unsupported() {
     let mut later = fuzz_seeds();
-    later.iter_mut().for_each(|bytes| bytes[8] = 2);
+    later.iter_mut().for_each(|bytes| bytes[8] += 1);
     for error in [
         Metadata::from_bytes(&later[0]).unwrap_err(),
         Descriptor::from_bytes(&later[1]).unwrap_err(),

@@ -7,23 +7,31 @@ use memory::engine::ShareHandle;
 use memory::engine::wire::{Format, Reader};
 use memory::{Access, Layout, Location, Result};
 
+/// The version of all that travels on a connection. Users store addresses and descriptors, so
+/// those have versions of their own.
+const PROTOCOL: u16 = 1;
+
 const ADDRESS: Format = Format {
     tag: *b"UADR",
+    version: 1,
     name: "UCX worker address",
     limit: 64 << 10,
 };
 const DESCRIPTOR: Format = Format {
     tag: *b"UDSC",
+    version: 1,
     name: "UCX descriptor",
     limit: 70,
 };
 const HELLO: Format = Format {
     tag: *b"UHLO",
+    version: PROTOCOL,
     name: "peer's greeting",
     limit: 65 << 10,
 };
 const GRANT: Format = Format {
     tag: *b"UGRT",
+    version: PROTOCOL,
     name: "peer's keys",
     limit: 16 << 20,
 };

@@ -151,7 +151,7 @@ fn foreign_oversized_and_later_envelopes_are_refused() {
     assert_eq!(refusal(&address(vec![0; 64 << 10])), ErrorKind::Malformed);
     assert_eq!(refusal(&address(Vec::new())), ErrorKind::Malformed);
     for (index, mut later) in golden.into_iter().take(ENVELOPES).enumerate() {
-        later[8] = 2;
+        later[8] += 1;
         let error = parse(index, &later).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert!(error.to_string().contains("upgrade"), "{error}");
