@@ -21,7 +21,7 @@ use crate::peer::Peer;
 use crate::registration::{Export, Registration};
 use crate::remote::RemoteKey;
 use crate::settings::Settings;
-use crate::storage::{Storage, StorageSource};
+use crate::storage::{Storage, StorageSource, check_key};
 use crate::view::MemoryView;
 
 /// A NIXL agent, with a thread of its own that needs no async runtime.
@@ -214,6 +214,9 @@ impl Agent {
         kind: MemoryKind,
         name: impl AsRef<[u8]>,
     ) -> Result<Option<BTreeMap<String, String>>> {
+        if kind == MemoryKind::Object {
+            check_key(name.as_ref())?;
+        }
         self.running.lock()?.query(kind, name.as_ref())
     }
 

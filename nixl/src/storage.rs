@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use memory::engine::Selection;
-use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Result};
+use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Location, Result};
 
 use crate::desk::{How, Key};
 use crate::driver::Running;
@@ -60,6 +60,10 @@ struct Held {
 impl StorageSource {
     /// The first `len` bytes of a file, for a backend such as POSIX. A writable file that is shorter
     /// is extended, and its space is reserved. It can be read and written as it was opened.
+    ///
+    /// If it shrinks, reads past its end and all writes are `OutOfRange`. If it was opened only to
+    /// read, a read during which it is modified is `Stale`. Open it to write as well if it is to be
+    /// read while other parts of it are written.
     pub fn file(file: File, len: usize) -> Self {
         Self {
             what: What::File(file),
@@ -69,7 +73,10 @@ impl StorageSource {
     }
 
     /// The first `len` bytes of the object `key`, for a backend such as OBJ. A write replaces the
-    /// whole object, so it must be of all `len` bytes, from one unbroken range.
+    /// whole object, so it must be of all `len` bytes, from one unbroken range. A read gets one
+    /// version of the object, into host memory, and is `OutOfRange` if that version ends too early.
+    ///
+    /// No part of the key between slashes may be empty, `.` or `..`, though it may end with a slash.
     pub fn object(key: impl Into<String>, len: usize) -> Self {
         Self {
             what: What::Object(key.into()),
@@ -109,7 +116,10 @@ impl Storage {
             file: None,
         };
         let spec = match what {
-            What::Object(key) => spec(MemoryKind::Object, key, None),
+            What::Object(key) => {
+                check_key(key.as_bytes())?;
+                spec(MemoryKind::Object, key, None)
+            }
             What::Block(device) => spec(
                 MemoryKind::Block,
                 format!("block device {device}"),
@@ -203,10 +213,37 @@ impl Storage {
                         "an object is written whole, from one unbroken range",
                     ));
                 }
+                if (key.kind, direction) == (MemoryKind::Object, Direction::Read)
+                    && local.location() != Location::Host
+                {
+                    return Err(key.connection.error(
+                        ErrorKind::Unsupported,
+                        "an object is read into host memory, where a short answer can be noticed",
+                    ));
+                }
                 Ok(())
             },
         )
     }
+}
+
+/// Refuses a key that would reach another object. NIXL replaces an empty one with a number, and
+/// the S3 SDK tidies one as it would a path, so that `../key` even leaves the bucket.
+pub(crate) fn check_key(key: &[u8]) -> Result<()> {
+    let mut parts = key
+        .strip_suffix(b"/")
+        .unwrap_or(key)
+        .split(|&byte| byte == b'/');
+    if parts.any(|part| matches!(part, b"" | b"." | b"..")) {
+        let key = String::from_utf8_lossy(key);
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "the key {key:?} would name another object: no part of it may be empty, . or .."
+            ),
+        ));
+    }
+    Ok(())
 }
 
 /// Finds what the file permits, and makes sure that it has `len` bytes.

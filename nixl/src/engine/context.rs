@@ -9,6 +9,7 @@ use memory::engine::{RawBuffer, RawPool, Returned, Settler, lock};
 use memory::{Error, Result};
 
 use super::registry::Registry;
+use super::store::Queue;
 use crate::desk::Desk;
 use crate::format::envelope::Metadata;
 use crate::inbox::Notification;
@@ -35,8 +36,8 @@ pub(super) struct Context {
     pub(super) now: Instant,
     /// The bytes of large transfers that may yet be posted before the lock is given up.
     pub(super) budget: usize,
-    /// How many more requests the POSIX backend's queue is sure to hold.
-    pub(super) file_requests: usize,
+    /// One for each backend, in their order.
+    pub(super) queues: Vec<Queue>,
     /// Work was done, so more is likely to follow.
     pub(super) active: bool,
     /// Something has changed that only the slow pass acts on.

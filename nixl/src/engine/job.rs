@@ -3,12 +3,15 @@
 //! `cma` copies inside the post call, so a request's size bounds how long the engine is locked. It
 //! also bounds how much can still land after a transfer has been stopped.
 
+mod storage;
+
 use std::mem;
 use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Segment, Segments, Selection};
 use memory::{Error, Location, Result};
 
+use self::storage::Evidence;
 use super::call::Call;
 use super::context::{Context, Custody};
 use super::device::Strays;
@@ -22,7 +25,7 @@ use crate::native::{Direction, Request, Span, Status};
 /// The largest transfer that a caller's thread posts and polls itself.
 pub(crate) const SMALL: usize = 64 << 10;
 const WINDOW: usize = 4;
-const CHUNK_BYTES: usize = 4 << 20;
+pub(super) const CHUNK_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_DESCRIPTORS: usize = 256;
 /// A connection's large transfers wait while this much is in flight, so heartbeats get through.
 const LINE_BYTES: usize = WINDOW * CHUNK_BYTES;
@@ -42,6 +45,7 @@ pub(super) struct Job {
     /// Whether a request's success needs confirming.
     doubtful: bool,
     strays: Strays,
+    evidence: Evidence,
 }
 
 pub(super) enum Client {
@@ -142,6 +146,7 @@ impl Job {
             fence: None,
             doubtful: false,
             strays: Strays::default(),
+            evidence: Evidence::default(),
         }
     }
 
@@ -214,18 +219,20 @@ impl Job {
     /// Collects the requests that have ended, and posts one more if there is room.
     #[inline]
     pub(super) fn advance(&mut self, cx: &mut Context, line: &mut Line, load: &mut usize) {
+        if let Some(store) = &line.storage {
+            return self.advance_storage(cx, line, store, load);
+        }
         for slot in 0..WINDOW {
             if let Some(flight) = self.flights[slot].take() {
                 let status = cx.native.status(self.request_of(&flight));
                 self.land(cx, line, load, slot, flight, status);
             }
         }
-        let small = self.len() <= SMALL && line.storage.is_none();
         if self.posted < self.len()
             && !self.is_stopped()
             && line.trouble().is_none()
             && self.is_ready()
-            && (small || (cx.budget > 0 && *load < LINE_BYTES && has_room(cx, line)))
+            && (self.len() <= SMALL || (cx.budget > 0 && *load < LINE_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
             self.post(cx, line, load, slot);
@@ -264,7 +271,7 @@ impl Job {
         };
         let remote_put = self.direction == Direction::Write
             && (line.connection.transport() != Transport::Cma || self.uses_gpu());
-        self.doubtful |= line.storage.is_none() && (several || remote_put);
+        self.doubtful |= several || remote_put;
         let flight = Flight {
             request,
             weight: bytes.min(CHUNK_BYTES),
@@ -272,7 +279,6 @@ impl Job {
         self.posted += bytes;
         self.requests += 1;
         *load += flight.weight;
-        cx.file_requests -= usize::from(is_queued(line));
         cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
         cx.active = true;
         // SAFETY: the request is idle. The job holds the memory and its registration, and its link
@@ -320,22 +326,12 @@ impl Job {
         match status {
             Status::InFlight => return self.flights[slot] = Some(flight),
             Status::Done => {}
-            Status::Failed(error) if line.storage.is_some() => {
-                self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
-                (self.fence, cx.dirty) = (Some(0), true);
-                if line.storage.as_ref().is_some_and(|store| !store.drains) {
-                    // The backend's queue may point to the request still, so that stays for good.
-                    self.fence = Some(u64::MAX);
-                    return *load -= flight.weight;
-                }
-            }
             // NIXL abandons the descriptors before the one that failed, in flight or not.
             Status::Failed(_) => {
                 (self.fence, line.faulty, cx.dirty) = (Some(line.probes + 1), true, true)
             }
         }
         *load -= flight.weight;
-        cx.file_requests += usize::from(is_queued(line));
         cx.active = true;
         if let Ok(request) = flight.request {
             cx.native.release(request);
@@ -366,16 +362,6 @@ impl Job {
             .chain(planned.map(|(request, _)| request))
             .for_each(|request| cx.native.release(request));
     }
-}
-
-#[inline]
-fn is_queued(line: &Line) -> bool {
-    line.storage.as_ref().is_some_and(|store| store.queued)
-}
-
-/// POSIX fails a request that overfills its queue, yet keeps and later runs the part that fitted.
-fn has_room(cx: &Context, line: &Line) -> bool {
-    !is_queued(line) || cx.file_requests > 0
 }
 
 /// The far side of what is left of a transfer.
@@ -409,12 +395,15 @@ impl<'a> Far<'a> {
         // A GPU copies after the post has returned, and is slowed by small pieces.
         let on_device = (kind, self.key.kind) == (MemoryKind::Vram, MemoryKind::Vram)
             && self.key.transport.is_one_sided();
-        // An object is written whole or not at all.
+        let store = self.line.storage.as_ref();
+        let queue = store.map(|store| cx.queues[store.backend]);
+        // An object moves in one request.
         let room = if on_device || self.key.kind == MemoryKind::Object {
             usize::MAX
         } else {
-            CHUNK_BYTES
+            queue.map_or(CHUNK_BYTES, |queue| queue.bytes)
         };
+        let descriptors = queue.map_or(CHUNK_DESCRIPTORS, |queue| queue.descriptors);
         let (local, remote) = cx.lists.cleared(kind, self.key.kind);
         let (mut bytes, mut count) = (0, 0);
         for (near, far) in near.pair(self.segments) {
@@ -433,12 +422,11 @@ impl<'a> Far<'a> {
             })?;
             bytes += len;
             count += 1;
-            // The object backend reports one descriptor's failure with the others still in flight.
-            if bytes == room || count == CHUNK_DESCRIPTORS || self.key.kind == MemoryKind::Object {
+            if bytes == room || count == descriptors {
                 break;
             }
         }
-        let options = match &self.line.storage {
+        let options = match store {
             Some(store) => Some(&store.options),
             None => cx
                 .network

@@ -11,10 +11,10 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
 use super::context::{Context, Deferred, Lists, Network};
-use super::job::CHUNK_DESCRIPTORS;
 use super::line::LINGER;
 use super::link::Link;
 use super::registry::{self, Registry};
+use super::store::Queue;
 use crate::desk::Desk;
 use crate::doorbell::socket_sets;
 use crate::format::envelope::{Card, Metadata};
@@ -31,7 +31,9 @@ const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn new(settings: Settings, desk: Arc<Desk>) -> Result<Self> {
-        let (lib, file_requests) = (native::load()?, file_requests(&settings)?);
+        let lib = native::load()?;
+        let queues = settings.backends.iter().map(Queue::of);
+        let queues = queues.collect::<Result<_>>()?;
         let mut native = native::Agent::new(lib, &c_string(&settings.name)?, settings.telemetry)?;
         let before = socket_sets();
         let backends = settings
@@ -62,7 +64,7 @@ impl Engine {
             epoch: now,
             now,
             budget: 0,
-            file_requests,
+            queues,
             active: false,
             dirty: false,
             serial: 0,
@@ -172,29 +174,6 @@ impl Engine {
                 })
                 .collect(),
         )
-    }
-}
-
-/// How many requests of the largest size fit in the POSIX backend's queue.
-fn file_requests(settings: &Settings) -> Result<usize> {
-    const LARGEST_QUEUE: usize = 1 << 16;
-    let posix = settings
-        .backends
-        .iter()
-        .find(|backend| backend.name() == "POSIX");
-    let given = posix.and_then(|backend| backend.parameters().get("ios_pool_size"));
-    match given
-        .map_or(Ok(0), |size| size.parse::<u32>())
-        .map(|size| size as usize)
-    {
-        Ok(0) => Ok(LARGEST_QUEUE / CHUNK_DESCRIPTORS),
-        Ok(size @ CHUNK_DESCRIPTORS..) => Ok(size.min(LARGEST_QUEUE) / CHUNK_DESCRIPTORS),
-        _ => Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!(
-                "the POSIX parameter ios_pool_size must be a number, at least {CHUNK_DESCRIPTORS}"
-            ),
-        )),
     }
 }
 

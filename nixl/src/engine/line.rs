@@ -5,20 +5,20 @@
 //! it with a flush, which ends once everything posted earlier has. This is the *probe*.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::{ErrorKind, Result};
 
 use super::context::Context;
+use super::store::Store;
 use crate::connection::Connection;
 use crate::format::control::{End, Frame, Message};
 use crate::format::envelope::{Card, Keys};
 use crate::format::serdes::{Blob, Entry};
 use crate::host::{self, Neighbour};
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Direction, Options, Request, Span, Status};
+use crate::native::{Direction, Request, Span, Status};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
@@ -57,17 +57,6 @@ pub(super) struct Line {
     pub(super) faulty: bool,
     /// The host has an RDMA device, and UCX rates the endpoint above TCP.
     pub(super) may_be_rdma: bool,
-}
-
-pub(super) struct Store {
-    pub(super) kind: MemoryKind,
-    pub(super) span: Span,
-    pub(super) options: Options,
-    /// Whether the backend is known to report a failure only once the request has ended.
-    pub(super) drains: bool,
-    /// Whether its requests count against the context's `file_requests`.
-    pub(super) queued: bool,
-    pub(super) _file: Option<File>,
 }
 
 impl Line {

@@ -12,6 +12,7 @@ mod line;
 mod link;
 mod registry;
 mod resources;
+mod store;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;

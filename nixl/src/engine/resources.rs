@@ -10,9 +10,10 @@ use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 use super::Engine;
 use super::connect::connection;
 use super::context::Context;
-use super::line::{Line, Store};
+use super::line::Line;
 use super::link::Link;
 use super::registry;
+use super::store::Store;
 use crate::connection::{Connection, shut_down};
 use crate::desk::{Key, Resource, Token};
 use crate::format::envelope::{Metadata, place};
@@ -316,9 +317,8 @@ impl Engine {
             kind,
             span,
             options,
-            queued: self.backends[index].name() == "POSIX",
-            drains: matches!(self.backends[index].name(), "POSIX" | "OBJ"),
-            _file: file,
+            backend: index,
+            file,
         });
         let mut link = Link::new(&self.cx, line, None);
         link.handles = 1;

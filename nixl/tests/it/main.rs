@@ -2,8 +2,10 @@
 
 mod exchange;
 mod failures;
+mod files;
 mod lifetime;
 mod notifications;
+mod objects;
 mod owner;
 mod peers;
 mod porting;

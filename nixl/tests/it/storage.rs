@@ -1,17 +1,12 @@
 //! Plugins, files, objects, queries and views.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::{ptr, thread};
+use std::ptr;
 
 use nixl::{Agent, Backend, ErrorKind, Layout, MemoryKind, Pool, StorageSource, Wait};
-use support::{PATIENCE, TempDir, eventually, pattern};
+use support::{ObjectStore, PATIENCE, TempDir, eventually, pattern};
 
-use crate::exchange::any_port;
 use crate::rig::*;
 
 fn posix() -> Agent {
@@ -169,7 +164,7 @@ fn a_short_read_is_an_error_and_the_buffer_comes_back() {
         .wait()
         .map(drop)
         .unwrap_err();
-    assert_eq!(failure.kind(), ErrorKind::Native);
+    assert_eq!(failure.kind(), ErrorKind::OutOfRange);
     failure.try_buffer().unwrap();
     assert_eq!(storage.read(vec![1; 4], 0..4).wait().unwrap(), [0; 4]);
 }
@@ -215,21 +210,9 @@ fn storage_that_cannot_work_is_refused() {
 #[test]
 fn an_object_is_written_queried_and_read_back() {
     support::in_network_namespace(&[], || {
-        let endpoint = format!("http://{}", object_store());
-        let settings = [
-            ("endpoint_override", &*endpoint),
-            ("scheme", "http"),
-            ("region", "us-east-1"),
-            ("bucket", "test"),
-            ("access_key", "test"),
-            ("secret_key", "test"),
-            ("req_checksum", "required"),
-        ];
-        let backend = settings
-            .into_iter()
-            .fold(Backend::new("OBJ"), |backend, (key, value)| {
-                backend.parameter(key, value)
-            });
+        let set = |backend: Backend, (key, value)| backend.parameter(key, value);
+        let parameters = ObjectStore::start().parameters();
+        let backend = parameters.fold(Backend::new("OBJ"), set);
         let agent = builder("objects", CMA).backend(backend).build().unwrap();
         let (size, storage) = (
             3 * BLOCK,
@@ -268,63 +251,6 @@ fn an_object_is_written_queried_and_read_back() {
         );
         agent.shutdown(PATIENCE).wait().unwrap();
     });
-}
-
-/// As much of S3 as the backend uses: PUT, HEAD, and GET of a range.
-fn object_store() -> SocketAddr {
-    let (listener, objects) = (
-        TcpListener::bind(any_port()).unwrap(),
-        Arc::new(Mutex::default()),
-    );
-    let address = listener.local_addr().unwrap();
-    thread::spawn(move || {
-        for stream in listener.incoming().take(100) {
-            let objects = objects.clone();
-            thread::spawn(move || answer(&stream.unwrap(), &objects));
-        }
-    });
-    address
-}
-
-fn answer(mut stream: &TcpStream, objects: &Mutex<HashMap<String, Vec<u8>>>) {
-    let mut reader = BufReader::new(stream);
-    let head: Vec<_> = reader
-        .by_ref()
-        .lines()
-        .map(|line| line.unwrap().to_lowercase())
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let header = |name| head.iter().find_map(|line| line.strip_prefix(name));
-    let [method, key, _] = head[0].split(' ').collect::<Vec<_>>()[..] else {
-        panic!("{head:?}")
-    };
-    if header("expect: ").is_some() {
-        stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").unwrap();
-    }
-    let mut body = vec![0; header("content-length: ").map_or(0, |len| len.parse().unwrap())];
-    reader.read_exact(&mut body).unwrap();
-    let mut objects = objects.lock().unwrap();
-    if method == "put" {
-        objects.insert(key.to_owned(), body);
-    }
-    let (status, body) = match (
-        objects.get(key),
-        header("range: bytes=").and_then(|range| range.split_once('-')),
-    ) {
-        (None, _) => ("404 Not Found", &[][..]),
-        (Some(object), Some((first, last))) => (
-            "206 Partial Content",
-            &object[first.parse().unwrap()..=last.parse().unwrap()],
-        ),
-        (Some(_), None) => ("200 OK", &[][..]),
-    };
-    write!(
-        stream,
-        "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
-        body.len()
-    )
-    .unwrap();
-    stream.write_all(body).unwrap();
 }
 
 /// A view lives in GPU memory.

@@ -22,6 +22,7 @@ mod network;
 pub mod pattern;
 mod probe;
 mod process;
+mod store;
 mod tools;
 mod wait;
 
@@ -30,5 +31,6 @@ pub use child::{Env, Peer, in_network_namespace, isolated, on_loopback, peer};
 pub use network::{any_port, devices, host, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
+pub use store::{ObjectStore, StoreFault};
 pub use tools::{TempDir, etcd, native, python, skip};
 pub use wait::{PATIENCE, eventually, eventually_async, unblock};

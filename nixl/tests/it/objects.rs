@@ -1,0 +1,109 @@
+//! An object store that is short, slow, silent or failing.
+
+use nixl::{
+    Agent, AgentBuilder, Backend, ErrorKind, Layout, MemoryKind, Pool, Storage, StorageSource, Wait,
+};
+use support::{ObjectStore, StoreFault, pattern};
+
+use crate::rig::*;
+
+const KEY: &str = "cache";
+const LEN: usize = 4 * BLOCK;
+
+/// A store that holds pattern 1 under `KEY`, and an agent that has registered that object.
+fn stored(builder: AgentBuilder) -> (ObjectStore, Agent, Storage) {
+    let store = ObjectStore::start();
+    store.put(KEY, pattern::bytes(1, LEN));
+    let set = |backend: Backend, (key, value)| backend.parameter(key, value);
+    let backend = store.parameters().fold(Backend::new("OBJ"), set);
+    let agent = builder
+        .backend(backend.parameter("num_threads", "2"))
+        .build()
+        .unwrap();
+    let storage = agent.register_storage(StorageSource::object(KEY, LEN));
+    (store, agent, storage.unwrap())
+}
+
+#[test]
+fn a_read_past_the_end_of_a_short_object_fails() {
+    support::in_network_namespace(&[], || {
+        let (store, _agent, storage) = stored(Agent::builder("objects"));
+        for len in [1000, 3 * BLOCK + 1, LEN - 1] {
+            store.put(KEY, pattern::bytes(1, len));
+            let whole = storage.read(vec![0; LEN], 0..LEN).wait();
+            assert_eq!(kind(whole.map(drop)), ErrorKind::OutOfRange);
+            let scattered = storage.read(vec![vec![0; BLOCK]; 4], 0..LEN).wait();
+            assert_eq!(kind(scattered.map(drop)), ErrorKind::OutOfRange);
+            pattern::check(1, &storage.read(vec![0; len], 0..len).wait().unwrap());
+        }
+    });
+}
+
+#[test]
+fn no_last_byte_is_taken_for_a_short_object() {
+    support::in_network_namespace(&[], || {
+        let (store, _agent, storage) = stored(Agent::builder("objects"));
+        store.put(KEY, Vec::from_iter(0..=255));
+        for last in 0..256 {
+            let read = storage.read(vec![0; 1], last..last + 1).wait();
+            assert_eq!(read.unwrap(), [last as u8]);
+        }
+    });
+}
+
+#[test]
+fn an_object_that_is_replaced_during_a_scattered_read_gives_no_blend() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, _) = stored(Agent::builder("objects"));
+        let (blocks, len) = (160, 160 * BLOCK);
+        store.put("large", pattern::bytes(1, len));
+        store.inject("large", StoreFault::Replaced(pattern::bytes(2, len)));
+        let pool = Pool::new(Layout::paged(blocks, BLOCK)).unwrap();
+        let registration = agent.register(&pool).unwrap();
+        let lease = registration.lease(&Vec::from_iter((0..blocks as u32).rev()));
+        let storage = agent.register_storage(StorageSource::object("large", len));
+        let read = storage.unwrap().read(lease.unwrap(), 0..len);
+        pattern::check(1, &read.wait().unwrap().to_vec());
+    });
+}
+
+#[test]
+fn one_failed_answer_fails_no_transfer() {
+    support::in_network_namespace(&[], || {
+        let (store, _agent, storage) = stored(Agent::builder("objects"));
+        let faults = [
+            StoreFault::Status(503),
+            StoreFault::Status(500),
+            StoreFault::Cut,
+        ];
+        for (seed, fault) in (2..).zip(faults) {
+            store.inject(KEY, fault.clone());
+            let write = storage.write(pattern::bytes(seed, LEN), 0..LEN);
+            write.wait().unwrap();
+            assert!(store.get(KEY).unwrap() == pattern::bytes(seed, LEN));
+            for len in [LEN, 8] {
+                store.inject(KEY, fault.clone());
+                let read = storage.read(vec![0; len], 0..len).wait();
+                pattern::check(seed, &read.unwrap());
+            }
+        }
+    });
+}
+
+#[test]
+fn a_key_that_nixl_would_change_is_refused() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, _) = stored(Agent::builder("objects"));
+        for key in ["", "/", "/a", "a//b", "./a", "a/../b", "../b"] {
+            let refused = agent.register_storage(StorageSource::object(key, 1));
+            assert_eq!(kind(refused), ErrorKind::InvalidInput);
+            let refused = agent.query(MemoryKind::Object, key);
+            assert_eq!(kind(refused), ErrorKind::InvalidInput);
+        }
+        for (key, sent) in [("a/b.c/", "a/b.c/"), ("a?b#\r\n", "a%3Fb%23%0D%0A")] {
+            let storage = agent.register_storage(StorageSource::object(key, 1));
+            storage.unwrap().write(vec![7], 0..1).wait().unwrap();
+            assert_eq!(store.get(sent), Some(vec![7]));
+        }
+    });
+}
