@@ -23,8 +23,11 @@
 
 mod hooks;
 mod library;
+mod modules;
 mod object;
+mod providers;
 mod python;
+mod rdma;
 mod search;
 mod signals;
 
@@ -44,5 +47,6 @@ mod bindings {
 
 pub use bindings::*;
 pub use library::{Library, MIN_VERSION, load};
+pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

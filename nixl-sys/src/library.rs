@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use std::{fmt, fs};
 
 use crate::bindings::Functions;
-use crate::object::{MissingSymbol, Object, file_holding};
+use crate::object::{self, MissingSymbol, Object, file_holding};
+use crate::providers;
+use crate::rdma::{self, RdmaUnusable};
 use crate::search::{LoadError, Rejection, Version, Wanted};
 
 /// The oldest NIXL that [`load`] accepts. 1.4 crashes on a stale prepared list and on reloading a
@@ -59,6 +61,23 @@ impl Library {
         self.version
     }
 
+    /// The host's RDMA devices that NIXL's UCX can open, whatever its settings allow. There are
+    /// none until a UCX backend has been made.
+    ///
+    /// # Errors
+    ///
+    /// The host has some, and that UCX can open none.
+    pub fn rdma_devices(&self) -> Result<Vec<String>, RdmaUnusable> {
+        let install = "use a NIXL built for this host's rdma-core; beyond mlx5, the wheel takes \
+                       only providers named *-rdmav34.so";
+        let mut loaded = object::loaded().into_iter();
+        let plugin = loaded.find(|each| each.is_named("libplugin_UCX."));
+        match plugin.and_then(|plugin| plugin.pin()) {
+            Some(plugin) => rdma::usable(&plugin, install),
+            None => Ok(Vec::new()),
+        }
+    }
+
     fn open(path: &Path) -> Result<Self, Rejection> {
         let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
         let lacks = |MissingSymbol(name)| {
@@ -84,6 +103,9 @@ impl Library {
             .parent()
             .and_then(|folder| wheel_version(folder).or_else(|| pkg_config_version(folder)));
         isolate_system_libnl();
+        if let Some((site, wheel)) = path.parent().and_then(wheel) {
+            providers::load(&site.join(format!("{wheel}.libs")));
+        }
         Ok(Self {
             functions,
             path,
@@ -121,25 +143,24 @@ fn isolate_system_libnl() {
     let _ = Object::open(Path::new("libnl-route-3.so.200"), libc::RTLD_NOW);
 }
 
+/// The folder that holds `.nixl_cu12.mesonpy.libs`, and `nixl_cu12`.
+fn wheel(folder: &Path) -> Option<(&Path, &str)> {
+    let name = folder.file_name()?.to_str()?.strip_prefix('.')?;
+    Some((folder.parent()?, name.strip_suffix(".mesonpy.libs")?))
+}
+
 /// `.nixl_cu12.mesonpy.libs` has `nixl_cu12-1.5.1.dist-info` beside it.
 fn wheel_version(folder: &Path) -> Option<Version> {
-    let wheel = folder
-        .file_name()?
-        .to_str()?
-        .strip_prefix('.')?
-        .strip_suffix(".mesonpy.libs")?;
-    fs::read_dir(folder.parent()?)
-        .ok()?
-        .flatten()
-        .find_map(|entry| {
-            parse(
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_prefix(wheel)?
-                    .strip_prefix('-')?,
-            )
-        })
+    let (site, wheel) = wheel(folder)?;
+    fs::read_dir(site).ok()?.flatten().find_map(|entry| {
+        parse(
+            entry
+                .file_name()
+                .to_str()?
+                .strip_prefix(wheel)?
+                .strip_prefix('-')?,
+        )
+    })
 }
 
 fn pkg_config_version(folder: &Path) -> Option<Version> {

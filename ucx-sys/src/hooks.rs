@@ -8,13 +8,12 @@
 //! Both sys crates compile this file. If both link the same two copies, an event comes twice.
 
 use std::collections::HashSet;
-use std::ffi::{CStr, OsStr, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr};
 
-use crate::object::Object;
+use crate::object::{self, Loaded, Object};
 
 const VM_UNMAPPED: c_int = 1 << 17;
 const NO_INSTALL: c_int = 1 << 24;
@@ -95,26 +94,8 @@ unsafe extern "C" fn pass_on(_: c_int, event: *const Unmapped, report: *mut c_vo
 
 /// Each `libucs`, whose constructor makes the patches, in the order of loading.
 fn loaded_copies() -> Vec<PathBuf> {
-    unsafe extern "C" fn note(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        files: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the name is a C string for this call, and the argument is the vector below.
-        let (name, files) = unsafe {
-            let name = CStr::from_ptr((*info).dlpi_name);
-            (name, &mut *files.cast::<Vec<PathBuf>>())
-        };
-        let file = Path::new(OsStr::from_bytes(name.to_bytes()));
-        let name = file.file_name().unwrap_or_default().as_bytes();
-        // A wheel adds a hash to the name.
-        if name.starts_with(b"libucs.") || name.starts_with(b"libucs-") {
-            files.push(file.into());
-        }
-        0
-    }
-    let mut files = Vec::new();
-    // SAFETY: the callback has the declared type, and the vector outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut files).cast()) };
-    files
+    // A wheel adds a hash to the name.
+    let is_ucs = |object: &Loaded| object.is_named("libucs.") || object.is_named("libucs-");
+    let copies = object::loaded().into_iter().filter(is_ucs);
+    copies.map(|object| object.file).collect()
 }

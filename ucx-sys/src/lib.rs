@@ -18,8 +18,10 @@
 mod hooks;
 mod library;
 mod macros;
+mod modules;
 mod object;
 mod python;
+mod rdma;
 mod search;
 mod signals;
 
@@ -43,5 +45,6 @@ mod bindings {
 pub use bindings::*;
 pub use library::{Library, MIN_VERSION, load};
 pub use macros::*;
+pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

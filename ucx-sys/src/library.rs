@@ -11,6 +11,7 @@ use crate::bindings::{
     ucs_status_t,
 };
 use crate::object::{MissingSymbol, Object, file_holding};
+use crate::rdma::{self, RdmaUnusable};
 use crate::search::{LoadError, Rejection, Version, Wanted};
 
 /// The oldest UCX that [`load`] accepts.
@@ -45,6 +46,7 @@ pub fn load() -> Result<&'static Library, LoadError> {
 /// The loaded UCX. It dereferences to [`Functions`], which has a field for each C function.
 pub struct Library {
     functions: Functions,
+    object: Object,
     path: PathBuf,
     version: Version,
 }
@@ -59,6 +61,18 @@ impl Library {
     #[doc(alias = "ucp_get_version")]
     pub fn version(&self) -> Version {
         self.version
+    }
+
+    /// The host's RDMA devices that this UCX can open, whatever its settings allow. Ask after
+    /// `ucp_init`, which loads its modules.
+    ///
+    /// # Errors
+    ///
+    /// The host has some, and this UCX can open none.
+    pub fn rdma_devices(&self) -> Result<Vec<String>, RdmaUnusable> {
+        let install = "point UCX_PREFIX at a UCX that has verbs, such as conda-forge's or the \
+                       distribution's; the wheel has none";
+        rdma::usable(&self.object, install)
     }
 
     /// The header's inline `ucp_init`. It asks for no newer an API than the library has, which
@@ -114,6 +128,7 @@ impl Library {
         }
         Ok(Self {
             functions,
+            object,
             path,
             version,
         })

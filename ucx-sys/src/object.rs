@@ -1,4 +1,4 @@
-//! A shared object that stays loaded for the life of the process.
+//! Shared objects, which stay loaded for the life of the process.
 //!
 //! Both sys crates compile this file.
 
@@ -6,6 +6,7 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::slice;
 
 use libloading::os::unix::Library;
 
@@ -50,4 +51,45 @@ pub(crate) fn file_holding(address: *const c_void) -> Option<PathBuf> {
         let name = info.assume_init().dli_fname;
         (!name.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).into())
     }
+}
+
+/// An object that the process has loaded.
+pub(crate) struct Loaded {
+    pub(crate) file: PathBuf,
+    /// What the dynamic linker has added to the addresses in the file.
+    pub(crate) base: usize,
+    pub(crate) segments: Vec<libc::Elf64_Phdr>,
+}
+
+impl Loaded {
+    /// Whether the file's name starts with `prefix`.
+    pub(crate) fn is_named(&self, prefix: &str) -> bool {
+        let name = self.file.file_name().unwrap_or_default();
+        name.as_bytes().starts_with(prefix.as_bytes())
+    }
+
+    /// Keeps it loaded, and waits if another thread is still loading it.
+    pub(crate) fn pin(&self) -> Option<Object> {
+        Object::open(&self.file, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
+    }
+}
+
+/// Every loaded object, in the order of loading.
+pub(crate) fn loaded() -> Vec<Loaded> {
+    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: `info` describes an object for this call, and the argument is the vector below.
+        unsafe {
+            let info = &*info;
+            (*all.cast::<Vec<Loaded>>()).push(Loaded {
+                file: OsStr::from_bytes(CStr::from_ptr(info.dlpi_name).to_bytes()).into(),
+                base: info.dlpi_addr as usize,
+                segments: slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()).to_vec(),
+            });
+        }
+        0
+    }
+    let mut all = Vec::new();
+    // SAFETY: the callback has the declared type, and the vector outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    all
 }

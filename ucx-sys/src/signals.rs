@@ -5,8 +5,8 @@
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
-use crate::hooks;
 use crate::object::{Object, file_holding};
+use crate::{hooks, modules};
 
 /// When dropped, undoes every signal handler that a copy of UCX has installed since it was made.
 ///
@@ -15,7 +15,8 @@ use crate::object::{Object, file_holding};
 /// alone, and guards may nest or overlap on different threads.
 ///
 /// A copy also takes the `munmap` hook from any before it, whose registration cache would go stale.
-/// Dropping the guard has the new copy pass those events on.
+/// Dropping the guard has the new copy pass those events on. A guard also keeps the modules of
+/// a UCX from binding to those of NIXL's copy.
 #[derive(Debug)]
 #[must_use = "the handlers are restored when the guard is dropped"]
 pub struct SignalGuard {
@@ -30,6 +31,7 @@ const MAX_COPIES: usize = 4;
 impl SignalGuard {
     /// Notes the present handlers.
     pub fn new() -> Self {
+        modules::hide_nixls();
         Self {
             before: std::array::from_fn(|index| handler(index as c_int + 1)),
         }
@@ -53,6 +55,7 @@ impl Drop for SignalGuard {
             }
         }
         hooks::chain();
+        modules::hide_nixls();
     }
 }
 
