@@ -1,6 +1,6 @@
-/* One side of a conversation that uses every kind of UCP traffic: interop [port=PORT]
+/* One side of a conversation that uses every kind of UCP traffic: interop [host=ADDRESS] [port=PORT]
  *
- * With a port it connects to it on loopback. Without one it listens, and prints its own.
+ * With a port it connects to it, by default on loopback. Without one it listens, and prints its own.
  */
 #include "peer.h"
 
