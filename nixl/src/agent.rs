@@ -197,8 +197,13 @@ impl Agent {
         if let Location::Cuda(ordinal) = pool.location() {
             _ = self.running.gpu.set(Gpu::new(ordinal)?);
         }
-        let token = self.running.lock()?.register(raw_pool(pool))?;
-        Ok(Registration::new(self.running.clone(), pool.clone(), token))
+        let (token, domains) = self.running.lock()?.register(raw_pool(pool))?;
+        Ok(Registration::new(
+            self.running.clone(),
+            pool.clone(),
+            token,
+            domains,
+        ))
     }
 
     /// Registers a file, an object or a block device, with the first backend that handles it.

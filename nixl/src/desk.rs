@@ -18,7 +18,7 @@ use crate::doorbell::Doorbell;
 use crate::format::envelope::Metadata;
 use crate::format::serdes::Blob;
 use crate::inbox::Inbox;
-use crate::info::{MemoryKind, Transport};
+use crate::info::{Domains, MemoryKind, Transport};
 use crate::native::Direction;
 use crate::slots::{Slots, Ticket};
 
@@ -105,6 +105,8 @@ pub(crate) struct Key {
     pub(crate) kind: MemoryKind,
     pub(crate) location: Location,
     pub(crate) transport: Transport,
+    /// The domains here from which RDMA reaches it.
+    pub(crate) rdma: Domains,
     /// Whether a READ that UCX would emulate is to be staged instead.
     pub(crate) guarded: bool,
     pub(crate) access: Access,
@@ -179,13 +181,17 @@ impl Key {
         Ok(())
     }
 
-    /// Whether a read into `buffer` must not be a READ. Between the host and a GPU, only RDMA is
-    /// one-sided.
+    /// What carries transfers with memory here that is registered with `domains`. Between the host
+    /// and a GPU, only RDMA is one-sided.
     #[inline]
-    pub(crate) fn stages(&self, buffer: &RawBuffer) -> bool {
-        self.guarded
-            && (!self.transport.is_one_sided()
-                || (buffer.location() == Location::Host) != (self.location == Location::Host))
+    pub(crate) fn transport_with(&self, local: Location, domains: Domains) -> Transport {
+        let alike = (local == Location::Host) == (self.location == Location::Host);
+        match self.transport {
+            Transport::Cma | Transport::CudaIpc if alike => self.transport,
+            _ if self.rdma.shared_with(domains) != Domains::NONE => Transport::Rdma,
+            Transport::Tcp => Transport::Tcp,
+            _ => Transport::Unknown,
+        }
     }
 
     pub(crate) fn is_memory(&self) -> bool {

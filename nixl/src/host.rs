@@ -67,21 +67,6 @@ impl Neighbour {
         // SAFETY: the pointer is to one valid entry.
         unsafe { libc::poll(&mut fd, 1, 0) > 0 }
     }
-
-    /// Whether the kernel lets this process copy from its `address`, as `cma` would.
-    pub(crate) fn is_readable(&self, address: usize) -> bool {
-        let mut byte = 0u8;
-        let local = libc::iovec {
-            iov_base: (&raw mut byte).cast(),
-            iov_len: 1,
-        };
-        let remote = libc::iovec {
-            iov_base: address as *mut _,
-            iov_len: 1,
-        };
-        // SAFETY: the call writes one byte of ours, and the kernel checks the other side.
-        unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) == 1 }
-    }
 }
 
 /// The monotonic clock to within 10 ms, for a fraction of the cost of reading it exactly.
@@ -94,6 +79,16 @@ pub(crate) fn coarse_time() -> Duration {
     // SAFETY: the pointer is valid for the call.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Whether the page at `address` can be read but not written. Before Linux 5.14 it is never known.
+pub(crate) fn is_read_only(address: usize) -> bool {
+    // SAFETY: the advice maps in a page as an access would, and changes no byte.
+    unsafe {
+        let page = address - address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let allows = |advice| libc::madvise(page as *mut _, 1, advice) == 0;
+        !allows(libc::MADV_POPULATE_WRITE) && allows(libc::MADV_POPULATE_READ)
+    }
 }
 
 pub(crate) fn has_rdma() -> bool {

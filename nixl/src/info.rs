@@ -138,18 +138,17 @@ impl Backend {
     }
 }
 
-/// What carries transfers to a peer. NIXL does not say, so this is worked out from
-/// the speed that UCX reports for the connection.
+/// What carries transfers with a peer's memory, by UCX's account of the connection and the key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
     /// The kernel copies between two processes of this host.
     Cma,
-    /// A network faster than UCX rates any TCP device.
+    /// The network cards read and write the memory: RC, DC or SRD, but not UD.
     Rdma,
-    /// TCP, on a host with no RDMA device.
+    /// TCP.
     Tcp,
-    /// It may be TCP.
+    /// Anything else, such as UD or a backend other than UCX, or there is no telling.
     Unknown,
     /// A GPU copies between two processes of this host.
     CudaIpc,
@@ -157,7 +156,7 @@ pub enum Transport {
 
 impl Transport {
     /// Whether transfers need nothing of the process that owns the memory.
-    pub(crate) fn is_one_sided(self) -> bool {
+    pub fn is_one_sided(self) -> bool {
         matches!(self, Self::Cma | Self::Rdma | Self::CudaIpc)
     }
 }
@@ -165,6 +164,37 @@ impl Transport {
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(["cma", "rdma", "tcp", "unknown", "cuda_ipc"][*self as usize])
+    }
+}
+
+/// A set of one UCX context's memory domains. There is a domain for each RDMA device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Domains(u64);
+
+impl Domains {
+    pub(crate) const NONE: Self = Self(0);
+    /// Host memory is registered with every RDMA device, or else its registration fails.
+    pub(crate) const ALL: Self = Self(u64::MAX);
+
+    /// A packed UCX key starts with the domains that its memory is registered with.
+    pub(crate) fn of_key(key: &[u8]) -> Self {
+        key.first_chunk()
+            .map_or(Self::NONE, |bits| Self(u64::from_le_bytes(*bits)))
+    }
+
+    pub(crate) fn contains(self, domain: u32) -> bool {
+        self.shared_with(Self::from_iter([domain])) != Self::NONE
+    }
+
+    pub(crate) fn shared_with(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl FromIterator<u32> for Domains {
+    fn from_iter<I: IntoIterator<Item = u32>>(domains: I) -> Self {
+        let bits = domains.into_iter().filter_map(|at| 1u64.checked_shl(at));
+        Self(bits.fold(0, |all, bit| all | bit))
     }
 }
 

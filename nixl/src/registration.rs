@@ -11,6 +11,7 @@ use memory::{Access, Exposed, Host, Place, Pool, Private, Result, Visibility};
 use crate::desk::{Resource, Start, Token};
 use crate::driver::Running;
 use crate::format::envelope::Descriptor;
+use crate::info::Domains;
 use crate::operation::Completion;
 use crate::view::MemoryView;
 
@@ -21,6 +22,7 @@ use crate::view::MemoryView;
 #[doc(alias = "nixl_capi_deregister_mem")]
 pub struct Registration<V: Visibility = Private, P: Place = Host> {
     pool: Pool<V, P>,
+    pub(crate) domains: Domains,
     held: Arc<Held>,
 }
 
@@ -44,9 +46,15 @@ struct Offer {
 }
 
 impl<V: Visibility, P: Place> Registration<V, P> {
-    pub(crate) fn new(running: Arc<Running>, pool: Pool<V, P>, token: Token) -> Self {
+    pub(crate) fn new(
+        running: Arc<Running>,
+        pool: Pool<V, P>,
+        token: Token,
+        domains: Domains,
+    ) -> Self {
         Self {
             pool,
+            domains,
             held: Arc::new(Held {
                 _token: token,
                 running,
@@ -134,6 +142,7 @@ impl<V: Visibility, P: Place> Clone for Registration<V, P> {
     fn clone(&self) -> Self {
         Self {
             pool: self.pool.clone(),
+            domains: self.domains,
             held: self.held.clone(),
         }
     }

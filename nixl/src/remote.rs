@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memory::engine::Selection;
-use memory::{Access, Layout, Location, Result, Window};
+use memory::{Access, Layout, Location, Place, Result, Visibility, Window};
 
 use crate::desk::Key;
 use crate::info::{MemoryKind, Transport};
+use crate::registration::Registration;
 
 /// A pool that a peer has exported, as one connection has imported it.
 ///
@@ -55,8 +56,14 @@ impl RemoteKey {
         self.key.transport
     }
 
-    /// Whether those transfers are sure to need nothing of the owner's process. If not,
-    /// [`pull`](crate::Peer::pull) is the best way to read.
+    /// What carries transfers between this pool and `local`. UCX cannot register all GPU memory
+    /// with an RDMA device, so this can be less than [`transport`](Self::transport) suggests.
+    pub fn transport_with<V: Visibility, P: Place>(&self, local: &Registration<V, P>) -> Transport {
+        self.key.transport_with(local.location(), local.domains)
+    }
+
+    /// Whether transfers with memory of the same kind are sure to need nothing of the owner's
+    /// process. If not, [`pull`](crate::Peer::pull) is the best way to read.
     pub fn is_one_sided(&self) -> bool {
         self.transport().is_one_sided()
     }

@@ -145,10 +145,9 @@ impl Settings {
         allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
     }
 
-    /// Whether an endpoint that UCX rates above its TCP ceiling is sure not to emulate reads.
-    pub(crate) fn speed_tells_transport(&self) -> bool {
+    /// Whether UCX is sure to use a one-sided lane where it has one, and not to emulate.
+    pub(crate) fn has_default_protocols(&self) -> bool {
         let doubts = [
-            "TCP_MAX_BW",
             "MM_ERROR_HANDLING",
             "POSIX_ERROR_HANDLING",
             "SYSV_ERROR_HANDLING",

@@ -50,6 +50,8 @@ pub(super) struct Network {
     pub(super) options: Option<Options>,
     pub(super) anchor: Span,
     pub(super) is_ucx: bool,
+    /// The host has an RDMA device, so registering memory may pin it for writing.
+    pub(super) pins: bool,
     pub(super) _pool: RawPool,
 }
 
@@ -72,6 +74,11 @@ impl Context {
     pub(super) fn next_id(&mut self) -> u64 {
         self.serial += 1;
         self.serial
+    }
+
+    /// Whether UCX is what reaches other agents.
+    pub(super) fn is_ucx(&self) -> bool {
+        self.network.as_ref().is_some_and(|network| network.is_ucx)
     }
 
     pub(super) fn progress(&mut self) {

@@ -10,8 +10,6 @@ use memory::engine::{RawBuffer, RawPool};
 use super::context::Context;
 use crate::desk::Desk;
 use crate::format::envelope::{Card, Keys};
-use crate::host;
-use crate::info::Transport;
 
 /// The copies that NIXL leaves running on the GPU when it gives up on a request.
 #[derive(Default)]
@@ -40,24 +38,12 @@ pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
         && DeviceShare::new(pool).is_ok()
 }
 
-/// What carries a transfer between a peer's pool and memory of the same kind here, on a connection
-/// whose host memory goes by `host`.
-pub(super) fn transport(
-    cx: &Context,
-    peer: Option<&Card>,
-    host: Transport,
-    keys: &Keys,
-) -> Transport {
+/// Whether CUDA IPC carries transfers between a peer's pool and GPU memory here.
+pub(super) fn uses_cuda_ipc(cx: &Context, peer: Option<&Card>, keys: &Keys) -> bool {
     let own = cx
         .network
         .as_ref()
         .map(|network| network.metadata.0.process.boot);
     let near = peer.is_some_and(|peer| peer.process.boot != 0 && Some(peer.process.boot) == own);
-    match host {
-        _ if keys.location == Location::Host => host,
-        _ if near && keys.mappable && cx.settings.offers_cuda_ipc() => Transport::CudaIpc,
-        Transport::Rdma => Transport::Rdma,
-        _ if host::has_rdma() => Transport::Unknown,
-        _ => Transport::Tcp,
-    }
+    near && keys.mappable && cx.settings.offers_cuda_ipc()
 }

@@ -12,6 +12,7 @@ use memory::engine::{RawBuffer, RawPool, Segment, Segments, Selection};
 use memory::{Error, Location, Result};
 
 use self::storage::Evidence;
+use super::bounce::Bounce;
 use super::call::Call;
 use super::context::{Context, Custody};
 use super::device::Strays;
@@ -19,6 +20,7 @@ use super::line::Line;
 use crate::desk::{Key, Token};
 use crate::format::control::Verdict;
 use crate::format::envelope::place;
+use crate::host;
 use crate::info::{MemoryKind, Transport};
 use crate::native::{Direction, Request, Span, Status};
 
@@ -68,6 +70,8 @@ pub(super) enum Hold {
         first: u64,
         spans: Vec<Span>,
     },
+    /// It cannot be registered, so each slot of the window sends copies.
+    Copied(Box<[Option<Bounce>; WINDOW]>),
     /// Its plan does, or NIXL never sees it.
     None,
 }
@@ -88,7 +92,12 @@ struct Flight {
 }
 
 impl Hold {
-    pub(super) fn take(cx: &mut Context, buffer: &RawBuffer) -> Result<Self> {
+    pub(super) fn take(
+        cx: &mut Context,
+        buffer: &RawBuffer,
+        direction: Direction,
+        line: &Line,
+    ) -> Result<Self> {
         if let Some((pool, _)) = buffer.lease() {
             return cx
                 .registry
@@ -102,12 +111,22 @@ impl Hold {
             device: first + segment.region as u64,
         };
         let spans: Vec<_> = buffer.segments(0..buffer.len()).map(span).collect();
-        if let Some(last) = spans.last() {
-            cx.serial = last.device;
-            // SAFETY: the job has custody of the buffer until it has released this hold.
-            unsafe { cx.native.register(MemoryKind::Dram, &spans, &[], None) }?;
+        let Some(last) = spans.last() else {
+            return Ok(Self::None);
+        };
+        cx.serial = last.device;
+        let pins = cx.network.as_ref().is_some_and(|network| network.pins);
+        let may_copy = pins && direction == Direction::Write && line.storage.is_none();
+        // Asking first saves the errors that UCX and NIXL would print.
+        if may_copy && spans.iter().any(|span| host::is_read_only(span.address)) {
+            return Ok(Self::Copied(Box::default()));
         }
-        Ok(Self::Loose { first, spans })
+        // SAFETY: the job has custody of the buffer until it has released this hold.
+        match unsafe { cx.native.register(MemoryKind::Dram, &spans, &[], None) } {
+            Ok(()) => Ok(Self::Loose { first, spans }),
+            Err(_) if may_copy => Ok(Self::Copied(Box::default())),
+            Err(error) => Err(error),
+        }
     }
 
     /// # Safety
@@ -118,10 +137,16 @@ impl Hold {
         match self {
             Self::Pool(pool) => cx.release_pool(pool),
             // SAFETY: the caller's promise, and no other job knows these device numbers.
-            Self::Loose { spans, .. } if !spans.is_empty() => unsafe {
+            Self::Loose { spans, .. } => unsafe {
                 cx.native.deregister(MemoryKind::Dram, &spans, None)
             },
-            Self::Loose { .. } | Self::None => {}
+            Self::Copied(bounces) => {
+                for bounce in bounces.into_iter().flatten() {
+                    // SAFETY: the caller's promise.
+                    unsafe { bounce.release(cx) }
+                }
+            }
+            Self::None => {}
         }
     }
 }
@@ -287,7 +312,7 @@ impl Job {
         self.land(cx, line, load, slot, flight, status);
     }
 
-    fn next_request(&self, cx: &mut Context, line: &Line) -> Result<(Request, usize, usize)> {
+    fn next_request(&mut self, cx: &mut Context, line: &Line) -> Result<(Request, usize, usize)> {
         let range = self.posted..self.len();
         let far = Far {
             line,
@@ -295,17 +320,31 @@ impl Job {
             direction: self.direction,
             segments: self.remote.segments(range.clone()),
         };
-        match &self.client {
+        match &mut self.client {
             Client::Peer {
                 source: (pool, selection),
                 ..
             } => far.request_for_pool(cx, pool, selection.segments(range)),
+            Client::Caller(_, custody, Hold::Copied(bounces)) => {
+                let len = range.len().min(CHUNK_BYTES);
+                let slot = self.flights.iter().position(Option::is_none);
+                let bounce = match &mut bounces[slot.expect("the request has a slot")] {
+                    Some(bounce) => bounce,
+                    unused => unused.insert(Bounce::new(cx, len)?),
+                };
+                let Bounce { buffer, span } = &*bounce;
+                let locate = |segment| (buffer.address(segment), span.device);
+                let made = far.request(cx, MemoryKind::Dram, buffer.segments(0..len), locate)?;
+                // SAFETY: the slot's last request has ended, and the buffer is in no pool.
+                unsafe { bounce.fill(custody.buffer(), range.start..range.start + made.1) };
+                Ok(made)
+            }
             Client::Caller(_, custody, hold) => {
                 let buffer = custody.buffer();
                 let (kind, device) = place(buffer.location());
-                far.request(cx, kind, buffer.segments(range), |segment| match hold {
+                far.request(cx, kind, buffer.segments(range), |segment| match &*hold {
                     Hold::Loose { first, .. } => {
-                        (buffer.address(segment), first + segment.region as u64)
+                        (buffer.address(segment), *first + segment.region as u64)
                     }
                     _ => (buffer.address(segment), device),
                 })

@@ -25,8 +25,7 @@ use crate::native::{self, Notices, c_string};
 use crate::settings::Settings;
 use crate::slots::{Outcome, Ticket, Value};
 
-/// Large enough for NIXL's estimate, in whole microseconds, to tell transports apart.
-const ANCHOR_BYTES: usize = 256 << 10;
+const ANCHOR_BYTES: usize = 4096;
 const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
@@ -48,7 +47,7 @@ impl Engine {
         let network = network(&native, &settings)?;
         let silent = network
             .as_ref()
-            .is_some_and(|network| watched == 0 || !network.is_ucx || host::has_rdma());
+            .is_some_and(|network| watched == 0 || !network.is_ucx || network.pins);
         let now = Instant::now();
         let cx = Context {
             native,
@@ -233,6 +232,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         options: chosen.then(|| native.options(index, custom)).transpose()?,
         anchor: spans[0],
         is_ucx: backend == "UCX",
+        pins: host::has_rdma(),
         _pool: pool,
     }))
 }

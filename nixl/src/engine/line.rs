@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use memory::{ErrorKind, Result};
 
 use super::context::Context;
+use super::lanes::Lanes;
 use super::store::Store;
 use crate::connection::Connection;
 use crate::format::control::{End, Frame, Message};
@@ -18,7 +19,7 @@ use crate::format::envelope::{Card, Keys};
 use crate::format::serdes::{Blob, Entry};
 use crate::host::{self, Neighbour};
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Direction, Request, Span, Status};
+use crate::native::{Direction, Endpoint, Request, Span, Status};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
@@ -29,8 +30,6 @@ const GRACE: Duration = Duration::from_millis(100);
 /// after closing its sockets. So a `cma` copy is good if they were seen open within `FRESH`.
 pub(super) const LINGER: Duration = Duration::from_millis(50);
 const FRESH: Duration = Duration::from_millis(20);
-/// UCX rates TCP at 2,200 MB/s at most, which is 113 µs for an anchor.
-const FASTER_THAN_TCP: Duration = Duration::from_micros(100);
 
 pub(super) struct Line {
     pub(super) connection: Arc<Connection>,
@@ -38,6 +37,8 @@ pub(super) struct Line {
     pub(super) session: u64,
     pub(super) storage: Option<Store>,
     neighbour: Option<Neighbour>,
+    /// Whether the settings of both sides allow `cma`.
+    allows_cma: bool,
     /// Each set of keys that is loaded, and the device number that stands for it.
     loaded: HashMap<Vec<Entry>, Option<u64>>,
     keys: usize,
@@ -55,8 +56,8 @@ pub(super) struct Line {
     blind: bool,
     /// A transfer or a message has failed.
     pub(super) faulty: bool,
-    /// The host has an RDMA device, and UCX rates the endpoint above TCP.
-    pub(super) may_be_rdma: bool,
+    endpoint: Option<Endpoint>,
+    pub(super) lanes: Lanes,
 }
 
 impl Line {
@@ -66,6 +67,7 @@ impl Line {
             session: 0,
             storage: None,
             neighbour: None,
+            allows_cma: false,
             loaded: HashMap::new(),
             keys: 0,
             target: None,
@@ -77,7 +79,8 @@ impl Line {
             exited: false,
             blind: false,
             faulty: false,
-            may_be_rdma: false,
+            endpoint: None,
+            lanes: Lanes::default(),
         }
     }
 
@@ -98,6 +101,7 @@ impl Line {
         // SAFETY: the caller's promise.
         let loaded = unsafe { cx.native.load(&blob.to_bytes()) };
         loaded
+            .map(|endpoint| self.endpoint = endpoint)
             .and_then(|()| cx.native.make_connection(&self.connection.alias))
             .map_err(|_| {
                 let message = "cannot reach the peer: it has gone, or the two share no transport";
@@ -125,6 +129,7 @@ impl Line {
 
     pub(super) fn watch_process(&mut self, own: &Card, peer: &Card) {
         self.neighbour = own.process.neighbour(&peer.process);
+        self.allows_cma = own.process.offers_cma && peer.process.offers_cma;
     }
 
     /// Loads a pool's keys, and returns what to call each region.
@@ -171,7 +176,7 @@ impl Line {
                 format!("a connection loads at most {MAX_KEYS} regions in its life: connect again");
             return Err(self.connection.error(ErrorKind::LimitReached, message));
         }
-        let is_ucx = cx.network.as_ref().is_some_and(|network| network.is_ucx);
+        let is_ucx = cx.is_ucx();
         let device = is_ucx.then_some(self.loaded.len() as u64);
         let clashes = |old: &Entry| {
             entries
@@ -296,7 +301,7 @@ impl Line {
         }
         // One refusal might be for want of memory, and would prove nothing.
         for _ in usize::from(self.exited || self.faulty)..2 {
-            let Some(Ok(probe)) = self.anchor_request(cx, 0) else {
+            let Some(Ok(probe)) = self.probe_request(cx) else {
                 return;
             };
             self.probes += 1;
@@ -341,15 +346,15 @@ impl Line {
         true
     }
 
-    fn anchor_request(&self, cx: &mut Context, len: usize) -> Option<Result<Request>> {
+    fn probe_request(&self, cx: &mut Context) -> Option<Result<Request>> {
         let ((kind, target), network) = (self.target?, cx.network.as_ref()?);
         let (local, remote) = cx.lists.cleared(MemoryKind::Dram, kind);
         let filled = local
             .push(Span {
-                len,
+                len: 0,
                 ..network.anchor
             })
-            .and(remote.push(Span { len, ..target }));
+            .and(remote.push(Span { len: 0, ..target }));
         Some(filled.and_then(|()| {
             cx.native.request(
                 Direction::Write,
@@ -384,7 +389,7 @@ impl Line {
 
     /// Whether the peer could reach this process's memory without the connection.
     pub(super) fn may_use_cma(&self) -> bool {
-        self.neighbour.is_some() && self.connection.transport() != Transport::Tcp
+        self.neighbour.is_some() && self.allows_cma
     }
 
     /// Whether it is proved that no access by the peer can land here any more.
@@ -396,37 +401,23 @@ impl Line {
             && (self.exited || !self.may_use_cma())
     }
 
-    /// Works out the transport from how fast UCX rates the endpoint's best lane.
+    /// Asks UCX for the endpoint's lanes, which are settled once the peer has answered.
     pub(super) fn classify(&mut self, cx: &mut Context, peer: &Card) {
         self.check(cx);
-        let Some(network) = cx.network.as_ref().filter(|_| self.trouble().is_none()) else {
-            return;
-        };
-        let (own, len) = (network.metadata.0.process, network.anchor.len);
-        let Some(Ok(request)) = self.anchor_request(cx, len) else {
-            return;
-        };
+        let endpoint = self.endpoint.as_ref().filter(|_| self.trouble().is_none());
         // SAFETY: the peer is loaded, and the probe has just found its endpoint sound.
-        let cost = unsafe { cx.native.estimate(&request) };
-        cx.native.release(request);
-        let Ok(cost) = cost else { return };
-        // A GPU's lane is fast too, and carries no host memory.
-        let cma = own.offers_cma
-            && peer.process.offers_cma
-            && self
-                .neighbour
-                .as_ref()
-                .is_some_and(|process| process.is_readable(peer.anchor.regions[0].0));
-        let fast = cost.duration < FASTER_THAN_TCP;
-        self.may_be_rdma = fast && host::has_rdma();
-        let transport = match fast {
-            _ if !cx.settings.speed_tells_transport() => Transport::Unknown,
-            true if cma => Transport::Cma,
-            true if own.boot != peer.process.boot && host::has_rdma() => Transport::Rdma,
-            false if !host::has_rdma() => Transport::Tcp,
-            _ => Transport::Unknown,
-        };
-        self.connection.transport.get_or_init(|| transport);
+        let description = endpoint.and_then(|endpoint| unsafe { endpoint.describe() });
+        self.lanes = Lanes::parse(&description.unwrap_or_default());
+        _ = (self.connection.transport).set(self.transport_to(cx, &peer.anchor));
+    }
+
+    pub(super) fn transport_to(&self, cx: &Context, keys: &Keys) -> Transport {
+        match self.lanes.transport(keys) {
+            lane if lane.is_one_sided() && !cx.settings.has_default_protocols() => {
+                Transport::Unknown
+            }
+            lane => lane,
+        }
     }
 
     pub(super) fn release_probe(&mut self, cx: &Context) {

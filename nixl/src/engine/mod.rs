@@ -2,11 +2,13 @@
 //!
 //! Whoever holds the lock drives: the agent's thread, or a caller with a small operation.
 
+mod bounce;
 mod call;
 mod connect;
 mod context;
 mod device;
 mod job;
+mod lanes;
 mod life;
 mod line;
 mod link;

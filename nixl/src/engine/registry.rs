@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use memory::engine::{Exposure, RawPool, random_id};
-use memory::{Access, Error, ErrorKind, Result};
+use memory::engine::{Exposure, RawBuffer, RawPool, random_id};
+use memory::{Access, Error, ErrorKind, Location, Result};
 
 use crate::format::envelope::{Keys, place};
 use crate::format::serdes::Blob;
+use crate::info::Domains;
 use crate::native::{self, Span};
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub(super) struct Registered {
     pub(super) pool: RawPool,
     /// Tells this registration from an earlier one of the same pool, whose keys were others.
     pub(super) serial: u64,
+    domains: Domains,
     /// The user's handles. With none, new work is refused.
     handles: usize,
     /// Handles, operations, exports and views. With none, the pool is deregistered.
@@ -41,7 +43,7 @@ pub(super) struct Exported {
 }
 
 impl Registry {
-    pub(super) fn register(&mut self, native: &native::Agent, pool: &RawPool) -> Result<()> {
+    pub(super) fn register(&mut self, native: &native::Agent, pool: &RawPool) -> Result<Domains> {
         let registered = match self.pools.entry(pool.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -51,6 +53,10 @@ impl Registry {
                 entry.insert(Registered {
                     pool: pool.clone(),
                     serial: self.serial,
+                    domains: match pool.location() {
+                        Location::Host => Domains::ALL,
+                        _ => keys(native, "UCX", pool).map_or(Domains::NONE, |keys| keys.domains()),
+                    },
                     handles: 0,
                     users: 0,
                 })
@@ -58,7 +64,19 @@ impl Registry {
         };
         registered.handles += 1;
         registered.users += 1;
-        Ok(())
+        Ok(registered.domains)
+    }
+
+    /// The domains that a buffer is registered with, or will be.
+    #[inline]
+    pub(super) fn domains(&self, buffer: &RawBuffer) -> Domains {
+        match buffer.lease() {
+            Some((pool, _)) if pool.location() != Location::Host => {
+                let registered = self.pools.get(&pool.id());
+                registered.map_or(Domains::NONE, |registered| registered.domains)
+            }
+            _ => Domains::ALL,
+        }
     }
 
     /// The caller goes on to `release` the handle's use.

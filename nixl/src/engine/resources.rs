@@ -18,7 +18,7 @@ use crate::connection::{Connection, shut_down};
 use crate::desk::{Key, Resource, Token};
 use crate::format::envelope::{Metadata, place};
 use crate::format::serdes::Blob;
-use crate::info::{Backend, Cost, MemoryKind, Telemetry, Transport};
+use crate::info::{Backend, Cost, Domains, MemoryKind, Telemetry, Transport};
 use crate::native::{self, Direction, Span, View, c_string};
 
 /// A memory view, and what it keeps registered or loaded.
@@ -82,13 +82,11 @@ impl Engine {
         })
     }
 
-    pub(crate) fn register(&mut self, pool: &RawPool) -> Result<Token> {
+    pub(crate) fn register(&mut self, pool: &RawPool) -> Result<(Token, Domains)> {
         self.check_running()?;
-        self.cx.registry.register(&self.cx.native, pool)?;
-        Ok(self
-            .cx
-            .desk
-            .token(Resource::Registration { pool: pool.id() }))
+        let domains = self.cx.registry.register(&self.cx.native, pool)?;
+        let resource = Resource::Registration { pool: pool.id() };
+        Ok((self.cx.desk.token(resource), domains))
     }
 
     pub(crate) fn export(&mut self, pool: &RawPool, access: Access) -> Result<u64> {
@@ -174,6 +172,7 @@ impl Engine {
             kind,
             location,
             guarded: false,
+            rdma: Domains::NONE,
             transport: match location {
                 Location::Host => connection.transport(),
                 _ => Transport::Unknown,
@@ -330,6 +329,7 @@ impl Engine {
             kind,
             location: Location::Host,
             transport: Transport::Unknown,
+            rdma: Domains::NONE,
             guarded: false,
             access,
             regions: Box::new([(0, span.device)]),

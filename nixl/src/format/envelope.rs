@@ -8,7 +8,7 @@ use memory::{Access, Layout, Location, Result};
 
 use super::serdes::Entry;
 use crate::host::Identity;
-use crate::info::MemoryKind;
+use crate::info::{Domains, MemoryKind};
 use crate::native::Span;
 
 pub(crate) const MAX_NAME: usize = 255;
@@ -42,8 +42,8 @@ pub(crate) struct Card {
     pub(crate) tcp_segment: u32,
     pub(crate) backend: String,
     pub(crate) address: Vec<u8>,
-    /// Scratch memory that is never read or written. NIXL reveals an endpoint's state and speed
-    /// only through a request, and a request must name memory.
+    /// Scratch memory that is never read or written. NIXL reveals an endpoint's state only
+    /// through a request, and a request must name memory.
     pub(crate) anchor: Keys,
 }
 
@@ -218,6 +218,12 @@ impl Keys {
         for (address, key) in &self.regions {
             writer.usize(*address).bytes(key);
         }
+    }
+
+    /// The UCX domains that every region is registered with.
+    pub(crate) fn domains(&self) -> Domains {
+        let regions = self.regions.iter().map(|(_, key)| Domains::of_key(key));
+        regions.fold(Domains::ALL, Domains::shared_with)
     }
 
     pub(crate) fn entries(&self, backend: &str) -> Vec<Entry> {

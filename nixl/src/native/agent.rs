@@ -7,6 +7,7 @@ use std::{ptr, slice};
 use memory::Result;
 use nixl_sys as sys;
 
+use super::endpoint::{self, Endpoint};
 use super::lists::{Answers, Kinds, Params, Regions, Strings};
 use super::{Lib, Notices, Options, Span, c_string, call, fetch, raw};
 use crate::info::{Backend, MemoryKind};
@@ -82,6 +83,9 @@ impl Agent {
                 nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw)
             )?;
             self.backends.push(backend);
+            if name == "UCX" {
+                endpoint::observe();
+            }
             let params = fetch!(
                 lib,
                 nixl_capi_get_backend_params(self.raw, backend, &mut kinds)
@@ -196,19 +200,22 @@ impl Agent {
         }
     }
 
+    /// Returns the UCX endpoint, if `metadata` has the address of a new peer.
+    ///
     /// # Safety
     ///
     /// A NIXL agent made the addresses and keys in `metadata`: UCX parses them with no checks.
-    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the bytes. On success the name is from `strdup`.
-        unsafe {
-            let name = fetch!(
+    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<Option<Endpoint>> {
+        // SAFETY: the caller vouches for the bytes.
+        let (name, endpoint) = Endpoint::created_by(|| unsafe {
+            fetch!(
                 self.lib,
                 nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len())
-            )?;
-            libc::free(name.cast());
-        }
-        Ok(())
+            )
+        });
+        // SAFETY: on success the name is from `strdup`.
+        unsafe { libc::free(name?.cast()) };
+        Ok(endpoint)
     }
 
     pub(crate) fn is_loaded(&self, agent: &CStr) -> bool {

@@ -4,6 +4,7 @@
 //! so UCX's callbacks run only inside a call of ours.
 
 mod agent;
+mod endpoint;
 mod lists;
 mod request;
 
@@ -14,6 +15,7 @@ use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
 pub(crate) use agent::Agent;
+pub(crate) use endpoint::Endpoint;
 pub(crate) use lists::{List, Notices, Options, Span};
 pub(crate) use request::{Direction, Request, Status, View};
 

@@ -15,3 +15,4 @@ mod rig;
 mod staged;
 mod storage;
 mod transfers;
+mod verbs;

@@ -1,4 +1,5 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use memory::engine::wire::Reader;
@@ -16,14 +17,16 @@ pub(in crate::kv) struct Plane {
     path: Option<Path>,
     /// Whether the exchange started the engine, and so ends it.
     is_own: bool,
-    on_device: bool,
     _registration: Box<dyn Send + Sync>,
 }
 
 enum Running {
     Ucx(ucx::Worker, ucx::Export),
-    Nixl(nixl::Agent, nixl::Export),
+    Nixl(nixl::Agent, nixl::Export, TransportTo),
 }
+
+/// Tells what carries transfers between this side's pool and a peer's.
+type TransportTo = Arc<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
 
 /// One side's half of connecting two engines.
 pub(in crate::kv) struct Meeting {
@@ -36,8 +39,7 @@ enum Side {
     /// until it has arrived.
     UcxHost(ucx::Listener, IpAddr),
     UcxVisitor(ucx::Worker, SocketAddr),
-    /// With whether this side's pool is on a GPU.
-    Nixl(nixl::Agent, bool),
+    Nixl(nixl::Agent, TransportTo),
 }
 
 impl Plane {
@@ -82,8 +84,11 @@ impl Plane {
                     Ok,
                 )?;
                 let registration = agent.register(pool)?;
+                let local = registration.clone();
+                let transport_to =
+                    Arc::new(move |key: &nixl::RemoteKey| key.transport_with(&local));
                 (
-                    Running::Nixl(agent, registration.export(Access::Read)?),
+                    Running::Nixl(agent, registration.export(Access::Read)?, transport_to),
                     Box::new(registration),
                 )
             }
@@ -92,7 +97,6 @@ impl Plane {
             running,
             path,
             is_own,
-            on_device: P::ON_DEVICE,
             _registration: registration,
         })
     }
@@ -128,10 +132,10 @@ impl Plane {
                 export.descriptor().to_bytes(),
                 Side::UcxVisitor(worker.clone(), server),
             ),
-            Running::Nixl(agent, export) => (
+            Running::Nixl(agent, export, transport_to) => (
                 agent.metadata()?.to_bytes(),
                 export.descriptor().to_bytes(),
-                Side::Nixl(agent.clone(), self.on_device),
+                Side::Nixl(agent.clone(), transport_to.clone()),
             ),
         };
         Ok((
@@ -149,16 +153,16 @@ impl Plane {
     pub fn quarantined(&self) -> Quarantined {
         match &self.running {
             Running::Ucx(worker, _) => worker.quarantined(),
-            Running::Nixl(agent, _) => agent.quarantined(),
+            Running::Nixl(agent, ..) => agent.quarantined(),
         }
     }
 
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
         match &self.running {
             Running::Ucx(worker, _) if self.is_own => worker.shutdown(timeout).await,
-            Running::Nixl(agent, _) if self.is_own => agent.shutdown(timeout).await,
+            Running::Nixl(agent, ..) if self.is_own => agent.shutdown(timeout).await,
             Running::Ucx(_, export) => export.revoke().timeout(timeout).await,
-            Running::Nixl(_, export) => export.revoke().timeout(timeout).await,
+            Running::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
         }
     }
 }
@@ -184,24 +188,17 @@ impl Meeting {
     /// Connects to the peer's engine and imports its pool.
     pub async fn join(self, theirs: Keys) -> Result<Channel> {
         let endpoint = match self.side {
-            Side::Nixl(agent, on_device) => {
+            Side::Nixl(agent, transport_to) => {
                 let peer = agent
                     .connect(&nixl::Metadata::from_bytes(&theirs.contact)?)
                     .await?;
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(&theirs.descriptor)?)
                     .await?;
-                // Between the host and a GPU, only RDMA hardware needs no help from the owner.
-                let mixed = on_device != (key.memory_kind() == nixl::MemoryKind::Vram);
-                let transport = match peer.transport() {
-                    _ if !mixed => key.transport(),
-                    transport @ (Transport::Rdma | Transport::Tcp) => transport,
-                    _ => Transport::Unknown,
-                };
-                let path = self.path.unwrap_or(match transport {
-                    Transport::Rdma => Path::Native,
-                    _ if !mixed && key.is_one_sided() => Path::Native,
-                    _ => Path::Served,
+                let transport = transport_to(&key);
+                let path = self.path.unwrap_or(match transport.is_one_sided() {
+                    true => Path::Native,
+                    false => Path::Served,
                 });
                 // The path is settled, and a user who forces the native one means NIXL's READ.
                 let key = key.allow_emulated_reads();

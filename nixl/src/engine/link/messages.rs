@@ -15,6 +15,7 @@ use crate::engine::device;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
 use crate::inbox::{self, Notification, Sender};
+use crate::info::{Domains, Transport};
 use crate::slots::{Ticket, Value};
 
 /// The most keys that one peer holds at a time.
@@ -97,7 +98,7 @@ impl Link {
     /// The side with the larger TCP segment would overrun the other's buffer.
     fn compare_segments(&mut self, cx: &mut Context, theirs: u32) {
         let ours = (cx.network.as_ref()).map_or(theirs, |network| network.metadata.0.tcp_segment);
-        if ours != theirs && !self.line.may_be_rdma {
+        if ours != theirs && self.line.lanes.may_use_tcp() {
             let cause = format!(
                 "TCP_RX_SEG_SIZE is {ours} bytes here and {theirs} there: set the same on both sides"
             );
@@ -180,13 +181,20 @@ impl Link {
         let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
         let peer = self.peer.as_ref().map(|peer| &*peer.0);
         Ok(Arc::new(Key {
-            transport: device::transport(cx, peer, connection.transport(), keys),
+            transport: match device::uses_cuda_ipc(cx, peer, keys) {
+                true => Transport::CudaIpc,
+                false => self.line.transport_to(cx, keys),
+            },
+            rdma: match cx.settings.has_default_protocols() {
+                true => self.line.lanes.rdma_domains(keys),
+                false => Domains::NONE,
+            },
             connection,
             id,
             layout: keys.layout,
             kind: place(keys.location).0,
             location: keys.location,
-            guarded: !self.line.may_be_rdma,
+            guarded: cx.is_ucx(),
             access,
             regions,
             _token: token.map(Arc::new),

@@ -29,14 +29,19 @@ impl Link {
             remote,
         } = order;
         wake_when_ready(&cx.desk, &buffer);
+        let staged = key.guarded && {
+            let domains = cx.registry.domains(&buffer);
+            !key.transport_with(buffer.location(), domains)
+                .is_one_sided()
+        };
         let taken = match how {
             How::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
-            How::Native(Direction::Read) if key.stages(&buffer) && buffer.lease().is_none() => self
+            How::Native(Direction::Read) if staged && buffer.lease().is_none() => self
                 .admit(cx, &key)
                 .map(|()| (Direction::Read, Hold::None, None)),
             How::Native(direction) => self
                 .admit(cx, &key)
-                .and_then(|()| Hold::take(cx, &buffer))
+                .and_then(|()| Hold::take(cx, &buffer, direction, &self.line))
                 .map(|hold| (direction, hold, None)),
             How::Prepared(token) => self
                 .take_plan(cx, &key, &token, &buffer)
@@ -46,7 +51,7 @@ impl Link {
             Ok(taken) => taken,
             Err(error) => return cx.refuse(ticket, error, buffer),
         };
-        if direction == Direction::Read && key.stages(&buffer) {
+        if direction == Direction::Read && staged {
             self.plans
                 .extend(plan.map(|(token, plan)| (plan_id(&token), plan)));
             // SAFETY: nothing has been posted.
