@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use memory::cuda::MappingLifetime;
 use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
-use memory::engine::Quarantine;
+use memory::engine::{Quarantine, random_id};
 use memory::{Error, ErrorKind, Result};
 
 use crate::host;
@@ -15,6 +15,8 @@ use crate::info::Backend;
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) name: String,
+    /// Chosen by `complete`.
+    pub(crate) incarnation: u64,
     pub(crate) backends: Vec<Backend>,
     pub(crate) ucx: BTreeMap<String, String>,
     pub(crate) heartbeat: Duration,
@@ -26,6 +28,10 @@ pub(crate) struct Settings {
     pub(crate) busy_poll: bool,
     pub(crate) mapping_lifetime: MappingLifetime,
 }
+
+/// This backend's handshake carries the sender's own name, and is answered once for each name. So a
+/// peer must be loaded under just that name, which no other life may have had, and never unloaded.
+pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
 
 /// UCX parameters whose other values would have NIXL run threads, hide a peer's death, or close
 /// endpoints under transfers.
@@ -40,6 +46,7 @@ impl Settings {
     pub(crate) fn new(name: String) -> Self {
         Self {
             name,
+            incarnation: 0,
             backends: Vec::new(),
             ucx: BTreeMap::new(),
             heartbeat: Duration::from_secs(1),
@@ -61,6 +68,7 @@ impl Settings {
                 "the heartbeat's interval must be at least 1 ms, and below its limit",
             ));
         }
+        self.incarnation = random_id();
         if self.backends.is_empty() {
             self.backends.push(Backend::new("UCX"));
         }
@@ -126,6 +134,15 @@ impl Settings {
         Ok(())
     }
 
+    /// What NIXL calls this agent.
+    pub(crate) fn native_name(&self) -> String {
+        let mut backends = self.backends.iter().map(Backend::name);
+        match backends.find(|&name| name == "UCX" || name == LIBFABRIC) {
+            Some(LIBFABRIC) => unique_name(&self.name, self.incarnation),
+            _ => self.name.clone(),
+        }
+    }
+
     /// Whether UCX both reads and writes through CUDA IPC where it can.
     pub(crate) fn offers_cuda_ipc(&self) -> bool {
         allows_cuda_ipc(lookup(&self.ucx, "TLS").as_deref())
@@ -158,6 +175,11 @@ impl Settings {
         ];
         doubts.iter().all(|key| lookup(&self.ucx, key).is_none())
     }
+}
+
+/// What NIXL calls an agent that uses [`LIBFABRIC`], on every host.
+pub(crate) fn unique_name(name: &str, incarnation: u64) -> String {
+    format!("{name}#{incarnation:016x}")
 }
 
 /// With other thresholds UCX emulates puts over TCP, and aborts the target if the writer dies.

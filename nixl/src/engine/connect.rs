@@ -17,6 +17,7 @@ use crate::format::envelope::Metadata;
 use crate::format::serdes::Blob;
 use crate::inbox::{Notification, Sender};
 use crate::native::c_string;
+use crate::settings::unique_name;
 use crate::slots::{Ticket, Value};
 
 const MAX_SPARES: usize = 64;
@@ -122,12 +123,12 @@ impl Engine {
             ));
         }
         let id = self.cx.next_id();
-        Ok(Line::new(connection(
-            id,
-            name,
-            &format!("{name}#{id}"),
-            incarnation,
-        )?))
+        let alias = match (self.cx.is_libfabric(), incarnation) {
+            (true, Some(incarnation)) => unique_name(name, incarnation),
+            (true, None) => name.to_owned(),
+            (false, _) => format!("{name}#{id}"),
+        };
+        Ok(Line::new(connection(id, name, &alias, incarnation)?))
     }
 
     fn adopt(&mut self, line: Line, peer: Option<Metadata>, opened: Result<()>) -> Result<u64> {

@@ -15,7 +15,7 @@ use crate::format::envelope::Metadata;
 use crate::inbox::Notification;
 use crate::info::MemoryKind;
 use crate::native::{self, List, Notices, Options, Span};
-use crate::settings::Settings;
+use crate::settings::{LIBFABRIC, Settings};
 use crate::slots::{Outcome, Ticket, Value};
 
 pub(super) struct Context {
@@ -79,6 +79,10 @@ impl Context {
     /// Whether UCX is what reaches other agents.
     pub(super) fn is_ucx(&self) -> bool {
         self.network.as_ref().is_some_and(|network| network.is_ucx)
+    }
+
+    pub(super) fn is_libfabric(&self) -> bool {
+        (self.network.as_ref()).is_some_and(|network| network.metadata.0.backend == LIBFABRIC)
     }
 
     pub(super) fn progress(&mut self) {

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use memory::cuda::engine::Drain;
-use memory::engine::{random_id, raw_pool};
+use memory::engine::raw_pool;
 use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
@@ -33,7 +33,8 @@ impl Engine {
         let lib = native::load()?;
         let queues = settings.backends.iter().map(Queue::of);
         let queues = queues.collect::<Result<_>>()?;
-        let mut native = native::Agent::new(lib, &c_string(&settings.name)?, settings.telemetry)?;
+        let mut native =
+            native::Agent::new(lib, &c_string(&settings.native_name())?, settings.telemetry)?;
         let before = socket_sets();
         let backends = settings
             .backends
@@ -213,7 +214,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
     unsafe { native.register(MemoryKind::Dram, &spans, &[], None) }?;
     let card = Card {
         name: settings.name.clone(),
-        incarnation: random_id(),
+        incarnation: settings.incarnation,
         process: Identity::this(settings.offers_cma()),
         heartbeat: settings
             .heartbeat

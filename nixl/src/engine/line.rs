@@ -156,7 +156,7 @@ impl Line {
     ///
     /// NIXL finds a key by device and address. Given a new key for a range that it knows, it forgets
     /// the whole peer, transfers in flight and all; given an overlapping one, it may use the old.
-    /// UCX ignores a remote device number, so each set of keys gets one to itself.
+    /// UCX and LIBFABRIC ignore a remote device number, so each set of keys gets its own.
     ///
     /// # Safety
     ///
@@ -177,13 +177,13 @@ impl Line {
             return Err(self.connection.error(ErrorKind::LimitReached, message));
         }
         let is_ucx = cx.is_ucx();
-        let device = is_ucx.then_some(self.loaded.len() as u64);
+        let device = (is_ucx || cx.is_libfabric()).then(|| cx.next_id());
         let clashes = |old: &Entry| {
             entries
                 .iter()
                 .any(|new| (new.kind, new.span) == (old.kind, old.span) && new.key != old.key)
         };
-        if !is_ucx && self.loaded.keys().flatten().any(clashes) {
+        if device.is_none() && self.loaded.keys().flatten().any(clashes) {
             return Err(self.connection.error(
                 ErrorKind::Stale,
                 "the peer has registered this range anew: connect again",
@@ -438,6 +438,7 @@ impl Line {
                     cx.native
                         .deregister(store.kind, &[store.span], Some(&store.options))
                 }
+                None if cx.is_libfabric() => {}
                 None => cx.native.invalidate(&self.connection.alias),
             }
         }

@@ -53,18 +53,20 @@ impl Engine {
         };
         let (local, remote) = cx.lists.cleared(MemoryKind::Dram, MemoryKind::Dram);
         let filled = local.push(network.anchor).and(remote.push(network.anchor));
-        let request = filled.and(c_string(&cx.settings.name)).and_then(|name| {
-            // With a parameter of the user's, the plugin might skip that.
-            let index = self
-                .backends
-                .iter()
-                .position(|backend| backend.name() == "UCX");
-            let options = index
-                .map(|index| cx.native.options(index, &[]))
-                .transpose()?;
-            cx.native
-                .request(Direction::Write, local, remote, &name, options.as_ref())
-        });
+        let request = filled
+            .and(c_string(&cx.settings.native_name()))
+            .and_then(|name| {
+                // With a parameter of the user's, the plugin might skip that.
+                let index = self
+                    .backends
+                    .iter()
+                    .position(|backend| backend.name() == "UCX");
+                let options = index
+                    .map(|index| cx.native.options(index, &[]))
+                    .transpose()?;
+                cx.native
+                    .request(Direction::Write, local, remote, &name, options.as_ref())
+            });
         request.map(|request| cx.native.release(request)).is_ok()
     }
 
@@ -122,7 +124,7 @@ impl Engine {
         entries.sort_by_key(|entry| (entry.kind.code(), entry.span.device, entry.span.address));
         entries.dedup();
         Ok(Blob {
-            name: own.name.clone(),
+            name: self.cx.settings.native_name(),
             addresses: vec![(own.backend.clone(), own.address.clone())],
             entries,
         }
@@ -299,7 +301,7 @@ impl Engine {
                 format!("{name} is registered already"),
             ));
         }
-        let connection = connection(id, &name, &self.cx.settings.name, None)?;
+        let connection = connection(id, &name, &self.cx.settings.native_name(), None)?;
         let label = if kind == MemoryKind::Object {
             name.as_bytes()
         } else {

@@ -3,6 +3,7 @@
 mod exchange;
 mod failures;
 mod files;
+mod libfabric;
 mod lifetime;
 mod notifications;
 mod objects;

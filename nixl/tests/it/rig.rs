@@ -53,6 +53,13 @@ pub fn address<V: nixl::Visibility>(pool: &Pool<V>) -> usize {
     pool.as_raw().next().unwrap().addr().get()
 }
 
+/// Runs a line that must succeed.
+#[track_caller]
+pub fn shell(line: &str) {
+    let status = std::process::Command::new("sh").args(["-c", line]).status();
+    assert!(status.unwrap().success(), "{line}");
+}
+
 /// Whether the future is still unresolved a little later.
 pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
     std::thread::sleep(BRIEF);

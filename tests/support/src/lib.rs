@@ -32,5 +32,5 @@ pub use network::{any_port, devices, host, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
 pub use store::{ObjectStore, StoreFault};
-pub use tools::{TempDir, etcd, native, python, skip};
+pub use tools::{TempDir, etcd, libfabric, native, python, skip};
 pub use wait::{PATIENCE, eventually, eventually_async, unblock};

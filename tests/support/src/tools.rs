@@ -45,6 +45,19 @@ pub fn etcd() -> Option<Command> {
     found.map(Command::new)
 }
 
+/// A folder with a NIXL in `nixl` and what its LIBFABRIC plugin needs in `lib`, from
+/// `scripts/setup`. That takes micromamba, so where there is none the test is [skipped](skip), or
+/// fails if `CI` is set.
+#[track_caller]
+pub fn libfabric() -> Option<PathBuf> {
+    let found = Some(native_root().join("libfabric")).filter(|folder| folder.exists());
+    if found.is_none() {
+        assert!(env::var_os("CI").is_none(), "libfabric is not installed");
+        skip("libfabric is not installed: run scripts/setup libfabric");
+    }
+    found
+}
+
 /// Says that the running test is skipped, past the harness's capture of output.
 pub fn skip(reason: &str) {
     let test = thread::current().name().unwrap_or("a test").to_owned();
