@@ -4,7 +4,8 @@ use std::{fmt, io};
 /// The result of a call that can fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Match on [`kind`](Self::kind); the text is for people.
+/// Why a call failed. Match on [`kind`](Self::kind); the text is for people. It is one line, with
+/// control characters escaped, because parts of it come from peers.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -110,7 +111,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The peer that the error concerns, if any.
+    /// The peer that the error concerns, if any, with nothing escaped.
     pub fn peer(&self) -> Option<&str> {
         self.0.peer.as_deref()
     }
@@ -123,9 +124,22 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)?;
+        write!(f, "{}", Escaped(&self.0.message))?;
         self.peer()
-            .map_or(Ok(()), |peer| write!(f, " (peer {peer})"))
+            .map_or(Ok(()), |peer| write!(f, " (peer {})", Escaped(peer)))
+    }
+}
+
+/// Text that cannot end a line, drive a terminal or reorder what follows it.
+struct Escaped<'a>(&'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|character| match character {
+            // Escaping these would escape text twice when one error quotes another.
+            '"' | '\'' | '\\' => write!(f, "{character}"),
+            _ => write!(f, "{}", character.escape_debug()),
+        })
     }
 }
 

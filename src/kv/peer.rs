@@ -77,7 +77,7 @@ impl Peer {
         } else {
             " (not connected)"
         };
-        format!("{}{state}", self.links.name())
+        format!("{}{state}", self.links.name().escape_debug())
     }
 }
 

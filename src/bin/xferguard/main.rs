@@ -44,7 +44,7 @@ async fn run(command: Command) {
         Command::Pull(args) => pull::run(&args).await,
     };
     if let Err(error) = result {
-        eprintln!("xferguard: {}", error.to_string().replace('\n', " "));
+        eprintln!("xferguard: {error}");
         // Returning would wait for the runtime, and so for whatever timed out.
         exit(1);
     }

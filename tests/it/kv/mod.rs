@@ -1,6 +1,7 @@
 //! Each test runs in a process of its own, with the other side in another.
 
 mod accidents;
+mod forgery;
 mod handshake;
 mod limits;
 #[cfg(feature = "metrics")]
