@@ -18,6 +18,7 @@ pub struct Export(Arc<Exported>);
 
 struct Exported {
     handle: Arc<Handle>,
+    id: Id,
     descriptor: Descriptor,
 }
 
@@ -40,8 +41,8 @@ impl<P: Place> Registration<Exposed, P> {
     pub fn export(&self, access: Access) -> Result<Export> {
         let (handle, mapped) = (self.inner.handle.clone(), &self.inner.mapped);
         let keys = mapped.pack()?;
-        let descriptor = handle.shared.lock().export(mapped, keys, access)?;
-        Ok(Export(Arc::new(Exported { handle, descriptor })))
+        let (id, descriptor) = handle.shared.lock().export(mapped, keys, access)?;
+        Ok(Export(Arc::new(Exported { handle, id, descriptor })))
     }
 }
 
@@ -53,7 +54,7 @@ impl Export {
 
     /// The number of peers' keys that may still reach the pool through this export.
     pub fn holders(&self) -> usize {
-        self.0.handle.shared.lock().holders_of(self.0.id())
+        self.0.handle.shared.lock().holders_of(self.0.id)
     }
 
     /// Makes every key stale, and resolves when no holder can read or write any more.
@@ -66,7 +67,7 @@ impl Export {
     /// stop, and with `Closed` if the worker shut down before its holders had let go. Asking again
     /// gives the same error.
     pub fn revoke(&self) -> Completion {
-        let ticket = self.0.handle.shared.lock().revoke(self.0.id());
+        let ticket = self.0.handle.shared.lock().revoke(self.0.id);
         Completion { ticket }
     }
 
@@ -75,20 +76,14 @@ impl Export {
     /// Nothing checks such a peer's access or can revoke it, so the pool's address range stays
     /// reserved for good. Where UCX emulates put and get, that peer's death can abort this process.
     pub fn raw_regions(&self) -> Result<Vec<RawRegion>> {
-        let regions = self.0.handle.shared.lock().raw_keys(self.0.id())?;
+        let regions = self.0.handle.shared.lock().raw_keys(self.0.id)?;
         Ok(regions.into_iter().map(RawRegion).collect())
-    }
-}
-
-impl Exported {
-    fn id(&self) -> Id {
-        Id(self.descriptor.export)
     }
 }
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        self.handle.shared.lock().disown_export(self.id());
+        self.handle.shared.lock().disown_export(self.id);
     }
 }
 

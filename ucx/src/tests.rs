@@ -223,6 +223,21 @@ fn a_descriptor_that_claims_more_than_was_exported_is_refused() {
 }
 
 #[test]
+fn a_peer_that_was_given_no_descriptor_cannot_guess_one() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, _) = rig.open(Path::Served);
+    // Another worker's first export, as the peer could make one to see.
+    let export = Rig::new(Access::Read).export.descriptor().export;
+    let guess = Descriptor {
+        export,
+        ..*rig.export.descriptor()
+    };
+    let refusal = endpoint.import(&guess).wait().unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Stale);
+    rig.finish();
+}
+
+#[test]
 fn a_babbling_peer_loses_its_own_connection_and_no_other() {
     let rig = Rig::new(Access::Read);
     let ((babbler, _), (healthy, blocks)) = (rig.open(Path::Served), rig.open(Path::Served));

@@ -77,7 +77,7 @@ impl State {
             Control::Pong | Control::Optional(_) => {}
             Control::Service(service) => self.take_service(id, service, data)?,
             Control::Credit { bytes } => self.take_credit(id, bytes),
-            Control::Import { key, export } => self.take_import(id, key, Id(export)),
+            Control::Import { key, export } => self.take_import(id, key, export),
             Control::Grant { key, holder } => self.take_grant(id, Id(key), holder, data)?,
             Control::Deny { key, refusal } => self.withdraw_key(id, Id(key), refusal),
             Control::Revoke { key } => self.take_revocation(id, Id(key)),

@@ -72,12 +72,12 @@ impl State {
         mapped: &Arc<Mapped>,
         keys: Vec<Vec<u8>>,
         access: Access,
-    ) -> Result<Descriptor> {
+    ) -> Result<(Id, Descriptor)> {
         self.admit()?;
         let pool = mapped.pool();
         let descriptor = Descriptor {
             worker: self.address.worker,
-            export: self.exports.reserve()?.0,
+            export: self.exports.reserve()?.0 ^ self.export_mask,
             access,
             location: pool.location(),
             layout: *pool.layout(),
@@ -91,7 +91,7 @@ impl State {
         if self.gate.is_none() && offer.is_some() {
             self.gate = Some(Gate::new()?);
         }
-        self.exports.insert(Export {
+        let id = self.exports.insert(Export {
             descriptor: descriptor.clone(),
             mapped: mapped.clone(),
             exposure: pool.expose(),
@@ -103,7 +103,7 @@ impl State {
             doubt: None,
             owned: true,
         });
-        Ok(descriptor)
+        Ok((id, descriptor))
     }
 
     /// The native keys, for a plain peer. Nobody will say when that peer has stopped using them.
@@ -118,7 +118,8 @@ impl State {
         self.exports.get(id).map_or(0, |export| export.holders)
     }
 
-    pub fn take_import(&mut self, connection: Id, key: u64, id: Id) {
+    pub fn take_import(&mut self, connection: Id, key: u64, export: u64) {
+        let id = Id(export ^ self.export_mask);
         let refusal = match (self.exports.get_mut(id), self.holders.reserve()) {
             _ if self.connections[connection].error.is_some() => return,
             (Some(export), Ok(holder)) if !export.revoked => {

@@ -161,6 +161,8 @@ pub(crate) struct State {
     pub shared: Weak<Shared>,
     pub settings: Settings,
     pub address: Address,
+    /// Hides the ids of exports, so that a peer that was given no descriptor cannot guess one.
+    pub export_mask: u64,
     pub max_header: usize,
 
     pub operations: Slab<Entry>,
@@ -248,6 +250,7 @@ impl Shared {
                 native: Some(native),
                 shared: shared.clone(),
                 settings,
+                export_mask: random_id(),
                 address: Address {
                     worker: random_id(),
                     native: packed,
