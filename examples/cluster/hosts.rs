@@ -20,7 +20,9 @@ pub fn enter_private_network() -> Result {
         .arg("-rn")
         .arg(env::current_exe()?)
         .args(env::args().skip(1))
-        .arg("supervisor");
+        .arg("supervisor")
+        // Listening beyond loopback needs one. A real cluster's is long and random.
+        .env("XFERGUARD_TOKEN", "a private network");
     Err(format!("cannot run unshare: {}", command.exec()).into())
 }
 

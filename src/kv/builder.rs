@@ -3,10 +3,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use memory::engine::random_id;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
+use super::authentication::Authentication;
 use super::board::{Board, OnDrop};
 use super::engine::{Engine, Plane};
 use super::exchange::Exchange;
@@ -27,6 +29,8 @@ pub struct ExchangeBuilder {
     shape: Shape,
     label: Vec<u8>,
     listen: Option<SocketAddr>,
+    token: Option<Vec<u8>>,
+    allows_anyone: bool,
     settings: Settings,
 }
 
@@ -50,6 +54,8 @@ impl Exchange {
             shape,
             label: Vec::new(),
             listen: None,
+            token: None,
+            allows_anyone: false,
             settings,
         }
     }
@@ -57,8 +63,28 @@ impl Exchange {
 
 impl ExchangeBuilder {
     /// Accepts peers on this TCP address. Port 0 picks a free one.
+    ///
+    /// A peer can read the whole pool. So an address beyond loopback needs a [token](Self::token),
+    /// a [`vet`](Self::vet) or [`allow_anyone`](Self::allow_anyone), or `build` is `InvalidInput`.
     pub fn listen(mut self, addr: impl Into<SocketAddr>) -> Self {
         self.listen = Some(addr.into());
+        self
+    }
+
+    /// A secret that every peer must share, whichever side dials. The default is the variable
+    /// `XFERGUARD_TOKEN`, unless that is empty. White space round a token is ignored.
+    ///
+    /// A client without it is `Refused` before it learns anything. The token is never sent, but
+    /// whoever sees a handshake can try guesses against it, so make it long and random.
+    pub fn token(mut self, token: impl Into<Vec<u8>>) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// Does without a [token](Self::token) from peers, so that whoever reaches the port can read
+    /// the whole pool. A [`vet`](Self::vet) still applies.
+    pub fn allow_anyone(mut self) -> Self {
+        self.allows_anyone = true;
         self
     }
 
@@ -87,7 +113,7 @@ impl ExchangeBuilder {
         self
     }
 
-    /// Bytes of the application's own that anyone who connects can read.
+    /// Bytes of the application's own that any client can read once past the [token](Self::token).
     pub fn label(mut self, label: impl Into<Vec<u8>>) -> Self {
         self.label = label.into();
         self
@@ -107,7 +133,9 @@ impl ExchangeBuilder {
     }
 
     /// Starts the exchange over `pool`, on the current tokio runtime, which needs I/O and timers.
-    /// Admitted peers can read the whole pool and write none of it.
+    ///
+    /// Admitted peers can read the whole pool. With NIXL, a peer that writes the blocks that this
+    /// side asked for (`Path::Served`) gets keys that could write all of it, and is trusted not to.
     pub async fn build<P: Place>(
         self,
         engine: Engine,
@@ -118,6 +146,8 @@ impl ExchangeBuilder {
             shape,
             label,
             listen,
+            token,
+            allows_anyone,
             settings,
         } = self;
         let identity = Identity {
@@ -139,6 +169,10 @@ impl ExchangeBuilder {
                 ErrorKind::InvalidInput,
                 "a heartbeat needs an interval above zero and a longer limit",
             ));
+        }
+        let authentication = Authentication::new(token.as_deref(), allows_anyone)?;
+        if let Some(addr) = listen.filter(|_| settings.vet.is_none()) {
+            authentication.check_listener(addr)?;
         }
         let runtime = Handle::try_current().map_err(|_| {
             Error::new(
@@ -178,6 +212,8 @@ impl ExchangeBuilder {
 
         let node = Arc::new(Node {
             identity,
+            incarnation: random_id(),
+            authentication,
             settings,
             plane,
             requests: Requests::new(),

@@ -62,8 +62,8 @@ async fn serve(
     room: &Semaphore,
 ) -> Result<()> {
     let unfinished = || "the client did not finish the handshake".into();
-    let applicant = tokio::select! {
-        applicant = node.within(HELLO_TIMEOUT.min(node.settings.timeout), unfinished, handshake::greet(node, &mut socket, addr)) => applicant?,
+    let client = tokio::select! {
+        client = node.within(HELLO_TIMEOUT.min(node.settings.timeout), unfinished, handshake::greet(node, &mut socket)) => client?,
         _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
     };
     let seat = room.try_acquire();
@@ -71,7 +71,7 @@ async fn serve(
         .within(
             node.settings.timeout,
             unfinished,
-            handshake::admit(node, socket, applicant, seat.is_ok()),
+            handshake::admit(node, socket, addr, client, seat.is_ok()),
         )
         .await?;
     run(node, pump).await;

@@ -1,8 +1,8 @@
 //! Reading a peer's blocks, which is how both a pull and a push move data.
 //!
-//! The side that owns the destination always does the reading. No peer is ever given leave to write
-//! a pool at will, so blocks are free again as soon as this side's engine has let go of them. A
-//! producer may reuse its blocks at any time, so a read counts only once the producer has confirmed,
+//! The side that owns the destination always does the reading. A peer writes only what a read
+//! of this side's asked for, so blocks are free again as soon as this side's engine has let go of them.
+//! A producer may reuse its blocks at any time, so a read counts only once the producer has confirmed,
 //! afterwards, that it still held them.
 
 use std::sync::Arc;

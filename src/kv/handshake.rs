@@ -1,10 +1,12 @@
-//! From a TCP connection to a link: identities, vetting, keys, and the engine's own connection.
+//! From a TCP connection to a link: the token, identities, vetting, keys, and the engine's
+//! own connection.
 
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tokio::net::{TcpStream, ToSocketAddrs};
 
+use super::authentication::Authentication;
 use super::engine::Channel;
 use super::identity::{Applicant, Identity};
 use super::link::{Link, Pump};
@@ -13,33 +15,41 @@ use super::node::Node;
 use super::stream::{broken, receive, send};
 use crate::{Error, ErrorKind, Result};
 
-/// Asks the exchange that listens at `addr` who it is, without becoming its peer.
+/// Asks the exchange that listens at `addr` who it is, without becoming its peer. The
+/// [token](super::ExchangeBuilder::token), if there is one, comes from `XFERGUARD_TOKEN`.
 ///
 /// This needs a tokio runtime, whose `timeout` gives it a deadline. Cancel safe.
 pub async fn inspect(addr: impl ToSocketAddrs) -> Result<Identity> {
-    Ok(open(addr).await?.1)
+    let authentication = Authentication::new(None, false)?;
+    Ok(open(addr, &authentication).await?.1.identity)
 }
 
-async fn open(addr: impl ToSocketAddrs) -> Result<(TcpStream, Identity)> {
+/// [`inspect`], with this token.
+pub async fn inspect_with_token(
+    addr: impl ToSocketAddrs,
+    token: impl AsRef<[u8]>,
+) -> Result<Identity> {
+    let authentication = Authentication::new(Some(token.as_ref()), false)?;
+    Ok(open(addr, &authentication).await?.1.identity)
+}
+
+async fn open(
+    addr: impl ToSocketAddrs,
+    authentication: &Authentication,
+) -> Result<(TcpStream, Hello)> {
     let mut socket = TcpStream::connect(addr)
         .await
         .map_err(|error| Error::io("cannot connect", error))?;
     socket.set_nodelay(true).map_err(broken)?;
-    let hello: Hello = receive(&mut socket).await?;
-    Ok((socket, hello.identity))
+    authentication.as_client(&mut socket).await?;
+    let hello = receive(&mut socket).await?;
+    Ok((socket, hello))
 }
 
 pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
-    let (mut socket, server) = open(addr).await?;
-    node.identity.check_peer(&server)?;
-    send(
-        &mut socket,
-        &Hello {
-            identity: node.identity.clone(),
-            credential: node.settings.credential.clone(),
-        },
-    )
-    .await?;
+    let (mut socket, server) = open(addr, &node.authentication).await?;
+    node.identity.check_peer(&server.identity)?;
+    send(&mut socket, &hello(node, &node.settings.credential)).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
     let (ours, meeting) = node.plane.visit(socket.peer_addr().map_err(broken)?)?;
     send(&mut socket, &Welcome(Ok(ours))).await?;
@@ -47,38 +57,34 @@ pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
     Ok(Link::begin(server, channel, socket, true))
 }
 
-/// The part that any stranger gets.
-pub(super) async fn greet(
-    node: &Node,
-    socket: &mut TcpStream,
-    addr: SocketAddr,
-) -> Result<Applicant> {
+/// The part that comes before vetting.
+pub(super) async fn greet(node: &Node, socket: &mut TcpStream) -> Result<Hello> {
     socket.set_nodelay(true).map_err(broken)?;
-    send(
-        socket,
-        &Hello {
-            identity: node.identity.clone(),
-            credential: Vec::new(),
-        },
-    )
-    .await?;
-    let Hello {
-        identity,
-        credential,
-    } = receive(socket).await?;
-    Ok(Applicant {
-        identity,
-        addr,
-        credential,
-    })
+    node.authentication.as_server(socket).await?;
+    send(socket, &hello(node, &[])).await?;
+    receive(socket).await
+}
+
+fn hello(node: &Node, credential: &[u8]) -> Hello {
+    Hello {
+        identity: node.identity.clone(),
+        incarnation: node.incarnation,
+        credential: credential.into(),
+    }
 }
 
 pub(super) async fn admit(
     node: &Node,
     mut socket: TcpStream,
-    applicant: Applicant,
+    addr: SocketAddr,
+    client: Hello,
     has_room: bool,
 ) -> Result<Pump> {
+    let applicant = Applicant {
+        identity: client.identity.clone(),
+        addr,
+        credential: client.credential.clone(),
+    };
     let local = socket.local_addr().map_err(broken)?;
     let (ours, meeting) = match judge(node, &applicant, has_room)
         .and_then(|()| node.plane.host(local, applicant.addr))
@@ -92,7 +98,7 @@ pub(super) async fn admit(
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
     let channel = meet(&mut socket, meeting.join(theirs)).await?;
-    Ok(Link::begin(applicant.identity, channel, socket, false))
+    Ok(Link::begin(client, channel, socket, false))
 }
 
 fn judge(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {

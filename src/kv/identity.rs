@@ -7,7 +7,7 @@ use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, at_most};
 use super::shape::{Shape, agree};
 use crate::Result;
 
-/// What an exchange says of itself to anyone who connects. It holds no key or address.
+/// What an exchange says of itself to a peer that has passed its token's check. It holds no key or address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub(super) name: String,

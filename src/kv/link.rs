@@ -17,12 +17,13 @@ use tokio::time::{sleep, timeout};
 use super::engine::{Channel, Route};
 use super::identity::Identity;
 use super::limits::MAX_PEER_OPERATIONS;
-use super::message::{Frame, Message, Purpose};
+use super::message::{Frame, Hello, Message, Purpose};
 use super::{stream, timer};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Link {
     pub peer: Identity,
+    pub incarnation: u64,
     pub route: Route,
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
     live: Mutex<Option<Live>>,
@@ -92,10 +93,11 @@ impl Outgoing {
 
 impl Link {
     /// The side that dialled numbers its calls 1, 3, 5 and the other 2, 4, 6.
-    pub fn begin(peer: Identity, channel: Channel, socket: TcpStream, dialled: bool) -> Pump {
+    pub fn begin(peer: Hello, channel: Channel, socket: TcpStream, dialled: bool) -> Pump {
         let (sender, outbox) = mpsc::unbounded_channel();
         let link = Self {
-            peer,
+            peer: peer.identity,
+            incarnation: peer.incarnation,
             route: channel.route(),
             live: Mutex::new(Some(Live {
                 channel,

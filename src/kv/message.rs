@@ -7,10 +7,11 @@ use memory::engine::wire::{Format, Reader, Writer};
 use super::identity::Identity;
 use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS};
 use super::shape::Extent;
+use super::token::Nonce;
 use crate::{Error, ErrorKind, Result};
 
 /// The version of all that travels on the control connection.
-const PROTOCOL: u16 = 1;
+const PROTOCOL: u16 = 2;
 
 /// A value that is one envelope on the stream.
 pub(super) trait Framed: Sized {
@@ -32,10 +33,22 @@ pub(super) trait Framed: Sized {
     }
 }
 
-/// The first thing that each side sends. A server's has no credential.
+/// One step of authentication, or why the sender hangs up.
+#[derive(Debug)]
+pub(super) struct Greeting(pub Result<Proof>);
+
+#[derive(Debug)]
+pub(super) struct Proof {
+    pub nonce: Nonce,
+    /// Empty if the sender proves nothing.
+    pub mac: Vec<u8>,
+}
+
+/// Who a side is. A server's has no credential.
 #[derive(Debug)]
 pub(super) struct Hello {
     pub identity: Identity,
+    pub incarnation: u64,
     pub credential: Vec<u8>,
 }
 
@@ -110,22 +123,50 @@ const KINDS: [ErrorKind; 19] = {
     ]
 };
 
-impl Framed for Hello {
+impl Framed for Greeting {
+    // Every version begins with this tag, so that the versions are what two peers disagree on.
     const FORMAT: Format = Format {
         tag: *b"KVHI",
         version: PROTOCOL,
         name: "handshake",
+        limit: 8 << 10,
+    };
+
+    fn encode(&self, writer: &mut Writer<'_>) {
+        write_outcome(writer, self.0.as_ref().err());
+        if let Ok(proof) = &self.0 {
+            writer.raw(&proof.nonce).bytes(&proof.mac);
+        }
+    }
+
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        if let Err(error) = read_outcome(reader)? {
+            return Ok(Self(Err(error)));
+        }
+        let mut nonce = Nonce::default();
+        nonce.copy_from_slice(reader.take(size_of::<Nonce>())?);
+        let mac = reader.bytes()?.into();
+        Ok(Self(Ok(Proof { nonce, mac })))
+    }
+}
+
+impl Framed for Hello {
+    const FORMAT: Format = Format {
+        tag: *b"KVID",
+        version: PROTOCOL,
+        name: "peer's identity",
         limit: 16 << 10,
     };
 
     fn encode(&self, writer: &mut Writer<'_>) {
         self.identity.encode(writer);
-        writer.bytes(&self.credential);
+        writer.u64(self.incarnation).bytes(&self.credential);
     }
 
     fn decode(reader: &mut Reader<'_>) -> Result<Self> {
         Ok(Self {
             identity: Identity::decode(reader)?,
+            incarnation: reader.u64()?,
             credential: read_payload(reader)?,
         })
     }
@@ -330,6 +371,7 @@ pub fn fuzz(bytes: &[u8]) {
             _ = value.to_bytes();
         }
     }
+    survives::<Greeting>(bytes);
     survives::<Hello>(bytes);
     survives::<Welcome>(bytes);
     survives::<Frame>(bytes);
@@ -387,8 +429,15 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Message::End(Err(refusal.clone())),
     ];
     let handshake = [
+        Greeting(Ok(Proof {
+            nonce: [5; 32],
+            mac: vec![6],
+        }))
+        .to_bytes(),
+        Greeting(Err(refusal.clone())).to_bytes(),
         Hello {
             identity,
+            incarnation: 4,
             credential: vec![8],
         }
         .to_bytes(),
@@ -411,21 +460,22 @@ mod tests {
 
     fn golden() -> impl Iterator<Item = Vec<u8>> {
         let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();
-        include_str!("version-1.hex")
+        include_str!("version-2.hex")
             .lines()
             .map(move |line| line.as_bytes().chunks(2).map(byte).collect())
     }
 
     fn reread(bytes: &[u8]) -> Result<Vec<u8>> {
         match bytes.get(4..8) {
-            Some(b"KVHI") => Hello::from_bytes(bytes).map(|it| it.to_bytes()),
+            Some(b"KVHI") => Greeting::from_bytes(bytes).map(|it| it.to_bytes()),
+            Some(b"KVID") => Hello::from_bytes(bytes).map(|it| it.to_bytes()),
             Some(b"KVWE") => Welcome::from_bytes(bytes).map(|it| it.to_bytes()),
             _ => Frame::from_bytes(bytes).map(|it| it.to_bytes()),
         }
     }
 
     #[test]
-    fn version_1_keeps_its_bytes() {
+    fn version_2_keeps_its_bytes() {
         assert_eq!(fuzz_seeds(), golden().collect::<Vec<_>>());
         for bytes in golden() {
             // An error gains words that say whose it is.

@@ -29,6 +29,7 @@
 //! Every operation is a builder that starts when it is awaited, owns all it needs, and is called
 //! off by dropping it.
 
+mod authentication;
 mod board;
 mod builder;
 mod connection;
@@ -53,11 +54,12 @@ mod request;
 mod shape;
 mod stream;
 mod timer;
+mod token;
 
 pub use builder::ExchangeBuilder;
 pub use engine::{Engine, Route};
 pub use exchange::Exchange;
-pub use handshake::inspect;
+pub use handshake::{inspect, inspect_with_token};
 pub use identity::{Applicant, EngineKind, Identity};
 pub use limits::*;
 pub use mailbox::Notification;

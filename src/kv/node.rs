@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
+use super::authentication::Authentication;
 use super::board::Board;
 use super::engine::Plane;
 use super::identity::{Applicant, Identity};
@@ -18,6 +19,9 @@ use crate::{Error, ErrorKind, Exposed, Leased, Place, Pool, Result};
 
 pub(super) struct Node {
     pub identity: Identity,
+    /// Tells this exchange from every other, whatever their names.
+    pub incarnation: u64,
+    pub authentication: Authentication,
     pub settings: Settings,
     pub plane: Plane,
     pub requests: Requests,

@@ -128,7 +128,10 @@ impl<P: Place> Pull<P> {
                     coverage.add(&extent);
                     reads.push((link.clone(), extent));
                 }
-                if producers.iter().all(|known| known.peer != link.peer) {
+                if producers
+                    .iter()
+                    .all(|known| known.incarnation != link.incarnation)
+                {
                     producers.push(link);
                 }
             }

@@ -101,6 +101,7 @@ fn the_exchange_can_cross_threads() {
         sendable(peer.connected());
         spawnable(exchange.notifications("", 1));
         spawnable(inspect(""));
+        spawnable(inspect_with_token("", ""));
         spawnable(peer.abort(""));
         spawnable(peer.lost());
     };

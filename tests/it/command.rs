@@ -205,6 +205,34 @@ fn a_progress_bar_is_drawn_on_a_terminal_and_nowhere_else() {
 }
 
 #[test]
+fn serving_beyond_loopback_needs_a_token_or_to_allow_anyone() {
+    const NONE: Env = &[("XFERGUARD_TOKEN", "")];
+    const TOKEN: Env = &[("XFERGUARD_TOKEN", "secret\n"), ("RUST_LOG", "trace")];
+    support::in_network_namespace(&[], || {
+        for engine in ENGINES {
+            let serve = format!("serve --engine {engine} --listen 0.0.0.0:7000 --blocks 1");
+            let pull = |env| xferguard(env, &format!("pull 127.0.0.1:7000 --engine {engine}"));
+            let mut unset = xferguard(&[], &serve);
+            unset.env_remove("XFERGUARD_TOKEN");
+            assert_fails(unset, "XFERGUARD_TOKEN is not set");
+            assert_fails(xferguard(NONE, &serve), "XFERGUARD_TOKEN is empty");
+
+            let mut server = Process::spawn("serve", xferguard(TOKEN, &serve));
+            server.wait_for_line("listening on ");
+            assert_fails(pull(NONE), "needs a token");
+            Process::spawn("pull", pull(&[("XFERGUARD_TOKEN", "secret")])).join();
+            assert!(!server.output().contains("secret"));
+            drop(server);
+
+            let open = xferguard(NONE, &format!("{serve} --allow-anyone"));
+            let mut server = Process::spawn("serve", open);
+            server.wait_for_line("listening on ");
+            Process::spawn("pull", pull(NONE)).join();
+        }
+    });
+}
+
+#[test]
 fn a_failure_is_one_line_and_exit_1_and_bad_usage_is_exit_2() {
     let server = Server::start("ucx", &[], "--blocks 4 --block-size 1");
     assert_fails(server.pull("--blocks 5"), "the server has 4");

@@ -42,7 +42,11 @@ impl<P: Place> Registration<Exposed, P> {
         let (handle, mapped) = (self.inner.handle.clone(), &self.inner.mapped);
         let keys = mapped.pack()?;
         let (id, descriptor) = handle.shared.lock().export(mapped, keys, access)?;
-        Ok(Export(Arc::new(Exported { handle, id, descriptor })))
+        Ok(Export(Arc::new(Exported {
+            handle,
+            id,
+            descriptor,
+        })))
     }
 }
 

@@ -41,7 +41,8 @@ pub struct Reader<'a> {
     rest: &'a [u8],
 }
 
-/// A number that no other process or call will draw. It is no secret.
+/// A number that no other process or call will draw. Its hash key is from the operating system's
+/// randomness, so a peer cannot guess it.
 pub fn random_id() -> u64 {
     // The process id tells a forked child from its parent, whose hash keys it inherits.
     RandomState::new().hash_one((std::process::id(), SystemTime::now()))

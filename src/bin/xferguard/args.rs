@@ -8,6 +8,7 @@ use xferguard::kv::{Engine, Path};
 /// Moves blocks of memory between processes over UCX or NIXL.
 ///
 /// Exits 0 on success, 1 on failure and 2 on bad usage. RUST_LOG sets what is logged.
+/// XFERGUARD_TOKEN is a secret that a server and its clients must share.
 #[derive(Debug, Parser)]
 #[command(name = "xferguard", version)]
 pub enum Command {
@@ -34,6 +35,9 @@ pub struct Serve {
     /// The TCP address for handshakes, as HOST:PORT; port 0 picks one
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
     pub listen: SocketAddr,
+    /// Serve clients that have no XFERGUARD_TOKEN, which an address beyond loopback needs otherwise
+    #[arg(long)]
+    pub allow_anyone: bool,
     /// Serve this file, which is read into memory
     #[arg(long, value_name = "PATH", conflicts_with = "blocks")]
     pub file: Option<PathBuf>,

@@ -40,7 +40,10 @@ async fn serve<P: Home>(args: &Serve) -> Result<()> {
     };
     let (pool, blocks) = P::take((pool, blocks)).await?;
     let stop = signals::stop()?;
-    let builder = Exchange::builder("serve", Shape::opaque(block_bytes)).label(catalog.label());
+    let mut builder = Exchange::builder("serve", Shape::opaque(block_bytes)).label(catalog.label());
+    if args.allow_anyone {
+        builder = builder.allow_anyone();
+    }
     let exchange = builder
         .listen(args.listen)
         .build(args.engine.engine(PathName::Auto), &pool)

@@ -2,6 +2,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use memory::engine::wire::Reader;
 use nixl::Transport;
 use ucx::Path;
@@ -10,6 +12,9 @@ use super::channel::Channel;
 use super::choice::{Engine, Source};
 use crate::kv::message::Keys;
 use crate::{Access, Error, ErrorKind, Exposed, Place, Pool, Quarantined, Result};
+
+/// The most connections that one client's UCX port answers at once. Further ones wait.
+const MAX_CALLERS: usize = 16;
 
 /// A running engine, with the pool exported for reading.
 pub(in crate::kv) struct Plane {
@@ -204,12 +209,9 @@ impl Meeting {
                 let key = key.allow_emulated_reads();
                 return Ok(Channel::Nixl(peer, key, path, transport));
             }
-            Side::UcxHost(listener, client) => loop {
-                let incoming = listener.accept().await?;
-                if for_ucx(incoming.peer_addr()).ip() == client {
-                    break incoming.accept().await?;
-                }
-            },
+            Side::UcxHost(listener, client) => {
+                return accept(&listener, client, &theirs, self.path).await;
+            }
             Side::UcxVisitor(worker, mut server) => {
                 server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
                 match worker.connect(for_ucx(server)).await {
@@ -218,11 +220,48 @@ impl Meeting {
                 }
             }
         };
-        let import = endpoint.import(&ucx::Descriptor::from_bytes(&theirs.descriptor)?);
-        let key = match self.path {
-            Some(path) => import.path(path).await?,
-            None => import.await?,
-        };
-        Ok(Channel::Ucx(endpoint, key))
+        import(endpoint, &theirs, self.path).await
     }
+}
+
+/// Waits for the worker whose keys are `theirs`. Another from the same host can import nothing,
+/// having no descriptor, and loses its connection as soon as it has said who it is.
+async fn accept(
+    listener: &ucx::Listener,
+    client: IpAddr,
+    theirs: &Keys,
+    path: Option<Path>,
+) -> Result<Channel> {
+    let mut callers = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            incoming = listener.accept(), if callers.len() < MAX_CALLERS => {
+                let incoming = incoming?;
+                if for_ucx(incoming.peer_addr()).ip() == client {
+                    callers.push(async move {
+                        // If this is the client's, the client reports the failure.
+                        let endpoint = incoming.accept().await.ok()?;
+                        match import(endpoint, theirs, path).await {
+                            Err(error) if error.kind() == ErrorKind::Stale => None,
+                            outcome => Some(outcome),
+                        }
+                    });
+                }
+            }
+            Some(caller) = callers.next() => {
+                if let Some(outcome) = caller {
+                    return outcome;
+                }
+            }
+        }
+    }
+}
+
+async fn import(endpoint: ucx::Endpoint, theirs: &Keys, path: Option<Path>) -> Result<Channel> {
+    let import = endpoint.import(&ucx::Descriptor::from_bytes(&theirs.descriptor)?);
+    let key = match path {
+        Some(path) => import.path(path).await?,
+        None => import.await?,
+    };
+    Ok(Channel::Ucx(endpoint, key))
 }

@@ -127,7 +127,7 @@ fn exchanges_that_share_an_engine_end_apart() {
 #[test]
 fn a_listener_may_have_a_wildcard_or_ipv6_address() {
     on_the_network(|| {
-        support::in_network_namespace(&[("UCX_TLS", "tcp")], || {
+        support::in_network_namespace(&[("UCX_TLS", "tcp"), (TOKEN, "secret")], || {
             run(async {
                 let client = build(builder("client")).await;
                 let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
@@ -166,7 +166,7 @@ fn an_ipv6_network_needs_its_setting_with_ucx_and_none_with_nixl() {
         }
         let over = async |addr: &str| {
             let client = build(builder("client")).await;
-            let server = build(builder("server").listen(([0; 16], 0))).await;
+            let server = build(builder("server").listen(([0; 16], 0)).allow_anyone()).await;
             let port = server.local_addr().unwrap().port();
             let peer = client.connect(format!("{addr}:{port}")).await?;
             pull(&server, &client, &peer, "r").await;

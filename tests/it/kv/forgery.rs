@@ -45,7 +45,10 @@ fn a_peers_name_and_keys_forge_no_line_in_a_log_or_an_error() {
             let lost = peer.lost();
             drop(child);
             texts.push(format!("{:?} {peer:?}", lost.await));
-            assert!(texts.iter().all(|text| text.contains(r"odd\nFORGED")), "{texts:?}");
+            assert!(
+                texts.iter().all(|text| text.contains(r"odd\nFORGED")),
+                "{texts:?}"
+            );
             let log = || String::from_utf8(LOG.lock().unwrap().clone()).unwrap();
             support::eventually_async("the loss is logged", || log().contains("lost a peer")).await;
             texts.extend(log().lines().map(String::from));

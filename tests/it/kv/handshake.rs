@@ -142,7 +142,7 @@ fn silent_and_babbling_connections_cost_a_server_nothing_lasting() {
             let child = support::peer("producer", &[], idle);
             let addr = child.recv_string();
             let descriptors = child.probe().descriptors();
-            let huge = [&b"XFGDKVHI\x01\x00"[..], &[0xff; 4]].concat();
+            let huge = [&b"XFGDKVHI\x02\x00"[..], &[0xff; 4]].concat();
             for babble in [
                 &[0; 16][..],
                 &[0xff; 4096],

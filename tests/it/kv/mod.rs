@@ -12,6 +12,8 @@ mod peers;
 mod pull;
 mod push;
 mod ranks;
+mod relay;
+mod tokens;
 
 use std::time::Duration;
 
@@ -22,6 +24,7 @@ use xferguard::{Exposed, Lease, Pool, SharedLease};
 
 const BLOCKS: usize = 64;
 const BRIEF: Duration = Duration::from_millis(300);
+const TOKEN: &str = "XFERGUARD_TOKEN";
 
 /// Runs `body` with each engine, on shared memory and on the network.
 fn on_each_path(body: fn()) {

@@ -1,0 +1,100 @@
+//! The first three messages of a connection, in which each side proves that it has the token.
+
+use std::env;
+use std::net::SocketAddr;
+
+use tokio::net::TcpStream;
+
+use super::message::{Greeting, Proof};
+use super::stream::{receive, send};
+use super::token::{Nonces, Role, Token, VARIABLE, nonce};
+use crate::{Error, ErrorKind, Result};
+
+/// What an exchange asks of its peers, whichever side dials.
+pub(super) struct Authentication {
+    pub token: Option<Token>,
+    /// Whether a peer without the token will do.
+    pub allows_anyone: bool,
+}
+
+impl Authentication {
+    pub fn new(token: Option<&[u8]>, allows_anyone: bool) -> Result<Self> {
+        let token = token.map(Token::new).transpose()?;
+        Ok(Self {
+            token: token.or_else(Token::from_environment),
+            allows_anyone,
+        })
+    }
+
+    /// Refuses a listener that other hosts could reach unasked.
+    pub fn check_listener(&self, addr: SocketAddr) -> Result<()> {
+        if self.token.is_some() || self.allows_anyone || addr.ip().to_canonical().is_loopback() {
+            return Ok(());
+        }
+        let state = env::var_os(VARIABLE).map_or("not set", |_| "empty");
+        Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "whoever reaches {addr} could read the whole pool, and {VARIABLE} is {state}: give every peer the same token, or allow anyone (`allow_anyone`, `--allow-anyone`)"
+            ),
+        ))
+    }
+
+    pub async fn as_client(&self, socket: &mut TcpStream) -> Result<()> {
+        let nonces = Nonces {
+            server: receive::<Greeting>(socket).await?.0?.nonce,
+            client: nonce()?,
+        };
+        let proof = Proof {
+            nonce: nonces.client,
+            mac: self.prove(Role::Client, &nonces),
+        };
+        send(socket, &Greeting(Ok(proof))).await?;
+        let theirs = receive::<Greeting>(socket).await?.0?;
+        if self.needs_proof() && !self.verifies(Role::Server, &nonces, &theirs.mac) {
+            return Err(Error::new(
+                ErrorKind::Refused,
+                "the server does not have this side's token: give both the same, or neither",
+            ));
+        }
+        Ok(())
+    }
+
+    pub async fn as_server(&self, socket: &mut TcpStream) -> Result<()> {
+        let server = nonce()?;
+        let greeting = |mac| Greeting(Ok(Proof { nonce: server, mac }));
+        send(socket, &greeting(Vec::new())).await?;
+        let theirs = receive::<Greeting>(socket).await?.0?;
+        let nonces = Nonces {
+            server,
+            client: theirs.nonce,
+        };
+        if self.verifies(Role::Client, &nonces, &theirs.mac) {
+            return send(socket, &greeting(self.prove(Role::Server, &nonces))).await;
+        }
+        // A stranger gets no proof, against which it could try guesses at leisure.
+        if !self.needs_proof() {
+            return send(socket, &greeting(Vec::new())).await;
+        }
+        let why = match theirs.mac[..] {
+            [] => format!("the server needs a token: set {VARIABLE} to its own"),
+            _ => "the client's token is not the server's".into(),
+        };
+        let error = Error::new(ErrorKind::Refused, why);
+        send(socket, &Greeting(Err(error.clone()))).await?;
+        Err(error)
+    }
+
+    fn needs_proof(&self) -> bool {
+        self.token.is_some() && !self.allows_anyone
+    }
+
+    fn prove(&self, role: Role, nonces: &Nonces) -> Vec<u8> {
+        let proof = self.token.as_ref().map(|token| token.prove(role, nonces));
+        proof.unwrap_or_default()
+    }
+
+    fn verifies(&self, role: Role, nonces: &Nonces, mac: &[u8]) -> bool {
+        (self.token.as_ref()).is_some_and(|token| token.verifies(role, nonces, mac))
+    }
+}

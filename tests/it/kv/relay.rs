@@ -1,0 +1,71 @@
+//! A relay for one control connection, which records what passes and can hold it up.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+pub struct Relay {
+    pub addr: SocketAddr,
+    pub from_client: Arc<Mutex<Vec<u8>>>,
+    pub from_server: Arc<Mutex<Vec<u8>>>,
+    held: watch::Sender<Option<&'static [u8; 4]>>,
+}
+
+impl Relay {
+    pub async fn to(server: String) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let relay = Self {
+            addr: listener.local_addr().unwrap(),
+            from_client: Arc::default(),
+            from_server: Arc::default(),
+            held: watch::Sender::default(),
+        };
+        let (up, down) = (relay.from_client.clone(), relay.from_server.clone());
+        let held = relay.held.subscribe();
+        tokio::spawn(async move {
+            let client = listener.accept().await.unwrap().0.into_split();
+            let server = TcpStream::connect(server).await.unwrap().into_split();
+            tokio::join!(
+                pass(client.0, server.1, up, held.clone()),
+                pass(server.0, client.1, down, held)
+            )
+        });
+        relay
+    }
+
+    /// Holds up envelopes with this tag, and all behind them.
+    pub fn hold(&self, tag: &'static [u8; 4]) {
+        self.held.send_replace(Some(tag));
+    }
+
+    pub fn release(&self) {
+        self.held.send_replace(None);
+    }
+}
+
+/// Where `part` begins in `bytes`.
+pub fn find(bytes: &[u8], part: &[u8]) -> Option<usize> {
+    bytes.windows(part.len()).position(|each| each == part)
+}
+
+async fn pass(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    record: Arc<Mutex<Vec<u8>>>,
+    mut held: watch::Receiver<Option<&'static [u8; 4]>>,
+) -> std::io::Result<()> {
+    loop {
+        let mut envelope = vec![0; 14];
+        from.read_exact(&mut envelope).await?;
+        let payload = u32::from_le_bytes(envelope[10..].try_into().unwrap());
+        envelope.resize(14 + payload as usize + 4, 0);
+        from.read_exact(&mut envelope[14..]).await?;
+        record.lock().unwrap().extend(&envelope);
+        _ = (held.wait_for(|tag| tag.is_none_or(|tag| *tag != envelope[4..8]))).await;
+        to.write_all(&envelope).await?;
+    }
+}
