@@ -21,11 +21,6 @@ pub const LIMITS: &[Limit] = &[Limit {
     last_words: "Fatal: unexpected error",
 }];
 
-/// UCX can neither complete nor cancel a receive that has some fragments of a lost peer's eager
-/// tagged message, so its buffer stays in quarantine for the life of the worker. That would spoil
-/// every later case, so tagged messages run with the threshold that the manual advises.
-pub const NO_EAGER_FRAGMENTS: (&str, &str) = ("UCX_RNDV_THRESH", "8000");
-
 pub fn of(case: &Case) -> Option<&'static Limit> {
     LIMITS.iter().find(|limit| (limit.applies)(case))
 }
@@ -33,10 +28,6 @@ pub fn of(case: &Case) -> Option<&'static Limit> {
 #[test]
 fn the_manual_lists_every_limit() {
     let manual = include_str!("../../docs/safety.md");
-    assert!(manual.contains(&format!(
-        "{}={}",
-        NO_EAGER_FRAGMENTS.0, NO_EAGER_FRAGMENTS.1
-    )));
     for limit in LIMITS {
         assert!(
             manual.contains(limit.name) && manual.contains(limit.last_words),

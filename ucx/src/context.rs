@@ -12,6 +12,8 @@ use ucx_sys::Version;
 use crate::native;
 
 const RECEIVE_SEGMENT: &str = "TCP_RX_SEG_SIZE";
+/// Left to itself, UCX 1.18 sends hundreds of MiB over TCP with no receive posted.
+const EAGER_LIMIT: usize = 1 << 20;
 const SHARED_MEMORY: [&str; 5] = ["posix", "sysv", "cma", "knem", "xpmem"];
 
 /// Loads UCX if that has not been done, and says which one it is.
@@ -32,6 +34,7 @@ pub struct Library(pub(crate) &'static ucx_sys::Library);
 pub struct Context {
     pub(crate) native: Arc<native::Context>,
     pub(crate) segment: usize,
+    pub(crate) eager_limit: usize,
     /// Whether TCP uses IPv6 alone, if there is any TCP.
     pub(crate) ipv6: Option<bool>,
     transports: Arc<[Transport]>,
@@ -156,6 +159,10 @@ impl ContextBuilder {
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             segment,
+            eager_limit: match self.value("RNDV_THRESH").as_deref() {
+                None | Some("auto") => EAGER_LIMIT,
+                Some(_) => usize::MAX,
+            },
         })
     }
 

@@ -75,7 +75,8 @@ impl Worker {
     /// Connects to a worker by its address. The peer need do nothing: it can receive with
     /// [`Worker::receive`], and gets its end of this connection if it connects back.
     ///
-    /// It fails with `PeerLost` if that worker has gone, or `Stale` if another has its place.
+    /// It fails with `PeerLost` if that worker has gone, or `Stale` if another has its place, and
+    /// with `Unsupported` if it speaks another version of the protocol.
     pub fn connect_to(&self, address: &Address) -> Connect {
         let connection = self.handle.shared.lock().connect_to(address);
         Connect::new(&self.handle, connection)

@@ -37,8 +37,9 @@ pub(crate) use operation;
 /// A get, put or send that is under way. It resolves to its buffer.
 ///
 /// # Cancel safety
-/// If the future is dropped, the operation goes on for up to the worker's drain timeout. Its buffer
-/// is freed only when the transport has finished with it.
+/// If the future is dropped, the operation goes on until it or its connection ends. Its buffer is
+/// freed only when the transport has finished with it. A send that fails with nobody to see the
+/// error ends its connection, so that no message goes missing unnoticed.
 #[must_use = "the operation has started, but its result and buffer would be lost"]
 pub struct Transfer<B> {
     ticket: Ticket<()>,

@@ -25,8 +25,8 @@ pub struct Message<B = ()> {
 /// Resolves to the next message.
 ///
 /// # Cancel safety
-/// Dropping the future leaves the message for the next one. A timeout or `cancel` does too, unless
-/// a large message's data has begun to arrive.
+/// Dropping the future, a timeout and `cancel` leave the message for the next one, ahead of its
+/// sender's later ones.
 #[must_use = "it does nothing unless awaited"]
 pub struct Receive {
     ticket: Reception,
@@ -35,8 +35,8 @@ pub struct Receive {
 /// Resolves to the next message, in a buffer of the caller's.
 ///
 /// # Cancel safety
-/// Dropping the future loses a message that has begun to arrive in the buffer.
-#[must_use = "dropping it may lose a message"]
+/// As for [`Receive`]. A message that has begun to arrive in the buffer is copied out of it.
+#[must_use = "it does nothing unless awaited"]
 pub struct ReceiveInto<B> {
     ticket: Ticket<Received>,
     handle: Option<Arc<Handle>>,

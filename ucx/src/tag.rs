@@ -1,7 +1,6 @@
 //! Tagged messages.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -10,7 +9,7 @@ use memory::engine::into_raw;
 use memory::{Buffer, BufferMut, Failure, Result};
 
 use crate::endpoint::Endpoint;
-use crate::engine::{Filter, Handle, Id, Intent, Ticket};
+use crate::engine::{Filter, Handle, Id, Received, Ticket};
 use crate::future::{Transfer, operation};
 use crate::native::Label;
 use crate::worker::Worker;
@@ -32,13 +31,13 @@ pub struct Tagged<B = ()> {
 /// A posted tag receive.
 ///
 /// # Cancel safety
-/// Dropping the future, or its timing out, takes the receive back, and later messages go to other
-/// receives. A message that has already matched it is lost. To lose none, [`cancel`](Self::cancel)
-/// it and await it.
-#[must_use = "dropping it takes the receive back, and may lose a message"]
+/// Dropping the future, or its timing out, takes the receive back. A message that has matched it
+/// goes to the next receive, ahead of its sender's later ones.
+#[must_use = "dropping it takes the receive back"]
 pub struct TagReceive<B> {
-    ticket: Ticket<Label>,
-    buffer: PhantomData<fn() -> B>,
+    ticket: Ticket<Received>,
+    /// Makes the buffer from the message's own vector, if the receive was given none.
+    allocate: Option<fn(Vec<u8>) -> B>,
 }
 
 /// Resolves when a message is waiting, and leaves it there.
@@ -56,8 +55,7 @@ impl Endpoint {
     /// Sends `buffer` with `tag`. It resolves when the buffer is free again, which for a large
     /// message is when the peer has received it.
     ///
-    /// UCX holds a small message until it is received, and has no limit on how many. Where a
-    /// receiver may fall behind, use [`tag_send_sync`](Self::tag_send_sync) or [`send`](Self::send).
+    /// A small message is queued at the peer. While that queue is full, the send waits.
     ///
     /// ```
     /// use ucx::{Context, Tags, Wait};
@@ -122,8 +120,8 @@ impl Worker {
     /// Receives match in the order in which they were called.
     ///
     /// A message that is too long is dropped, and the receive fails with `OutOfRange`. The loss of
-    /// a peer fails it only if part of an eager message had arrived: it then gets `PeerLost` after
-    /// the drain timeout, and its buffer is quarantined for the life of the worker.
+    /// a peer fails it, with `PeerLost`, only if that peer's message has matched it and is on its
+    /// way.
     #[doc(alias = "ucp_tag_recv_nbx")]
     #[inline]
     pub fn tag_receive<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> TagReceive<B> {
@@ -146,8 +144,8 @@ impl Worker {
     /// Like [`tag_probe`](Self::tag_probe), without waiting.
     #[doc(alias = "ucp_tag_probe_nb")]
     pub fn try_tag_probe(&self, tags: impl Into<Tags>) -> Option<Tagged> {
-        let Tags { tag, mask } = tags.into();
-        let label = self.handle.shared.lock().try_tag_probe(tag, mask)?;
+        let filter = tags.into().filter(None);
+        let label = self.handle.shared.lock().try_tag_probe(filter)?;
         Some(Tagged { label, buffer: () })
     }
 }
@@ -234,21 +232,19 @@ impl<B> TagReceive<B> {
 impl<B: BufferMut> TagReceive<B> {
     #[inline]
     fn fill(handle: &Handle, filter: Filter, buffer: B) -> Self {
-        Self::new(handle, filter, Intent::Fill, buffer)
-    }
-
-    #[inline]
-    fn new(handle: &Handle, filter: Filter, intent: Intent, buffer: B) -> Self {
         let buffer = Some(into_raw(buffer));
-        let ticket = handle.shared.lock().tag_receive(filter, intent, buffer);
-        let buffer = PhantomData;
-        Self { ticket, buffer }
+        let ticket = handle.shared.lock().tag_receive(filter, buffer);
+        let allocate = None;
+        Self { ticket, allocate }
     }
 }
 
 impl TagReceive<Vec<u8>> {
     fn allocate(handle: &Handle, filter: Filter) -> Self {
-        Self::new(handle, filter, Intent::Allocate, Vec::new())
+        Self {
+            ticket: handle.shared.lock().tag_receive(filter, None),
+            allocate: Some(std::convert::identity),
+        }
     }
 }
 
@@ -257,9 +253,18 @@ impl<B: BufferMut> Future for TagReceive<B> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        // SAFETY: the ticket was given a `B`, and only a vector is ever replaced, by another.
-        unsafe { self.ticket.poll_buffer(context) }
-            .map_ok(|(label, buffer)| Tagged { label, buffer })
+        let Some(allocate) = self.allocate else {
+            // SAFETY: the ticket was given a `B`.
+            return unsafe { self.ticket.poll_buffer(context) }.map_ok(|(message, buffer)| {
+                let label = message.label();
+                Tagged { label, buffer }
+            });
+        };
+        let outcome = self.ticket.poll(context).map_ok(|message| Tagged {
+            label: message.label(),
+            buffer: allocate(message.data.into_vec()),
+        });
+        outcome.map_err(|error| Failure::new(error, allocate(Vec::new())))
     }
 }
 
@@ -271,10 +276,7 @@ impl<B> fmt::Debug for TagReceive<B> {
 
 impl TagProbe {
     fn new(handle: &Handle, filter: Filter) -> Self {
-        let ticket = handle
-            .shared
-            .lock()
-            .tag_receive(filter, Intent::Probe, None);
+        let ticket = handle.shared.lock().tag_probe(filter);
         Self { ticket }
     }
 }

@@ -63,6 +63,7 @@ impl Context {
                 receive_queue: 16 << 20,
                 quarantine_limit: Quarantine::DEFAULT_LIMIT,
                 segment: self.segment,
+                eager_limit: self.eager_limit,
                 ipv6: self.ipv6,
                 shared_memory: self.allows_shared_memory(),
                 cuda: self.has_transport("cuda_copy"),
@@ -84,8 +85,8 @@ impl WorkerBuilder {
         self
     }
 
-    /// How long dropped operations and closing endpoints may take to finish, 10 s by default.
-    /// After that they are called off, and buffers that may still be in use are quarantined.
+    /// How long closing endpoints may take to finish, 10 s by default. After that their work is
+    /// called off. The buffer of an operation that was dropped so long ago counts as quarantined.
     pub fn drain_timeout(mut self, limit: Duration) -> Self {
         self.settings.drain_timeout = limit;
         self
@@ -124,8 +125,9 @@ impl WorkerBuilder {
         self
     }
 
-    /// The bytes of unreceived messages to hold for each peer, 16 MiB by default, which one message
-    /// may exceed. Past it a peer's sends wait. A plain peer cannot be told to, and is disconnected.
+    /// The bytes of unreceived messages, active and tagged, to hold for each peer: 16 MiB by
+    /// default, which one message may exceed. Past it a peer's sends wait. A plain peer cannot be
+    /// told to, and is disconnected.
     pub fn receive_queue(mut self, bytes: usize) -> Self {
         self.settings.receive_queue = bytes;
         self

@@ -6,9 +6,8 @@ use std::{fs, io, thread};
 
 use support::Peer;
 
-use crate::case::{Case, Route};
+use crate::case::Case;
 use crate::finding::{Class, Finding, patience};
-use crate::limits;
 use crate::order::{Answer, Verb, pack, text, unpack};
 
 /// UCX opens a few descriptors on first use. One that leaks in each case soon passes this.
@@ -48,7 +47,6 @@ impl Actor {
             ("UCX_TLS", case.setting.route.transports()),
             ("AWS_EC2_METADATA_DISABLED", "true"),
         ];
-        env.extend((case.setting.route == Route::Tagged).then_some(limits::NO_EAGER_FRAGMENTS));
         env.extend(holder.as_deref().map(|id| ("NODE_NAMESPACE", id)));
         Self {
             name,

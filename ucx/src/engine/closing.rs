@@ -152,7 +152,7 @@ impl State {
         self.dismiss_holders(id, false);
         self.end_tags(id);
         self.wake_stream(id);
-        self.mailbox.drop_rendezvous(Some(id));
+        self.drop_rendezvous(Some(id));
         error
     }
 

@@ -74,7 +74,9 @@ impl State {
             Control::Hello => self.take_hello(id, &Hello::from_bytes(data)?)?,
             Control::Goodbye { drained } => self.take_goodbye(id, drained),
             Control::Ping => self.send_control(id, Control::Pong, &[]),
-            Control::Pong | Control::Optional(_) => {}
+            // Answering it would never end.
+            Control::Pong => self.connections[id].receiving = false,
+            Control::Optional(_) => {}
             Control::Service(service) => self.take_service(id, service, data)?,
             Control::Credit { bytes } => self.take_credit(id, bytes),
             Control::Import { key, export } => self.take_import(id, key, export),

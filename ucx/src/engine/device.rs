@@ -4,12 +4,13 @@ use std::sync::Weak;
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{DeviceHandle, DeviceMapping, Drain, Extent, start_copy};
-use memory::engine::defer;
+use memory::engine::{RawBuffer, defer};
 use memory::{Error, ErrorKind, Layout, Location, Result};
 
 use super::records::GpuMap;
 use super::slab::Id;
 use super::state::{Shared, State, Topic};
+use crate::native::Completion;
 
 impl Shared {
     /// Prepares for memory at `location`. The first time for a GPU, this blocks to open it.
@@ -79,7 +80,12 @@ impl State {
             (entry.outstanding, entry.on_gpu) = (entry.outstanding - 1, false);
             match outcome {
                 Ok(()) => state.step(me),
-                Err(error) => state.fail(me, error),
+                Err(error) => {
+                    if let Some(operation) = &mut entry.operation {
+                        operation.completed(&Completion::failure(me.0));
+                    }
+                    state.fail(me, error);
+                }
             }
         };
         // SAFETY: the caller's promise, and an operation with a request outstanding cannot settle.
@@ -107,6 +113,14 @@ impl State {
     /// once UCX can start no more.
     pub fn gpu_has_drained(&self) -> bool {
         !self.bound || self.strays.get_or_init(Drain::start).is_done()
+    }
+}
+
+/// The GPU that holds a buffer which is ready, unless that is on the host.
+pub(super) fn gpu_of(buffer: &RawBuffer) -> Result<Option<Gpu>> {
+    match buffer.location() {
+        Location::Cuda(ordinal) => Gpu::new(ordinal).map(Some),
+        _ => Ok(None),
     }
 }
 

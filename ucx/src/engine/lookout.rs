@@ -98,7 +98,7 @@ impl Reception {
 
     fn abandon(&mut self, shared: &Shared) {
         match mem::replace(&mut self.stage, Stage::Spent) {
-            Stage::Arrived(message) => shared.lock().give_back(message),
+            Stage::Arrived(message) => shared.lock().give_back(message.into()),
             Stage::Looking(id) => {
                 let mut state = shared.lock();
                 state.enrol_lookout();
@@ -178,7 +178,8 @@ impl State {
                 None => source.is_none() || !self.mailbox.is_awaited(source, id),
                 wanted => wanted == source,
             };
-            lookout.id == id && lookout.message.is_none() && is_next
+            let is_free = lookout.message.is_none() && self.mailbox.returns.is_empty();
+            lookout.id == id && is_free && is_next
         })
     }
 

@@ -1,14 +1,18 @@
 //! The queues in which active messages and their receivers meet.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use memory::{Error, ErrorKind, Result};
 
 use super::slab::{Id, Map};
-use crate::native::Rendezvous;
+use crate::native::{Label, Rendezvous, TagMessage};
+use crate::wire::header_tag;
 
 /// What a queued message costs beyond its bytes.
-pub(crate) const OVERHEAD: usize = 128;
+const OVERHEAD: usize = 128;
+/// UCX does not say whether it holds a plain peer's tagged data. By default it holds no more.
+const LARGEST_EAGER: usize = 256 << 10;
 /// Any more, and moving a letter would take a call to `memcpy`.
 const INLINE: usize = 30;
 const SPARES: usize = 64;
@@ -23,14 +27,32 @@ pub(crate) enum Payload {
 /// A message that has arrived, though a rendezvous' data has not.
 pub(crate) struct Letter {
     pub message: Received,
-    pub rendezvous: Option<Rendezvous>,
-    /// What it takes of its sender's share of the queue.
-    pub cost: usize,
+    pub remote: Option<Remote>,
+}
+
+/// Data that must be fetched or declined before the worker goes.
+pub(crate) enum Remote {
+    Rendezvous(Rendezvous),
+    /// That of a plain peer's tagged message.
+    Tagged(TagMessage),
+}
+
+/// A message that a failed receive will give back once its data has come.
+pub(crate) struct Return {
+    pub receiver: Id,
+    pub source: Option<Id>,
+    pub id: u16,
+    pub tag: Option<u64>,
 }
 
 #[derive(Default)]
 pub(crate) struct Received {
+    /// The control messages' id stands for a tagged message, whose header holds the tag.
     pub id: u16,
+    /// It counts against its sender's share of the queue.
+    pub charged: bool,
+    /// Its place in the order of arrival.
+    pub number: u64,
     pub source: Option<Id>,
     pub header: Payload,
     /// Empty if the data went into the receiver's buffer.
@@ -63,7 +85,11 @@ pub(crate) struct Mailbox {
     /// Such a letter was dropped, and no receiver has been told.
     pub overflowed: bool,
     /// Data to decline once progress has returned.
-    pub unwanted: Vec<Rendezvous>,
+    pub unwanted: Vec<Remote>,
+    arrivals: u64,
+    pub returns: Vec<Return>,
+    /// The receives whose data is slow to come or has no connection, and when each began.
+    pub fetches: Vec<(Id, Instant)>,
 }
 
 /// A sender and a message id.
@@ -108,12 +134,58 @@ impl Payload {
     }
 }
 
+impl Received {
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        header_tag(self.header.as_slice()).expect("it is tagged")
+    }
+
+    #[inline]
+    pub fn label(&self) -> Label {
+        let (tag, len) = (self.tag(), self.len);
+        Label { tag, len }
+    }
+}
+
+impl Letter {
+    /// What it takes of the queue.
+    #[inline]
+    pub fn cost(&self) -> usize {
+        let len = self.message.len;
+        let held = match self.remote {
+            None => len,
+            Some(Remote::Tagged(_)) if len <= LARGEST_EAGER => len,
+            Some(_) => 0,
+        };
+        cost(self.message.header.as_slice().len(), held)
+    }
+}
+
+impl From<Received> for Letter {
+    fn from(message: Received) -> Self {
+        let remote = None;
+        Self { message, remote }
+    }
+}
+
+/// What a message takes of its sender's credit.
+#[inline]
+pub(crate) fn cost(header: usize, data: usize) -> usize {
+    header.saturating_add(data).saturating_add(OVERHEAD)
+}
+
 /// Makes room for a message whose size the peer chose.
 pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
     bytes.try_reserve_exact(len).map_err(|_| {
         let text = format!("cannot allocate {len} bytes for a message");
         Error::new(ErrorKind::OutOfMemory, text)
     })
+}
+
+/// Whether an earlier letter is yet to be given back to a queue.
+#[inline(always)]
+fn awaits(returns: &[Return], key: Key) -> bool {
+    returns.iter().any(|each| (each.source, each.id) == key)
 }
 
 impl Queues {
@@ -165,6 +237,19 @@ impl Queues {
 }
 
 impl Mailbox {
+    /// The next message to arrive, with no header or data yet.
+    #[inline(always)]
+    pub fn announce(&mut self, id: u16, source: Option<Id>, len: usize) -> Received {
+        self.arrivals += 1;
+        Received {
+            id,
+            number: self.arrivals,
+            source,
+            len,
+            ..Received::default()
+        }
+    }
+
     /// Fills an empty payload.
     #[inline]
     pub fn store(&mut self, bytes: &[u8], payload: &mut Payload) -> Result<()> {
@@ -198,16 +283,26 @@ impl Mailbox {
         }
     }
 
-    /// Queues a letter, at the `front` if a receiver gave it back.
+    /// Queues a letter, before all that came later if it has been `returned`.
     #[inline(always)]
-    pub fn push(&mut self, letter: Letter, front: bool) {
+    pub fn push(&mut self, letter: Letter, returned: bool) {
         let Received { id, source, .. } = letter.message;
         let queue = self.letters.get_or_add((source, id));
-        match front {
-            true => queue.letters.push_front(letter),
-            false => queue.letters.push_back(letter),
+        let is_later = |other: &Letter| other.message.number > letter.message.number;
+        match returned.then(|| queue.letters.iter().position(is_later)) {
+            Some(Some(place)) => queue.letters.insert(place, letter),
+            _ => queue.letters.push_back(letter),
         }
         if !std::mem::replace(&mut queue.listed, true) {
+            self.senders.entry(id).or_default().push_back(source);
+        }
+    }
+
+    /// Gives a sender whose letters were held back its turn again.
+    pub fn list(&mut self, source: Option<Id>, id: u16) {
+        if let Some(queue) = self.letters.get((source, id))
+            && !std::mem::replace(&mut queue.listed, true)
+        {
             self.senders.entry(id).or_default().push_back(source);
         }
     }
@@ -216,6 +311,7 @@ impl Mailbox {
     #[inline(always)]
     pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<Letter> {
         match wanted {
+            Some(_) if awaits(&self.returns, (wanted, id)) => None,
             Some(_) => self.letters.get((wanted, id))?.letters.pop_front(),
             None => self.pop_any(id),
         }
@@ -228,6 +324,10 @@ impl Mailbox {
             let Some(queue) = self.letters.get((sender, id)) else {
                 continue;
             };
+            if awaits(&self.returns, (sender, id)) {
+                queue.listed = false;
+                continue;
+            }
             let letter = queue.letters.pop_front();
             queue.listed = !queue.letters.is_empty();
             if queue.listed {
@@ -301,15 +401,18 @@ impl Mailbox {
         self.receivers.get(&(wanted, id))?.front().copied()
     }
 
-    /// Drops the letters from `source` whose data is still with it.
-    pub fn drop_rendezvous(&mut self, source: Option<Id>) {
-        let Queues { places, queues, .. } = &mut self.letters;
+    /// Takes out the letters from `source` whose data is still with it.
+    pub fn remove_rendezvous(&mut self, source: Option<Id>) -> Vec<Letter> {
+        let (Queues { places, queues, .. }, mut removed) = (&mut self.letters, Vec::new());
         for (_, &place) in places.iter().filter(|(key, _)| key.0 == source) {
-            queues[place].letters.retain_mut(|letter| {
-                let data = letter.rendezvous.take();
-                data.map(|data| self.unwanted.push(data)).is_none()
-            });
+            for letter in std::mem::take(&mut queues[place].letters) {
+                match letter.remote {
+                    Some(_) => removed.push(letter),
+                    None => queues[place].letters.push_back(letter),
+                }
+            }
         }
+        removed
     }
 
     /// Forgets a connection, and returns its letters.

@@ -4,6 +4,7 @@
 //! `progress` and `driver` what keeps them moving. Each other file adds one subject to `State`. A
 //! new kind of request is a new file with an `Operation` in it.
 
+mod arrival;
 mod closing;
 mod connections;
 mod control;
@@ -30,8 +31,9 @@ mod slab;
 mod state;
 mod stop;
 mod stream;
+mod tag_queue;
 mod tag_receive;
-mod tag_send;
+mod target;
 mod ticket;
 mod timers;
 mod watch;
@@ -39,10 +41,9 @@ mod watch;
 pub(crate) use driver::start;
 pub(crate) use lookout::Reception;
 pub(crate) use mailbox::Received;
-pub(crate) use queues::Filter;
 pub(crate) use records::{Route, Settings};
 pub(crate) use slab::Id;
 pub(crate) use state::{Guard, Shared, State};
 pub(crate) use stop::Handle;
-pub(crate) use tag_receive::Intent;
+pub(crate) use tag_queue::Filter;
 pub(crate) use ticket::Ticket;

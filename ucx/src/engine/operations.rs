@@ -9,7 +9,7 @@ use memory::{Error, ErrorKind, Result};
 
 use super::records::{Connection, Phase};
 use super::slab::Id;
-use super::state::{Chore, Claim, Entry, Operation, State, Step, Topic};
+use super::state::{Chore, Claim, Entry, OPERATIONS, Operation, State, Step, Topic};
 use crate::native::{Completion, Status};
 
 /// The most boxes of one kind that are kept for reuse.
@@ -57,6 +57,16 @@ impl State {
             Some(error) => Err(error.clone()),
             None => self.admit().map(|()| connection),
         }
+    }
+
+    /// Refuses a caller's operation before the table is too full for heartbeats and answers.
+    #[inline]
+    pub fn admit_operation(&self) -> Result<()> {
+        if self.operations.len() < OPERATIONS {
+            return Ok(());
+        }
+        let text = format!("a worker can have no more than {OPERATIONS} operations");
+        Err(Error::new(ErrorKind::LimitReached, text))
     }
 
     #[cold]
@@ -192,7 +202,8 @@ impl State {
         self.requests -= 1;
         let entry = &mut self.operations[id];
         entry.outstanding -= 1;
-        self.lively |= !matches!(entry.claim, Claim::Internal) || entry.mapped.is_some();
+        let is_callers = !matches!(entry.claim, Claim::Internal);
+        self.lively |= is_callers || entry.mapped.is_some();
         let status = (entry.operation.as_mut()).map_or(completion.status, |operation| {
             operation.completed(completion)
         });
@@ -202,6 +213,7 @@ impl State {
             connection.requests -= 1;
             // A request that had to wait was let through by the peer.
             connection.heard |= status == Status::OK;
+            connection.receiving |= is_callers;
             self.notify_work(connection_id);
         }
         if status != Status::OK && self.operations[id].error.is_none() {
@@ -243,6 +255,18 @@ impl State {
         self.try_settle(id);
     }
 
+    /// A message has failed with nobody to hear of it, so no later one may be delivered.
+    #[cold]
+    pub fn lose_message(&mut self, connection: Id, error: &Error) {
+        let is_open = |each: &Connection| each.phase < Phase::Ended;
+        if error.kind() != ErrorKind::Cancelled
+            && self.connections.get(connection).is_some_and(is_open)
+        {
+            let text = format!("the connection has ended, since a message on it was lost: {error}");
+            self.lose(connection, Error::new(ErrorKind::PeerLost, text));
+        }
+    }
+
     /// Starts the clock after which an unsettled operation is quarantined.
     pub fn start_draining(&mut self, id: Id) {
         if self.operations[id].draining_since.is_none() {
@@ -265,9 +289,14 @@ impl State {
         let Some(entry) = self.operations.get(id) else {
             return;
         };
-        if entry.done
-            && !entry.settled
-            && entry.outstanding == 0
+        if !entry.done || entry.settled || entry.outstanding > 0 {
+            return;
+        }
+        if entry.error.is_some() {
+            self.call(id, |operation, state| operation.wind_down(state, id));
+        }
+        let entry = &self.operations[id];
+        if entry.outstanding == 0
             && (entry.operation.as_ref()).is_some_and(|operation| operation.is_settled(self, id))
         {
             self.settle(id);
@@ -311,6 +340,7 @@ impl State {
         let Some(entry) = self.operations.remove(id) else {
             return;
         };
+        let unheard = entry.error.filter(|_| matches!(entry.claim, Claim::Nobody));
         match (entry.claim, entry.buffer) {
             (Claim::Failure(settler), Some(buffer)) => {
                 self.chores.push(Chore::Settle(settler, buffer));
@@ -325,6 +355,11 @@ impl State {
         }
         if let Some(mut operation) = entry.operation {
             operation.retire(self);
+            if let Some(error) = unheard
+                && let Some(connection) = operation.leaves_a_gap()
+            {
+                self.lose_message(connection, &error);
+            }
             let spares = self.spares((&*operation as &dyn Any).type_id());
             if spares.len() < SPARES {
                 spares.push(operation);

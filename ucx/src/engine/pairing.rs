@@ -34,6 +34,7 @@ struct Answer {
 
 impl State {
     pub fn connect_to(&mut self, address: &Address) -> Result<Id> {
+        address.check_protocol()?;
         self.admit_connection(false)?;
         // If the peer came first, this side's end exists.
         let answered = self.connections.iter().find(|(_, each)| {

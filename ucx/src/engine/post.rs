@@ -49,7 +49,7 @@ impl State {
     pub fn track(&mut self, me: Id, posted: Posted) -> Result<()> {
         match posted {
             Posted::Done => {}
-            Posted::Pending(_) => self.count(me, 1),
+            Posted::Pending => self.count(me, 1),
             Posted::Failed(status) => return Err(status.request_error()),
         }
         Ok(())
@@ -76,7 +76,7 @@ impl Post<'_> {
     pub fn track(&mut self, posted: Posted) -> Result<bool> {
         match posted {
             Posted::Done => Ok(false),
-            Posted::Pending(_) => {
+            Posted::Pending => {
                 self.started += 1;
                 Ok(true)
             }

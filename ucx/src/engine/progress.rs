@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 
+use super::mailbox::Remote;
 use super::records::Phase;
 use super::slab::Id;
 use super::state::State;
 use crate::native::{Arrival, Body, Event};
-use crate::wire::CONTROL_ID;
+use crate::wire::{CONTROL_ID, header_tag};
 
 /// How long ready operations may run in one hold of the lock.
 const HOLD: Duration = Duration::from_micros(200);
@@ -36,7 +37,9 @@ impl State {
         if progressed {
             self.drain_streams();
         }
-        self.run_probes();
+        if progressed || self.tags.is_awaited() {
+            self.drain_tags();
+        }
         self.catch_up() | progressed
     }
 
@@ -110,7 +113,10 @@ impl State {
             self.mailbox
                 .unwanted
                 .drain(..)
-                .for_each(|data| native.decline(data));
+                .for_each(|remote| match remote {
+                    Remote::Rendezvous(data) => native.decline(data),
+                    Remote::Tagged(data) => native.decline_tagged(data),
+                });
         }
     }
 
@@ -138,16 +144,17 @@ impl State {
         let source = identity.and_then(|identity| self.by_identity.get(&identity).copied());
         let connection = source.map(|id| &mut self.connections[id]);
         let ended = connection.is_some_and(|connection| {
-            connection.heard = true;
+            connection.hear();
             connection.phase >= Phase::Ended
         });
+        let is_control = arrival.id == CONTROL_ID && header_tag(arrival.header).is_none();
         let result = match arrival.body {
-            Body::Rendezvous(data) if ended || arrival.id == CONTROL_ID => {
-                self.mailbox.unwanted.push(data);
+            Body::Rendezvous(data) if ended || is_control => {
+                self.mailbox.unwanted.push(Remote::Rendezvous(data));
                 Ok(())
             }
             _ if ended => Ok(()),
-            Body::Eager(data) if arrival.id == CONTROL_ID => {
+            Body::Eager(data) if is_control => {
                 self.take_control(source, identity, arrival.header, data)
             }
             body => self.take_message(source, arrival.id, arrival.header, body),

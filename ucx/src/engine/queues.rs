@@ -1,8 +1,7 @@
-//! What fences, streams and tagged receives keep in a worker's state.
+//! What fences and streams keep in a worker's state.
 
 use std::collections::VecDeque;
 use std::task::Waker;
-use std::time::Instant;
 
 use super::slab::{Id, Map};
 
@@ -39,24 +38,4 @@ pub(crate) enum Tenure {
     Unclaimed,
     Held,
     Dropped,
-}
-
-/// Which messages are wanted, and the endpoint whose end fails the wait.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Filter {
-    pub tag: u64,
-    pub mask: u64,
-    pub endpoint: Option<Id>,
-}
-
-#[derive(Default)]
-pub(crate) struct Tags {
-    /// The operations that wait to see a message before they act, oldest first.
-    pub probes: Vec<(Id, Filter)>,
-    pub posted: u64,
-    /// A peer has been lost, so part of a message may be queued.
-    pub wary: bool,
-    pub audit_at: Option<Instant>,
-    /// Receives that may have part of a lost peer's message, and when to give up on each.
-    pub doubtful: Vec<(Id, Instant)>,
 }

@@ -1,32 +1,73 @@
-//! Receives active messages, from one peer or from any.
+//! Receives active and tagged messages, from one peer or from any.
+//!
+//! A receive that fails, or whose future is dropped, gives back the message that it had matched.
+//! If the data is on its way, the sender's later messages wait until it has come.
 
 use std::mem;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use memory::engine::{Copier, RawBuffer};
+use memory::cuda::engine::Extent;
+use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::mailbox::{Letter, Payload, Received, reserve};
+use super::arrival::overflow;
+use super::device::gpu_of;
+use super::mailbox::{Letter, Payload, Received, Remote, Return, reserve};
 use super::operations::Ties;
 use super::records::{Connection, Phase};
-use super::send::{check_id, cost};
+use super::send::check_id;
 use super::slab::Id;
 use super::state::{Claim, Operation, Shared, State, Step};
+use super::tag_queue::Filter;
+use super::target::{Target, gather, scatter};
 use super::ticket::{Output, Ticket};
-use crate::native::{Body, Completion, Iov, Local, Status};
-use crate::wire::Control;
+use crate::native::{Completion, Iov, Label, Local, Status};
+use crate::wire::CONTROL_ID;
+
+/// A message from no connection counts as cut off below this many bytes a second.
+const SLOWEST: u64 = 8 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) enum Wanted {
+    /// A sender, or `None` for any, and a message id.
+    Active(Option<Id>, u16),
+    Tagged(Filter),
+}
+
+/// Where the data of a matched message is.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Data {
+    #[default]
+    InMessage,
+    Arriving,
+    /// In the landing if there is one, and otherwise in the buffer.
+    InTarget,
+    Lost,
+}
 
 #[derive(Default)]
-struct Receive {
-    wanted: Option<Id>,
-    id: u16,
-    waiting: bool,
+pub(super) struct Receive {
+    wanted: Wanted,
+    /// It waits in line, with this rank if the line is for tags.
+    waiting: Option<u64>,
+    /// A tagged message that has matched, until its data is taken.
+    letter: Option<Letter>,
+    /// The letter does not fit, and goes once the caller has been told.
+    too_long: bool,
     message: Option<Received>,
-    /// The message is in a vector of its own, so another receiver could have it.
-    returnable: bool,
-    /// Where a rendezvous' data goes if there is no buffer.
+    data: Data,
+    /// Where the data goes if not to a buffer.
     landing: Option<Vec<u8>>,
+    /// The marks in the target that the data had not overwritten at the last look.
+    marks: usize,
     elements: Vec<Iov>,
+}
+
+impl Default for Wanted {
+    fn default() -> Self {
+        Self::Active(None, 0)
+    }
 }
 
 impl Shared {
@@ -62,7 +103,7 @@ impl State {
             }
         });
         self.submit(ties, buffer, |receive: &mut Receive| {
-            (receive.wanted, receive.id) = (wanted, id);
+            receive.prepare(Wanted::Active(wanted, id));
         })
     }
 
@@ -78,8 +119,8 @@ impl State {
         };
         self.operations.unhold(me);
         let prepare = |receive: &mut Receive| {
-            (receive.wanted, receive.id) = (lookout.wanted, lookout.id);
-            (receive.message, receive.returnable) = (lookout.message, arrived);
+            receive.prepare(Wanted::Active(lookout.wanted, lookout.id));
+            receive.message = lookout.message;
         };
         let inserted = self.insert(ties, Claim::Future(None), &mut None, prepare);
         assert!(inserted.is_ok_and(|id| id == me), "its id was held");
@@ -87,249 +128,116 @@ impl State {
         self.step(me);
     }
 
-    /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
-    #[inline]
-    pub fn take_queued(&mut self, wanted: Option<Id>, id: u16) -> Option<Received> {
-        if self.settings.busy_poll && !self.mailbox.has_letters(wanted, id) {
-            self.gather();
-        }
-        let letter = self.mailbox.pop(wanted, id)?;
-        if letter.rendezvous.is_some() {
-            self.mailbox.unpop(wanted, letter);
-            return None;
-        }
-        self.discharge(letter.message.source, letter.cost);
-        Some(letter.message)
-    }
-
-    /// Puts a message that no future has returned back at the front of its queue.
-    pub fn give_back(&mut self, mut message: Received) {
-        let live = |id: &Id| {
-            let connection = self.connections.get(*id);
-            connection.is_some_and(|each| each.owned || each.phase < Phase::Closed)
-        };
-        message.source = message.source.filter(live);
-        let (rendezvous, cost) = (None, 0);
-        self.file(
-            Letter {
-                message,
-                rendezvous,
-                cost,
-            },
-            true,
-        );
-    }
-
-    /// An error ends the connection.
-    #[inline]
-    pub fn take_message(
-        &mut self,
-        source: Option<Id>,
-        id: u16,
-        header: &[u8],
-        body: Body<'_>,
-    ) -> Result<()> {
-        self.lively = true;
-        if self.is_for_lookout(source, id) {
-            match body {
-                Body::Eager(data) if self.show_lookout(source, id, header, data).is_ok() => {
-                    return Ok(());
+    /// Looks, on the driver's tick, at the messages whose data is on its way.
+    pub fn watch_fetches(&mut self, now: Instant) {
+        let mut fetches = mem::take(&mut self.mailbox.fetches);
+        fetches.retain(|&(id, started)| {
+            let watch = |receive: &mut Receive, state: &mut State| {
+                receive.watch(state, id, now.saturating_duration_since(started))
+            };
+            let cut_off = self.with(id, watch).flatten();
+            if cut_off == Some(true) {
+                if self.tags.wary {
+                    let text = "the message's sender was lost when part of it had arrived";
+                    self.fail(id, Error::new(ErrorKind::PeerLost, text));
                 }
-                _ => self.enrol(),
+                self.stop_expecting_return(id);
             }
-        }
-        let (data, rendezvous) = match body {
-            Body::Eager(data) => (data, None),
-            Body::Rendezvous(rendezvous) => (&[][..], Some(rendezvous)),
-        };
-        let len = rendezvous
-            .as_ref()
-            .map_or(data.len(), |rendezvous| rendezvous.len);
-        // A peer with credit was charged for the data wherever it is, and must get as much back.
-        let credited = source.is_some_and(|source| !self.connections[source].plain);
-        let mut letter = Letter {
-            cost: cost(header.len(), if credited { len } else { data.len() }),
-            rendezvous,
-            message: Received {
-                id,
-                source,
-                len,
-                ..Received::default()
-            },
-        };
-        let receiver = self.mailbox.receiver(source, id);
-        let taker = receiver.filter(|&id| letter.rendezvous.is_none() && self.can_take(id, len));
-        let buffer = taker.and_then(|id| self.operations[id].buffer.as_ref());
-        let kept = match buffer {
-            Some(_) => &[],
-            None => data,
-        };
-        let stored = self.charge(source, letter.cost).and_then(|()| {
-            self.mailbox.store(header, &mut letter.message.header)?;
-            self.mailbox.store(kept, &mut letter.message.data)
+            cut_off.is_some()
         });
-        if let Err(error) = stored {
-            self.mailbox.unwanted.extend(letter.rendezvous);
-            self.mailbox.overflowed |= source.is_none();
-            return Err(error);
-        }
-        match (taker, receiver) {
-            (Some(taker), _) => self.hand_over(taker, letter, data),
-            (None, Some(_)) => self.file(letter, false),
-            (None, None) => self.mailbox.push(letter, false),
-        }
-        Ok(())
-    }
-
-    /// Gives the lookout its eager message. An error changes nothing.
-    #[inline(always)]
-    fn show_lookout(
-        &mut self,
-        source: Option<Id>,
-        id: u16,
-        header: &[u8],
-        data: &[u8],
-    ) -> Result<()> {
-        let mut message = Received {
-            id,
-            source,
-            len: data.len(),
-            ..Received::default()
-        };
-        self.mailbox.store(header, &mut message.header)?;
-        self.mailbox.store(data, &mut message.data)?;
-        let cost = cost(header.len(), data.len());
-        self.charge(source, cost)?;
-        if let Some(lookout) = &mut self.mailbox.lookout {
-            lookout.message = Some(message);
-        }
-        self.discharge(source, cost);
-        Ok(())
-    }
-
-    /// Whether a waiting receiver can have an eager message at once. One that is scheduled has an
-    /// earlier letter to take.
-    #[inline]
-    fn can_take(&self, receiver: Id, len: usize) -> bool {
-        let entry = &self.operations[receiver];
-        !entry.scheduled && (entry.buffer.is_none() || entry.bytes >= len)
-    }
-
-    /// Gives a message to a receiver that waits, copying `data` straight into its buffer if it has one.
-    fn hand_over(&mut self, receiver: Id, letter: Letter, data: &[u8]) {
-        let buffer = self.operations[receiver].buffer.as_ref();
-        let returnable = buffer.is_none();
-        if let Some(buffer) = buffer {
-            scatter(buffer, 0, data, data.len());
-        }
-        self.discharge(letter.message.source, letter.cost);
-        self.with(receiver, |receive: &mut Receive, _| {
-            (receive.message, receive.returnable) = (Some(letter.message), returnable);
-        });
-        self.operations[receiver].done = true;
-        self.try_settle(receiver);
-    }
-
-    fn file(&mut self, letter: Letter, front: bool) {
-        let Received { source, id, .. } = letter.message;
-        let eager = letter.rendezvous.is_none();
-        self.enrol_lookout();
-        self.mailbox.push(letter, front);
-        self.offer(source, id, eager);
-    }
-
-    /// Has the next receiver look at the queue: at once, if that cannot need a native call.
-    fn offer(&mut self, source: Option<Id>, id: u16, eager: bool) {
-        match self.mailbox.receiver(source, id) {
-            Some(receiver) if eager && !self.operations[receiver].scheduled => self.step(receiver),
-            Some(receiver) => self.schedule(receiver),
-            None => {}
-        }
-    }
-
-    #[inline]
-    fn charge(&mut self, source: Option<Id>, cost: usize) -> Result<()> {
-        let limit = self.settings.receive_queue;
-        let queued = match source {
-            Some(id) => &mut self.connections[id].queued,
-            None => &mut self.mailbox.stray,
-        };
-        if *queued >= limit {
-            return Err(overflow(limit));
-        }
-        *queued = queued.saturating_add(cost);
-        Ok(())
-    }
-
-    #[inline]
-    fn discharge(&mut self, source: Option<Id>, cost: usize) {
-        let Some(id) = source else {
-            self.mailbox.stray -= cost;
-            return;
-        };
-        let connection = &mut self.connections[id];
-        connection.queued -= cost;
-        connection.consumed = connection.consumed.saturating_add(cost);
-        if connection.consumed >= self.settings.receive_queue / 4 {
-            let bytes = mem::take(&mut connection.consumed) as u64;
-            self.send_control(id, Control::Credit { bytes }, &[]);
-        }
-    }
-
-    /// A connection has gone. If no handle ever had it, its letters `stay` for the worker.
-    pub fn orphan_letters(&mut self, source: Id, stay: bool) {
-        for mut letter in self.mailbox.remove(source).into_iter().filter(|_| stay) {
-            letter.message.source = None;
-            match self.charge(None, letter.cost) {
-                Ok(()) => self.file(letter, false),
-                Err(_) => self.mailbox.overflowed = true,
-            }
-        }
-    }
-}
-
-fn overflow(limit: usize) -> Error {
-    let text = format!(
-        "messages were lost: a peer with no flow control sent more than the receive queue's \
-         {limit} bytes; receive sooner, or raise the limit"
-    );
-    Error::new(ErrorKind::LimitReached, text)
-}
-
-/// Copies `data` to the bytes of a writable host buffer from `offset` on, as part of `total`.
-pub(super) fn scatter(buffer: &RawBuffer, offset: usize, mut data: &[u8], total: usize) {
-    assert!(buffer.location() == Location::Host);
-    let copier = Copier::new(total);
-    for segment in buffer.segments(offset..offset + data.len()) {
-        // SAFETY: the table owns the buffer, which came from a `BufferMut` and holds the segment.
-        unsafe { copier.copy(buffer.address(segment), data.as_ptr(), segment.len) };
-        data = &data[segment.len..];
+        fetches.append(&mut self.mailbox.fetches);
+        self.mailbox.fetches = fetches;
     }
 }
 
 impl Receive {
+    #[inline]
+    pub fn prepare(&mut self, wanted: Wanted) {
+        self.wanted = wanted;
+        self.data = Data::InMessage;
+    }
+
+    pub fn has_matched(&self) -> bool {
+        self.letter.is_some() || self.message.is_some()
+    }
+
+    pub fn tag_endpoint(&self) -> Option<Id> {
+        match self.wanted {
+            Wanted::Tagged(filter) => filter.endpoint,
+            Wanted::Active(..) => None,
+        }
+    }
+
+    pub fn take_letter(&mut self, state: &mut State, me: Id, letter: Letter) {
+        self.stop_waiting(state, me);
+        self.letter = Some(letter);
+    }
+
+    /// Takes an eager message. If there is a buffer, the data is `data` and not in the message.
+    #[inline]
+    pub fn take_whole(&mut self, state: &State, me: Id, message: Received, data: &[u8]) {
+        if let Some(buffer) = &state.operations[me].buffer {
+            scatter(buffer, 0, data, data.len());
+            self.data = Data::InTarget;
+        }
+        self.message = Some(message);
+    }
+
+    fn next_letter(&mut self, state: &mut State) -> Option<Letter> {
+        match self.wanted {
+            Wanted::Active(source, id) => state.mailbox.pop(source, id),
+            Wanted::Tagged(_) if self.letter.is_some() || self.waiting.is_some() => {
+                self.letter.take()
+            }
+            Wanted::Tagged(filter) => state.tags.pop(filter, &state.mailbox.returns),
+        }
+    }
+
     fn wait(&mut self, state: &mut State, me: Id) -> Result<Step> {
         match self.wanted {
-            Some(id) => state.connections[id].error.clone().map_or(Ok(()), Err)?,
-            None if state.stop_by.is_some() => return Err(State::stopped()),
-            None if mem::take(&mut state.mailbox.overflowed) => {
+            Wanted::Tagged(filter) => state.check_tag_wait(filter)?,
+            Wanted::Active(Some(id), _) => state.connection_error(id).map_or(Ok(()), Err)?,
+            Wanted::Active(None, _) if state.stop_by.is_some() => return Err(State::stopped()),
+            Wanted::Active(None, _) if mem::take(&mut state.mailbox.overflowed) => {
                 return Err(overflow(state.settings.receive_queue));
             }
-            None => {}
+            Wanted::Active(None, _) => {}
         }
-        if !mem::replace(&mut self.waiting, true) {
-            state.mailbox.wait(self.wanted, self.id, me);
+        if self.waiting.is_none() {
+            self.waiting = Some(match self.wanted {
+                Wanted::Active(source, id) => {
+                    state.mailbox.wait(source, id, me);
+                    u64::default()
+                }
+                Wanted::Tagged(filter) => {
+                    let has_buffer = state.operations[me].buffer.is_some();
+                    state.tags.wait(me, filter, has_buffer)
+                }
+            });
         }
         Ok(Step::Wait)
     }
 
     /// Leaves the line, and lets the next in it see what is queued.
+    #[inline]
     fn stop_waiting(&mut self, state: &mut State, me: Id) {
-        if mem::take(&mut self.waiting) {
-            state.mailbox.stop_waiting(self.wanted, self.id, me);
-            if state.mailbox.has_letters(self.wanted, self.id) {
-                state.offer(self.wanted, self.id, false);
+        match (self.waiting.take(), self.wanted) {
+            (None, _) => {}
+            (Some(rank), Wanted::Tagged(_)) => state.tags.stop_waiting(rank),
+            (Some(_), Wanted::Active(source, id)) => {
+                state.mailbox.stop_waiting(source, id, me);
+                if state.mailbox.has_letters(source, id) {
+                    state.offer(source, id, false);
+                }
             }
+        }
+    }
+
+    /// Keeps a letter whose data it cannot take now.
+    fn put_off(&mut self, state: &mut State, letter: Letter) {
+        match self.wanted {
+            Wanted::Active(..) => state.mailbox.push(letter, true),
+            Wanted::Tagged(_) => self.letter = Some(letter),
         }
     }
 
@@ -337,89 +245,287 @@ impl Receive {
     fn make_room(&mut self, state: &State, me: Id, letter: &Letter) -> Result<()> {
         let (entry, len) = (&state.operations[me], letter.message.len);
         if entry.buffer.is_some() && entry.bytes < len {
-            let text = format!(
-                "the next message has {len} bytes, and the buffer {}",
-                entry.bytes
-            );
+            let room = entry.bytes;
+            let text = match self.wanted {
+                Wanted::Active(..) => "the next message has".to_owned(),
+                Wanted::Tagged(_) => {
+                    self.too_long = true;
+                    let Label { tag, .. } = letter.message.label();
+                    format!("dropped a message with tag {tag:#x}: it has")
+                }
+            };
+            let text = format!("{text} {len} bytes, and the buffer {room}");
             return Err(Error::new(ErrorKind::OutOfRange, text));
         }
-        if entry.buffer.is_none() && letter.rendezvous.is_some() {
+        if entry.buffer.is_none() && letter.remote.is_some() {
             reserve(self.landing.insert(Vec::new()), len)?;
         }
         Ok(())
+    }
+
+    /// Copies an eager message into the buffer, if there is one.
+    fn fill(&mut self, state: &mut State, me: Id) -> Result<()> {
+        let (Some(buffer), Some(message)) = (&state.operations[me].buffer, &mut self.message)
+        else {
+            return Ok(());
+        };
+        let data = message.data.as_slice();
+        if buffer.location() == Location::Host {
+            scatter(buffer, 0, data, data.len());
+            state.mailbox.recycle(mem::take(&mut message.data));
+            self.data = Data::InTarget;
+        } else if let Some(gpu) = gpu_of(buffer)?.filter(|_| !data.is_empty()) {
+            let source = Extent::of_spans(Location::Host, [(data.as_ptr().cast_mut(), data.len())]);
+            let target = Extent::of_buffer(gpu.ordinal(), buffer, 0..data.len());
+            // SAFETY: the table holds the buffer and this box, with the message, until it settles.
+            unsafe { state.copy_on_gpu(me, &gpu, source, target) }?;
+        }
+        Ok(())
+    }
+
+    fn fetch(&mut self, state: &mut State, me: Id, remote: Remote) -> Result<Step> {
+        let Some(Received { source, len, .. }) = self.message else {
+            unreachable!("it has matched");
+        };
+        let (entry, native) = (&state.operations[me], state.native.as_ref());
+        let native = native.ok_or_else(State::stopped)?;
+        // SAFETY: the target has room for `len` bytes, which nothing else uses yet.
+        self.marks = unsafe { Target::new(&mut self.landing, &entry.buffer, len).mark() };
+        let target = match &mut self.landing {
+            Some(landing) => Local::new(landing.as_mut_ptr(), len, Location::Host),
+            None => entry.whole(len, &mut self.elements),
+        };
+        // SAFETY: the target has room, and the table holds it until the request ends.
+        let posted = unsafe {
+            match remote {
+                Remote::Rendezvous(data) => native.fetch(data, me.0, target),
+                Remote::Tagged(data) => native.fetch_tagged(data, me.0, target),
+            }
+        };
+        self.data = posted.status().map_or(Data::Arriving, Data::after);
+        if self.data == Data::Arriving && (self.marks > 0 || source.is_none()) {
+            state.mailbox.fetches.push((me, Instant::now()));
+        }
+        if let Some(source) = source {
+            state.tie(me, source);
+        }
+        if !self.is_anonymous() {
+            return state.track(me, posted).map(|()| Step::Done);
+        }
+        match state.track(me, posted) {
+            Err(error) if error.kind() != ErrorKind::PeerLost => Err(error),
+            _ => self.await_anonymous(state),
+        }
+    }
+
+    /// Whether it has matched a tagged message whose sender is unknown.
+    fn is_anonymous(&self) -> bool {
+        (self.message.as_ref()).is_some_and(|each| each.id == CONTROL_ID && each.source.is_none())
+    }
+
+    fn await_anonymous(&mut self, state: &State) -> Result<Step> {
+        match self.data {
+            Data::Arriving => {
+                let ended = (self.tag_endpoint()).and_then(|id| state.connection_error(id));
+                ended.map_or(Ok(Step::Wait), Err)
+            }
+            // The message went with its sender, which must not fail a wait for any other peer's.
+            Data::Lost => {
+                self.message = None;
+                self.landing = None;
+                self.data = Data::InMessage;
+                Ok(Step::Again)
+            }
+            Data::InMessage | Data::InTarget => Ok(Step::Done),
+        }
+    }
+
+    /// Counts moving data as a sign of life. While data is due, says whether it has been cut off.
+    fn watch(&mut self, state: &mut State, me: Id, waited: Duration) -> Option<bool> {
+        let message = (self.message.as_ref()).filter(|_| self.data == Data::Arriving)?;
+        let Some(source) = message.source else {
+            let allowance = Duration::from_millis(message.len as u64 / (SLOWEST / 1000));
+            return Some(waited > state.settings.drain_timeout.saturating_add(allowance));
+        };
+        let connection = state.connections.get_mut(source)?;
+        if !connection.heard {
+            let target = Target::new(&mut self.landing, &state.operations[me].buffer, message.len);
+            // SAFETY: `fetch` marked it.
+            let marks = unsafe { target.marks_left() };
+            if mem::replace(&mut self.marks, marks) != marks {
+                connection.hear();
+            }
+        }
+        Some(false)
+    }
+
+    /// Holds the sender's later messages back until this one has been given back.
+    fn promise_return(&self, state: &mut State, me: Id) {
+        let Some(message) = &self.message else { return };
+        let ended = |id| (state.connections.get(id)).is_none_or(|each| each.phase >= Phase::Ended);
+        let returns = &mut state.mailbox.returns;
+        if !message.source.is_some_and(ended) && returns.iter().all(|each| each.receiver != me) {
+            returns.push(Return {
+                receiver: me,
+                source: message.source,
+                id: message.id,
+                tag: (message.id == CONTROL_ID).then(|| message.tag()),
+            });
+        }
+    }
+
+    /// Copies the data out of the buffer, which goes back to its owner.
+    fn copy_out(&mut self, state: &mut State, me: Id, len: usize) -> Result<()> {
+        let (buffer, landing) = (
+            state.operations[me].buffer(),
+            self.landing.insert(Vec::new()),
+        );
+        reserve(landing, len)?;
+        let Some(gpu) = gpu_of(buffer)?.filter(|_| len > 0) else {
+            // SAFETY: the landing has room.
+            unsafe { gather(buffer, landing.as_mut_ptr(), len) };
+            return Ok(());
+        };
+        let source = Extent::of_buffer(gpu.ordinal(), buffer, 0..len);
+        let target = Extent::of_spans(Location::Host, [(landing.as_mut_ptr(), len)]);
+        // SAFETY: the table holds the buffer and the landing until the operation has settled.
+        unsafe { state.copy_on_gpu(me, &gpu, source, target) }?;
+        self.promise_return(state, me);
+        Ok(())
+    }
+
+    #[cold]
+    fn give_back(&mut self, state: &mut State, me: Id) {
+        if let Some(letter) = self.letter.take_if(|_| !self.too_long) {
+            state.give_back(letter);
+        }
+        if let Some(message) = self.message.take() {
+            if self.data == Data::InMessage {
+                state.give_back(message.into());
+            } else if let Some(source) = message.source {
+                let text = "its data could not be fetched or kept";
+                state.lose_message(source, &Error::new(ErrorKind::Native, text));
+            }
+        }
+        state.stop_expecting_return(me);
+    }
+}
+
+impl Data {
+    fn after(status: Status) -> Self {
+        match status {
+            Status::OK => Self::InTarget,
+            _ => Self::Lost,
+        }
     }
 }
 
 impl Operation for Receive {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let Some(letter) = state.mailbox.pop(self.wanted, self.id) else {
+        if self.message.is_some() {
+            return self.await_anonymous(state);
+        }
+        let Some(mut letter) = self.next_letter(state) else {
             return self.wait(state, me);
         };
-        if letter.rendezvous.is_some() && state.native.is_none() {
-            state.mailbox.push(letter, true);
-            return Ok(Step::Again);
+        if letter.remote.is_some() {
+            let ended = |id| {
+                state
+                    .connections
+                    .get(id)
+                    .is_none_or(|it| it.phase >= Phase::Ended)
+            };
+            if letter.message.source.is_some_and(ended) {
+                state.discard(letter);
+                return Ok(Step::Again);
+            }
+            if state.native.is_none() {
+                self.put_off(state, letter);
+                return Ok(Step::Again);
+            }
         }
         if let Err(error) = self.make_room(state, me, &letter) {
-            state.mailbox.push(letter, true);
+            self.put_off(state, letter);
             return Err(error);
         }
         self.stop_waiting(state, me);
-        let Letter {
-            message,
-            rendezvous,
-            cost,
-        } = letter;
-        let Received { source, len, .. } = *self.message.insert(message);
-        let entry = &state.operations[me];
-        self.returnable = entry.buffer.is_none();
-        if let (Some(data), Some(native)) = (rendezvous, &state.native) {
-            let target = match &mut self.landing {
-                Some(landing) => Local::new(landing.as_mut_ptr(), len, Location::Host),
-                None => entry.whole(len, &mut self.elements),
-            };
-            // SAFETY: the target has room, and the table holds it until the request ends.
-            let posted = unsafe { native.fetch(data, me.0, target) };
-            if let Some(source) = source {
-                state.tie(me, source);
-            }
-            state
-                .track(me, posted)
-                .inspect_err(|_| state.discharge(source, cost))?;
-        } else if let (Some(buffer), Some(message)) = (&entry.buffer, &mut self.message) {
-            scatter(buffer, 0, message.data.as_slice(), len);
-            state.mailbox.recycle(mem::take(&mut message.data));
+        state.discharge(&mut letter);
+        self.message = Some(letter.message);
+        match letter.remote {
+            Some(remote) => self.fetch(state, me, remote),
+            None => self.fill(state, me).map(|()| Step::Done),
         }
-        state.discharge(source, cost);
-        Ok(Step::Done)
     }
 
     fn completed(&mut self, completion: &Completion) -> Status {
-        if let Some(message) = &mut self.message {
-            message.len = message.len.min(completion.length);
+        self.data = Data::after(completion.status);
+        match &mut self.message {
+            Some(message) if self.data == Data::InTarget => {
+                message.len = message.len.min(completion.length);
+            }
+            _ => {}
         }
-        completion.status
+        let lost = || completion.status.request_error().kind() == ErrorKind::PeerLost;
+        match self.data == Data::Lost && self.is_anonymous() && lost() {
+            true => Status::OK,
+            false => completion.status,
+        }
+    }
+
+    fn abort(&mut self, state: &mut State, me: Id) {
+        self.stop_waiting(state, me);
+        let entry = &state.operations[me];
+        self.too_long &= !matches!(entry.claim, Claim::Nobody);
+        if entry.outstanding > 0 {
+            self.promise_return(state, me);
+        }
     }
 
     fn outlives_its_future(&self) -> bool {
-        self.message.is_some()
+        false
+    }
+
+    fn holds_a_message(&self) -> bool {
+        self.has_matched()
+    }
+
+    fn wind_down(&mut self, state: &mut State, me: Id) {
+        let (Some(message), Data::InTarget) = (&self.message, self.data) else {
+            return;
+        };
+        let entry = &mut state.operations[me];
+        // A sender's goodbye can be taken before the completion of its last message.
+        let is_loss = |error: &mut Error| error.kind() == ErrorKind::PeerLost;
+        if matches!(entry.claim, Claim::Future(_))
+            && self.landing.is_some() == entry.buffer.is_none()
+            && entry.error.take_if(is_loss).is_some()
+        {
+            return state.stop_expecting_return(me);
+        }
+        if self.landing.is_none() && self.copy_out(state, me, message.len).is_err() {
+            self.data = Data::Lost;
+        }
     }
 
     fn finish(&mut self, state: &mut State, me: Id) {
         self.stop_waiting(state, me);
-        let (entry, landing) = (&state.operations[me], self.landing.take());
-        if entry.error.is_some() {
-            self.message = None;
-        } else if let (Some(mut landing), Some(message)) = (landing, &mut self.message) {
-            // SAFETY: the request has filled this much of the vector's capacity.
+        if let (Some(mut landing), Some(message), Data::InTarget) =
+            (self.landing.take(), &mut self.message, self.data)
+        {
+            // SAFETY: a request or a copy has filled this much of the vector's capacity.
             unsafe { landing.set_len(message.len) };
             message.data = Payload::Heap(landing);
+            self.data = Data::InMessage;
+        }
+        if state.operations[me].error.is_some() {
+            self.give_back(state, me);
         }
     }
 
     fn retire(&mut self, state: &mut State) {
-        let returnable = mem::take(&mut self.returnable);
-        if let Some(message) = self.message.take().filter(|_| returnable) {
-            state.give_back(message);
+        self.too_long = false;
+        if let Some(letter) = self.letter.take() {
+            state.discard(letter);
         }
     }
 }

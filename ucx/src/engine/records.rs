@@ -30,6 +30,8 @@ pub(crate) struct Settings {
     pub quarantine_limit: usize,
     /// The context's TCP receive segment.
     pub segment: usize,
+    /// A longer message waits for its receiver, whichever protocol UCX would choose.
+    pub eager_limit: usize,
     /// Whether the context's TCP uses IPv6 alone, if it has any.
     pub ipv6: Option<bool>,
     /// Whether the context's transports include shared memory.
@@ -121,6 +123,10 @@ pub(crate) struct Connection {
     /// The peer's ticket for served writes that it has not been told of, and their bytes.
     pub unconfirmed: Option<(u64, u64)>,
     pub heard: bool,
+    /// Data has moved since the last tick, and the peer's pings may be queued behind more.
+    pub receiving: bool,
+    /// The bytes of native puts since a heartbeat was last queued between them.
+    pub put_since_pong: usize,
     pub silence: Duration,
     pub pinged: bool,
     /// How much more the peer's receive queue takes. One message may overdraw it.
@@ -247,6 +253,8 @@ impl Connection {
             serving: 0,
             unconfirmed: None,
             heard: false,
+            receiving: false,
+            put_since_pong: 0,
             silence: Duration::ZERO,
             pinged: false,
             credit: if plain { i64::MAX } else { 0 },
@@ -254,6 +262,13 @@ impl Connection {
             queued: 0,
             consumed: 0,
         }
+    }
+
+    /// The peer has sent something.
+    #[inline]
+    pub fn hear(&mut self) {
+        self.heard = true;
+        self.receiving = true;
     }
 
     /// Whether the name of one of its transports starts with one of `prefixes`.

@@ -50,6 +50,12 @@ impl<T> Slab<T> {
         Ok(self.slots[self.free[self.free.len() - 1] as usize].0)
     }
 
+    /// The number of values and held ids.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
     /// Sets an id aside, with no value.
     #[inline]
     pub fn hold(&mut self) -> Result<Id> {

@@ -17,15 +17,19 @@ use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
 use super::mailbox::Mailbox;
-use super::queues::{Fences, Streams, Tags};
+use super::queues::{Fences, Streams};
 use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
 use super::slab::{Id, Map, Slab};
+use super::tag_queue::Tags;
 use crate::direct::{Direct, Gate, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit};
 use crate::wire::Address;
 
 /// Room for the header of any control message, with a few segments.
 const MIN_HEADER: usize = 128;
+
+/// The most operations of callers. The table has as much room again for the worker's own.
+pub(crate) const OPERATIONS: usize = 1 << 20;
 
 /// One kind of request, as a state machine that the table drives under the lock.
 ///
@@ -37,7 +41,7 @@ pub(crate) trait Operation: Any + Send {
     /// `PeerLost` ends the connection.
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step>;
 
-    /// Takes the result of one of its native requests, and returns the status that counts.
+    /// Takes the result of one of its native requests, or a copy's failure, and returns the status that counts.
     fn completed(&mut self, completion: &Completion) -> Status {
         completion.status
     }
@@ -49,6 +53,19 @@ pub(crate) trait Operation: Any + Send {
     fn outlives_its_future(&self) -> bool {
         true
     }
+
+    /// Whether it has a message that must be given back if its future does not take it.
+    fn holds_a_message(&self) -> bool {
+        false
+    }
+
+    /// The connection from which its failure has taken a message.
+    fn leaves_a_gap(&self) -> Option<Id> {
+        None
+    }
+
+    /// It has failed, and its requests have ended. It may start a last copy.
+    fn wind_down(&mut self, _state: &mut State, _me: Id) {}
 
     /// Whether its native requests name any memory.
     fn has_data(&self) -> bool {
@@ -251,12 +268,9 @@ impl Shared {
                 shared: shared.clone(),
                 settings,
                 export_mask: random_id(),
-                address: Address {
-                    worker: random_id(),
-                    native: packed,
-                },
+                address: Address::new(random_id(), packed),
                 max_header,
-                operations: Slab::new("operations", 1 << 20),
+                operations: Slab::new("operations", 2 * OPERATIONS),
                 spare: Vec::new(),
                 ready: VecDeque::new(),
                 watchers: Map::default(),

@@ -118,7 +118,8 @@ impl State {
     }
 
     fn destroy(&mut self) {
-        self.mailbox.drop_rendezvous(None);
+        self.drain_tags();
+        self.drop_rendezvous(None);
         while self.catch_up() {}
         let Some(native) = self.native.take() else {
             return;

@@ -18,7 +18,16 @@ pub(crate) struct Ticket<T>(Inner<T>);
 enum Inner<T> {
     Ready(Result<T>, Option<RawBuffer>),
     Waiting(Arc<Shared>, Id, fn(&mut dyn Operation) -> T),
+    /// A send that was refused although its connection is open.
+    Refused(Box<Refusal>),
     Spent,
+}
+
+struct Refusal {
+    shared: Arc<Shared>,
+    connection: Id,
+    error: Error,
+    buffer: Option<RawBuffer>,
 }
 
 /// An operation that succeeds with a value.
@@ -41,6 +50,7 @@ impl State {
     ) -> Ticket<T> {
         let claim = Claim::Future(None);
         let shared = self.shared.upgrade().expect("the caller holds the worker");
+        let admitted = admitted.and_then(|ties| self.admit_operation().map(|()| ties));
         match admitted.and_then(|ties| self.insert(ties, claim, &mut buffer, prepare)) {
             Ok(id) => {
                 self.step(id);
@@ -49,6 +59,29 @@ impl State {
                 Ticket::claim::<O>(shared, id)
             }
             Err(error) => Ticket::ready(Err(error), buffer),
+        }
+    }
+}
+
+impl State {
+    /// The ticket of a send that has failed at once. Dropping it unread ends the connection.
+    #[cold]
+    pub fn refuse_send(
+        &self,
+        connection: Id,
+        error: Error,
+        buffer: Option<RawBuffer>,
+    ) -> Ticket<()> {
+        match self.shared.upgrade() {
+            Some(shared) if self.connection_error(connection).is_none() => {
+                Ticket(Inner::Refused(Box::new(Refusal {
+                    shared,
+                    connection,
+                    error,
+                    buffer,
+                })))
+            }
+            _ => Ticket::ready(Err(error), buffer),
         }
     }
 }
@@ -122,7 +155,10 @@ impl<T> Ticket<T> {
 
     fn poll_table(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
         let Inner::Waiting(shared, id, output) = &self.0 else {
-            panic!("a future was polled after it had resolved");
+            let Inner::Refused(refusal) = mem::replace(&mut self.0, Inner::Spent) else {
+                panic!("a future was polled after it had resolved");
+            };
+            return Poll::Ready((Err(refusal.error), refusal.buffer.map(Returned::Now)));
         };
         let (id, busy) = (*id, shared.settings.busy_poll);
         let mut guard = shared.lock();
@@ -170,8 +206,10 @@ impl<T> Ticket<T> {
 impl<T> Drop for Ticket<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Inner::Waiting(shared, id, _) = &self.0 {
-            shared.lock().abandon(*id);
+        match &self.0 {
+            Inner::Waiting(shared, id, _) => shared.lock().abandon(*id),
+            Inner::Refused(it) => it.shared.lock().lose_message(it.connection, &it.error),
+            Inner::Ready(..) | Inner::Spent => {}
         }
     }
 }
@@ -194,7 +232,12 @@ impl State {
         if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
             self.chores.push(Chore::Waker(waker));
         }
-        if entry.settled {
+        if entry.settled && (entry.operation.as_ref()).is_some_and(|each| each.holds_a_message()) {
+            // It fails after all, and so gives the message back.
+            entry.settled = false;
+            entry.error = None;
+            self.fail(id, cancelled());
+        } else if entry.settled {
             self.retire(id);
         } else if entry
             .operation

@@ -78,7 +78,7 @@ impl State {
         let (period, elapsed) = (self.tick_period(), now - self.last_tick);
         if elapsed >= period {
             self.last_tick = now;
-            self.audit_tags(now);
+            self.watch_fetches(now);
             let mut cursor = 0;
             while let Some(id) = self.connections.next_id(&mut cursor) {
                 let connection = &self.connections[id];
@@ -98,20 +98,19 @@ impl State {
             draining_since,
             ..
         } = self.operations[id];
-        let error = match draining_since.map(|since| now - since) {
-            None => Error::new(ErrorKind::TimedOut, "the operation's deadline passed"),
+        match draining_since.map(|since| now - since) {
+            None => self.fail(
+                id,
+                Error::new(ErrorKind::TimedOut, "the operation's deadline passed"),
+            ),
             Some(waited) if waited < self.settings.drain_timeout => {
                 self.log(move || tracing::warn!(bytes, ?waited, "an operation is still draining"));
                 return self.set_drain_deadline(id, now);
             }
-            Some(waited) => {
-                self.log(move || {
-                    tracing::warn!(bytes, ?waited, "an operation did not drain in time")
-                });
-                Error::new(ErrorKind::Cancelled, "the operation did not drain in time")
-            }
-        };
-        self.fail(id, error);
+            // Calling it off would lose a message or a put, and a later flush would succeed.
+            Some(waited) => self
+                .log(move || tracing::warn!(bytes, ?waited, "an operation did not drain in time")),
+        }
         if let Some(entry) = self.operations.get_mut(id).filter(|entry| !entry.settled) {
             entry.deadline = None;
             if entry.held.is_none() {
@@ -130,6 +129,9 @@ impl State {
         }
         if mem::take(&mut connection.heard) {
             (connection.silence, connection.pinged) = (Duration::ZERO, false);
+            if mem::take(&mut connection.receiving) && !connecting {
+                self.send_control(id, Control::Pong, &[]);
+            }
             return;
         }
         connection.silence += elapsed;

@@ -51,7 +51,6 @@ pub(super) enum Note {
         request: *mut c_void,
         status: Status,
         length: usize,
-        tag: u64,
     },
     Requested {
         listener: u64,
@@ -136,7 +135,6 @@ pub(super) unsafe extern "C" fn on_received(
         request,
         status: Status(status),
         length,
-        tag: 0,
     });
 }
 

@@ -20,8 +20,8 @@ use super::worker::Worker;
 #[must_use]
 pub(crate) enum Posted {
     Done,
-    /// A completion will follow. Until then the request may be named to UCX.
-    Pending(ucs_status_ptr_t),
+    /// A completion will follow.
+    Pending,
     Failed(Status),
 }
 
@@ -147,7 +147,7 @@ impl Worker {
             // SAFETY: the context reserves this much of each request for us. It is ours to write
             // even if it has completed already, since only taking its event frees it.
             unsafe { request.cast::<u64>().write_unaligned(token) };
-            return Posted::Pending(request);
+            return Posted::Pending;
         }
         match failure().unwrap_or(Status(UCS_PTR_STATUS(request))) {
             Status::OK => Posted::Done,
@@ -231,6 +231,23 @@ impl Worker {
         unsafe { self.send_with(endpoint, token, id, header, data, &param) }
     }
 
+    /// Sends an active message that ends only once its receiver has fetched or declined it.
+    ///
+    /// # Safety
+    /// `header` and `data` stay valid until the request ends.
+    pub unsafe fn send_rendezvous(
+        &self,
+        endpoint: &Endpoint,
+        token: u64,
+        id: u16,
+        header: &[u8],
+        data: Local,
+    ) -> Posted {
+        let param = self.param(Some(data), UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV);
+        // SAFETY: the caller's promise.
+        unsafe { self.send_with(endpoint, token, id, header, data, &param) }
+    }
+
     /// Sends a short active message within this call, or returns `None` and does nothing.
     ///
     /// # Safety
@@ -248,7 +265,7 @@ impl Worker {
         // SAFETY: the flag keeps UCX from making a request that outlives the call.
         match unsafe { self.send_with(endpoint, 0, id, header, data, &param) } {
             Posted::Done => Some(Ok(())),
-            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending(_) => None,
+            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending => None,
             Posted::Failed(status) => Some(Err(status)),
         }
     }

@@ -1,11 +1,11 @@
-//! Tagged messages.
+//! UCX's own tagged messages, which plain peers use.
 
 use std::ffi::c_void;
 
 use ucx_sys::*;
 
 use super::endpoint::Endpoint;
-use super::inbox::{Inbox, Note};
+use super::inbox::on_received;
 use super::request::{Local, Posted};
 use super::status::Status;
 use super::worker::Worker;
@@ -17,27 +17,20 @@ pub(crate) struct Label {
     pub len: usize,
 }
 
-/// A tag receive whose completion has not been taken.
-pub(crate) struct Expected(ucs_status_ptr_t);
-
-// SAFETY: a request is tied to its worker, not to a thread.
-unsafe impl Send for Expected {}
-
-impl Expected {
-    pub fn of(posted: &Posted) -> Option<Self> {
-        match posted {
-            Posted::Pending(request) => Some(Self(*request)),
-            _ => None,
-        }
-    }
+/// A message that has been taken out of UCX's queue. It must be fetched or declined.
+pub(crate) struct TagMessage {
+    raw: ucp_tag_message_h,
 }
+
+// SAFETY: a message is tied to its worker, not to a thread.
+unsafe impl Send for TagMessage {}
 
 impl Posted {
     /// How the request ended, if it has.
     pub fn status(&self) -> Option<Status> {
         match self {
             Self::Done => Some(Status::OK),
-            Self::Pending(_) => None,
+            Self::Pending => None,
             Self::Failed(status) => Some(*status),
         }
     }
@@ -86,56 +79,46 @@ impl Worker {
         });
         match posted {
             Posted::Done => Some(Ok(())),
-            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending(_) => None,
+            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending => None,
             Posted::Failed(status) => Some(Err(status)),
         }
     }
 
-    /// The message that a receive would match now.
+    /// Takes the oldest message out of UCX's queue.
     #[inline]
-    pub fn tag_probe(&self, tag: u64, mask: u64) -> Option<Label> {
+    pub fn next_tagged(&self) -> Option<(Label, TagMessage)> {
         let mut info = ucp_tag_recv_info_t::default();
-        // SAFETY: the worker is live, and the message is left where it is.
-        let found = unsafe { (self.ucx.ucp_tag_probe_nb)(self.raw, tag, mask, 0, &mut info) };
-        (!found.is_null()).then_some(Label {
-            tag: info.sender_tag,
-            len: info.length,
-        })
+        // SAFETY: the worker is live.
+        let raw = unsafe { (self.ucx.ucp_tag_probe_nb)(self.raw, 0, 0, 1, &mut info) };
+        let (tag, len) = (info.sender_tag, info.length);
+        (!raw.is_null()).then_some((Label { tag, len }, TagMessage { raw }))
     }
 
-    /// Some releases do not say what a receive matched if it ends within the call, so probe first.
+    /// It never ends if the rest of an eager message never comes.
     ///
     /// # Safety
     /// `target` is writable, and stays valid until the request ends.
-    #[inline]
-    pub unsafe fn tag_receive(&self, token: u64, (tag, mask): (u64, u64), target: Local) -> Posted {
+    pub unsafe fn fetch_tagged(&self, message: TagMessage, token: u64, target: Local) -> Posted {
         let mut param = self.param(Some(target), 0);
         param.cb.recv = Some(on_matched);
-        // SAFETY: the caller's promise.
+        let Local { start, count, .. } = target;
+        // SAFETY: the caller's promise, and the message is consumed.
         self.post(None, token, || unsafe {
-            (self.ucx.ucp_tag_recv_nbx)(self.raw, target.start, target.count, tag, mask, &param)
+            (self.ucx.ucp_tag_msg_recv_nbx)(self.raw, start, count, message.raw, &param)
         })
     }
 
-    /// Takes back a receive that nothing has matched, which then has no completion. Otherwise one
-    /// follows, unless the rest of its message never comes.
-    pub fn recall(&self, expected: Expected) -> Result<(), Expected> {
-        let before = self.inbox.notes.borrow().len();
-        // SAFETY: only taking its completion frees a request.
-        unsafe { (self.ucx.ucp_request_cancel)(self.raw, expected.0) };
-        let mut notes = self.inbox.notes.borrow_mut();
-        let is_ours = matches!(
-            notes.get(before),
-            Some(Note::Completed { request, status: Status(UCS_ERR_CANCELED), .. })
-                if *request == expected.0
-        );
-        if !is_ours {
-            return Err(expected);
+    /// Drops a message, which completes its send.
+    pub fn decline_tagged(&self, message: TagMessage) {
+        let (nowhere, param) = (std::ptr::null_mut(), ucp_request_param_t::default());
+        // SAFETY: the message is consumed, and the request has no memory and no callback.
+        unsafe {
+            let request =
+                (self.ucx.ucp_tag_msg_recv_nbx)(self.raw, nowhere, 0, message.raw, &param);
+            if UCS_PTR_IS_PTR(request) {
+                (self.ucx.ucp_request_free)(request);
+            }
         }
-        notes.remove(before);
-        // SAFETY: the request is complete, and its note has gone.
-        unsafe { (self.ucx.ucp_request_free)(expected.0) };
-        Ok(())
     }
 }
 
@@ -145,16 +128,9 @@ unsafe extern "C" fn on_matched(
     info: *const ucp_tag_recv_info_t,
     inbox: *mut c_void,
 ) {
-    // SAFETY: the user data is the worker's inbox, and with these statuses `info` is filled.
-    let (inbox, info) = unsafe {
-        let matched = matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED);
-        let info = if matched { *info } else { Default::default() };
-        (&*inbox.cast::<Inbox>(), info)
-    };
-    inbox.notes.borrow_mut().push_back(Note::Completed {
-        request,
-        status: Status(status),
-        length: info.length,
-        tag: info.sender_tag,
-    });
+    // SAFETY: on success `info` is filled, and the other arguments are those of any receive.
+    unsafe {
+        let length = if status == UCS_OK { (*info).length } else { 0 };
+        on_received(request, status, length, inbox);
+    }
 }

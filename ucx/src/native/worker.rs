@@ -45,8 +45,18 @@ pub(crate) struct Completion {
     pub status: Status,
     /// The bytes received, if the request was a receive.
     pub length: usize,
-    /// The tag that a tag receive matched.
-    pub tag: u64,
+}
+
+impl Completion {
+    /// What stands for a failure outside UCX.
+    pub fn failure(token: u64) -> Self {
+        let (status, length) = (Status(UCS_ERR_IO_ERROR), 0);
+        Self {
+            token,
+            status,
+            length,
+        }
+    }
 }
 
 /// A `ucp_conn_request_h` that no listener has claimed yet.
@@ -168,7 +178,6 @@ impl Worker {
                 request,
                 status,
                 length,
-                tag,
             } => {
                 // SAFETY: posting wrote the token into the request, which is complete and ours.
                 let token = unsafe {
@@ -180,7 +189,6 @@ impl Worker {
                     token,
                     status,
                     length,
-                    tag,
                 })
             }
             Note::Requested { listener, request } => Event::Requested {

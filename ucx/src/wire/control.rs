@@ -10,6 +10,23 @@ use super::service::Service;
 /// The active-message id of all of them. Users have the ids below it.
 pub(crate) const CONTROL_ID: u16 = 4095;
 
+/// The kind of a user's tagged message, which shares that id.
+const TAGGED: u8 = 36;
+
+#[inline]
+pub(crate) fn tag_header(tag: u64) -> [u8; 9] {
+    let mut header = [TAGGED; 9];
+    header[1..].copy_from_slice(&tag.to_le_bytes());
+    header
+}
+
+/// The tag, if the header is a tagged message's.
+#[inline]
+pub(crate) fn header_tag(header: &[u8]) -> Option<u64> {
+    let tag = header.strip_prefix(&[TAGGED])?;
+    Some(u64::from_le_bytes(tag.try_into().ok()?))
+}
+
 /// A `key` and a `ticket` are the importer's names, and a `holder` is the owner's name for a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control<'a> {

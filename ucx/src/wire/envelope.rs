@@ -5,15 +5,15 @@ use std::fmt;
 use memory::cuda::engine::DeviceHandle;
 use memory::engine::ShareHandle;
 use memory::engine::wire::{Format, Reader};
-use memory::{Access, Layout, Location, Result};
+use memory::{Access, Error, Layout, Location, Result};
 
-/// The version of all that travels on a connection. Users store addresses and descriptors, so
-/// those have versions of their own.
-const PROTOCOL: u16 = 1;
+/// The version of all that travels on a connection. Users store descriptors, so those have a
+/// version of their own. An address has that of its worker, which would not answer any other.
+const PROTOCOL: u16 = 2;
 
 const ADDRESS: Format = Format {
     tag: *b"UADR",
-    version: 1,
+    version: PROTOCOL,
     name: "UCX worker address",
     limit: 64 << 10,
 };
@@ -42,6 +42,7 @@ const GRANT: Format = Format {
 pub struct Address {
     pub(crate) worker: u64,
     pub(crate) native: Vec<u8>,
+    protocol: u16,
 }
 
 /// Names one export of one life of a worker, in a form that can travel by any means.
@@ -100,9 +101,23 @@ pub(crate) enum Share {
 }
 
 impl Address {
+    pub(crate) fn new(worker: u64, native: Vec<u8>) -> Self {
+        let protocol = PROTOCOL;
+        Self {
+            worker,
+            native,
+            protocol,
+        }
+    }
+
+    pub(crate) fn check_protocol(&self) -> Result<()> {
+        Reader::new(ADDRESS.name, &[]).check_version(self.protocol, PROTOCOL)
+    }
+
     /// The address in a versioned envelope with a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        ADDRESS.seal(|writer| {
+        let version = self.protocol;
+        Format { version, ..ADDRESS }.seal(|writer| {
             writer.u64(self.worker).bytes(&self.native);
         })
     }
@@ -112,10 +127,15 @@ impl Address {
     /// # Errors
     /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let mut reader = ADDRESS.open(bytes)?;
+        let open = |version| Ok((version, Format { version, ..ADDRESS }.open(bytes)?));
+        let (protocol, mut reader) = open(1).or_else(|_: Error| open(PROTOCOL))?;
         let (worker, native) = (reader.u64()?, filled(&mut reader)?);
         reader.finish()?;
-        Ok(Self { worker, native })
+        Ok(Self {
+            worker,
+            native,
+            protocol,
+        })
     }
 
     /// The address as UCX packs it, for a peer written in C.

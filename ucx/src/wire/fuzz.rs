@@ -28,7 +28,7 @@ pub fn fuzz(bytes: &[u8]) {
     }
 }
 
-/// One valid message of each kind: the golden bytes of version 1, in order.
+/// One valid message of each kind: the golden bytes of version 2, in order.
 pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let decode = |line: &str| {
         let hex = line.split_once(' ')?.1;
@@ -37,7 +37,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).ok())
             .collect()
     };
-    include_str!("version-1.hex")
+    include_str!("version-2.hex")
         .lines()
         .filter_map(decode)
         .collect()

@@ -11,7 +11,7 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use control::{CONTROL_ID, Control, SegmentList};
+pub(crate) use control::{CONTROL_ID, Control, SegmentList, header_tag, tag_header};
 pub use envelope::{Address, Descriptor};
 pub(crate) use envelope::{Grant, Hello, RegionKey, Share};
 pub(crate) use refusal::Refusal;

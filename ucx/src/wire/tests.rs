@@ -72,7 +72,7 @@ fn envelopes_match_their_golden_bytes() {
     let (worker, native) = (WORKER, vec![1, 2, 3]);
     let (memory, base) = (share(7, 8, 16_384), 0x7000);
     let written = [
-        Address { worker, native }.to_bytes(),
+        Address::new(worker, native).to_bytes(),
         DESCRIPTOR.to_bytes(),
         hello.to_bytes(),
         grant(base, None).to_bytes(),
@@ -122,6 +122,8 @@ fn control_messages_match_their_golden_bytes() {
     let parsed: Vec<_> = golden.iter().map(|bytes| Control::parse(bytes).unwrap()).collect();
     assert_eq!(parsed, messages);
     golden.iter().for_each(|bytes| fuzz(bytes));
+    assert_eq!(tag_header(0x0102), [36, 2, 1, 0, 0, 0, 0, 0, 0]);
+    assert!(golden.iter().all(|bytes| header_tag(bytes).is_none()));
 }
 
 #[test]
@@ -146,7 +148,7 @@ fn every_truncation_extension_and_flipped_bit_of_an_envelope_is_refused() {
 fn foreign_oversized_and_later_envelopes_are_refused() {
     let golden = fuzz_seeds();
     let refusal = |bytes: &[u8]| Address::from_bytes(bytes).unwrap_err().kind();
-    let address = |native| Address { worker: 1, native }.to_bytes();
+    let address = |native| Address::new(1, native).to_bytes();
     assert_eq!(refusal(&golden[1]), ErrorKind::Malformed);
     assert_eq!(refusal(&address(vec![0; 64 << 10])), ErrorKind::Malformed);
     assert_eq!(refusal(&address(Vec::new())), ErrorKind::Malformed);

@@ -69,6 +69,15 @@ pub fn pair(client: &Worker, server: &Worker) -> (Endpoint, Endpoint) {
     (connect.wait().unwrap(), accepted.wait().unwrap())
 }
 
+/// Like [`pair`], where each side takes the other for a plain UCX program.
+pub fn plain_pair(client: &Worker, server: &Worker) -> (Endpoint, Endpoint) {
+    let listener = server.listen(any_port()).unwrap();
+    let connect = client.connect_plain(listener.local_addr());
+    let incoming = listener.accept().timeout(PATIENCE).wait().unwrap();
+    let accepted = incoming.accept_plain();
+    (connect.wait().unwrap(), accepted.wait().unwrap())
+}
+
 #[track_caller]
 pub fn kind<T, E: Into<Error>>(result: Result<T, E>) -> ErrorKind {
     match result {

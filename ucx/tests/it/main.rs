@@ -1,6 +1,7 @@
 //! The crate against the real UCX, with peers in other processes.
 
 mod atomics;
+mod cancelled_receives;
 mod common;
 mod connections;
 mod exports;
@@ -14,8 +15,10 @@ mod porting;
 mod queries;
 mod settings;
 mod silence;
+mod slow_links;
 mod speed;
 mod streams;
 mod subscribers;
 mod tags;
 mod transfers;
+mod unawaited_sends;

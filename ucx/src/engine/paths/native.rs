@@ -11,6 +11,7 @@ use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
 use crate::engine::ticket::Ticket;
+use crate::wire::Control;
 
 /// The most requests of one transfer in flight.
 const WINDOW: usize = 256;
@@ -19,6 +20,9 @@ const STEP_REQUESTS: usize = 64;
 /// The longest request for host memory, and about the most bytes in one step: some transports copy
 /// inside the call.
 const STEP_BYTES: usize = 1 << 20;
+/// The bytes of puts between two heartbeats.
+const PONG_BYTES: usize = 64 << 20;
+const PONG_BYTES_TCP: usize = 1 << 20;
 
 #[derive(Default)]
 struct Native {
@@ -55,6 +59,22 @@ impl State {
                 self.with(last, |put: &mut Native, _| put.landing = Landing::Due);
                 self.step(last);
             }
+        }
+    }
+
+    /// The owner sees nothing of a put, and its pings are answered behind all that are queued.
+    #[inline]
+    fn announce_puts(&mut self, me: Id, bytes: usize) {
+        let Some(id) = self.operations[me].connection else {
+            return;
+        };
+        let connection = &mut self.connections[id];
+        connection.put_since_pong += bytes;
+        if connection.put_since_pong >= PONG_BYTES_TCP
+            && (connection.put_since_pong >= PONG_BYTES || connection.uses(&["tcp"]))
+        {
+            connection.put_since_pong = 0;
+            self.send_control(id, Control::Pong, &[]);
         }
     }
 
@@ -145,7 +165,12 @@ impl Native {
 
 impl Operation for Native {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        match self.post(state, me)? {
+        let before = self.posted;
+        let step = self.post(state, me)?;
+        if self.direction == Direction::Put {
+            state.announce_puts(me, self.posted - before);
+        }
+        match step {
             Step::Done if self.direction == Direction::Put => self.land(state, me),
             step => Ok(step),
         }

@@ -7,10 +7,10 @@ use super::fragment::{self, Fragment};
 use super::staging::StagedLease;
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
-use crate::engine::receive::scatter;
 use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
+use crate::engine::target::scatter;
 use crate::engine::ticket::Ticket;
 use crate::wire::{Control, Refusal, SegmentList};
 

@@ -77,12 +77,12 @@ fn a_rendezvous_on_registered_memory_settles_when_its_peer_dies() {
 }
 
 #[test]
-fn half_an_eager_message_fails_its_receive_and_holds_its_buffer_for_the_workers_life() {
+fn half_an_eager_message_of_a_killed_sender_leaves_nothing_in_quarantine() {
     for expected in [true, false] {
         let worker = builder().drain_timeout(BRIEF).build().unwrap();
         let mut partner = Partner::start(&worker, Link::Socket, &[("UCX_RNDV_THRESH", "inf")]);
-        let (pool, freed) = Freed::pool::<Private>(LEN);
-        let receive = || worker.tag_receive(1, pool.lease_all().unwrap());
+        let endpoint = partner.endpoint.clone();
+        let receive = || endpoint.tag_receive(1, vec![0; LEN]);
         let posted = expected.then(receive);
         // SAFETY: nothing of the worker's is used meanwhile.
         let stopped = unsafe { worker.lock_raw() };
@@ -91,17 +91,55 @@ fn half_an_eager_message_fails_its_receive_and_holds_its_buffer_for_the_workers_
         drop(stopped);
         linger();
         partner.process.kill();
-        partner.endpoint.lost().wait();
-        linger();
-        let outcome = posted.unwrap_or_else(receive).timeout(PATIENCE).wait();
-        assert_eq!(kind(outcome), ErrorKind::PeerLost);
-        drop(pool);
-        eventually("it is quarantined", || worker.quarantined().bytes() == LEN);
-        assert!(!freed.has_happened());
-        assert_eq!(kind(worker.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
-        if library().unwrap().version() >= Version::new(1, 17, 0) {
-            freed.contents();
-        }
+        let failure = posted.unwrap_or_else(receive).wait().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::PeerLost);
+        assert!(failure.try_buffer().is_ok());
+        worker.shutdown(PATIENCE).wait().unwrap();
+    }
+}
+
+#[test]
+fn half_of_a_plain_peers_message_fails_its_receive_and_holds_its_buffer_for_the_workers_life() {
+    let worker = builder().drain_timeout(BRIEF).build().unwrap();
+    let listener = worker.listen(any_port()).unwrap();
+    let mut sender = support::peer("sender", &[("UCX_RNDV_THRESH", "inf")], |parent| {
+        let address = parent.recv_string().parse().unwrap();
+        let endpoint = crate::common::worker()
+            .connect_plain(address)
+            .wait()
+            .unwrap();
+        parent.send("connected");
+        parent.expect("send");
+        drop(endpoint.tag_send(1, vec![1; LEN]));
+        parent.send("sent");
+        parent.recv();
+    });
+    sender.send(listener.local_addr().to_string());
+    let _endpoint = listener
+        .accept()
+        .wait()
+        .unwrap()
+        .accept_plain()
+        .wait()
+        .unwrap();
+    sender.expect("connected");
+    let (pool, freed) = Freed::pool::<Private>(LEN);
+    // SAFETY: nothing of the worker's is used meanwhile.
+    let stopped = unsafe { worker.lock_raw() };
+    sender.send("send");
+    sender.expect("sent");
+    sender.freeze();
+    drop(stopped);
+    worker.tag_probe(1).wait().unwrap();
+    let receive = worker.tag_receive(1, pool.lease_all().unwrap());
+    sender.kill();
+    assert_eq!(kind(receive.timeout(PATIENCE).wait()), ErrorKind::PeerLost);
+    drop(pool);
+    eventually("it is quarantined", || worker.quarantined().bytes() == LEN);
+    assert!(!freed.has_happened());
+    assert_eq!(kind(worker.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
+    if library().unwrap().version() >= Version::new(1, 17, 0) {
+        freed.contents();
     }
 }
 

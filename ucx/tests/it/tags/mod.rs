@@ -1,6 +1,7 @@
 //! Tagged messages.
 
 mod lifetime;
+mod limits;
 
 use support::{PATIENCE, eventually, pattern};
 use ucx::*;

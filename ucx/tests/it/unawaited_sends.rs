@@ -1,0 +1,88 @@
+//! What nobody awaits is delivered, or its connection fails.
+
+use support::{PATIENCE, eventually, pattern};
+use ucx::*;
+
+use crate::common::*;
+
+#[test]
+fn sends_that_wait_past_the_drain_timeout_all_arrive_in_order() {
+    const COUNT: u8 = 60;
+    let client = builder().drain_timeout(BRIEF).build().unwrap();
+    let server = builder().receive_queue(16 << 10).build().unwrap();
+    let (from, to) = pair(&client, &server);
+    for number in 0..COUNT {
+        drop(from.send(7, vec![number; 1000]));
+    }
+    drop(from.send(7, vec![COUNT; 2 << 20]));
+    let is_overdue = || client.quarantined().bytes() >= 2 << 20;
+    eventually("the last is overdue", is_overdue);
+    let last = from.send(7, vec![COUNT + 1]);
+    for number in 0..=COUNT + 1 {
+        assert_eq!(
+            to.receive(7).timeout(PATIENCE).wait().unwrap().data()[0],
+            number
+        );
+    }
+    last.wait().unwrap();
+    from.close().wait().unwrap();
+    assert!(client.quarantined().is_empty());
+}
+
+#[test]
+fn a_flush_after_a_put_that_nobody_awaits_means_that_it_has_arrived() {
+    let mut owner = Owner::start(LARGE);
+    let worker = builder().drain_timeout(BRIEF).build().unwrap();
+    let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Served);
+    let data = pattern::bytes(2, LARGE_BYTES / 2);
+    owner.process.freeze();
+    drop(endpoint.put(data.clone(), remote.slice(0..data.len()).unwrap()));
+    eventually("it is overdue", || !worker.quarantined().is_empty());
+    owner.process.resume();
+    endpoint.flush().timeout(PATIENCE).wait().unwrap();
+    assert!(owner.ask("bytes").starts_with(&data));
+    owner.finish();
+}
+
+#[test]
+fn a_refused_send_ends_its_connection_only_if_nobody_sees_the_error() {
+    let client = builder()
+        .drain_timeout(BRIEF)
+        .quarantine_limit(1)
+        .build()
+        .unwrap();
+    let (from, to) = pair(&client, &worker());
+    drop(from.send(7, vec![0; 2 << 20]));
+    eventually("the quarantine is full", || {
+        !client.quarantined().is_empty()
+    });
+    assert_eq!(kind(from.send(7, vec![1]).wait()), ErrorKind::LimitReached);
+    assert!(from.error().is_none());
+    drop(from.send(7, vec![1]));
+    let error = from.error().expect("the connection has a gap");
+    assert!(error.to_string().contains("quarantine"), "{error}");
+    assert_eq!(
+        to.lost().timeout(PATIENCE).wait().kind(),
+        ErrorKind::PeerLost
+    );
+}
+
+#[test]
+fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
+    let (server, client) = (worker(), worker());
+    let (from, to) = pair(&client, &server);
+    let mut flood = Vec::from_iter((0..1 << 20).map(|_| to.receive(7)));
+    assert_eq!(kind(to.receive(7).wait()), ErrorKind::LimitReached);
+    // The stream's credit is an operation of the server's.
+    let (mut writer, mut reader) = (from.stream().unwrap(), to.stream().unwrap());
+    let mut bytes = vec![0; 1 << 20];
+    tokio::io::AsyncWriteExt::write_all(&mut writer, &bytes)
+        .wait()
+        .unwrap();
+    tokio::io::AsyncReadExt::read_exact(&mut reader, &mut bytes)
+        .wait()
+        .unwrap();
+    from.send(7, vec![1]).wait().unwrap();
+    assert_eq!(flood.remove(0).wait().unwrap().data(), [1]);
+    assert!(to.error().is_none());
+}
