@@ -36,7 +36,7 @@ words! {
         /// Tagged messages, under the setting that `limits` gives for them.
         Tagged = "ucx-tagged",
         Nixl = "nixl-default",
-        NixlTcp = "nixl-tcp",
+        NixlNetwork = "nixl-network",
     }
 }
 
@@ -142,14 +142,14 @@ pub struct Details {
 
 impl Route {
     pub fn is_ucx(self) -> bool {
-        !matches!(self, Self::Nixl | Self::NixlTcp)
+        !matches!(self, Self::Nixl | Self::NixlNetwork)
     }
 
     /// The value of `UCX_TLS`.
     pub fn transports(self) -> &'static str {
         match self {
             Self::Direct | Self::Nixl => "all",
-            Self::Native | Self::Served | Self::Tagged | Self::NixlTcp => "tcp",
+            Self::Native | Self::Served | Self::Tagged | Self::NixlNetwork => support::transport(),
         }
     }
 

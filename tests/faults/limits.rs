@@ -17,7 +17,9 @@ pub struct Limit {
 /// `rma_sw.c` treat a reply that cannot be sent as fatal.
 pub const LIMITS: &[Limit] = &[Limit {
     name: "`Path::Native` over TCP",
-    applies: |case| case.setting.route == Route::Native && case.traffic.needs_key(),
+    applies: |case| {
+        !support::on_verbs() && case.setting.route == Route::Native && case.traffic.needs_key()
+    },
     last_words: "Fatal: unexpected error",
 }];
 

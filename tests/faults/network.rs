@@ -1,4 +1,4 @@
-//! Two network namespaces and a link between them that can be cut.
+//! A link that can be cut: between two network namespaces, or two Soft-RoCE devices.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -9,13 +9,33 @@ use std::{env, io, ptr};
 use support::Peer;
 
 /// The device and address of the survivor's end, and of the victim's.
-pub const NEAR: (&str, &str) = ("near", "10.77.0.1");
-pub const FAR: (&str, &str) = ("far", "10.77.0.2");
+const NEAR: (&str, &str) = ("near", "10.77.0.1");
+const FAR: (&str, &str) = ("far", "10.77.0.2");
 
-/// The far namespace. This process is in the near one.
 pub struct Network {
-    holder: Peer,
+    /// Has the far namespace, if there is one. This process is in the near one.
+    holder: Option<Peer>,
     cut: Option<Cut>,
+}
+
+/// Where a node is on the network.
+#[derive(Clone)]
+pub struct Place {
+    /// The value of `UCX_NET_DEVICES`.
+    pub devices: String,
+    pub address: String,
+    /// The process whose namespace [`enter`] takes.
+    pub namespace: Option<u32>,
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        Self {
+            devices: support::devices(),
+            address: support::host().to_string(),
+            namespace: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -27,8 +47,33 @@ pub enum Cut {
 }
 
 impl Network {
-    /// Moves this process, which has one thread, into new namespaces, as `unshare -rn` does.
     pub fn new() -> io::Result<Self> {
+        let network = match support::on_verbs() {
+            true => Self::on_soft_roce()?,
+            false => Self::in_namespaces()?,
+        };
+        for end in [NEAR, FAR] {
+            network.run(
+                end,
+                "nft add table ip cut; add chain ip cut in { type filter hook input priority 0; }",
+            )?;
+        }
+        Ok(network)
+    }
+
+    /// `tests/rdma/with-link` has made the link.
+    fn on_soft_roce() -> io::Result<Self> {
+        if env::var_os("XFERGUARD_TEST_RDMA_LINK").is_none() {
+            return Err(io::Error::other("a real card's link is not ours to cut"));
+        }
+        Ok(Self {
+            holder: None,
+            cut: None,
+        })
+    }
+
+    /// Moves this process, which has one thread, into new namespaces, as `unshare -rn` does.
+    fn in_namespaces() -> io::Result<Self> {
         // SAFETY: these calls take no pointers.
         let (user, group) = unsafe {
             let ids = (libc::geteuid(), libc::getegid());
@@ -48,11 +93,14 @@ impl Network {
             }
         });
         holder.expect("made");
-        let network = Self { holder, cut: None };
         let pair = format!(
             "ip link add near type veth peer name far netns {}",
-            network.holder()
+            holder.id()
         );
+        let network = Self {
+            holder: Some(holder),
+            cut: None,
+        };
         network.run(NEAR, &pair)?;
         for end @ (device, address) in [NEAR, FAR] {
             network.run(end, "ip link set lo up")?;
@@ -62,20 +110,33 @@ impl Network {
                 end,
                 &format!("ip link set {device} address 02:00:00:00:00:01 arp off up"),
             )?;
-            network.run(
-                end,
-                "nft add table ip cut; add chain ip cut in { type filter hook input priority 0; }",
-            )?;
         }
         Ok(network)
     }
 
-    /// The process whose namespace [`enter`] takes.
-    pub fn holder(&self) -> u32 {
-        self.holder.id()
+    /// Where the survivor is, and where the victim is.
+    pub fn places(&self) -> [Place; 2] {
+        let place = |(device, address): (&str, &str), namespace| Place {
+            devices: match self.holder {
+                Some(_) => device.into(),
+                None => format!("rxe_{device}:1"),
+            },
+            address: address.into(),
+            namespace,
+        };
+        [
+            place(NEAR, None),
+            place(FAR, self.holder.as_ref().map(|holder| holder.id())),
+        ]
     }
 
     pub fn cut(&mut self, cut: Cut) {
+        // Soft-RoCE fails UCX's UD queue pair when its link goes down, and UCX aborts on that.
+        let cut = if self.holder.is_some() {
+            cut
+        } else {
+            Cut::Firewall
+        };
         self.cut = Some(cut);
         match cut {
             Cut::LinkDown => self.run(FAR, "ip link set far down").unwrap(),
@@ -111,8 +172,8 @@ impl Network {
     }
 
     fn output(&self, end: (&str, &str), line: &str) -> io::Result<String> {
-        let line = match end {
-            FAR => &format!("nsenter --net=/proc/{}/ns/net {line}", self.holder()),
+        let line = match (end, &self.holder) {
+            (FAR, Some(holder)) => &format!("nsenter --net=/proc/{}/ns/net {line}", holder.id()),
             _ => line,
         };
         let words: Vec<&str> = line.split(' ').collect();

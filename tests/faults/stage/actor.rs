@@ -8,6 +8,7 @@ use support::Peer;
 
 use crate::case::Case;
 use crate::finding::{Class, Finding, patience};
+use crate::network::Place;
 use crate::order::{Answer, Verb, pack, text, unpack};
 
 /// UCX opens a few descriptors on first use. One that leaks in each case soon passes this.
@@ -31,19 +32,14 @@ struct Usage {
 }
 
 impl Actor {
-    /// `end` is its network device and address.
-    pub fn start(
-        name: &'static str,
-        case: &Case,
-        end: (&str, &str),
-        namespace: Option<u32>,
-    ) -> Self {
-        let (case_name, holder) = (case.to_string(), namespace.map(|id| id.to_string()));
+    pub fn start(name: &'static str, case: &Case, place: &Place) -> Self {
+        let (case_name, holder) = (case.to_string(), place.namespace.map(|id| id.to_string()));
         let mut env = vec![
             ("NODE_NAME", name),
             ("NODE_CASE", &case_name),
-            ("NODE_ADDRESS", end.1),
-            ("UCX_NET_DEVICES", end.0),
+            ("NODE_ADDRESS", &place.address),
+            ("UCX_RDMA_CM_SOURCE_ADDRESS", &place.address),
+            ("UCX_NET_DEVICES", &place.devices),
             ("UCX_TLS", case.setting.route.transports()),
             ("AWS_EC2_METADATA_DISABLED", "true"),
         ];

@@ -8,13 +8,12 @@ use crate::board::Board;
 use crate::case::{Case, Fault, Pace, Progress, Role, Route, Setting, Traffic};
 use crate::finding::{Class, Finding};
 use crate::limits;
-use crate::network::{FAR, NEAR};
+use crate::network::Place;
 use crate::order::{Answer, Card, Verb};
 use crate::tally::Verdict;
 
 /// How often a link may be lost to a short heartbeat on a loaded machine before it has to work.
 pub const ATTEMPTS: usize = 20;
-const LOOPBACK: (&str, &str) = ("lo", "127.0.0.1");
 /// The links on which the survivor reads from the bystander, and the bystander from the survivor.
 const BYSTANDER_LINKS: [(u8, Role); 2] = [(2, Role::Initiator), (3, Role::Owner)];
 
@@ -23,7 +22,8 @@ pub struct Cast {
     pub victim: Option<Actor>,
     bystander: Actor,
     first: Case,
-    namespace: Option<u32>,
+    /// Where the victim is.
+    far: Place,
     /// The survivor's mappings when it has only its links to the bystander.
     pub pools: Option<usize>,
 }
@@ -43,28 +43,22 @@ pub struct Cards {
 }
 
 impl Cast {
-    pub fn new(case: &Case, namespace: Option<u32>) -> Self {
-        let end = if namespace.is_some() { NEAR } else { LOOPBACK };
+    pub fn new(case: &Case, [near, far]: [Place; 2]) -> Self {
         let mut quiet = *case;
         quiet.setting.progress = Progress::Thread;
         Self {
-            survivor: Actor::start("survivor", case, end, None),
+            survivor: Actor::start("survivor", case, &near),
             victim: None,
-            bystander: Actor::start("bystander", &quiet, end, None),
+            bystander: Actor::start("bystander", &quiet, &near),
             first: *case,
-            namespace,
+            far,
             pools: None,
         }
     }
 
     /// The link between the survivor and the victim, which is started if there is none.
     pub fn pair(&mut self, victim: Role, slot: u8) -> Pair<'_> {
-        let end = if self.namespace.is_some() {
-            FAR
-        } else {
-            LOOPBACK
-        };
-        let start = || Actor::start("victim", &self.first, end, self.namespace);
+        let start = || Actor::start("victim", &self.first, &self.far);
         Pair::new(
             self.victim.get_or_insert_with(start),
             victim,
@@ -256,7 +250,7 @@ impl<'a> Pair<'a> {
 
 /// A case like `case` for a link that only shows that two nodes can work together.
 pub fn probe(case: &Case) -> Case {
-    let traffic = if case.setting.route == Route::NixlTcp {
+    let traffic = if case.setting.route == Route::NixlNetwork {
         Traffic::Pull
     } else {
         Traffic::Read

@@ -44,8 +44,12 @@ pub fn main(runner: Channel) {
     let mut cast = None;
     for case in &cases {
         let mut outcome = Outcome::default();
-        let players =
-            cast.get_or_insert_with(|| Cast::new(case, network.as_ref().map(Network::holder)));
+        let players = cast.get_or_insert_with(|| {
+            Cast::new(
+                case,
+                network.as_ref().map(Network::places).unwrap_or_default(),
+            )
+        });
         if let Err(finding) = caught(|| scene::play(case, players, network.as_mut(), &mut outcome))
         {
             outcome.verdict = cast.take().unwrap().explain(Some(case), finding);
