@@ -50,7 +50,7 @@ pub mod user {
     pub use crate::marker::{Device, Exposed, Host, Location, Place, Private, Visibility};
     pub use crate::pool::Pool;
     pub use crate::raw::quarantine::Quarantined;
-    pub use crate::split::{Piece, Split};
+    pub use crate::split::{Piece, SharedPiece, Split};
     pub use crate::wait::Wait;
     pub use crate::window::Window;
 }

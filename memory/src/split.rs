@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use crate::buffer::{Buffer, BufferMut, Convert, ExposedBuffer};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::lease::{Lease, lease_buffer};
 use crate::marker::{Exposed, Host, Place, Private, Visibility};
+use crate::raw::disjoint::Disjoint;
 use crate::raw::raw_buffer::{Kind, RawBuffer};
 use crate::raw::raw_lease::RawLease;
+use crate::raw::selection::Selection;
 use crate::raw::sync::lock;
 use crate::window::Window;
 
@@ -25,7 +27,7 @@ pub struct Split<V: Visibility = Private, P: Place = Host> {
 
 /// A window on a [`Split`] lease, to hand to one transfer.
 ///
-/// Pieces may overlap, so they lend out no references:
+/// No two pieces share a byte. They may share a block, so they lend out none:
 ///
 /// ```compile_fail,E0599
 /// fn misuse(piece: memory::Piece) {
@@ -37,15 +39,27 @@ pub struct Piece<V: Visibility = Private, P: Place = Host> {
     marker: PhantomData<(V, P)>,
 }
 
+/// A read-only [`Piece`], whose clones can be sent to several peers at once.
+pub struct SharedPiece<V: Visibility = Private, P: Place = Host> {
+    raw: RawLease,
+    marker: PhantomData<(V, P)>,
+}
+
 #[derive(Debug, Default)]
 struct Pieces {
     live: usize,
+    windows: Disjoint,
     joiner: Option<Waker>,
 }
 
-struct Counted(Arc<Mutex<Pieces>>);
+/// One piece's entry among the live ones.
+struct Claim {
+    pieces: Arc<Mutex<Pieces>>,
+    selection: Selection,
+}
 
 lease_buffer!(Piece);
+lease_buffer!(SharedPiece);
 impl<V: Visibility, P: Place> BufferMut for Piece<V, P> {}
 impl<P: Place> ExposedBuffer for Piece<Exposed, P> {}
 
@@ -60,13 +74,26 @@ impl<V: Visibility, P: Place> Lease<V, P> {
 }
 
 impl<V: Visibility, P: Place> Split<V, P> {
-    /// The blocks, seen through `window`. Where two pieces overlap, each byte ends up as one of
-    /// their transfers left it.
+    /// The blocks, seen through `window`.
+    ///
+    /// # Errors
+    /// `Busy` if a piece that has not been dropped holds one of these bytes.
     pub fn piece(&self, window: Window) -> Result<Piece<V, P>> {
         let mut raw = self.lease.raw.clone();
         raw.set_window(&window)?;
-        lock(&self.pieces).live += 1;
-        raw.attach(Arc::new(Counted(self.pieces.clone())));
+        let mut pieces = lock(&self.pieces);
+        if !pieces.windows.insert(raw.selection()) {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                "the window overlaps another piece of the lease",
+            ));
+        }
+        pieces.live += 1;
+        drop(pieces);
+        raw.attach(Arc::new(Claim {
+            pieces: self.pieces.clone(),
+            selection: raw.selection().clone(),
+        }));
         Ok(Piece::new(raw))
     }
 
@@ -86,18 +113,32 @@ impl<V: Visibility, P: Place> Split<V, P> {
     }
 }
 
+impl<V: Visibility, P: Place> Piece<V, P> {
+    /// Gives up writing, so that the piece can be cloned.
+    pub fn into_shared(self) -> SharedPiece<V, P> {
+        SharedPiece::new(self.raw)
+    }
+}
+
+impl<V: Visibility, P: Place> Clone for SharedPiece<V, P> {
+    fn clone(&self) -> Self {
+        Self::new(self.raw.clone())
+    }
+}
+
 impl Piece<Exposed, Host> {
     /// Copies all of `source` over the window's bytes from `offset` on, so that one layer can be
     /// produced while another is being sent.
     pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<()> {
-        // SAFETY: host memory under an exclusive lease, and an exposed pool lends no references.
+        // SAFETY: host memory that this piece alone holds, and an exposed pool lends no references.
         unsafe { self.raw.write(offset, source) }
     }
 }
 
-impl Drop for Counted {
+impl Drop for Claim {
     fn drop(&mut self) {
-        let mut pieces = lock(&self.0);
+        let mut pieces = lock(&self.pieces);
+        pieces.windows.remove(&self.selection);
         pieces.live -= 1;
         let joiner = if pieces.live == 0 {
             pieces.joiner.take()

@@ -20,7 +20,7 @@ pub struct Window {
 }
 
 /// A window's parts and runs, proved to fit a layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
     pub first_part: usize,
     pub parts: usize,

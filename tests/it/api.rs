@@ -28,7 +28,7 @@ fn memory_can_cross_threads() {
         DeviceInfo, Event, Gpu, MappingLifetime,
     );
     assert_all!(Sync:
-        Failure<Lease>, Lease, Lease<Exposed, Device>, Piece, Split, Copying<Lease, Lease>,
+        Failure<Lease>, Lease, Lease<Exposed, Device>, Piece, SharedPiece, Split, Copying<Lease, Lease>,
     );
     let _ = |pool: &Pool, lease: &Lease, split: Split, failure: Failure<Lease>| {
         spawnable(pool.reserve(1));

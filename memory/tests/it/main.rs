@@ -8,6 +8,7 @@ mod envelopes;
 mod leases;
 mod lifetime;
 mod limits;
+mod pieces;
 mod reference;
 mod selections;
 mod waiting;

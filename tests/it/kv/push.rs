@@ -40,19 +40,17 @@ fn a_piece_cannot_push_layers_outside_its_window() {
         run(async {
             let exchange = build(builder("producer").timeout(BRIEF)).await;
             let (consumer, split) = (exchange.peer("consumer"), lease(&exchange, &[1]).split());
-            let push = |parts| {
-                exchange.push(
-                    &consumer,
-                    "r",
-                    split.piece(Window::all().parts(parts)).unwrap(),
-                )
-            };
-            for (push, kind) in [
-                (push(2..4), ErrorKind::OutOfRange),
-                (push(2..4).layers(0..1), ErrorKind::OutOfRange),
-                (push(2..3).layers(1..2), ErrorKind::OutOfRange),
-                (push(2..4).layers(1..2), ErrorKind::TimedOut),
+            for (parts, layers, kind) in [
+                (2..4, None, ErrorKind::OutOfRange),
+                (2..4, Some(0..1), ErrorKind::OutOfRange),
+                (2..3, Some(1..2), ErrorKind::OutOfRange),
+                (2..4, Some(1..2), ErrorKind::TimedOut),
             ] {
+                let piece = split.piece(Window::all().parts(parts)).unwrap();
+                let mut push = exchange.push(&consumer, "r", piece.into_shared());
+                if let Some(layers) = layers {
+                    push = push.layers(layers);
+                }
                 assert_eq!(push.await.unwrap_err().kind(), kind);
             }
         })
