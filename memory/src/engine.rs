@@ -11,7 +11,7 @@ pub use crate::raw::cleanup::{Deferred, defer};
 pub use crate::raw::copy::Copier;
 pub use crate::raw::quarantine::{Held, Quarantine};
 pub use crate::raw::raw_buffer::RawBuffer;
-pub use crate::raw::raw_pool::{Exposure, RawPool, Region};
+pub use crate::raw::raw_pool::{Exposure, RawPool, Region, before_device_free};
 pub use crate::raw::segments::{Pairs, Segment, Segments};
 pub use crate::raw::selection::Selection;
 pub use crate::raw::settle::{Pending, Returned, Settler, settlement};

@@ -46,6 +46,7 @@ mod bindings {
 }
 
 pub use bindings::*;
+pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};

@@ -14,5 +14,6 @@ mod order;
 mod pair;
 mod paths;
 mod plain_nixl;
+mod reuse;
 mod simulated;
 mod users;

@@ -59,6 +59,18 @@ pub(crate) fn chain() {
     }
 }
 
+/// Makes every copy of UCX in the process forget what it has cached about these addresses.
+///
+/// Call it before GPU memory is freed. UCX hears of that only through a module that needs the CUDA
+/// runtime library, and otherwise gives peers the old memory's keys for new memory at its address.
+#[doc(alias = "ucm_vm_munmap")]
+pub fn report_unmapped(start: usize, len: usize) {
+    for copy in loaded_copies().iter().filter_map(|file| Events::of(file)) {
+        // SAFETY: the range is only compared. Registrations in use last until they are released.
+        unsafe { (copy.report)(ptr::without_provenance_mut(start), len) };
+    }
+}
+
 impl Events {
     fn of(file: &Path) -> Option<Self> {
         let ucs = Object::open(file, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;

@@ -43,6 +43,7 @@ mod bindings {
 }
 
 pub use bindings::*;
+pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 pub use macros::*;
 pub use rdma::RdmaUnusable;

@@ -57,6 +57,14 @@ enum Backing {
     Foreign(Box<dyn Any + Send + Sync>),
 }
 
+static DEVICE_FREE: OnceLock<fn(usize, usize)> = OnceLock::new();
+
+/// Has `report` called with the address and size of each region of a GPU pool, just before the
+/// pool's memory is freed. The first function that is given serves the whole process.
+pub fn before_device_free(report: fn(usize, usize)) {
+    DEVICE_FREE.get_or_init(|| report);
+}
+
 // SAFETY: a region is an address and a size; using them is unsafe on any thread.
 unsafe impl Send for Region {}
 // SAFETY: as above.
@@ -256,8 +264,15 @@ impl Drop for Inner {
         let (pin, backing) = (self.pin.take(), self.backing.take());
         let abandoned = *self.abandoned.get_mut();
         let bytes = self.layout.region_bytes() * self.layout.regions();
-        let waits_for_gpu = pin.is_some() || self.location != Location::Host;
+        let on_device = self.location != Location::Host;
+        let waits_for_gpu = pin.is_some() || on_device;
+        let regions = mem::take(&mut self.regions);
         let release = move || {
+            if on_device && let Some(report) = DEVICE_FREE.get() {
+                for region in regions {
+                    report(region.start.addr().get(), region.len);
+                }
+            }
             drop(pin);
             match backing {
                 Some(backing) if abandoned => backing.retire(bytes),

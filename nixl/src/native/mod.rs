@@ -22,6 +22,7 @@ pub(crate) use request::{Direction, Request, Status, View};
 pub(crate) type Lib = &'static sys::Library;
 
 pub(crate) fn load() -> Result<Lib> {
+    memory::engine::before_device_free(sys::report_unmapped);
     sys::load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))
 }
 

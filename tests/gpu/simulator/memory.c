@@ -87,12 +87,35 @@ static const char *path(Handle handle, const char *suffix) {
     return text;
 }
 
+// Device addresses that are free again. CUDA may give one to the next allocation, and the kernel
+// sees no munmap in between, so here neither is left to chance.
+static Span vacant[MAX_RANGES];
+static int vacancies;
+
+static void *reserve(size_t len) {
+    void *address = NULL;
+    pthread_rwlock_wrlock(&table);
+    for (int i = vacancies - 1; i >= 0 && !address; i--) {
+        if (vacant[i].len != len) continue;
+        address = (void *)vacant[i].address;
+        vacant[i] = vacant[--vacancies];
+    }
+    pthread_rwlock_unlock(&table);
+    return address ?: mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+static void vacate(uint64_t address, size_t len) {
+    pthread_rwlock_wrlock(&table);
+    if (vacancies < MAX_RANGES) vacant[vacancies++] = (Span){address, len, NULL};
+    pthread_rwlock_unlock(&table);
+}
+
 static Range map(Kind kind, Handle handle, int file) {
     struct stat status;
     REQUIRE(!flock(file, LOCK_SH) && !fstat(file, &status));
     size_t len = status.st_size;
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    void *address = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *address = reserve(len);
     REQUIRE(bytes != MAP_FAILED && address != MAP_FAILED);
     Range range = {kind, (uint64_t)address, len, bytes, file, 1, handle};
     add(range);
@@ -125,7 +148,7 @@ static int release(Kind kind, uint64_t address) {
     munmap(gone.bytes, gone.len);
     if (kind == HOST) return 0;
     if (kind != IMPORTED) rename(path(gone.handle, ""), path(gone.handle, "-freed"));
-    munmap((void *)address, gone.len);
+    vacate(address, gone.len);
     return close(gone.file);
 }
 

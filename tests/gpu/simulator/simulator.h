@@ -3,7 +3,8 @@
 //
 // It is strict where a mistake would otherwise go unseen. The host cannot touch device memory.
 // A call without a current context fails. Streams run later, on threads of their own. An access
-// that is misaligned or outside an allocation aborts. Freeing waits for every stream.
+// that is misaligned or outside an allocation aborts. Freeing waits for every stream, and
+// the next allocation of that size gets the same address.
 //
 // Allocations are files in $SIMULATOR_FOLDER, which is how processes share one "GPU".
 

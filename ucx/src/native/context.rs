@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::{Mutex, Weak};
 
-use memory::engine::lock;
+use memory::engine::{before_device_free, lock};
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::*;
 
@@ -19,6 +19,7 @@ pub(crate) fn library() -> Result<&'static Library> {
     let ucx = load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))?;
     log::install(ucx);
     exit::install();
+    before_device_free(report_unmapped);
     Ok(ucx)
 }
 
