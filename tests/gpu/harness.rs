@@ -1,11 +1,11 @@
 //! Runs a test on the GPU, or where there is none, on the simulated driver.
 
+use std::env;
 use std::ffi::{CStr, c_void};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::{env, fs, process};
 
 use memory::cuda::cudarc::driver::{CudaContext, CudaStream, sys};
 use memory::cuda::{self, Event, Gpu};
@@ -28,10 +28,12 @@ pub fn on_gpu(env: Env, body: fn()) {
 
 /// Runs `body` in a process whose CUDA driver, and its children's, is the simulated one.
 pub fn on_simulator(env: Env, body: fn()) {
-    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(build_simulator);
+    let inherited = env::var_os("LD_LIBRARY_PATH");
+    let inherited = inherited.iter().flat_map(env::split_paths);
+    let path = env::join_paths([simulator_folder().into()].into_iter().chain(inherited)).unwrap();
     let memory = TempDir::new();
     let own = [
-        ("LD_LIBRARY_PATH", LIBRARY.to_str().unwrap()),
+        ("LD_LIBRARY_PATH", path.to_str().unwrap()),
         ("SIMULATOR_FOLDER", memory.path().to_str().unwrap()),
     ];
     support::isolated(&[&own, env].concat(), body);
@@ -120,22 +122,18 @@ impl BusyStream {
     }
 }
 
+/// The folder of the simulated driver. Prebuilt tests are told where it is.
+pub fn simulator_folder() -> &'static Path {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        env::var_os("XFERGUARD_SIMULATOR").map_or_else(build_simulator, PathBuf::from)
+    });
+    &FOLDER
+}
+
 fn build_simulator() -> PathBuf {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/simulator");
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/simulator/build");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulator");
-    fs::create_dir_all(&folder).unwrap();
-    // Another test process may be using the last build, so this one is renamed over it.
-    let built = folder.join(process::id().to_string());
-    let status = Command::new(env::var_os("CC").unwrap_or("cc".into()))
-        .args("-O2 -Wall -Wextra -fno-strict-aliasing -fPIC -shared -pthread".split(' '))
-        .args(["-Wl,-Bsymbolic,-soname,libcuda.so.1", "-o"])
-        .arg(&built)
-        .args(["device.c", "memory.c", "streams.c"].map(|file| sources.join(file)))
-        .status();
+    let status = Command::new(script).arg(&folder).status();
     assert!(status.unwrap().success(), "the simulator did not compile");
-    fs::rename(built, folder.join("libcuda.so.1")).unwrap();
-    for alias in ["libcuda.so", "libnvidia-ml.so.1"] {
-        let _ = std::os::unix::fs::symlink("libcuda.so.1", folder.join(alias));
-    }
     folder
 }

@@ -1,13 +1,11 @@
 //! Drivers that are missing or broken. These need no GPU, and use none that there is.
 
-use std::process::Command;
-
 use memory::cuda::{self, Gpu};
 use memory::{ErrorKind, Layout, Private, Wait};
-use support::{TempDir, eventually};
+use support::eventually;
 
 use crate::engines::LAYOUT;
-use crate::harness::{BusyStream, gpu, on_simulator, simulator};
+use crate::harness::{BusyStream, gpu, on_simulator, simulator, simulator_folder};
 use crate::pair::{Engine, Owner};
 use crate::paths::{UCX, expect};
 
@@ -45,16 +43,10 @@ fn an_old_driver_or_an_unknown_status_is_a_typed_error() {
 
 #[test]
 fn a_driver_that_lacks_a_function_is_a_typed_error() {
-    let folder = TempDir::new();
-    let empty = Command::new("cc")
-        .args(["-shared", "-x", "c", "/dev/null", "-o"])
-        .arg(folder.path().join("libcuda.so.1"))
-        .status();
-    assert!(empty.unwrap().success());
-    support::isolated(
-        &[("LD_LIBRARY_PATH", folder.path().to_str().unwrap())],
-        || refused(ErrorKind::LibraryMissing, "lacks cuInit"),
-    );
+    let folder = simulator_folder().join("empty");
+    support::isolated(&[("LD_LIBRARY_PATH", folder.to_str().unwrap())], || {
+        refused(ErrorKind::LibraryMissing, "lacks cuInit")
+    });
 }
 
 #[test]

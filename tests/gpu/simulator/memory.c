@@ -302,6 +302,14 @@ int cuMemcpyAsync(uint64_t target, uint64_t source, size_t len, void *stream) {
     return enqueue(stream, move, &(Move){target, source, len, 0}, sizeof(Move));
 }
 
+int cuMemcpyBatchAsync_v2(uint64_t *targets, uint64_t *sources, size_t *lens, size_t count, void *attributes,
+                          size_t *first_copies, size_t attribute_count, void *stream) {
+    REQUIRE(attributes && first_copies && attribute_count > 0);
+    int status = 0;
+    for (size_t i = 0; i < count && !status; i++) status = cuMemcpyAsync(targets[i], sources[i], lens[i], stream);
+    return status;
+}
+
 int cuMemsetD8Async(uint64_t target, unsigned char byte, size_t len, void *stream) {
     return enqueue(stream, move, &(Move){target, 0, len, byte}, sizeof(Move));
 }
