@@ -30,6 +30,7 @@ mod python;
 mod rdma;
 mod search;
 mod signals;
+mod sockets;
 
 #[allow(
     missing_docs,

@@ -106,8 +106,6 @@ unsafe extern "C" fn pass_on(_: c_int, event: *const Unmapped, report: *mut c_vo
 
 /// Each `libucs`, whose constructor makes the patches, in the order of loading.
 fn loaded_copies() -> Vec<PathBuf> {
-    // A wheel adds a hash to the name.
-    let is_ucs = |object: &Loaded| object.is_named("libucs.") || object.is_named("libucs-");
-    let copies = object::loaded().into_iter().filter(is_ucs);
+    let copies = object::loaded().into_iter().filter(Loaded::is_ucs);
     copies.map(|object| object.file).collect()
 }

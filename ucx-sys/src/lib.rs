@@ -20,10 +20,12 @@ mod library;
 mod macros;
 mod modules;
 mod object;
+mod ports;
 mod python;
 mod rdma;
 mod search;
 mod signals;
+mod sockets;
 
 #[allow(
     missing_docs,
@@ -46,6 +48,7 @@ pub use bindings::*;
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 pub use macros::*;
+pub use ports::LocalPorts;
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

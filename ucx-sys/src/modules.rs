@@ -8,7 +8,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
-use std::{ptr, slice};
 
 use crate::object::{self, Loaded};
 
@@ -42,32 +41,7 @@ fn is_nixls(object: &Loaded) -> bool {
 /// # Safety
 /// The module stays loaded, and no other thread does this to it.
 unsafe fn shorten_soname(module: &Loaded) -> Option<()> {
-    let segment = |kind| {
-        let found = module.segments.iter().find(|each| each.p_type == kind)?;
-        let start = module.base + found.p_vaddr as usize;
-        Some(start..start + found.p_memsz as usize)
-    };
-    let dynamic = segment(libc::PT_DYNAMIC)?;
-    let entries = ptr::with_exposed_provenance_mut::<[u64; 2]>(dynamic.start);
-    // SAFETY: the dynamic section is an array of tags with their values. The value of a SONAME is
-    // an offset into the string table, and a name is never empty. The section is in a writable
-    // segment, whose whole pages in the RELRO range the dynamic linker has made read-only.
-    unsafe {
-        let index = slice::from_raw_parts(entries, dynamic.len() / size_of::<[u64; 2]>())
-            .iter()
-            .position(|[tag, _]| *tag == DT_SONAME)?;
-        let offset = &raw mut (*entries.add(index))[1];
-        let page_size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        let floor = |address: usize| address / page_size * page_size;
-        let page = offset.map_addr(floor).cast::<libc::c_void>();
-        if libc::mprotect(page, page_size, libc::PROT_READ | libc::PROT_WRITE) != 0 {
-            return None;
-        }
-        offset.write_volatile(offset.read() + 1);
-        let relro = segment(libc::PT_GNU_RELRO)?;
-        if (floor(relro.start)..floor(relro.end)).contains(&page.addr()) {
-            libc::mprotect(page, page_size, libc::PROT_READ);
-        }
-    }
-    Some(())
+    let offset = module.dynamic_entry(DT_SONAME)?;
+    // SAFETY: the value of a SONAME is an offset into the string table, and a name is never empty.
+    unsafe { module.overwrite(offset, offset.read() + 1) }
 }

@@ -4,6 +4,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::slice;
@@ -68,10 +69,70 @@ impl Loaded {
         name.as_bytes().starts_with(prefix.as_bytes())
     }
 
+    /// Whether it is a copy of UCX's `libucs`. A wheel adds a hash to the name.
+    pub(crate) fn is_ucs(&self) -> bool {
+        self.is_named("libucs.") || self.is_named("libucs-")
+    }
+
+    fn segment(&self, kind: u32) -> Option<Range<usize>> {
+        let found = self.segments.iter().find(|each| each.p_type == kind)?;
+        let start = self.base + found.p_vaddr as usize;
+        Some(start..start + found.p_memsz as usize)
+    }
+
+    /// Where the dynamic section has the value of `tag`. This pins the object.
+    pub(crate) fn dynamic_entry(&self, tag: u64) -> Option<*mut u64> {
+        self.pin()?;
+        let entries = self
+            .segment(libc::PT_DYNAMIC)?
+            .step_by(size_of::<[u64; 2]>());
+        let mut entries = entries.map(std::ptr::with_exposed_provenance_mut::<u64>);
+        // SAFETY: the section is an array of tags with their values, and stays loaded.
+        let entry = entries.find(|entry| unsafe { entry.read() } == tag)?;
+        Some(entry.wrapping_add(1))
+    }
+
+    /// Changes a word that the dynamic linker may have made read-only.
+    ///
+    /// # Safety
+    /// The object is pinned, the word is in a writable segment of it, and `value` suits it.
+    pub(crate) unsafe fn overwrite(&self, word: *mut u64, value: u64) -> Option<()> {
+        // SAFETY: the caller's promise. Only whole pages of the RELRO range are read-only.
+        unsafe {
+            if word.read_volatile() == value {
+                return Some(());
+            }
+            let page_size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let floor = |address: usize| address / page_size * page_size;
+            let page = word.map_addr(floor).cast::<c_void>();
+            let is_protected = (self.segment(libc::PT_GNU_RELRO))
+                .is_some_and(|relro| (floor(relro.start)..floor(relro.end)).contains(&page.addr()));
+            let protect = |access| !is_protected || libc::mprotect(page, page_size, access) == 0;
+            exclusively(&mut || {
+                protect(libc::PROT_READ | libc::PROT_WRITE).then(|| {
+                    word.write_volatile(value);
+                    protect(libc::PROT_READ);
+                })
+            })
+        }
+    }
+
     /// Keeps it loaded, and waits if another thread is still loading it.
     pub(crate) fn pin(&self) -> Option<Object> {
         Object::open(&self.file, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
     }
+}
+
+/// Runs `action` under the dynamic linker's lock, which is the only one that both sys crates share.
+fn exclusively(action: &mut dyn FnMut() -> Option<()>) -> Option<()> {
+    unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, action: *mut c_void) -> c_int {
+        // SAFETY: the argument is the reference below. Any result but 0 ends the iteration.
+        let action = unsafe { &mut *action.cast::<&mut dyn FnMut() -> Option<()>>() };
+        action().map_or(-1, |()| 1)
+    }
+    let mut action = action;
+    // SAFETY: the callback has the declared type, and the reference outlives the call.
+    (unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut action).cast()) } == 1).then_some(())
 }
 
 /// Every loaded object, in the order of loading.

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
 use crate::object::{Object, file_holding};
-use crate::{hooks, modules};
+use crate::{hooks, modules, sockets};
 
 /// When dropped, undoes every signal handler that a copy of UCX has installed since it was made.
 ///
@@ -16,7 +16,8 @@ use crate::{hooks, modules};
 ///
 /// A copy also takes the `munmap` hook from any before it, whose registration cache would go stale.
 /// Dropping the guard has the new copy pass those events on. A guard also keeps the modules of
-/// a UCX from binding to those of NIXL's copy.
+/// a UCX from binding to those of NIXL's copy, and has each copy open its later sockets with
+/// close-on-exec and survive a shortage of descriptors.
 #[derive(Debug)]
 #[must_use = "the handlers are restored when the guard is dropped"]
 pub struct SignalGuard {
@@ -55,6 +56,7 @@ impl Drop for SignalGuard {
             }
         }
         hooks::chain();
+        sockets::mend();
         modules::hide_nixls();
     }
 }

@@ -127,13 +127,17 @@ impl ContextBuilder {
     /// settings leave no transport.
     #[doc(alias = "ucp_init")]
     pub fn build(self) -> Result<Context> {
+        native::check_descriptors()?;
+        let _log = native::log::FlushOnDrop;
         // A peer on UCX's defaults receives segments of 64 KiB, and nothing tells a sender
         // otherwise. So that is what is sent, in place of 8 KiB.
         let segment = self
             .value(RECEIVE_SEGMENT)
             .map_or(Ok(64 << 10), |text| parse_size(&text))?;
+        self.check_hazards()?;
         let size = segment.to_string();
         let mut defaults = vec![
+            (RECEIVE_SEGMENT, size.as_str()),
             ("TCP_TX_SEG_SIZE", size.as_str()),
             ("TCP_MAX_IOV", "16"),
             // A blocking connect to a host that is cut off would stall every other peer.
@@ -166,6 +170,20 @@ impl ContextBuilder {
         })
     }
 
+    /// Refuses the settings with which UCX hangs or overruns its heap.
+    fn check_hazards(&self) -> Result<()> {
+        let refuse = |text| Err(Error::new(ErrorKind::Unsupported, text));
+        let is_bare = |(name, _): &(String, String)| name == "RX_SEG_SIZE";
+        if self.settings.iter().any(is_bare) {
+            return refuse("peers would not learn of RX_SEG_SIZE: set TCP_RX_SEG_SIZE");
+        }
+        let hook_mode = env::var("UCX_MEM_MMAP_HOOK_MODE");
+        if hook_mode.is_ok_and(|mode| mode.trim().eq_ignore_ascii_case("reloc")) {
+            return refuse("UCX can hang with UCX_MEM_MMAP_HOOK_MODE=reloc: unset it, or use none");
+        }
+        Ok(())
+    }
+
     fn value(&self, name: &str) -> Option<String> {
         let set = self.settings.iter().rev().find(|(other, _)| other == name);
         set.map(|(_, value)| value.clone())
@@ -173,6 +191,7 @@ impl ContextBuilder {
     }
 }
 
+/// Any peer may send 64 KiB before it has heard of a smaller segment.
 fn parse_size(text: &str) -> Result<usize> {
     let lower = text.trim().to_ascii_lowercase();
     let number = lower.trim_end_matches('b');
@@ -185,9 +204,9 @@ fn parse_size(text: &str) -> Result<usize> {
         .parse()
         .ok()
         .and_then(|count: usize| count.checked_mul(unit));
-    size.filter(|size| (8 << 10..=64 << 20).contains(size))
+    size.filter(|size| (64 << 10..=64 << 20).contains(size))
         .ok_or_else(|| {
-            let text = format!("{RECEIVE_SEGMENT} is {text:?}, and must be from 8k to 64m");
+            let text = format!("{RECEIVE_SEGMENT} is {text:?}, and must be from 64k to 64m");
             Error::new(ErrorKind::InvalidInput, text)
         })
 }

@@ -66,7 +66,7 @@ impl Worker {
     /// Connects to the listener of a plain UCX program, which must use error mode PEER.
     ///
     /// It gets none of this crate's own messages. So there are no heartbeats, descriptors or flow
-    /// control, and only the native path.
+    /// control, and only the native path. It is `Unsupported` with a TCP segment above 64 KiB.
     pub fn connect_plain(&self, address: SocketAddr) -> Connect {
         let connection = self.handle.shared.lock().connect(address, true);
         Connect::new(&self.handle, connection)
@@ -86,7 +86,8 @@ impl Worker {
     /// [`connect_plain`](Self::connect_plain).
     ///
     /// # Safety
-    /// `address` is all of what `ucp_worker_query` gave that program. UCX parses it unchecked.
+    /// `address` is all of what `ucp_worker_query` gave that program. UCX parses it unchecked. That
+    /// program has the same `TCP_RX_SEG_SIZE` as this context.
     pub unsafe fn connect_to_raw(&self, address: &[u8]) -> Connect {
         // SAFETY: the caller's promise.
         let connection = unsafe { self.handle.shared.lock().connect_to_raw(address, true) };

@@ -16,7 +16,7 @@ use crate::worker::Worker;
 /// Takes connection requests on a socket address.
 ///
 /// It holds up to 1,024 unanswered requests and rejects further ones. Dropping it rejects all that
-/// are unanswered, and frees the port once no client is midway through asking.
+/// are unanswered, and the worker frees the port soon after, once no client is midway through asking.
 #[doc(alias = "ucp_listener_h", alias = "ucp_listener_destroy")]
 pub struct Listener {
     pub(crate) handle: Arc<Handle>,
@@ -47,8 +47,11 @@ operation!(Accept);
 impl Worker {
     /// Listens on `address`. Port 0 picks a free one.
     ///
+    /// UCX also has a TCP port on each device. Other hosts cannot reach those until the worker
+    /// listens or connects beyond loopback, connects by address, or gives its own.
+    ///
     /// # Errors
-    /// `Busy` if the port is taken.
+    /// `Busy` if the port is taken, and `LimitReached` if the process is short of descriptors.
     #[doc(alias = "ucp_listener_create")]
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
         let (id, address) = self.handle.shared.lock().listen(address)?;

@@ -13,6 +13,7 @@ use crate::context::{Context, Library};
 use crate::endpoint::Endpoint;
 use crate::engine::{Guard, Shared, State};
 use crate::listener::{Incoming, Listener};
+use crate::native;
 use crate::registration::Registration;
 use crate::remote::RemoteKey;
 use crate::worker::Worker;
@@ -78,6 +79,7 @@ impl Worker {
     pub unsafe fn lock_raw(&self) -> RawLock<'_> {
         let shared = &self.handle.shared;
         let mut state = shared.lock();
+        state.native.iter().for_each(native::Worker::open_ports);
         // The caller's requests will need progress.
         (state.kick, state.lively) = (true, true);
         RawLock { shared, state }

@@ -40,7 +40,7 @@ impl ContextBuilder {
             .set("MAX_RMA_RAILS", count)
     }
 
-    /// The size of TCP's messages, from 8 KiB to 64 MiB and by default 64 KiB. Peers must have the
+    /// The size of TCP's messages, from 64 KiB, the default, to 64 MiB. Peers must have the
     /// same. This is `TCP_RX_SEG_SIZE` and `TCP_TX_SEG_SIZE`.
     pub fn tcp_segment(self, bytes: usize) -> Self {
         self.set("TCP_RX_SEG_SIZE", bytes.to_string())

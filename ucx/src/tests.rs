@@ -1,6 +1,7 @@
 //! Failures that the public API cannot bring about: refused requests and misbehaving peers.
 
 mod lists;
+mod overload;
 
 use memory::engine::{Selection, into_raw};
 use support::{PATIENCE, eventually, pattern};

@@ -150,14 +150,17 @@ impl WorkerBuilder {
         self
     }
 
-    /// Creates the worker and starts its driver. If that is a task and its runtime shuts down, a
-    /// thread takes over.
+    /// Creates the worker and starts its driver. If that is a task, a thread stands in for it while
+    /// its runtime is idle or blocked, and once that has shut down.
     ///
     /// # Errors
-    /// `InvalidInput` for a setting out of range, and `Unsupported` for [`ErrorMode::Failover`].
+    /// `InvalidInput` for a setting out of range, `Unsupported` for [`ErrorMode::Failover`],
+    /// `LimitReached` if descriptors are short, and `Io` if threads are.
     #[doc(alias = "ucp_worker_create")]
     pub fn build(self) -> Result<Worker> {
         self.check()?;
+        native::check_descriptors()?;
+        let _log = native::log::FlushOnDrop;
         let context = self.context.native;
         let _calls = native::exit::Calls::begin();
         let native = native::Worker::new(&context, CONTROL_ID)?;

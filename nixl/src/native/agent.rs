@@ -74,6 +74,8 @@ impl Agent {
     ) -> Result<Backend> {
         let (lib, plugin) = (self.lib, c_string(name)?);
         let params = Params::new(lib, values)?;
+        // Its UCX must have been loaded under an earlier guard by the time it opens sockets.
+        let _ = self.plugin(name);
         let _signals = sys::SignalGuard::new();
         let mut kinds = ptr::null_mut();
         // SAFETY: the agent is live and the backend is its own. Both lists are ours.

@@ -9,7 +9,7 @@ use super::records::{Connection, Phase};
 use super::slab::Id;
 use super::state::{Claim, Operation, State, Step, Topic};
 use super::ticket::Ticket;
-use crate::native::Target;
+use crate::native::{self, Target};
 use crate::wire::{Address, Control, Hello};
 
 /// A peer on UCX's defaults takes TCP segments up to this size, and overruns its buffer on more.
@@ -24,8 +24,9 @@ struct Open {
 
 impl State {
     pub fn own_address(&self) -> Result<Address> {
-        let running = self.stop_by.is_none().then(|| self.address.clone());
-        running.ok_or_else(Self::stopped)
+        let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
+        running.ok_or_else(Self::stopped)?.open_ports();
+        Ok(self.address.clone())
     }
 
     pub fn connect(&mut self, address: SocketAddr, plain: bool) -> Result<Id> {
@@ -51,7 +52,7 @@ impl State {
     /// # Safety
     /// `address` is a whole worker address.
     pub unsafe fn connect_to_raw(&mut self, address: &[u8], guarded: bool) -> Result<Id> {
-        self.admit_connection(true)?;
+        self.admit_connection(false)?;
         let target = if guarded {
             Target::Address(address)
         } else {
@@ -86,14 +87,19 @@ impl State {
             .map_or_else(|| Some(Connection::gone()), |each| each.error.clone())
     }
 
-    pub fn admit_connection(&mut self, plain: bool) -> Result<()> {
+    /// `check_segment` is for a plain peer, unless the caller vouches for it.
+    pub fn admit_connection(&mut self, check_segment: bool) -> Result<()> {
         if self.stop_by.is_some() {
             return Err(Self::stopped());
         }
-        if plain && self.settings.segment > DEFAULT_SEGMENT {
-            let text = "a plain peer must have as large a TCP_RX_SEG_SIZE as this context";
-            self.log(move || tracing::warn!("{text}"));
+        if check_segment && self.settings.segment > DEFAULT_SEGMENT && self.settings.ipv6.is_some()
+        {
+            let text = "a plain peer cannot be asked whether it takes TCP segments above 64 KiB, and \
+                        its heap is overrun if it does not: use a context without tcp_segment or \
+                        UCX_TCP_RX_SEG_SIZE";
+            return Err(Error::new(ErrorKind::Unsupported, text));
         }
+        native::check_descriptors()?;
         self.connections.reserve().map(drop)
     }
 
@@ -102,6 +108,14 @@ impl State {
     pub unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
         let native = self.native.as_ref().ok_or_else(Self::stopped)?;
         let by_address = matches!(target, Target::Address(_) | Target::Unguarded(_));
+        let is_local = match &target {
+            Target::Socket(address) => address.ip().to_canonical().is_loopback(),
+            Target::Request(request) => request.peer.ip().to_canonical().is_loopback(),
+            Target::Address(_) | Target::Unguarded(_) => false,
+        };
+        if !is_local {
+            native.open_ports();
+        }
         let kind = match target {
             Target::Socket(_) => ErrorKind::Refused,
             _ => ErrorKind::PeerLost,

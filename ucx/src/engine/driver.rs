@@ -6,8 +6,9 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Poll, Wake, Waker};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
@@ -26,10 +27,12 @@ const NAP: Duration = Duration::from_millis(1);
 const PATIENCE: u32 = 64;
 /// Steps without a sleep after which a driver in a task takes its descriptor from the runtime.
 const LONG_AWAKE: u32 = 1024;
+/// A task that has made no step for this long, which is over two ticks, is not being run.
+const STALL: Duration = Duration::from_millis(250);
 
 struct Driver {
     shared: Arc<Shared>,
-    wake_up: OwnedFd,
+    wake_up: Arc<OwnedFd>,
     last_active: Instant,
     fruitless: u32,
     armed_at: Option<Instant>,
@@ -46,29 +49,53 @@ enum Next {
     Exit,
 }
 
-/// A driver in a tokio task. If the runtime drops the task, a thread takes over.
-struct Task(Option<Driver>);
+/// A driver in a tokio task. A thread stands in while the runtime does not run it.
+struct Task {
+    driver: Driver,
+    pulse: Arc<Pulse>,
+    stand_in: Thread,
+}
+
+#[derive(Default)]
+struct Pulse {
+    /// The task has made a step since its stand-in last looked.
+    stepped: AtomicBool,
+    ended: AtomicBool,
+}
 
 struct Doorbell(UnixStream);
 
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: OwnedFd) -> Result<()> {
     exit::register(Arc::<Shared>::downgrade(shared));
-    let driver = Driver {
+    let wake_up = Arc::new(wake_up);
+    let driver = || Driver {
         shared: shared.clone(),
-        wake_up,
+        wake_up: wake_up.clone(),
         last_active: Instant::now(),
         fruitless: 0,
         armed_at: None,
         busy_turns: 0,
     };
-    match Handle::try_current() {
-        Ok(runtime) if !shared.settings.own_thread => {
-            runtime.spawn(Task(Some(driver)).run());
-            Ok(())
-        }
-        _ => (driver.spawn()).map_err(|error| Error::io("cannot start the driver's thread", error)),
+    let runtime = (Handle::try_current().ok()).filter(|_| !shared.settings.own_thread);
+    let pulse = Arc::new(Pulse {
+        stepped: true.into(),
+        ended: runtime.is_none().into(),
+    });
+    let stand_in = (driver().spawn(pulse.clone()))
+        .map_err(|error| Error::io("cannot start the driver's thread", error))?;
+    if let Some(runtime) = runtime {
+        let driver = driver();
+        runtime.spawn(
+            Task {
+                driver,
+                pulse,
+                stand_in,
+            }
+            .run(),
+        );
     }
+    Ok(())
 }
 
 impl Driver {
@@ -129,17 +156,21 @@ impl Driver {
         }
     }
 
-    fn spawn(self) -> io::Result<()> {
+    fn spawn(self, task: Arc<Pulse>) -> io::Result<Thread> {
         let (bell, ear) = UnixStream::pair()?;
         bell.set_nonblocking(true)?;
         ear.set_nonblocking(true)?;
         let waker = Arc::new(Doorbell(bell)).into();
         let builder = thread::Builder::new().name("ucx-driver".into());
-        builder.spawn(move || self.run(&waker, &ear)).map(drop)
+        let spawned = builder.spawn(move || self.run(&task, &waker, &ear))?;
+        Ok(spawned.thread().clone())
     }
 
-    fn run(mut self, waker: &Waker, mut ear: &UnixStream) {
+    fn run(mut self, task: &Pulse, waker: &Waker, mut ear: &UnixStream) {
         loop {
+            while !task.ended.load(Relaxed) && task.stepped.swap(false, Relaxed) {
+                thread::park_timeout(STALL);
+            }
             match self.step(waker) {
                 Next::Again => self.give_way(),
                 Next::Sleep { until, armed } => {
@@ -184,10 +215,11 @@ impl Wake for Doorbell {
 
 impl Task {
     async fn run(mut self) {
-        let Some(driver) = &mut self.0 else { return };
+        let Self { driver, pulse, .. } = &mut self;
         let (mut wake_up, mut awake) = (None, 0u32);
         let mut timer = pin!(tokio::time::sleep(NAP));
-        let exited = poll_fn(|context| {
+        poll_fn(|context| {
+            pulse.stepped.store(true, Relaxed);
             let next = driver.step(context.waker());
             awake = match next {
                 Next::Sleep { armed: true, .. } => 0,
@@ -201,7 +233,7 @@ impl Task {
                 wake_up = watch(&driver.wake_up).ok();
             }
             let again = match next {
-                Next::Exit => return Poll::Ready(true),
+                Next::Exit => return Poll::Ready(()),
                 Next::Again => {
                     driver.give_way();
                     true
@@ -217,7 +249,7 @@ impl Task {
                                 true
                             }
                             Some(Poll::Pending) => false,
-                            _ => return Poll::Ready(false),
+                            _ => return Poll::Ready(()),
                         };
                     readable || timer.as_mut().poll(context).is_ready()
                 }
@@ -230,10 +262,6 @@ impl Task {
             Poll::Pending
         })
         .await;
-        drop(wake_up);
-        if exited {
-            self.0 = None;
-        }
     }
 }
 
@@ -246,11 +274,7 @@ fn watch(descriptor: &OwnedFd) -> io::Result<AsyncFd<RawFd>> {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        let Some(driver) = self.0.take() else { return };
-        let shared = driver.shared.clone();
-        if let Err(error) = driver.spawn() {
-            tracing::error!(%error, "no thread can take over a worker: its memory stays allocated");
-            mem::forget(shared);
-        }
+        self.pulse.ended.store(true, Relaxed);
+        self.stand_in.unpark();
     }
 }

@@ -33,11 +33,15 @@ impl State {
         self.settings.admit_family(address)?;
         let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
         let worker = running.ok_or_else(Self::stopped)?;
+        if !address.ip().to_canonical().is_loopback() {
+            worker.open_ports();
+        }
         let lingering = |each: &Listener| each.retired.is_some() && each.native.address == address;
         if let Some(id) = self.listeners.select(lingering).pop() {
             self.listeners[id].retired = None;
             return Ok((id, address));
         }
+        native::check_descriptors()?;
         let native = native::Listener::new(worker, address, self.listeners.reserve()?.0)?;
         let address = native.address;
         let listener = Listener {
@@ -63,7 +67,7 @@ impl State {
             listener.queue.clear();
             listener.retired = Some((now, RETRY.0));
             self.notify(Topic::Listener(id));
-            self.reap_listeners(now);
+            self.wake_at(Some(now));
         }
     }
 

@@ -134,6 +134,7 @@ impl State {
             }
             Event::Requested { listener, request } => self.take_request(Id(listener), request),
             Event::Arrived(parked) => parked.deliver(|arrival| self.arrive(arrival)),
+            Event::Panicked => self.break_down(),
         }
     }
 

@@ -22,7 +22,7 @@ use super::records::{Connection, Export, Holder, Key, Listener, Request, Setting
 use super::slab::{Id, Map, Slab};
 use super::tag_queue::Tags;
 use crate::direct::{Direct, Gate, Threads};
-use crate::native::{self, Completion, Mapped, Status, exit};
+use crate::native::{self, Completion, Mapped, Status, exit, log};
 use crate::wire::Address;
 
 /// Room for the header of any control message, with a few segments.
@@ -313,7 +313,11 @@ impl Shared {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
-        let mut state = self.state.try_lock().unwrap_or_else(|_| self.contend());
+        let mut state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => self.contend(),
+        };
         if exit::must_park() {
             drop(state);
             exit::park();
@@ -367,7 +371,8 @@ impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let state = unsafe { ManuallyDrop::take(&mut self.0) };
-        if state.is_behind() || state.kick || !state.chores.is_empty() || self.1.is_some() {
+        let has_chores = !state.chores.is_empty() || log::is_pending();
+        if state.is_behind() || state.kick || has_chores || self.1.is_some() {
             self.release(state);
         }
     }
@@ -377,6 +382,9 @@ impl Guard<'_> {
     fn release(&mut self, mut state: MutexGuard<'_, State>) {
         state.catch_up();
         self.1 = None;
+        if log::is_pending() {
+            state.log(log::flush);
+        }
         if mem::take(&mut state.kick)
             && let Some(driver) = state.sleeper.take()
         {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::engine::RawBuffer;
-use memory::{Error, ErrorKind};
+use memory::{Error, ErrorKind, Result};
 
 use super::records::Phase;
 use super::slab::Id;
-use super::state::{Chore, Claim, Entry, Shared, State, Topic};
+use super::state::{Chore, Claim, Entry, Operation, Shared, State, Step, Topic};
 use super::ticket::Ticket;
 use crate::direct::Threads;
 use crate::native::Pause;
@@ -20,6 +20,15 @@ const GRACE: Duration = Duration::from_millis(500);
 /// What keeps a worker running. Dropping it starts the shutdown.
 pub(crate) struct Handle {
     pub shared: Arc<Shared>,
+}
+
+/// Stands in for an operation that can never be freed.
+struct Leaked;
+
+impl Operation for Leaked {
+    fn advance(&mut self, _state: &mut State, _me: Id) -> Result<Step> {
+        Err(State::stopped())
+    }
 }
 
 impl Drop for Handle {
@@ -46,6 +55,17 @@ impl State {
                 ))),
             }
         })
+    }
+
+    /// A panic has left the state half updated, so nothing more may succeed.
+    #[cold]
+    pub fn break_down(&mut self) {
+        let text = "the worker has shut down after a panic, which is a bug in xferguard";
+        for connection in self.connections.select(|_| true) {
+            self.lose(connection, Error::new(ErrorKind::Closed, text));
+        }
+        self.log(move || tracing::error!("{text}"));
+        self.stop(Duration::ZERO);
     }
 
     fn stop(&mut self, limit: Duration) {
@@ -163,6 +183,8 @@ impl State {
             if mem::take(&mut entry.outstanding) > 0 {
                 if !provable {
                     mem::forget((entry.buffer.take(), entry.mapped.take(), entry.held.take()));
+                    // UCX may point into the operation too: its landing, header or elements.
+                    mem::forget(entry.operation.replace(Box::new(Leaked)));
                 }
             } else if !matches!(entry.claim, Claim::Internal) {
                 self.step(id);

@@ -80,6 +80,7 @@ extern "C" fn park_others() {
     if PROCESS.load(SeqCst) != process::id() {
         return;
     }
+    super::log::flush();
     EXITS.set(true);
     EXITING.store(true, SeqCst);
     let deadline = Instant::now() + PATIENCE;

@@ -57,6 +57,7 @@ pub(super) enum Note {
         request: ucp_conn_request_h,
     },
     Arrived(Box<Parked>),
+    Panicked,
 }
 
 pub(super) type Handler<'a> = dyn FnMut(Arrival<'_>) + 'a;
@@ -109,7 +110,9 @@ impl Inbox {
         // SAFETY: `Worker::progress` lends the handler for the call that this one is inside, and
         // taking it out of the cell keeps the borrow unique.
         let call = AssertUnwindSafe(|| unsafe { handler.as_mut()(arrival) });
-        let _ = catch_unwind(call);
+        if catch_unwind(call).is_err() {
+            self.notes.borrow_mut().push_back(Note::Panicked);
+        }
         self.handler.set(Some(handler));
     }
 }

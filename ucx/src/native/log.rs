@@ -1,11 +1,89 @@
 //! Sends UCX's log to `tracing`, under the target `ucx::native`.
+//!
+//! UCX logs with its own locks and ours held, and a subscriber may call a worker. So the lines are
+//! queued, and emitted by the next thread that leaves a worker's lock or a builder.
 
-use std::env;
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_uint};
+use std::io::{self, Write};
 use std::panic::catch_unwind;
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, Once};
+use std::{env, mem};
 
+use memory::engine::lock;
 use ucx_sys::*;
+
+/// The most lines that wait. UCX prints any more itself.
+const BACKLOG: usize = 1 << 16;
+
+static LINES: Mutex<Vec<Line>> = Mutex::new(Vec::new());
+static PENDING: AtomicBool = AtomicBool::new(false);
+
+struct Line {
+    level: ucs_log_level_t,
+    file: String,
+    line: c_uint,
+    text: String,
+}
+
+/// Emits what UCX has logged when it is dropped, which must be with no lock held.
+pub(crate) struct FlushOnDrop;
+
+impl Drop for FlushOnDrop {
+    fn drop(&mut self) {
+        flush();
+    }
+}
+
+#[inline(always)]
+pub(crate) fn is_pending() -> bool {
+    PENDING.load(Relaxed)
+}
+
+/// Emits the queued lines. Call it with no lock held.
+pub(crate) fn flush() {
+    thread_local!(static FLUSHING: Cell<bool> = const { Cell::new(false) });
+    // A subscriber that calls a worker comes back here.
+    if FLUSHING.replace(true) {
+        return;
+    }
+    for line in take_lines() {
+        // A subscriber is user code, and its panic has been reported.
+        let _ = catch_unwind(|| line.emit());
+    }
+    FLUSHING.set(false);
+}
+
+fn take_lines() -> Vec<Line> {
+    let mut lines = lock(&LINES);
+    PENDING.store(false, Relaxed);
+    mem::take(&mut lines)
+}
+
+impl Line {
+    fn emit(self) {
+        let Self {
+            level,
+            file,
+            line,
+            text,
+        } = self;
+        let file = file.rsplit('/').next();
+        macro_rules! emit {
+            ($level:ident) => {
+                tracing::$level!(target: "ucx::native", file, line, "{text}")
+            };
+        }
+        match level {
+            UCS_LOG_LEVEL_ERROR => emit!(error),
+            UCS_LOG_LEVEL_WARN => emit!(warn),
+            UCS_LOG_LEVEL_DIAG | UCS_LOG_LEVEL_INFO => emit!(info),
+            UCS_LOG_LEVEL_DEBUG => emit!(debug),
+            _ => emit!(trace),
+        }
+    }
+}
 
 pub(super) fn install(ucx: &Library) {
     static ONCE: Once = Once::new();
@@ -34,7 +112,13 @@ unsafe extern "C" fn forward(
     // UCX keeps what precedes an abort, and what `UCX_LOG_LEVEL` or `UCX_PROTO_INFO` asked a program
     // with no subscriber to print.
     let asked_for = level > UCS_LOG_LEVEL_WARN && !tracing::dispatcher::has_been_set();
-    if level == UCS_LOG_LEVEL_FATAL || level >= UCS_LOG_LEVEL_LAST || asked_for {
+    if level == UCS_LOG_LEVEL_FATAL {
+        for Line { text, .. } in take_lines() {
+            let _ = writeln!(io::stderr(), "UCX: {text}");
+        }
+        return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    if level >= UCS_LOG_LEVEL_LAST || asked_for || lock(&LINES).len() >= BACKLOG {
         return UCS_LOG_FUNC_RC_CONTINUE;
     }
     let mut text = [0; 1024];
@@ -43,22 +127,14 @@ unsafe extern "C" fn forward(
         vsnprintf(text.as_mut_ptr(), text.len() - 1, format, arguments);
         (CStr::from_ptr(file), CStr::from_ptr(text.as_ptr()))
     };
-    // A subscriber is user code, and must not unwind into C.
-    let _ = catch_unwind(|| {
-        let (file, text) = (file.to_string_lossy(), text.to_string_lossy());
-        let file = file.rsplit('/').next();
-        macro_rules! emit {
-            ($level:ident) => {
-                tracing::$level!(target: "ucx::native", file, line, "{text}")
-            };
-        }
-        match level {
-            UCS_LOG_LEVEL_ERROR => emit!(error),
-            UCS_LOG_LEVEL_WARN => emit!(warn),
-            UCS_LOG_LEVEL_DIAG | UCS_LOG_LEVEL_INFO => emit!(info),
-            UCS_LOG_LEVEL_DEBUG => emit!(debug),
-            _ => emit!(trace),
-        }
+    let [file, text] = [file, text].map(|each| each.to_string_lossy().into_owned());
+    let mut lines = lock(&LINES);
+    lines.push(Line {
+        level,
+        file,
+        line,
+        text,
     });
+    PENDING.store(true, Relaxed);
     UCS_LOG_FUNC_RC_STOP
 }

@@ -1,10 +1,15 @@
 //! Socket addresses in C's form.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::{fs, mem};
+use std::{fs, io, mem};
 
 use libc::{sockaddr_in, sockaddr_in6, sockaddr_storage};
+use memory::{Error, ErrorKind, Result};
 use ucx_sys::ucs_sock_addr_t;
+
+/// What a new worker, listener or connection must find free. It takes a few, and leaves the rest to
+/// those that exist.
+const HEADROOM: usize = 16;
 
 pub(super) struct CSocketAddr {
     storage: sockaddr_storage,
@@ -46,6 +51,18 @@ impl CSocketAddr {
     }
 }
 
+/// Refuses a newcomer while descriptors are short. UCX would fail halfway, and blame the peer.
+pub(crate) fn check_descriptors() -> Result<()> {
+    let held: io::Result<Vec<_>> = (0..HEADROOM / 2).map(|_| io::pipe()).collect();
+    held.map(drop).map_err(|error| {
+        let text = format!(
+            "the process has fewer than {HEADROOM} free descriptors; close some, or raise \
+             `ulimit -n`: {error}"
+        );
+        Error::new(ErrorKind::LimitReached, text)
+    })
+}
+
 pub(super) fn from_c(storage: &sockaddr_storage) -> Option<SocketAddr> {
     let any = std::ptr::from_ref(storage);
     match i32::from(storage.ss_family) {
@@ -67,7 +84,7 @@ pub(super) fn from_c(storage: &sockaddr_storage) -> Option<SocketAddr> {
 
 /// The peer of each connected socket of this process that a listener on `address` may have
 /// accepted, or `None` for one that has been reset. It only reads, so other code's are safe.
-pub(super) fn accepted_on(address: SocketAddr) -> std::io::Result<Vec<Option<SocketAddr>>> {
+pub(super) fn accepted_on(address: SocketAddr) -> io::Result<Vec<Option<SocketAddr>>> {
     type Query = unsafe extern "C" fn(i32, *mut libc::sockaddr, *mut libc::socklen_t) -> i32;
     let ask = |query: Query, fd| {
         let mut len = size_of::<sockaddr_storage>() as _;

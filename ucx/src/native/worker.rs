@@ -1,5 +1,6 @@
 //! The worker: progress, wake-up and the news that callbacks left.
 
+use std::cell::RefCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
@@ -21,6 +22,7 @@ pub(crate) struct Worker {
     // `Rc` and `Vec`, unlike `Box`, may move while C holds pointers to their contents.
     pub(super) inbox: Rc<Inbox>,
     routes: Vec<Route>,
+    ports: RefCell<LocalPorts>,
     pub context: Arc<Context>,
     /// The number of requests to let through, and the status with which to refuse the next.
     #[cfg(test)]
@@ -33,10 +35,18 @@ unsafe impl Send for Worker {}
 
 /// Something that a callback reported.
 pub(crate) enum Event {
-    Failed { endpoint: usize, status: Status },
+    Failed {
+        endpoint: usize,
+        status: Status,
+    },
     Completed(Completion),
-    Requested { listener: u64, request: RawRequest },
+    Requested {
+        listener: u64,
+        request: RawRequest,
+    },
     Arrived(Box<Parked>),
+    /// The handler of a message has panicked.
+    Panicked,
 }
 
 /// The end of a request that was posted with `token`.
@@ -75,8 +85,9 @@ impl Worker {
         let mut raw = ptr::null_mut();
         let _creation = lock(&context.creation);
         // SAFETY: the context is live, and the worker holds it.
-        Status(unsafe { (ucx.ucp_worker_create)(context.raw, &params, &mut raw) })
-            .check("cannot create a worker")?;
+        let create = || unsafe { (ucx.ucp_worker_create)(context.raw, &params, &mut raw) };
+        let (status, ports) = LocalPorts::of(create);
+        Status(status).check("cannot create a worker")?;
         let inbox = Rc::<Inbox>::default();
         let route = |id: u16| Route {
             inbox: Rc::as_ptr(&inbox),
@@ -87,6 +98,7 @@ impl Worker {
             raw,
             routes: (0..=last_id).map(route).collect(),
             inbox,
+            ports: ports.into(),
             context: context.clone(),
             #[cfg(test)]
             fault: None.into(),
@@ -109,6 +121,11 @@ impl Worker {
                 .check("cannot set a message handler")?;
         }
         Ok(worker)
+    }
+
+    /// Lets other hosts reach the TCP ports that UCX opened when it made the worker.
+    pub fn open_ports(&self) {
+        self.ports.borrow_mut().open();
     }
 
     /// The packed address, and the largest header that an active message can have.
@@ -196,6 +213,7 @@ impl Worker {
                 request: RawRequest(request),
             },
             Note::Arrived(parked) => Event::Arrived(parked),
+            Note::Panicked => Event::Panicked,
         })
     }
 

@@ -124,6 +124,9 @@ impl Address {
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     ///
+    /// The checksum catches damage, not forgery. UCX parses the address unchecked, so connecting
+    /// to one that was altered and given a new checksum can crash the process.
+    ///
     /// # Errors
     /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {

@@ -403,3 +403,43 @@ fn a_worker_outlives_a_failed_rendezvous_that_waits_for_a_later_registration() {
         eventually("the worker has gone", || worker.describe().is_err());
     });
 }
+
+#[test]
+fn a_worker_that_must_be_leaked_keeps_the_vector_that_a_message_was_arriving_in() {
+    const LEN: usize = 256 << 20;
+    let debian = support::native("ucx-debian/usr");
+    let env = [("UCX_PREFIX", debian.to_str().unwrap()), ("UCX_TLS", "tcp")];
+    support::on_loopback(&env, || {
+        let worker = worker();
+        let mut sender = support::peer("sender", &[], |parent| {
+            // SAFETY: it is a whole address, of a worker with the same settings.
+            let endpoint = unsafe { crate::common::worker().connect_to_raw(&parent.recv()) };
+            let endpoint = endpoint.wait().unwrap();
+            let _sends = [LEN, 1].map(|len| endpoint.send(len.min(2) as u16, vec![0; len]));
+            parent.recv();
+        });
+        sender.send(worker.address().unwrap().as_raw());
+        worker.receive(1).timeout(PATIENCE).wait().unwrap();
+        sender.freeze();
+        let has_landing = || {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let mut writable = maps.lines().filter(|line| line.contains(" rw-p "));
+            writable.any(|line| {
+                let mut ends = line
+                    .split(['-', ' '])
+                    .map(|end| usize::from_str_radix(end, 16));
+                let start = ends.next().unwrap().unwrap();
+                (LEN..2 * LEN).contains(&(ends.next().unwrap().unwrap() - start))
+            })
+        };
+        let receive = worker.receive(2);
+        assert!(has_landing());
+        assert_eq!(kind(worker.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
+        assert_eq!(kind(receive.wait()), ErrorKind::Closed);
+        eventually("the worker has gone", || {
+            // SAFETY: only `as_raw` is called under the lock.
+            worker.as_raw(&unsafe { worker.lock_raw() }).is_err()
+        });
+        assert!(has_landing());
+    });
+}

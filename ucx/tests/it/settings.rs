@@ -70,3 +70,32 @@ fn extreme_settings_are_refused_or_work() {
         worker.shutdown(Duration::MAX).wait().unwrap();
     }
 }
+
+#[test]
+fn tcp_segments_with_which_a_plain_peer_overruns_or_is_overrun_are_refused() {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
+        let segment = |bytes| context_builder().tcp_segment(bytes).build();
+        assert_eq!(kind(segment(8 << 10)), ErrorKind::InvalidInput);
+        let bare = context_builder().set("RX_SEG_SIZE", "1m");
+        assert_eq!(kind(bare.build()), ErrorKind::Unsupported);
+        let (large, usual) = (
+            segment(1 << 20).unwrap().worker().build().unwrap(),
+            worker(),
+        );
+        let listener = usual.listen(any_port()).unwrap();
+        let connect = large.connect_plain(listener.local_addr()).timeout(BRIEF);
+        assert_eq!(kind(connect.wait()), ErrorKind::Unsupported);
+        let listener = large.listen(any_port()).unwrap();
+        let connect = usual.connect_plain(listener.local_addr());
+        let accept = listener.accept().wait().unwrap().accept_plain();
+        assert_eq!(kind(accept.wait()), ErrorKind::Unsupported);
+        assert_eq!(kind(connect.wait()), ErrorKind::Refused);
+    });
+}
+
+#[test]
+fn the_hook_mode_in_which_ucx_hangs_is_refused() {
+    support::isolated(&[("UCX_MEM_MMAP_HOOK_MODE", "reloc")], || {
+        assert_eq!(kind(Context::new()), ErrorKind::Unsupported);
+    });
+}

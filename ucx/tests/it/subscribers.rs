@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use support::{PATIENCE, eventually};
 use tracing::Level;
-use tracing_subscriber::fmt::writer::MakeWriterExt;
 use ucx::*;
 
 use crate::common::*;
@@ -19,7 +18,6 @@ fn subscribe(react: fn()) {
         react();
         io::sink()
     };
-    let writer = writer.with_filter(|event| event.target() != "ucx::native");
     let subscriber = tracing_subscriber::fmt().with_max_level(Level::DEBUG);
     subscriber.with_writer(writer).init();
 }
@@ -47,7 +45,11 @@ fn a_subscriber_may_use_the_worker() {
     static WORKER: OnceLock<Worker> = OnceLock::new();
     support::isolated(&[], || {
         subscribe(|| drop(WORKER.get().map(Worker::address)));
-        make_news(WORKER.get_or_init(impatient));
+        let worker = WORKER.get_or_init(impatient);
+        // UCX logs this failure from inside its call.
+        let taken = worker.listen(any_port()).unwrap();
+        assert_eq!(kind(worker.listen(taken.local_addr())), ErrorKind::Busy);
+        make_news(worker);
     });
 }
 

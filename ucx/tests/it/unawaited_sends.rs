@@ -66,23 +66,3 @@ fn a_refused_send_ends_its_connection_only_if_nobody_sees_the_error() {
         ErrorKind::PeerLost
     );
 }
-
-#[test]
-fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
-    let (server, client) = (worker(), worker());
-    let (from, to) = pair(&client, &server);
-    let mut flood = Vec::from_iter((0..1 << 20).map(|_| to.receive(7)));
-    assert_eq!(kind(to.receive(7).wait()), ErrorKind::LimitReached);
-    // The stream's credit is an operation of the server's.
-    let (mut writer, mut reader) = (from.stream().unwrap(), to.stream().unwrap());
-    let mut bytes = vec![0; 1 << 20];
-    tokio::io::AsyncWriteExt::write_all(&mut writer, &bytes)
-        .wait()
-        .unwrap();
-    tokio::io::AsyncReadExt::read_exact(&mut reader, &mut bytes)
-        .wait()
-        .unwrap();
-    from.send(7, vec![1]).wait().unwrap();
-    assert_eq!(flood.remove(0).wait().unwrap().data(), [1]);
-    assert!(to.error().is_none());
-}

@@ -1,0 +1,90 @@
+//! Keeps a new worker's TCP ports from other hosts until its user asks to reach one.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::{io, mem};
+
+use crate::object;
+use crate::sockets::redirect;
+
+/// The listening sockets of a worker, which take only what comes over loopback.
+///
+/// UCX listens on every device as soon as a worker is made, and parses whatever arrives there.
+#[derive(Debug, Default)]
+pub struct LocalPorts(Vec<(RawFd, libc::ino_t)>);
+
+thread_local!(static COLLECTED: RefCell<Option<LocalPorts>> = const { RefCell::new(None) });
+
+impl LocalPorts {
+    /// Calls `create`, and restricts the sockets on which UCX begins to listen within that call.
+    pub fn of<T>(create: impl FnOnce() -> T) -> (T, Self) {
+        for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
+            // SAFETY: the replacement has the function's type.
+            unsafe { redirect(ucs, c"listen", listen as *const ()) };
+        }
+        COLLECTED.set(Some(Self::default()));
+        let created = create();
+        (created, COLLECTED.take().unwrap_or_default())
+    }
+
+    /// Lets other hosts reach the ports from now on.
+    pub fn open(&mut self) {
+        // UCX closes those of the transports that it finds no use for.
+        for (socket, _) in self.0.drain(..).filter(|&(fd, was)| inode(fd) == Some(was)) {
+            let _ = set_option(socket, libc::SO_DETACH_FILTER, &0_i32);
+        }
+    }
+}
+
+extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
+    let _ = COLLECTED.try_with(|collected| {
+        if let Some(ports) = &mut *collected.borrow_mut()
+            && restrict(socket).is_ok()
+        {
+            ports.0.extend(inode(socket).map(|inode| (socket, inode)));
+        }
+    });
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::listen(socket, backlog) }
+}
+
+/// Has the kernel drop every packet for `socket` that comes from another kind of device.
+fn restrict(socket: RawFd) -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, skip_if_false| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_if_false,
+        k,
+    };
+    let device_type = (libc::SKF_AD_OFF + libc::SKF_AD_HATYPE) as u32;
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, device_type, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::ARPHRD_LOOPBACK.into(), 1),
+        step(BPF_RET | BPF_K, u32::MAX, 0),
+        step(BPF_RET | BPF_K, 0, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
+    set_option(socket, libc::SO_ATTACH_FILTER, &program)
+}
+
+fn set_option<T>(socket: RawFd, name: c_int, value: &T) -> io::Result<()> {
+    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as _);
+    // SAFETY: the value has the stated size, and the kernel checks any pointer in it.
+    match unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, name, value, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn inode(descriptor: RawFd) -> Option<libc::ino_t> {
+    // SAFETY: all zeros is a valid `stat`, which the call fills.
+    unsafe {
+        let mut status: libc::stat = mem::zeroed();
+        (libc::fstat(descriptor, &mut status) == 0).then_some(status.st_ino)
+    }
+}

@@ -1,0 +1,121 @@
+//! Mends how every copy of UCX in the process opens its sockets.
+//!
+//! UCX opens them without close-on-exec, so a child process would keep a dead parent's connections
+//! open. And when `accept` finds no free descriptor, UCX closes its listening socket for good. It
+//! has no setting for either, and makes both calls from `libucs`, whose imports are redirected here.
+//!
+//! Both sys crates compile this file.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::fs::File;
+use std::sync::{Mutex, PoisonError};
+use std::{io, ptr, slice};
+
+use libc::{sockaddr, socklen_t};
+
+use crate::object::{self, Loaded};
+
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+/// The tags of each table of relocations and of its size: `DT_RELA`, then `DT_JMPREL`.
+const RELOCATIONS: [(u64, u64); 2] = [(7, 8), (23, 2)];
+
+/// A descriptor that is given up for a moment when there is no other.
+static RESERVE: Mutex<Option<File>> = Mutex::new(None);
+
+/// Redirects the calls of each copy that has been loaded.
+pub(crate) fn mend() {
+    for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
+        // SAFETY: each replacement has the type of its function.
+        unsafe {
+            redirect(ucs, c"socket", socket as *const ());
+            redirect(ucs, c"accept", accept as *const ());
+        }
+        let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
+        *reserve = reserve.take().or_else(placeholder);
+    }
+}
+
+fn placeholder() -> Option<File> {
+    File::open("/dev/null").ok()
+}
+
+extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) }
+}
+
+/// Hangs up on a caller for whom there is no descriptor, and reports that as nobody calling.
+unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut socklen_t) -> c_int {
+    // SAFETY: the arguments are those of UCX's own call.
+    let accept = || unsafe { libc::accept4(listener, peer, len, libc::SOCK_CLOEXEC) };
+    let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
+    *reserve = reserve.take().or_else(placeholder);
+    let accepted = accept();
+    if accepted >= 0 {
+        return accepted;
+    }
+    let errno = match io::Error::last_os_error().raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => {
+            *reserve = None;
+            let turned_away = accept();
+            if turned_away >= 0 {
+                // SAFETY: the descriptor is new.
+                unsafe { libc::close(turned_away) };
+            }
+            *reserve = placeholder();
+            libc::EAGAIN
+        }
+        Some(errno @ (libc::EBADF | libc::EINVAL | libc::ENOTSOCK)) => errno,
+        // The rest concern one caller, or one moment.
+        _ => libc::EAGAIN,
+    };
+    drop(reserve);
+    // SAFETY: this is the calling thread's `errno`.
+    unsafe { *libc::__errno_location() = errno };
+    -1
+}
+
+/// Has `object` call `replacement` in place of the function `name` that it imports.
+///
+/// # Safety
+/// `replacement` is a function of the same type, which can stand in for it.
+pub(crate) unsafe fn redirect(object: &Loaded, name: &CStr, replacement: *const ()) -> Option<()> {
+    object.pin()?;
+    let value = |tag| {
+        object.dynamic_entry(tag).map(|place| {
+            // SAFETY: the object is pinned.
+            unsafe { place.read() as usize }
+        })
+    };
+    // Most dynamic linkers have added the base to these already.
+    let address = |tag| {
+        value(tag).map(|at| {
+            if at < object.base {
+                at + object.base
+            } else {
+                at
+            }
+        })
+    };
+    let symbols = ptr::with_exposed_provenance::<libc::Elf64_Sym>(address(DT_SYMTAB)?);
+    let names = ptr::with_exposed_provenance::<c_char>(address(DT_STRTAB)?);
+    let tables = RELOCATIONS
+        .iter()
+        .filter_map(|&(table, size)| address(table).zip(value(size)));
+    for (table, size) in tables {
+        let table = ptr::with_exposed_provenance::<[u64; 3]>(table);
+        // SAFETY: a relocation is the offset of a word, a symbol's index in the high half of the
+        // next, and an addend. The word of an imported function holds its address.
+        unsafe {
+            for &[offset, info, _] in slice::from_raw_parts(table, size / size_of::<[u64; 3]>()) {
+                let symbol = &*symbols.add((info >> 32) as usize);
+                if CStr::from_ptr(names.add(symbol.st_name as usize)) == name {
+                    let word = ptr::with_exposed_provenance_mut(object.base + offset as usize);
+                    object.overwrite(word, replacement.expose_provenance() as u64)?;
+                }
+            }
+        }
+    }
+    Some(())
+}

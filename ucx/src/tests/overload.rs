@@ -1,0 +1,36 @@
+//! A worker whose table is full, or whose own code fails.
+
+use super::*;
+use crate::engine::Id;
+
+#[test]
+fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, _blocks) = rig.open(Path::Served);
+    let mut state = rig.reader.handle.shared.lock();
+    // These stand for a million receives.
+    while state.operations.len() < 1 << 20 {
+        state.operations.hold().unwrap();
+    }
+    state.send_control(endpoint.connection, Control::Ping, &[]);
+    drop(state);
+    let refused = endpoint.receive(7).timeout(PATIENCE).wait().unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::LimitReached);
+    assert!(endpoint.error().is_none());
+}
+
+#[test]
+fn a_panic_while_a_message_is_taken_ends_the_worker() {
+    let rig = Rig::new(Access::Read);
+    let (endpoint, _blocks) = rig.open(Path::Served);
+    let back = rig.owner.connect_to(&rig.reader.address().unwrap());
+    let back = back.wait().unwrap();
+    // A receiver that is not in the table makes the handler panic.
+    let mut state = rig.reader.handle.shared.lock();
+    state.mailbox.wait(None, 7, Id(u64::MAX));
+    drop(state);
+    back.send(7, vec![0]).wait().unwrap();
+    let error = endpoint.lost().timeout(PATIENCE).wait();
+    assert!(error.to_string().contains("panic"), "{error}");
+    assert_eq!(rig.reader.address().unwrap_err().kind(), ErrorKind::Closed);
+}

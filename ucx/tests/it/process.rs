@@ -1,0 +1,131 @@
+//! What others can see of a worker's process: its children, and other hosts.
+
+use std::net::{SocketAddr, TcpStream};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
+
+use support::{PATIENCE, Probe};
+use ucx::*;
+
+use crate::common::*;
+
+#[test]
+fn a_child_process_does_not_hide_its_parents_death() {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
+        let mut owner = support::peer("owner", &[], |parent| {
+            let server = Server::new(worker(), Layout::paged(4, BLOCK));
+            server.contact.send(|bytes| parent.send(bytes));
+            parent.expect("spawn");
+            // It reads the channel, and so lives until the test ends.
+            let child = Command::new("cat").stdout(Stdio::null()).spawn();
+            parent.send(child.unwrap().id().to_string());
+            std::thread::sleep(PATIENCE);
+        });
+        let contact = Contact::receive(|| owner.recv());
+        let deaf = builder()
+            .heartbeat(Duration::MAX, Duration::MAX)
+            .build()
+            .unwrap();
+        let endpoints = LINKS.map(|link| contact.connect(&deaf, link));
+        owner.send("spawn");
+        let child = owner.recv_string().parse().unwrap();
+        owner.kill();
+        for endpoint in endpoints {
+            assert_eq!(
+                endpoint.lost().timeout(PATIENCE).wait().kind(),
+                ErrorKind::PeerLost
+            );
+        }
+        assert!(Probe::of(child).descriptors() > 0);
+    });
+}
+
+fn shell(script: &str) {
+    let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    let status = Command::new("sh")
+        .args(["-ec", script])
+        .env("PATH", path)
+        .status();
+    assert!(status.unwrap().success(), "{script}");
+}
+
+/// The ports that listen on 10.9.0.1.
+fn outer_ports() -> Vec<u16> {
+    let table = fs::read_to_string("/proc/self/net/tcp").unwrap();
+    let port = |line: &str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        let port = fields[1]
+            .strip_prefix("0100090A:")
+            .filter(|_| fields[3] == "0A")?;
+        u16::from_str_radix(port, 16).ok()
+    };
+    table.lines().filter_map(port).collect()
+}
+
+/// A host at the other end of a link, which says whether it can connect to a port.
+fn other_host() -> support::Peer {
+    let host = support::peer("other host", &[], |parent| {
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+        parent.send(std::process::id().to_string());
+        parent.expect("linked");
+        shell("ip addr add 10.9.0.2/24 dev far; ip link set far up");
+        parent.send("up");
+        loop {
+            let address: SocketAddr = parent.recv_string().parse().unwrap();
+            parent.send([TcpStream::connect_timeout(&address, BRIEF * 3)
+                .is_ok()
+                .into()]);
+        }
+    });
+    let id = host.recv_string();
+    shell(&format!(
+        "ip link add near type veth peer name far netns {id}; \
+         ip addr add 10.9.0.1/24 dev near; ip link set near up"
+    ));
+    host.send("linked");
+    host.expect("up");
+    host
+}
+
+#[test]
+fn other_hosts_reach_no_port_of_a_worker_that_has_only_used_loopback() {
+    support::in_network_namespace(&[("UCX_TLS", "tcp")], || {
+        // UCX finds its devices in sysfs.
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+        shell("mount --make-rprivate /; mount -t sysfs sysfs /sys");
+        let host = other_host();
+        let reaches = |port| {
+            host.send(format!("10.9.0.1:{port}"));
+            host.recv() == [1]
+        };
+        let control = std::net::TcpListener::bind("10.9.0.1:0").unwrap();
+        support::eventually("the link is up", || {
+            reaches(control.local_addr().unwrap().port())
+        });
+        drop(control);
+        let context = Context::builder().devices(["all"]).build().unwrap();
+        let openings: [fn(&Worker); 3] = [
+            |worker| drop(worker.address()),
+            |worker| drop(worker.listen("0.0.0.0:0".parse().unwrap())),
+            |worker| drop(worker.connect("10.9.0.2:1".parse().unwrap())),
+        ];
+        let client = context.worker().build().unwrap();
+        for open in openings {
+            let others = outer_ports();
+            let server = context.worker().build().unwrap();
+            let port = outer_ports()
+                .into_iter()
+                .find(|port| !others.contains(port))
+                .unwrap();
+            let (from, to) = pair(&client, &server);
+            drop(from.send(7, vec![0; 2 << 20]));
+            to.receive(7).timeout(PATIENCE).wait().unwrap();
+            assert!(!reaches(port));
+            open(&server);
+            support::eventually("the port opens", || reaches(port));
+        }
+    });
+}
