@@ -276,11 +276,32 @@ fn a_later_greeting_ends_its_connection_and_says_to_upgrade() {
     let accept = listener.accept().wait().unwrap().accept();
     let (later, earlier) = (connect.wait().unwrap(), accept.wait().unwrap());
     let mut state = later.handle.shared.lock();
-    state.send_control(later.connection, Control::Hello, b"XFGDUHLO\x02\0\0\0\0\0");
+    state.send_control(later.connection, Control::Hello, b"XFGDUHLO\x03\0\0\0\0\0");
     drop(state);
     let error = earlier.lost().timeout(PATIENCE).wait();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("upgrade"), "{error}");
+}
+
+#[test]
+fn a_stored_address_of_the_first_protocol_is_refused_and_names_both_versions() {
+    let rig = Rig::new(Access::Read);
+    let current = rig.owner.address().unwrap();
+    let first = memory::engine::wire::Format {
+        tag: *b"UADR",
+        version: 1,
+        name: "",
+        limit: 0,
+    };
+    let stored = first.seal(|writer| _ = writer.u64(current.worker).bytes(current.as_raw()));
+    let address = Address::from_bytes(&stored).unwrap();
+    let error = rig.reader.connect_to(&address).wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    let text = error.to_string();
+    assert!(
+        text.contains("version 1") && text.contains("version 2"),
+        "{text}"
+    );
 }
 
 #[test]
