@@ -1,26 +1,33 @@
 //! The client's side of both kinds of exchange.
 
 use std::net::SocketAddr;
-use std::thread;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::request::{Deadline, DirectoryRequest, SLICE};
-use crate::format::exchange::{Command, MAX_BYTES, etcd_request, etcd_value};
+use super::etcd::Etcd;
+use super::request::{Deadline, DirectoryRequest};
+use crate::format::envelope::Metadata;
+use crate::format::exchange::{Command, MAX_BYTES};
 use crate::format::serdes::Blob;
 
 /// Somewhere that metadata is fetched from and published to: an agent's listener, or etcd.
 ///
-/// It carries any bytes up to 16 MiB. For a plain NIXL agent those are
+/// It carries any bytes up to 16 MiB, or in etcd as many as that takes: 1.5 MiB by default.
+/// For a plain NIXL agent those are
 /// [`raw_metadata`](crate::Agent::raw_metadata), and what is fetched goes to the unsafe
 /// [`connect_raw`](crate::Agent::connect_raw). Agents of this crate exchange their checked
 /// [`Metadata`](crate::Metadata) and need no `unsafe`.
 #[derive(Clone, Debug)]
 pub struct Directory {
-    server: SocketAddr,
-    is_etcd: bool,
+    server: Server,
     namespace: String,
     label: String,
+}
+
+#[derive(Clone, Debug)]
+enum Server {
+    Listener(SocketAddr),
+    Etcd(Vec<SocketAddr>),
 }
 
 impl Directory {
@@ -31,20 +38,27 @@ impl Directory {
         alias = "nixl_capi_opt_args_set_port"
     )]
     pub fn listener(server: SocketAddr) -> Self {
-        Self {
-            server,
-            is_etcd: false,
-            namespace: "/nixl/agents/".into(),
-            label: "metadata".into(),
-        }
+        Self::new(Server::Listener(server))
     }
 
     /// An etcd of version 3.4 or later, with its JSON gateway on, as it is by default. Like NIXL,
     /// this uses neither TLS nor a password.
     pub fn etcd(server: SocketAddr) -> Self {
+        Self::etcd_cluster([server])
+    }
+
+    /// Like [`etcd`](Self::etcd), for several members of one cluster. Each request goes to the
+    /// first that answers.
+    #[doc(alias = "NIXL_ETCD_ENDPOINTS")]
+    pub fn etcd_cluster(members: impl IntoIterator<Item = SocketAddr>) -> Self {
+        Self::new(Server::Etcd(Vec::from_iter(members)))
+    }
+
+    fn new(server: Server) -> Self {
         Self {
-            is_etcd: true,
-            ..Self::listener(server)
+            server,
+            namespace: "/nixl/agents/".into(),
+            label: "metadata".into(),
         }
     }
 
@@ -55,31 +69,30 @@ impl Directory {
         self
     }
 
-    /// In etcd, the label of an agent's partial metadata. The default is that of the full.
+    /// In etcd, the label of an agent's partial metadata. The default is that of the full. Nothing
+    /// is published under one that is empty or has a slash.
     #[must_use]
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = label.into();
         self
     }
 
-    /// The metadata of the agent `name`. From etcd this waits until it has been published. NIXL
-    /// metadata of another agent is a `Mismatch`.
+    /// The metadata of the agent `name`. From etcd this waits until it has been published, also
+    /// across a restart of etcd. Metadata of another agent, NIXL's or this crate's, is a `Mismatch`.
     #[doc(alias = "nixl_capi_fetch_remote_md")]
     pub fn fetch(&self, name: &str) -> DirectoryRequest<Vec<u8>> {
         self.start(name, |this, name, deadline| {
-            let metadata = loop {
-                if !this.is_etcd {
-                    break this.ask(deadline, None)?;
-                }
-                match this.call(deadline, "range", &[("key", &this.key(name, &this.label))])? {
-                    Some(metadata) => break metadata,
-                    None => thread::sleep((5 * SLICE).min(deadline.left()?)),
-                }
+            let metadata = match &this.server {
+                Server::Listener(server) => ask(*server, deadline, None)?,
+                Server::Etcd(members) => this.open(members, name, deadline).fetch(&this.label)?,
             };
-            match Blob::parse(&metadata) {
-                Ok(blob) if blob.name != name => Err(Error::new(
+            let owner = Metadata::from_bytes(&metadata)
+                .map(|metadata| metadata.name().to_owned())
+                .or_else(|_| Blob::parse(&metadata).map(|blob| blob.name));
+            match owner {
+                Ok(owner) if owner != name => Err(Error::new(
                     ErrorKind::Mismatch,
-                    format!("the metadata is of {}, not {name}", blob.name),
+                    format!("the metadata is of {owner:?}, not {name:?}"),
                 )),
                 _ => Ok(metadata),
             }
@@ -100,17 +113,14 @@ impl Directory {
                     "metadata has 1 byte to 16 MiB",
                 ));
             }
-            if !this.is_etcd {
-                return this.ask(deadline, Some(Command::Load(&metadata))).map(drop);
+            match &this.server {
+                Server::Listener(server) => {
+                    ask(*server, deadline, Some(Command::Load(&metadata))).map(drop)
+                }
+                Server::Etcd(members) => this
+                    .open(members, name, deadline)
+                    .publish(&this.label, &metadata),
             }
-            // NIXL watches this key, and forgets the agent when it goes.
-            this.call(deadline, "put", &[("key", &this.key(name, ""))])?;
-            this.call(
-                deadline,
-                "put",
-                &[("key", &this.key(name, &this.label)), ("value", &metadata)],
-            )
-            .map(drop)
         })
     }
 
@@ -118,20 +128,11 @@ impl Directory {
     /// whatever they have in flight to it.
     #[doc(alias = "nixl_capi_invalidate_local_md")]
     pub fn withdraw(&self, name: &str) -> DirectoryRequest<()> {
-        self.start(name, |this, name, deadline| {
-            if !this.is_etcd {
-                return this
-                    .ask(deadline, Some(Command::Invalidate(name)))
-                    .map(drop);
+        self.start(name, |this, name, deadline| match &this.server {
+            Server::Listener(server) => {
+                ask(*server, deadline, Some(Command::Invalidate(name))).map(drop)
             }
-            // A range's end is excluded, and `0` is the byte after `/`.
-            let end = format!("{}/{name}0", this.namespace);
-            this.call(
-                deadline,
-                "deleterange",
-                &[("key", &this.key(name, "")), ("range_end", end.as_bytes())],
-            )
-            .map(drop)
+            Server::Etcd(members) => this.open(members, name, deadline).withdraw(),
         })
     }
 
@@ -141,48 +142,47 @@ impl Directory {
         work: impl FnOnce(&Self, &str, &Deadline) -> Result<T> + Send + 'static,
     ) -> DirectoryRequest<T> {
         let (this, name) = (self.clone(), name.to_owned());
-        DirectoryRequest::start(self.server, move |deadline| work(&this, &name, deadline))
-    }
-
-    /// Fetches a listener's metadata. It answers nothing else, so that also confirms `first`.
-    fn ask(&self, deadline: &Deadline, first: Option<Command<'_>>) -> Result<Vec<u8>> {
-        let mut socket = deadline.connect(self.server)?;
-        for command in first.into_iter().chain([Command::Send]) {
-            socket.send(&command.to_bytes())?;
-        }
-        let mut answer = Vec::new();
-        while socket.receive(&mut answer)? {
-            match Command::parse(&answer)? {
-                Some((Command::Load(metadata), _)) => return Ok(metadata.to_vec()),
-                Some(_) => {
-                    return Err(Error::new(
-                        ErrorKind::Malformed,
-                        "the listener answered out of turn",
-                    ));
-                }
-                None => {}
+        let server = match &self.server {
+            Server::Listener(server) => server.to_string(),
+            Server::Etcd(members) => {
+                Vec::from_iter(members.iter().map(|member| member.to_string())).join(", ")
             }
+        };
+        DirectoryRequest::start(server, move |deadline| work(&this, &name, deadline))
+    }
+
+    fn open<'a>(&self, members: &[SocketAddr], name: &str, deadline: &'a Deadline) -> Etcd<'a> {
+        Etcd {
+            members: members.to_vec(),
+            marker: format!("{}/{name}/", self.namespace),
+            deadline,
         }
-        Err(Error::new(
-            ErrorKind::PeerLost,
-            "the listener hung up without an answer",
-        ))
     }
+}
 
-    fn call(
-        &self,
-        deadline: &Deadline,
-        method: &str,
-        fields: &[(&str, &[u8])],
-    ) -> Result<Option<Vec<u8>>> {
-        let mut socket = deadline.connect(self.server)?;
-        socket.send(&etcd_request(method, fields))?;
-        let mut answer = Vec::new();
-        while socket.receive(&mut answer)? {}
-        etcd_value(&answer)
+/// Fetches a listener's metadata. It answers nothing else, so that also confirms `first`.
+fn ask(server: SocketAddr, deadline: &Deadline, first: Option<Command<'_>>) -> Result<Vec<u8>> {
+    first.iter().try_for_each(Command::check)?;
+    let mut socket = deadline.connect(server)?;
+    socket.reset_on_close()?;
+    for command in first.into_iter().chain([Command::Send]) {
+        socket.send(&command.to_bytes())?;
     }
-
-    fn key(&self, name: &str, label: &str) -> Vec<u8> {
-        format!("{}/{name}/{label}", self.namespace).into_bytes()
+    let mut answer = Vec::new();
+    while socket.receive(&mut answer)? {
+        match Command::parse(&answer)? {
+            Some((Command::Load(metadata), _)) => return Ok(metadata.to_vec()),
+            Some(_) => {
+                return Err(Error::new(
+                    ErrorKind::Malformed,
+                    "the listener answered out of turn",
+                ));
+            }
+            None => {}
+        }
     }
+    Err(Error::new(
+        ErrorKind::PeerLost,
+        "the listener hung up without an answer",
+    ))
 }

@@ -5,6 +5,7 @@
 //! success when nothing was exchanged. Here bytes only come and go; loading them is a separate step.
 
 mod directory;
+mod etcd;
 mod listener;
 mod request;
 

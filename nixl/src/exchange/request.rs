@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -35,7 +36,12 @@ struct Outcome<T> {
 }
 
 #[derive(Clone)]
-pub(super) struct Deadline(Arc<Mutex<Instant>>);
+pub(super) struct Deadline {
+    /// The caller's, who may move it.
+    request: Arc<Mutex<Instant>>,
+    /// That of one attempt.
+    attempt: Option<Instant>,
+}
 
 pub(super) struct Socket<'a> {
     stream: TcpStream,
@@ -44,11 +50,14 @@ pub(super) struct Socket<'a> {
 
 impl<T: Send + 'static> DirectoryRequest<T> {
     pub(super) fn start(
-        server: SocketAddr,
+        server: String,
         work: impl FnOnce(&Deadline) -> Result<T> + Send + 'static,
     ) -> Self {
         let exchange = Self {
-            deadline: Deadline(Arc::new(Mutex::new(deadline(DEFAULT_LIMIT)))),
+            deadline: Deadline {
+                request: Arc::new(Mutex::new(deadline(DEFAULT_LIMIT))),
+                attempt: None,
+            },
             outcome: Arc::new(Mutex::new(Outcome {
                 result: None,
                 waker: None,
@@ -76,7 +85,7 @@ impl<T: Send + 'static> DirectoryRequest<T> {
 impl<T> DirectoryRequest<T> {
     /// Fails with `TimedOut` unless it has finished within `limit` from now.
     pub fn timeout(self, limit: Duration) -> Self {
-        *lock(&self.deadline.0) = deadline(limit);
+        *lock(&self.deadline.request) = deadline(limit);
         self
     }
 }
@@ -95,7 +104,7 @@ impl<T> Future for DirectoryRequest<T> {
 
 impl<T> Drop for DirectoryRequest<T> {
     fn drop(&mut self) {
-        *lock(&self.deadline.0) = Instant::now();
+        *lock(&self.deadline.request) = Instant::now();
     }
 }
 
@@ -106,8 +115,17 @@ impl<T> fmt::Debug for DirectoryRequest<T> {
 }
 
 impl Deadline {
+    pub(super) fn within(&self, limit: Duration) -> Self {
+        Self {
+            request: self.request.clone(),
+            attempt: Some(deadline(limit)),
+        }
+    }
+
     pub(super) fn left(&self) -> Result<Duration> {
-        let left = lock(&self.0).saturating_duration_since(Instant::now());
+        let request = *lock(&self.request);
+        let end = self.attempt.map_or(request, |attempt| attempt.min(request));
+        let left = end.saturating_duration_since(Instant::now());
         if left.is_zero() {
             return Err(Error::new(
                 ErrorKind::TimedOut,
@@ -143,6 +161,25 @@ impl Deadline {
 }
 
 impl Socket<'_> {
+    /// Has the connection end with a reset. NIXL's listener takes an orderly end for a pause, and
+    /// would keep its descriptor for good.
+    pub(super) fn reset_on_close(&self) -> Result<()> {
+        let linger = libc::linger {
+            l_onoff: 1,
+            l_linger: 0,
+        };
+        let (fd, len) = (self.stream.as_raw_fd(), size_of_val(&linger) as _);
+        let value = (&raw const linger).cast();
+        // SAFETY: the descriptor is open, and the option's value is valid for the call.
+        match unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_LINGER, value, len) } {
+            0 => Ok(()),
+            _ => Err(Error::io(
+                "could not set up the socket",
+                io::Error::last_os_error(),
+            )),
+        }
+    }
+
     pub(super) fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             bytes = &bytes[self.retry(|stream| stream.write(bytes))?..];

@@ -4,6 +4,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use memory::engine::wire::{Reader, Writer};
 use memory::{Error, ErrorKind, Result};
+use serde_json::Value;
 
 /// The largest metadata that is exchanged.
 pub(crate) const MAX_BYTES: usize = 16 << 20;
@@ -45,12 +46,30 @@ impl<'a> Command<'a> {
         Ok(Some((command, 8 + len)))
     }
 
-    pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        let (verb, argument) = match *self {
-            Self::Send => (b"SEND", &[][..]),
+    /// Refuses what NIXL would take for two commands: it splits a frame at every prefix.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self
+            .parts()
+            .1
+            .windows(PREFIX.len())
+            .any(|part| part == PREFIX)
+        {
+            let message = "a name or metadata for a listener cannot contain NIXLCOMM:";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(())
+    }
+
+    fn parts(&self) -> (&[u8; VERB_BYTES], &[u8]) {
+        match *self {
+            Self::Send => (b"SEND", &[]),
             Self::Load(metadata) => (b"LOAD", metadata),
             Self::Invalidate(name) => (b"INVL", name.as_bytes()),
-        };
+        }
+    }
+
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let (verb, argument) = self.parts();
         let mut bytes = Vec::new();
         Writer::new(&mut bytes)
             .usize(PREFIX.len() + VERB_BYTES + argument.len())
@@ -61,54 +80,67 @@ impl<'a> Command<'a> {
     }
 }
 
+pub(crate) struct EtcdEntry {
+    pub(crate) key: Vec<u8>,
+    pub(crate) value: Vec<u8>,
+}
+
 /// A request to etcd's JSON gateway. HTTP/1.0 has the answer come in one piece and end with the
 /// connection.
 pub(crate) fn etcd_request(method: &str, fields: &[(&str, &[u8])]) -> Vec<u8> {
-    let fields: Vec<_> = fields
+    let fields = fields
         .iter()
-        .map(|(name, bytes)| format!("\"{name}\":\"{}\"", STANDARD.encode(bytes)))
-        .collect();
-    let body = format!("{{{}}}", fields.join(","));
-    format!(
-        "POST /v3/kv/{method} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .into_bytes()
+        .map(|&(name, bytes)| (name, STANDARD.encode(bytes)));
+    let mut body = Value::from_iter(fields);
+    if body.get("range_end").is_some() {
+        // A listing needs no values, which together could be more than the gateway passes.
+        body["keys_only"] = true.into();
+    }
+    let body = body.to_string();
+    let len = body.len();
+    format!("POST /v3/kv/{method} HTTP/1.0\r\nContent-Length: {len}\r\n\r\n{body}").into_bytes()
 }
 
-/// Checks that etcd's answer is a success, and returns the first value in it. Every string in such
-/// an answer is a number or base64, so a field is found by its name.
-pub(crate) fn etcd_value(answer: &[u8]) -> Result<Option<Vec<u8>>> {
+/// Checks that etcd's answer is a success, and returns the entries in it.
+pub(crate) fn etcd_entries(answer: &[u8]) -> Result<Vec<EtcdEntry>> {
     let malformed = || {
         Error::new(
             ErrorKind::Malformed,
             "the answer is not etcd's, or is cut short",
         )
     };
-    let (head, body) = str::from_utf8(answer)
-        .ok()
-        .and_then(|text| text.split_once("\r\n\r\n"))
+    let text = str::from_utf8(answer).ok();
+    let (head, body) = text
+        .and_then(|text| text.strip_prefix("HTTP/1.")?.split_once("\r\n\r\n"))
         .ok_or_else(malformed)?;
-    let status = head
-        .strip_prefix("HTTP/1.")
-        .and_then(|rest| rest.split(' ').nth(1))
-        .ok_or_else(malformed)?;
-    if status != "200" {
-        let reason: String = body.trim().chars().take(200).collect();
-        return Err(Error::new(
-            ErrorKind::Refused,
-            format!("etcd refused the request: {reason}"),
-        ));
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    if head.split(' ').nth(1) != Some("200") {
+        return Err(refusal(json["message"].as_str().unwrap_or(body)));
     }
-    if !body.contains("\"header\"") || body.matches('{').count() != body.matches('}').count() {
-        return Err(malformed());
-    }
-    let Some((_, rest)) = body.split_once("\"value\":") else {
-        return Ok(None);
+    json.get("header").ok_or_else(malformed)?;
+    // The gateway leaves out what is empty.
+    let bytes = |field: &Value| STANDARD.decode(field.as_str().unwrap_or_default()).ok();
+    let entry = |entry: &Value| {
+        Some(EtcdEntry {
+            key: bytes(&entry["key"])?,
+            value: bytes(&entry["value"])?,
+        })
     };
-    let value = rest
-        .split('"')
-        .nth(1)
-        .and_then(|value| STANDARD.decode(value).ok());
-    value.map(Some).ok_or_else(malformed)
+    let entries = json["kvs"].as_array().into_iter().flatten().map(entry);
+    entries.collect::<Option<_>>().ok_or_else(malformed)
+}
+
+fn refusal(reason: &str) -> Error {
+    let reason: String = reason.trim().chars().take(200).collect();
+    if reason.contains("too large") || reason.contains("larger than max") {
+        let message = format!(
+            "the metadata is too large for etcd, which takes 1.5 MiB unless its \
+             --max-request-bytes is raised, and in version 3.4 gives out 4 MiB at most: {reason:?}"
+        );
+        return Error::new(ErrorKind::LimitReached, message);
+    }
+    Error::new(
+        ErrorKind::Refused,
+        format!("etcd refused the request: {reason:?}"),
+    )
 }

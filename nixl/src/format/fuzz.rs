@@ -31,7 +31,7 @@ pub fn fuzz(bytes: &[u8]) {
     if let Ok(Some((command, len))) = exchange::Command::parse(bytes) {
         assert_eq!(command.to_bytes(), bytes[..len]);
     }
-    _ = exchange::etcd_value(bytes);
+    _ = exchange::etcd_entries(bytes);
 }
 
 /// The metadata, the descriptor, each control message in the order of its kind, a listener's frame,

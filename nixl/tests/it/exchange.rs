@@ -135,10 +135,6 @@ fn etcd_holds_metadata_until_it_is_withdrawn_and_a_frozen_one_times_out() {
             ErrorKind::TimedOut
         );
         assert_eq!(directory.fetch("ab").wait().unwrap(), b"another");
-        assert_eq!(
-            kind(directory.publish("a", vec![0; 4 << 20]).wait()),
-            ErrorKind::Refused
-        );
         etcd.process.freeze();
         assert_eq!(
             kind(directory.fetch("ab").timeout(BRIEF).wait()),

@@ -193,6 +193,21 @@ fn python_and_rust_transfer_with_metadata_through_pythons_listener() {
 }
 
 #[test]
+fn fetches_leave_no_descriptors_in_pythons_listener() {
+    in_network_namespace(&[], || {
+        let pair = Pair::start(PORT, None);
+        let before = pair.python.probe().descriptors();
+        for _ in 0..10 {
+            let directory = Directory::listener(([127, 0, 0, 1], PORT).into());
+            directory.fetch("python").wait().unwrap();
+        }
+        support::eventually("the listener has closed its sockets", || {
+            pair.python.probe().descriptors() <= before
+        });
+    });
+}
+
+#[test]
 fn python_and_rust_transfer_with_metadata_through_our_listener() {
     in_network_namespace(&[], || {
         let mut pair = Pair::start(PORT, None);
