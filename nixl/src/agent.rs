@@ -6,13 +6,13 @@ use std::time::Duration;
 use std::{fmt, ptr};
 
 use memory::cuda::{Gpu, MappingLifetime};
-use memory::engine::{lock, raw_pool};
+use memory::engine::{Quarantine, lock, raw_pool};
 use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility};
 
 use crate::desk::Start;
 use crate::driver::{Driver, Running};
 use crate::engine::Connected;
-use crate::format::envelope::{MAX_NAME, Metadata, is_name};
+use crate::format::envelope::{MAX_NAME, Metadata, is_name, place};
 use crate::format::serdes::Blob;
 use crate::info::{Backend, MemoryKind};
 use crate::notifications::Notifications;
@@ -33,6 +33,9 @@ use crate::view::MemoryView;
 #[doc(alias = "nixl_capi_agent_t")]
 pub struct Agent {
     running: Arc<Running>,
+    /// A storage backend can block in any call. So if the agent has other backends too, those for
+    /// storage get this second engine, with a native agent, a lock and a thread of its own.
+    storage: Option<Arc<Running>>,
     facts: Arc<Facts>,
 }
 
@@ -127,28 +130,52 @@ impl AgentBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         self.0.complete()?;
-        let running = Arc::new(Running(Driver::start(self.0)?));
-        let engine = running.lock()?;
-        let facts = Arc::new(Facts {
-            name,
-            backends: engine.backends.clone(),
-            metadata: engine.metadata(),
-            address: engine.native().raw.expose_provenance(),
-            backend_addresses: Vec::from_iter(
-                engine
-                    .native()
+        let wanted = self.0.backends.clone();
+        let quarantine = Quarantine::new(self.0.quarantine);
+        let start = |settings| {
+            Driver::start(settings, quarantine.clone()).map(|driver| Arc::new(Running(driver)))
+        };
+        let storage = self.0.split_off_storage().map(start).transpose()?;
+        let running = start(self.0)?;
+        let mut backends = match &storage {
+            Some(storage) => Vec::from_iter(
+                storage
+                    .lock()?
                     .backends
                     .iter()
-                    .map(|raw| raw.expose_provenance()),
+                    .map(|backend| (backend.clone(), 0)),
             ),
+            None => Vec::new(),
+        };
+        let engine = running.lock()?;
+        let handles = engine.native().backends.iter();
+        let addresses = handles.map(|raw| raw.expose_provenance());
+        backends.extend(engine.backends.iter().cloned().zip(addresses));
+        backends.sort_by_key(|(backend, _)| {
+            wanted
+                .iter()
+                .position(|other| other.name() == backend.name())
+        });
+        let (backends, backend_addresses) = backends.into_iter().unzip();
+        let facts = Arc::new(Facts {
+            name,
+            backends,
+            metadata: engine.metadata(),
+            address: engine.native().raw.expose_provenance(),
+            backend_addresses,
         });
         drop(engine);
-        Ok(Agent { running, facts })
+        Ok(Agent {
+            running,
+            storage,
+            facts,
+        })
     }
 }
 
 /// Thirty years: any instant can have this added.
 const LONGEST: Duration = Duration::from_secs(1 << 30);
+const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Agent {
     /// Starts on an agent called `name`. Names need not be unique among agents of this crate.
@@ -198,21 +225,46 @@ impl Agent {
             _ = self.running.gpu.set(Gpu::new(ordinal)?);
         }
         let (token, domains) = self.running.lock()?.register(raw_pool(pool))?;
+        let mut tokens = vec![token];
+        let kind = place(pool.location()).0;
+        let stores = |backend: &Backend| backend.is_storage_plugin() && backend.suits(kind, None);
+        if let Some(storage) = &self.storage
+            && self.backends().iter().any(stores)
+        {
+            if let Location::Cuda(ordinal) = pool.location() {
+                _ = storage.gpu.set(Gpu::new(ordinal)?);
+            }
+            tokens.push(storage.lock()?.register(raw_pool(pool))?.0);
+        }
         Ok(Registration::new(
             self.running.clone(),
             pool.clone(),
-            token,
+            tokens,
             domains,
         ))
     }
 
     /// Registers a file, an object or a block device, with the first backend that handles it.
     pub fn register_storage(&self, source: StorageSource) -> Result<Storage> {
-        Storage::register(&self.running, source)
+        let (kind, backend) = source.kind_and_backend();
+        Storage::register(self.engine_for(kind, backend), source)
+    }
+
+    fn engine_for(&self, kind: MemoryKind, name: Option<&str>) -> &Arc<Running> {
+        let backend = self
+            .backends()
+            .iter()
+            .find(|backend| backend.suits(kind, name));
+        let is_storage = backend.is_some_and(Backend::is_storage_plugin);
+        self.storage
+            .as_ref()
+            .filter(|_| is_storage)
+            .unwrap_or(&self.running)
     }
 
     /// Asks a storage backend about the file or object called `name`: `None` if there is none, and
-    /// otherwise what the backend knows of it, such as `size`. This blocks for the answer.
+    /// otherwise what the backend knows of it, such as `size`. This blocks for the answer,
+    /// which an object store has 30 s to give. The agent goes on meanwhile.
     #[doc(alias = "nixl_capi_query_mem")]
     pub fn query(
         &self,
@@ -222,7 +274,8 @@ impl Agent {
         if kind == MemoryKind::Object {
             check_key(name.as_ref())?;
         }
-        self.running.lock()?.query(kind, name.as_ref())
+        let query = self.engine_for(kind, None).lock()?.query(kind)?;
+        query.run(kind, name.as_ref())
     }
 
     /// What another agent needs to connect to this one. It fails if no backend reaches other agents.
@@ -313,11 +366,20 @@ impl Agent {
 
     /// Closes every connection, lets them drain for up to `limit`, and destroys the native agent,
     /// which stops whatever is left. It resolves after that, to `TimedOut` if anything was left.
-    /// What storage has in flight cannot be stopped, and gets one second more.
-    /// Every handle gives `Closed` from here on.
+    /// What storage has in flight cannot be stopped. It is waited for one second more, and its
+    /// buffers come back whenever it ends. Every handle gives `Closed` from here on.
     #[doc(alias = "nixl_capi_destroy_agent")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
-        Completion::start(&self.running, 0, Start::Shutdown(deadline(limit)))
+        let end = deadline(limit);
+        let start = |running: &Running| Completion::start(running, 0, Start::Shutdown(end));
+        let main = start(&self.running);
+        match &self.storage {
+            Some(storage) => main.and(start(storage).watched(end + STORAGE_PATIENCE)),
+            None if self.backends().iter().any(Backend::handles_storage) => {
+                main.watched(end + STORAGE_PATIENCE)
+            }
+            None => main,
+        }
     }
 
     /// Calls `body` with the native agent, locked. That has no lock of its own, so the pointer may be
@@ -334,7 +396,8 @@ impl Agent {
     }
 
     /// The native handles of the [`backends`](Self::backends), in their order, for use as
-    /// [`as_raw`](Self::as_raw)'s is.
+    /// [`as_raw`](Self::as_raw)'s is. In an agent with other backends too, those for storage belong
+    /// to a second native agent, and are null here.
     pub fn backends_as_raw(&self) -> Vec<nixl_sys::nixl_capi_backend_t> {
         let addresses = self.facts.backend_addresses.iter().copied();
         addresses.map(ptr::with_exposed_provenance_mut).collect()

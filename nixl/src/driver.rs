@@ -64,10 +64,10 @@ pub(crate) struct Locked<'a> {
 }
 
 impl Driver {
-    pub(crate) fn start(settings: Settings) -> Result<Arc<Self>> {
+    pub(crate) fn start(settings: Settings, quarantine: Quarantine) -> Result<Arc<Self>> {
         let doorbell = Doorbell::new()
             .map_err(|error| Error::io("could not make the agent's descriptors", error))?;
-        let desk = Arc::new(Desk::new(doorbell, Quarantine::new(settings.quarantine)));
+        let desk = Arc::new(Desk::new(doorbell, quarantine));
         let busy_poll = settings.busy_poll;
         // One agent at a time, so that each finds its own UCX's sockets.
         let mut agents = lock(&AGENTS);

@@ -105,6 +105,31 @@ impl Backend {
         self
     }
 
+    /// Whether it handles `kind`, and has the name if one is asked for.
+    pub(crate) fn suits(&self, kind: MemoryKind, name: Option<&str>) -> bool {
+        self.kinds.contains(&kind) && name.is_none_or(|name| name == self.name)
+    }
+
+    /// Whether it is one of NIXL's storage plugins. Its kinds are not known until it is created.
+    pub(crate) fn is_storage_plugin(&self) -> bool {
+        let plugins = [
+            "POSIX",
+            "GDS",
+            "GDS_MT",
+            "HF3FS",
+            "GUSLI",
+            "OBJ",
+            "AZURE_BLOB",
+            "INFINIA",
+        ];
+        plugins.contains(&self.name())
+    }
+
+    pub(crate) fn handles_storage(&self) -> bool {
+        let is_memory = |kind: &MemoryKind| matches!(kind, MemoryKind::Dram | MemoryKind::Vram);
+        !self.kinds.iter().all(is_memory)
+    }
+
     /// The plugin's name.
     pub fn name(&self) -> &str {
         &self.name

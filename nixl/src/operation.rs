@@ -4,13 +4,14 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
+use std::{fmt, mem, thread};
 
 use bytes::Bytes;
 use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
-use memory::{Buffer, Error, Failure, Result};
+use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
 use crate::connection::shut_down;
 use crate::desk::{Adjust, Command, How, Key, Order, Start};
@@ -43,6 +44,9 @@ pub struct Transfer<B> {
 pub struct Completion<T = ()> {
     claim: Claim,
     finish: Option<Finish<T>>,
+    /// The same operation on the agent's other engine, and then its error.
+    twin: Option<Box<Completion>>,
+    twin_error: Option<Error>,
 }
 
 type Finish<T> = Box<dyn FnOnce(Value) -> Option<T> + Send + Sync>;
@@ -250,6 +254,50 @@ impl Completion {
     pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Start) -> Self {
         Self::start_then(driver, connection, Ok(start), |_| Some(()))
     }
+
+    /// Resolves once both have, and fails if either does.
+    pub(crate) fn and(mut self, twin: Self) -> Self {
+        self.twin = Some(Box::new(twin));
+        self
+    }
+
+    /// Has a shutdown time out at `deadline` even if a storage backend blocks the engine's thread.
+    pub(crate) fn watched(mut self, deadline: Instant) -> Self {
+        let Some(ticket) = self.claim.ticket else {
+            return self;
+        };
+        let (driver, (alive, ended)) = (self.claim.driver.clone(), mpsc::channel::<()>());
+        let watch = move || {
+            let limit = deadline.saturating_duration_since(Instant::now());
+            if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)
+                && !lock(&driver.desk.slots).is_ready(ticket)
+            {
+                let message = "storage has not finished: the agent ends once it has";
+                let result = Err(Error::new(ErrorKind::TimedOut, message));
+                let value = Value::None;
+                driver.complete(ticket, Outcome { result, value });
+            }
+        };
+        let spawned = thread::Builder::new()
+            .name("nixl-shutdown".into())
+            .spawn(watch);
+        if let Err(error) = spawned {
+            let result = Err(Error::io(
+                "could not start a thread to wait for the shutdown",
+                error,
+            ));
+            let value = Value::None;
+            self.claim
+                .driver
+                .complete(ticket, Outcome { result, value });
+        }
+        // The thread ends when this future resolves or is dropped.
+        self.finish = Some(Box::new(move |_| {
+            drop(alive);
+            Some(())
+        }));
+        self
+    }
 }
 
 impl<T> Completion<T> {
@@ -276,12 +324,15 @@ impl<T> Completion<T> {
         Self {
             claim,
             finish: Some(Box::new(finish)),
+            twin: None,
+            twin_error: None,
         }
     }
 
     /// Fails with `TimedOut` unless it has finished within `limit` from now.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.claim.timeout(limit);
+        self.twin = self.twin.map(|twin| Box::new(twin.timeout(limit)));
         self
     }
 }
@@ -290,7 +341,12 @@ impl<T> Future for Completion<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Some(twin) = &mut self.twin {
+            self.twin_error = ready!(Pin::new(&mut **twin).poll(context)).err();
+            self.twin = None;
+        }
         let Outcome { result, value } = ready!(self.claim.poll(context));
+        let result = result.and(self.twin_error.take().map_or(Ok(()), Err));
         Poll::Ready(result.and_then(|()| {
             self.finish
                 .take()

@@ -27,7 +27,8 @@ pub struct Registration<V: Visibility = Private, P: Place = Host> {
 }
 
 struct Held {
-    _token: Token,
+    /// One for each engine that has the pool.
+    _tokens: Vec<Token>,
     running: Arc<Running>,
 }
 
@@ -49,14 +50,14 @@ impl<V: Visibility, P: Place> Registration<V, P> {
     pub(crate) fn new(
         running: Arc<Running>,
         pool: Pool<V, P>,
-        token: Token,
+        tokens: Vec<Token>,
         domains: Domains,
     ) -> Self {
         Self {
             pool,
             domains,
             held: Arc::new(Held {
-                _token: token,
+                _tokens: tokens,
                 running,
             }),
         }

@@ -143,6 +143,23 @@ impl Settings {
         }
     }
 
+    /// Moves the storage backends to settings of their own, if there are others too.
+    pub(crate) fn split_off_storage(&mut self) -> Option<Self> {
+        let backends = self.backends.iter().cloned();
+        let (storage, others): (Vec<_>, Vec<_>) = backends.partition(Backend::is_storage_plugin);
+        if storage.is_empty() || others.is_empty() {
+            return None;
+        }
+        self.backends = others;
+        Some(Self {
+            // NIXL names its file of telemetry after the agent.
+            name: format!("{}.storage", self.name),
+            backends: storage,
+            busy_poll: false,
+            ..self.clone()
+        })
+    }
+
     /// Whether UCX both reads and writes through CUDA IPC where it can.
     pub(crate) fn offers_cuda_ipc(&self) -> bool {
         allows_cuda_ipc(lookup(&self.ucx, "TLS").as_deref())

@@ -13,7 +13,8 @@ use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Location, Result};
 use crate::desk::{How, Key};
 use crate::driver::Running;
 use crate::engine::StoreSpec;
-use crate::info::MemoryKind;
+use crate::format::envelope::place;
+use crate::info::{Backend, MemoryKind};
 use crate::native::Direction;
 use crate::operation::Transfer;
 
@@ -53,7 +54,7 @@ pub struct Storage(Arc<Held>);
 
 struct Held {
     key: Arc<Key>,
-    backend: String,
+    backend: Backend,
     running: Arc<Running>,
 }
 
@@ -100,6 +101,15 @@ impl StorageSource {
     pub fn backend(mut self, name: impl Into<String>) -> Self {
         self.backend = Some(name.into());
         self
+    }
+
+    pub(crate) fn kind_and_backend(&self) -> (MemoryKind, Option<&str>) {
+        let kind = match self.what {
+            What::File(_) => MemoryKind::File,
+            What::Object(_) => MemoryKind::Object,
+            What::Block(_) => MemoryKind::Block,
+        };
+        (kind, self.backend.as_deref())
     }
 }
 
@@ -164,7 +174,7 @@ impl Storage {
     /// The name of the backend that transfers it.
     #[doc(alias = "nixl_capi_query_xfer_backend")]
     pub fn backend(&self) -> &str {
-        &self.0.backend
+        self.0.backend.name()
     }
 
     /// Reads the bytes `range` into `buffer`, which is as long.
@@ -205,6 +215,11 @@ impl Storage {
             |key, local| {
                 fits?;
                 key.check(direction, local.len(), len)?;
+                let memory = place(local.location()).0;
+                if !self.0.backend.memory_kinds().contains(&memory) {
+                    let message = format!("the {} backend takes no {memory}", self.backend());
+                    return Err(key.connection.error(ErrorKind::Unsupported, message));
+                }
                 if (key.kind, direction) == (MemoryKind::Object, Direction::Write)
                     && (len != self.len() || local.contiguous().is_none())
                 {

@@ -1,6 +1,7 @@
 /* Stands in for libcufile and libcudart, so that NIXL's GDS and GDS_MT plugins run on host memory
  * with no GPU. A batch takes some polls, and the later that it was submitted the more. Misuse of
- * a batch aborts. While the file that CUFILE_STALL names exists, a poll blocks. */
+ * a batch aborts. While the file that CUFILE_STALL names exists, a poll gives it one byte and
+ * blocks. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,7 +74,7 @@ Status cuFileBatchIOSubmit(Batch *batch, unsigned count, Entry *entries, unsigne
 Status cuFileBatchIOGetStatus(Batch *batch, unsigned least, unsigned *count, Event *events,
                               void *timeout) {
     const char *stall = getenv("CUFILE_STALL");
-    while (stall && access(stall, F_OK) == 0) usleep(1000);
+    while (stall && truncate(stall, 1) == 0) usleep(1000);
     require(batch->count > 0, "a batch was polled after it had finished");
     *count = --batch->polls_left > 0 ? 0 : batch->count;
     for (unsigned index = 0; index < *count; index++) {

@@ -13,6 +13,7 @@ mod node;
 mod order;
 mod plan;
 mod stage;
+mod store;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -51,6 +52,9 @@ fn no_fault_crashes_hangs_or_corrupts_a_survivor() {
             name.split('/')
                 .any(|word| wanted.split(',').any(|each| each == word))
         });
+    }
+    if cases.is_empty() && store::is_wanted() {
+        return support::skip("only the faults of storage were asked for");
     }
     assert!(!cases.is_empty(), "no case has the words of CHAOS_ONLY");
 

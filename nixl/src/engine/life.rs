@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use memory::cuda::engine::Drain;
 use memory::engine::raw_pool;
@@ -12,7 +12,6 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 use super::Engine;
 use super::context::{Context, Deferred, Lists, Network};
 use super::line::LINGER;
-use super::link::Link;
 use super::registry::{self, Registry};
 use super::store::Queue;
 use crate::desk::Desk;
@@ -26,7 +25,6 @@ use crate::settings::Settings;
 use crate::slots::{Outcome, Ticket, Value};
 
 const ANCHOR_BYTES: usize = 4096;
-const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn new(settings: Settings, desk: Arc<Desk>) -> Result<Self> {
@@ -78,6 +76,7 @@ impl Engine {
             views: BTreeMap::new(),
             waits: Vec::new(),
             stopping: None,
+            storage_overran: false,
             tended: now,
             due: None,
             hears_traffic: !silent,
@@ -92,15 +91,9 @@ impl Engine {
             self.release_view(view);
         }
         self.cx.now = Instant::now();
-        let mut stores = self
-            .links
-            .values()
-            .filter(|link| link.line.storage.is_some());
-        let storage_was_stopped = stores.any(Link::has_jobs);
-        let patience = self.cx.now + STORAGE_PATIENCE;
         self.links
             .values_mut()
-            .for_each(|link| link.abandon(&mut self.cx, patience));
+            .for_each(|link| link.abandon(&mut self.cx));
         self.spares
             .iter_mut()
             .for_each(|line| line.release_probe(&self.cx));
@@ -146,7 +139,7 @@ impl Engine {
         deferred.extend(registry.into_pools().map(Deferred::Pool));
 
         let result = match unsettled {
-            0 if !storage_was_stopped => Ok(()),
+            0 if !self.storage_overran => Ok(()),
             0 => Err(Error::new(
                 ErrorKind::TimedOut,
                 "the agent was destroyed before its transfers to storage had finished",

@@ -57,6 +57,8 @@ pub(crate) struct Engine {
     /// Callers that wait for an export's end, or with `None` for the agent's.
     waits: Vec<(Call, Option<u64>)>,
     stopping: Option<Instant>,
+    /// Storage was still at work at the deadline of the shutdown.
+    storage_overran: bool,
     tended: Instant,
     due: Option<Instant>,
     /// Whether arrivals ring the doorbell.
@@ -108,10 +110,22 @@ impl Engine {
             active: self.cx.active || self.cx.dirty,
             busy: self.links.values().any(Link::is_busy) || !self.waits.is_empty(),
             due: self.due,
-            finished: self
-                .stopping
-                .is_some_and(|deadline| self.links.is_empty() || deadline <= self.cx.now),
+            finished: self.has_finished(),
         }
+    }
+
+    /// Destroying the agent stops no storage request, and would wait for some with the lock held.
+    /// So the engine runs on until they have ended, and gives their buffers back.
+    fn has_finished(&mut self) -> bool {
+        let Some(deadline) = self.stopping else {
+            return false;
+        };
+        let is_overdue = deadline <= self.cx.now;
+        if self.cx.native.is_queried() || self.links.values().any(Link::awaits_storage) {
+            self.storage_overran |= is_overdue;
+            return false;
+        }
+        is_overdue || self.links.is_empty()
     }
 
     /// A caller's share of a turn: one connection's small transfers or, with none, arrivals.
@@ -312,7 +326,9 @@ impl Engine {
     fn tend(&mut self) {
         let cx = &mut self.cx;
         cx.now = Instant::now();
-        (cx.dirty, self.tended, self.due) = (false, cx.now, self.stopping);
+        cx.dirty = false;
+        self.tended = cx.now;
+        self.due = self.stopping.filter(|&deadline| deadline > cx.now);
         while let Some(target) = cx.registry.ended.pop() {
             self.links
                 .values_mut()

@@ -1,6 +1,5 @@
 //! The calls that wait for no peer, and so run on the caller's thread.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -241,9 +240,7 @@ impl Engine {
         kind: MemoryKind,
         name: Option<&str>,
     ) -> Result<(usize, native::Options)> {
-        let suits = |backend: &Backend| {
-            backend.memory_kinds().contains(&kind) && name.is_none_or(|name| name == backend.name())
-        };
+        let suits = |backend: &Backend| backend.suits(kind, name);
         let Some(index) = self.backends.iter().position(suits) else {
             let message = format!(
                 "the agent has no {} for {kind} memory: add one to its builder",
@@ -259,22 +256,17 @@ impl Engine {
         ))
     }
 
-    pub(crate) fn query(
-        &self,
-        kind: MemoryKind,
-        name: &[u8],
-    ) -> Result<Option<BTreeMap<String, String>>> {
-        self.cx
-            .native
-            .query(kind, name, &self.backend_for(kind, None)?.1)
+    pub(crate) fn query(&self, kind: MemoryKind) -> Result<native::Query> {
+        self.check_running()?;
+        Ok(self.cx.native.query(self.backend_for(kind, None)?.1))
     }
 
-    /// Returns the storage's key and its backend's name.
+    /// Returns the storage's key and its backend.
     pub(crate) fn register_storage(
         &mut self,
         spec: StoreSpec,
         backend: Option<&str>,
-    ) -> Result<(Key, String)> {
+    ) -> Result<(Key, Backend)> {
         self.check_running()?;
         let StoreSpec {
             kind,
@@ -337,7 +329,7 @@ impl Engine {
             regions: Box::new([(0, span.device)]),
             _token: Some(self.cx.desk.token(Resource::Connection(id)).into()),
         };
-        Ok((key, self.backends[index].name().to_owned()))
+        Ok((key, self.backends[index].clone()))
     }
 
     pub(crate) fn local_view(&mut self, pool: &RawPool) -> Result<(Token, usize)> {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::{ptr, slice};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{ptr, slice, thread};
 
 use memory::Result;
 use nixl_sys as sys;
@@ -16,6 +18,16 @@ pub(crate) struct Agent {
     pub(crate) lib: Lib,
     pub(crate) raw: sys::nixl_capi_agent_t,
     pub(crate) backends: Vec<sys::nixl_capi_backend_t>,
+    /// Each `Query` has a clone.
+    queries: Arc<()>,
+}
+
+/// A question to a storage backend. It waits for the store, so it runs with the engine unlocked.
+pub(crate) struct Query {
+    lib: Lib,
+    agent: sys::nixl_capi_agent_t,
+    options: Options,
+    _counted: Arc<()>,
 }
 
 // SAFETY: NIXL makes its UCX workers in serialised mode, so any one thread at a time may call it,
@@ -43,6 +55,7 @@ impl Agent {
             lib,
             raw,
             backends: Vec::new(),
+            queries: Arc::default(),
         })
     }
 
@@ -157,27 +170,17 @@ impl Agent {
         }
     }
 
-    pub(crate) fn query(
-        &self,
-        kind: MemoryKind,
-        label: &[u8],
-        options: &Options,
-    ) -> Result<Option<BTreeMap<String, String>>> {
-        let span = Span {
-            address: 0,
-            len: 0,
-            device: 0,
-        };
-        let list = Regions::new(self.lib, kind, &[span], label)?;
-        let answers = Answers::new(self.lib)?;
-        // SAFETY: the handles are live.
-        unsafe {
-            call!(
-                self.lib,
-                nixl_capi_query_mem(self.raw, list.raw, answers.raw, options.raw)
-            )
-        }?;
-        answers.first()
+    pub(crate) fn query(&self, options: Options) -> Query {
+        Query {
+            lib: self.lib,
+            agent: self.raw,
+            options,
+            _counted: self.queries.clone(),
+        }
+    }
+
+    pub(crate) fn is_queried(&self) -> bool {
+        Arc::strong_count(&self.queries) > 1
     }
 
     /// The keys of these registered spans alone, or with no spans the agent's addresses alone.
@@ -273,8 +276,37 @@ impl Agent {
     }
 }
 
+impl Query {
+    pub(crate) fn run(
+        self,
+        kind: MemoryKind,
+        label: &[u8],
+    ) -> Result<Option<BTreeMap<String, String>>> {
+        let span = Span {
+            address: 0,
+            len: 0,
+            device: 0,
+        };
+        let list = Regions::new(self.lib, kind, &[span], label)?;
+        let answers = Answers::new(self.lib)?;
+        // SAFETY: the agent's destruction waits for this query. The call goes straight to the
+        // backend, and NIXL takes no lock for it even in an agent that is shared by threads.
+        unsafe {
+            call!(
+                self.lib,
+                nixl_capi_query_mem(self.agent, list.raw, answers.raw, self.options.raw)
+            )
+        }?;
+        answers.first()
+    }
+}
+
 impl Drop for Agent {
     fn drop(&mut self) {
+        // Only an engine that has panicked ends before its queries.
+        while Arc::get_mut(&mut self.queries).is_none() {
+            thread::sleep(Duration::from_millis(1));
+        }
         // SAFETY: these are the handles' last uses.
         unsafe {
             for &backend in &self.backends {

@@ -1,7 +1,7 @@
 //! The only layer that calls NIXL.
 //!
-//! An [`Agent`] here does no locking and runs no thread. The engine's lock serialises every call,
-//! so UCX's callbacks run only inside a call of ours.
+//! An [`Agent`] here does no locking and runs no thread. The engine's lock serialises every call
+//! but a [`Query`], so UCX's callbacks run only inside a call of ours.
 
 mod agent;
 mod endpoint;
@@ -14,7 +14,7 @@ use std::ptr;
 use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
-pub(crate) use agent::Agent;
+pub(crate) use agent::{Agent, Query};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use lists::{List, Notices, Options, Span};
 pub(crate) use request::{Direction, Request, Status, View};

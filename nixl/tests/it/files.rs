@@ -1,11 +1,12 @@
 //! Files that change, and the queues of the file backends. NIXL's GDS plugins run on a simulated
 //! cuFile.
 
+use std::env;
 use std::fs::{self, File};
 use std::process::Command;
 
 use nixl::{Agent, Backend, ErrorKind, Layout, Pool, Storage, StorageSource, Wait};
-use support::{PATIENCE, TempDir, pattern};
+use support::{PATIENCE, TempDir, eventually, pattern};
 
 use crate::rig::*;
 
@@ -93,6 +94,34 @@ fn a_gds_queue_that_holds_nothing_is_refused() {
                 assert!(error.to_string().contains(key), "{error}");
             }
         }
+    });
+}
+
+/// Linux AIO also blocks in the call, on a buffered file whose server has stopped.
+#[test]
+fn a_backend_that_blocks_stalls_neither_peers_nor_a_shutdown() {
+    with_cufile(|| {
+        let owner = Owner::start(support::transport(), 1);
+        let both = builder("files", support::transport())
+            .backend(Backend::new("GDS"))
+            .backend(Backend::new("UCX"));
+        let client = owner.client(both);
+        let (storage, _file) = stored(&client.agent, BLOCK);
+        let stall = env::var("CUFILE_STALL").unwrap();
+        File::create(&stall).unwrap();
+        let read = storage.read(client.local.lease_all().unwrap(), 0..BLOCK);
+        eventually("the backend blocks", || {
+            fs::metadata(&stall).unwrap().len() == 1
+        });
+
+        let remote = client.peer.read(vec![0; BLOCK], client.all());
+        assert!(remote.wait().unwrap() == contents([0]));
+        assert_eq!(
+            kind(client.agent.shutdown(BRIEF).wait()),
+            ErrorKind::TimedOut
+        );
+        fs::remove_file(&stall).unwrap();
+        assert!(read.wait().unwrap_err().buffer().wait().is_some());
     });
 }
 

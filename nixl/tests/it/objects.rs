@@ -1,9 +1,12 @@
 //! An object store that is short, slow, silent or failing.
 
+use std::thread;
+use std::time::Duration;
+
 use nixl::{
     Agent, AgentBuilder, Backend, ErrorKind, Layout, MemoryKind, Pool, Storage, StorageSource, Wait,
 };
-use support::{ObjectStore, StoreFault, pattern};
+use support::{ObjectStore, PATIENCE, StoreFault, eventually, pattern};
 
 use crate::rig::*;
 
@@ -105,5 +108,55 @@ fn a_key_that_nixl_would_change_is_refused() {
             storage.unwrap().write(vec![7], 0..1).wait().unwrap();
             assert_eq!(store.get(sent), Some(vec![7]));
         }
+    });
+}
+
+#[test]
+fn an_agent_serves_peers_and_storage_while_a_query_waits() {
+    support::in_network_namespace(&[], || {
+        let both = builder("objects", TCP).backend(Backend::new("UCX"));
+        let (store, agent, storage) = stored(both);
+        let owner = Owner::start(TCP, 1);
+        let (peer, remote) = owner.connect(&agent);
+        // The SDK gives up on a silent request, and sends another.
+        (0..20).for_each(|_| store.inject("other", StoreFault::Silent));
+        thread::scope(|scope| {
+            let query = scope.spawn(|| agent.query(MemoryKind::Object, "other"));
+            eventually("the store has the query", || store.held() > 0);
+            let read = peer.read(vec![0; BLOCK], remote.blocks(&[0]).unwrap());
+            assert!(read.wait().unwrap() == contents([0]));
+            pattern::check(1, &storage.read(vec![0; LEN], 0..LEN).wait().unwrap());
+            assert_eq!(kind(agent.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
+            store.resume();
+            assert_eq!(query.join().unwrap().unwrap(), None);
+        });
+    });
+}
+
+#[test]
+fn a_shutdown_does_not_wait_for_a_silent_store() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, storage) = stored(Agent::builder("objects"));
+        (0..20).for_each(|_| store.inject(KEY, StoreFault::Silent));
+        let read = storage.read(vec![0; LEN], 0..LEN);
+        eventually("the store has the read", || store.held() > 0);
+        let shutdown = agent.shutdown(Duration::ZERO);
+        assert_eq!(kind(shutdown.wait()), ErrorKind::TimedOut);
+        let failure = read.wait().map(drop).unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Cancelled);
+        assert_eq!(agent.quarantined().bytes(), LEN);
+        store.resume();
+        assert!(failure.buffer().wait().is_some());
+    });
+}
+
+#[test]
+fn a_process_exits_while_a_store_is_silent() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, storage) = stored(Agent::builder("objects"));
+        (0..20).for_each(|_| store.inject(KEY, StoreFault::Silent));
+        drop(storage.read(vec![0; LEN], 0..LEN).timeout(PATIENCE));
+        eventually("the store has the read", || store.held() > 0);
+        assert_eq!(kind(agent.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
     });
 }

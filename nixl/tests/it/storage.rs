@@ -57,6 +57,7 @@ fn plugins_and_backends_describe_themselves() {
             .split(',')
             .any(|setting| setting == "TLS=tcp")
     );
+    assert!(agent.backends_as_raw()[0].is_null());
     let (lib, raw) = (nixl::sys::load().unwrap(), agent.backends_as_raw()[1]);
     let (mut kinds, mut params, mut second) = (ptr::null_mut(), ptr::null_mut(), u32::MAX);
     // SAFETY: the backend is the agent's, and both lists live from the first call to the last.

@@ -13,7 +13,6 @@ mod transfer;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
@@ -164,6 +163,10 @@ impl Link {
 
     pub(super) fn has_jobs(&self) -> bool {
         !self.jobs.is_empty()
+    }
+
+    pub(super) fn awaits_storage(&self) -> bool {
+        self.line.storage.is_some() && self.load > 0
     }
 
     pub(super) fn wait(&mut self, cx: &mut Context, ticket: Ticket, want: Want) {
@@ -411,14 +414,9 @@ impl Link {
     }
 
     /// Reports every operation as failed and releases its requests, before the agent is destroyed.
-    /// That does not stop storage, whose requests in flight get until `patience` to end.
-    pub(super) fn abandon(&mut self, cx: &mut Context, patience: Instant) {
+    pub(super) fn abandon(&mut self, cx: &mut Context) {
         self.close(cx, Some(cx.now));
         self.tend(cx);
-        while self.line.storage.is_some() && self.load > 0 && Instant::now() < patience {
-            thread::sleep(Duration::from_micros(100));
-            self.tend(cx);
-        }
         self.stage.abandon();
         self.line.release_probe(cx);
         // A storage backend's queue points to its requests in flight, so those are never freed.
