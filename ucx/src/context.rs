@@ -1,7 +1,7 @@
 //! The loaded library, and a configured instance of it.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::{env, fmt};
 
 use memory::cuda::MappingLifetime;
@@ -14,6 +14,8 @@ use crate::native;
 const RECEIVE_SEGMENT: &str = "TCP_RX_SEG_SIZE";
 /// Left to itself, UCX 1.18 sends hundreds of MiB over TCP with no receive posted.
 const EAGER_LIMIT: usize = 1 << 20;
+/// A host has up to 32 EFA devices, more than UCX opens and than its older addresses can list.
+const EFA_DEFAULTS: [(&str, &str); 2] = [("ADDRESS_VERSION", "v2"), ("MAX_COMPONENT_MDS", "32")];
 const SHARED_MEMORY: [&str; 5] = ["posix", "sysv", "cma", "knem", "xpmem"];
 
 /// Loads UCX if that has not been done, and says which one it is.
@@ -91,6 +93,21 @@ impl Context {
         self.transports.iter().any(|each| each.name() == name)
     }
 
+    /// The host's RDMA devices that this UCX can open, whatever the settings allow.
+    ///
+    /// # Errors
+    /// `Unsupported`, with the cause and the remedy, if the host has some and UCX can open none.
+    pub fn rdma_devices(&self) -> Result<Vec<String>> {
+        let devices = self.native.ucx.rdma_devices();
+        devices.map_err(|error| Error::new(ErrorKind::Unsupported, error.to_string()))
+    }
+
+    pub(crate) fn has_verbs(&self) -> bool {
+        self.transports
+            .iter()
+            .any(|each| native::is_verbs(each.name()))
+    }
+
     pub(crate) fn allows_shared_memory(&self) -> bool {
         self.transports
             .iter()
@@ -129,6 +146,16 @@ impl ContextBuilder {
     pub fn build(self) -> Result<Context> {
         native::check_descriptors()?;
         let _log = native::log::FlushOnDrop;
+        static WARNED: Once = Once::new();
+        let context = self.build_for_efa_if(|transport| transport == "srd")?;
+        if let Err(error) = context.rdma_devices() {
+            WARNED.call_once(|| tracing::warn!(%error, "UCX runs without RDMA"));
+        }
+        Ok(context)
+    }
+
+    /// `is_efa` picks out the transport that needs EFA's settings.
+    pub(crate) fn build_for_efa_if(self, is_efa: fn(&str) -> bool) -> Result<Context> {
         // A peer on UCX's defaults receives segments of 64 KiB, and nothing tells a sender
         // otherwise. So that is what is sent, in place of 8 KiB.
         let segment = self
@@ -147,13 +174,22 @@ impl ContextBuilder {
         let tls = self.value("TLS");
         defaults.extend(ucx_defaults(self.mapping_lifetime, tls.as_deref()));
         (self.mapping_lifetime).check(self.value("CUDA_IPC_CACHE").as_deref())?;
-        let unset = defaults
-            .into_iter()
-            .filter(|(name, _)| self.value(name).is_none());
-        let defaults: Vec<_> = unset
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect();
-        let native = native::Context::new(&defaults, &self.settings)?;
+        let start = |defaults: &[(&str, &str)], wakes| {
+            let unset = defaults
+                .iter()
+                .filter(|(name, _)| self.value(name).is_none());
+            let unset: Vec<_> = unset
+                .map(|&(name, value)| (name.into(), value.into()))
+                .collect();
+            native::Context::new(&unset, &self.settings, wakes)
+        };
+        let mut native = start(&defaults, true)?;
+        // EFA raises no events, and UCX makes no lane on it for a context that wants them.
+        if native.transports().iter().any(|(name, _)| is_efa(name)) {
+            drop(native);
+            defaults.extend(EFA_DEFAULTS);
+            native = start(&defaults, false)?;
+        }
         let transports = native.transports();
         Ok(Context {
             ipv6: transports

@@ -2,6 +2,7 @@
 
 mod lists;
 mod overload;
+mod verbs;
 
 use memory::engine::{Selection, into_raw};
 use support::{PATIENCE, eventually, pattern};

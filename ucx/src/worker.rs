@@ -64,6 +64,7 @@ impl Context {
                 quarantine_limit: Quarantine::DEFAULT_LIMIT,
                 segment: self.segment,
                 eager_limit: self.eager_limit,
+                verbs: self.has_verbs(),
                 ipv6: self.ipv6,
                 shared_memory: self.allows_shared_memory(),
                 cuda: self.has_transport("cuda_copy"),
@@ -155,12 +156,15 @@ impl WorkerBuilder {
     ///
     /// # Errors
     /// `InvalidInput` for a setting out of range, `Unsupported` for [`ErrorMode::Failover`],
-    /// `LimitReached` if descriptors are short, and `Io` if threads are.
+    /// `LimitReached` if descriptors or locked memory are short, and `Io` if threads are.
     #[doc(alias = "ucp_worker_create")]
     pub fn build(self) -> Result<Worker> {
         self.check()?;
         native::check_descriptors()?;
         let _log = native::log::FlushOnDrop;
+        if self.settings.verbs {
+            memory::engine::check_locked_memory(0)?;
+        }
         let context = self.context.native;
         let _calls = native::exit::Calls::begin();
         let native = native::Worker::new(&context, CONTROL_ID)?;

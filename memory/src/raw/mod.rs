@@ -7,6 +7,7 @@ pub(crate) mod disjoint;
 pub(crate) mod exit;
 pub(crate) mod gate;
 pub(crate) mod mapping;
+pub(crate) mod pinning;
 pub(crate) mod quarantine;
 pub(crate) mod raw_buffer;
 pub(crate) mod raw_lease;

@@ -28,7 +28,7 @@ mod wait;
 
 pub use channel::Channel;
 pub use child::{Env, Peer, in_network_namespace, isolated, on_loopback, peer};
-pub use network::{any_port, devices, host, needs_verbs, on_verbs, transport};
+pub use network::{any_port, devices, host, limit_locked_memory, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
 pub use store::{ObjectStore, StoreFault};

@@ -49,3 +49,24 @@ pub fn devices() -> String {
 pub fn transport() -> &'static str {
     if on_verbs() { "rc" } else { "tcp" }
 }
+
+/// Limits the locked memory of this process and its children, even if it is root's. Threads that
+/// are running already keep their privilege.
+pub fn limit_locked_memory(bytes: u64) {
+    const CAP_IPC_LOCK: u32 = 14;
+    const VERSION_3: u32 = 0x2008_0522;
+    let limit = libc::rlimit {
+        rlim_cur: bytes,
+        rlim_max: bytes,
+    };
+    // The effective, permitted and inheritable sets, of the first 32 capabilities and of the rest.
+    let (mut header, mut sets) = ([VERSION_3, 0], [[0_u32; 3]; 2]);
+    // SAFETY: plain system calls, whose structures have these layouts.
+    unsafe {
+        assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
+        libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(CAP_IPC_LOCK));
+        assert_eq!(libc::syscall(libc::SYS_capget, &mut header, &mut sets), 0);
+        sets[0] = sets[0].map(|set| set & !(1 << CAP_IPC_LOCK));
+        assert_eq!(libc::syscall(libc::SYS_capset, &mut header, &sets), 0);
+    }
+}

@@ -1,6 +1,6 @@
 //! Ends connections, by choice or by failure: drain, say goodbye, let go of keys, close.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
@@ -9,8 +9,12 @@ use super::records::Phase;
 use super::slab::Id;
 use super::state::{Claim, Entry, Operation, State, Step, Topic};
 use super::ticket::Ticket;
-use crate::native::{Completion, Local, Status};
+use crate::native::{Completion, Local, Posted, Status};
 use crate::wire::{CONTROL_ID, Control};
+
+/// How long a goodbye gets to reach a peer that has said its own. That peer may have closed its
+/// queue pair already, and the adapter would go on trying for seconds.
+const LINGER: Duration = Duration::from_millis(250);
 
 /// Takes a connection from `Draining` or `Ended` to `Closed`. It is tied to nothing, and so
 /// outlasts the failures that it cleans up after.
@@ -30,6 +34,8 @@ enum Stage {
     Quieten,
     Close,
     AwaitClose,
+    /// The connection may have left the table.
+    AwaitDiscard(Status),
 }
 
 impl State {
@@ -81,7 +87,8 @@ impl State {
                 .error
                 .as_ref()
                 .is_some_and(|e| e.kind() != ErrorKind::Closed);
-            (failed || connection.phase == Phase::Closed || state.destroyed).then_some(Ok(()))
+            let closed = connection.phase == Phase::Closed || connection.linger_until.is_some();
+            (failed || closed || state.destroyed).then_some(Ok(()))
         })
     }
 
@@ -94,7 +101,11 @@ impl State {
 
     pub fn give_up_draining(&mut self, id: Id) {
         let connection = &mut self.connections[id];
-        (connection.close_by, connection.cut_short) = (None, true);
+        connection.close_by = None;
+        if connection.linger_until.is_some() && connection.work == 0 {
+            return;
+        }
+        connection.cut_short = true;
         self.cut_short |= self.stop_by.is_some();
         let text = "the endpoint was closed before the operation had drained";
         self.lose(id, Error::new(ErrorKind::Cancelled, text));
@@ -103,6 +114,12 @@ impl State {
     pub fn take_goodbye(&mut self, id: Id, drained: bool) {
         if drained {
             self.dismiss_holders(id, true);
+        }
+        // A forced close drops what is in the send queue, and with no connection manager nothing
+        // else would tell the peer.
+        let connection = &mut self.connections[id];
+        if connection.by_address && connection.uses_verbs() {
+            connection.linger_until = Some(Instant::now() + LINGER);
         }
         self.lose(
             id,
@@ -241,9 +258,18 @@ impl Operation for Closer {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let id = self.connection;
         loop {
+            let idle = state.operations[me].outstanding == 0;
+            if let Stage::AwaitDiscard(status) = self.stage {
+                if !idle {
+                    return Ok(Step::Wait);
+                }
+                state.take_discard_flush(id, status);
+                return Ok(Step::Done);
+            }
             let connection = &state.connections[id];
             let (ended, plain) = (connection.phase >= Phase::Ended, connection.plain);
-            let idle = state.operations[me].outstanding == 0;
+            let lingers =
+                (connection.linger_until).map(|until| !connection.broken && Instant::now() < until);
             // Closing a TCP endpoint made by address writes to its socket, blocking, in the middle
             // of whatever is being sent. So it waits until all is sent, or the socket has failed.
             // Closing one that is still connecting leaves the peer a dead socket, which it reuses.
@@ -276,12 +302,12 @@ impl Operation for Closer {
                     state.watch(me, Topic::Work(id));
                     return Ok(Step::Wait);
                 }
-                Stage::Quieten if !fragile => Stage::Close,
-                Stage::Quieten if connection.requests == 0 => {
+                Stage::Quieten if !fragile && lingers != Some(true) => Stage::Close,
+                Stage::Quieten if !fragile || connection.requests == 0 => {
                     self.flush(state, me);
                     Stage::Close
                 }
-                Stage::Close if !fragile || idle => {
+                Stage::Close if idle || !lingers.unwrap_or(fragile) => {
                     let connection = &mut state.connections[id];
                     if let (Some(native), Some(endpoint)) =
                         (&state.native, connection.endpoint.take())
@@ -295,10 +321,19 @@ impl Operation for Closer {
                 Stage::AwaitClose if idle => {
                     let connection = &mut state.connections[id];
                     (connection.phase, connection.close_by) = (Phase::Closed, None);
-                    state.fence_holders(id);
+                    let needs_flush = state.fence_holders(id);
                     state.notify(Topic::Connection(id));
                     state.tidy_connection(id);
-                    return Ok(Step::Done);
+                    let (Some(native), true) = (&state.native, needs_flush) else {
+                        return Ok(Step::Done);
+                    };
+                    match native.flush_all(me.0) {
+                        Posted::Failed(status) => Stage::AwaitDiscard(status),
+                        posted => {
+                            state.track(me, posted)?;
+                            Stage::AwaitDiscard(Status::OK)
+                        }
+                    }
                 }
                 _ => {
                     state.watch(me, Topic::Work(id));
@@ -308,7 +343,10 @@ impl Operation for Closer {
         }
     }
 
-    fn completed(&mut self, _completion: &Completion) -> Status {
+    fn completed(&mut self, completion: &Completion) -> Status {
+        if let Stage::AwaitDiscard(status) = &mut self.stage {
+            *status = completion.status;
+        }
         Status::OK
     }
 }

@@ -32,7 +32,8 @@ const STALL: Duration = Duration::from_millis(250);
 
 struct Driver {
     shared: Arc<Shared>,
-    wake_up: Arc<OwnedFd>,
+    /// A context on EFA has none, and is polled.
+    wake_up: Option<Arc<OwnedFd>>,
     last_active: Instant,
     fruitless: u32,
     armed_at: Option<Instant>,
@@ -66,9 +67,9 @@ struct Pulse {
 struct Doorbell(UnixStream);
 
 /// Starts the driver of a new worker.
-pub(crate) fn start(shared: &Arc<Shared>, wake_up: OwnedFd) -> Result<()> {
+pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()> {
     exit::register(Arc::<Shared>::downgrade(shared));
-    let wake_up = Arc::new(wake_up);
+    let wake_up = wake_up.map(Arc::new);
     let driver = || Driver {
         shared: shared.clone(),
         wake_up: wake_up.clone(),
@@ -129,7 +130,9 @@ impl Driver {
             return Next::Again;
         }
         self.fruitless = self.fruitless.saturating_add(1);
-        if self.fruitless <= PATIENCE {
+        if self.wake_up.is_none() {
+            until = now + (idle / 2).clamp(NAP / 20, NAP);
+        } else if self.fruitless <= PATIENCE {
             armed = state.native.as_ref().is_some_and(|native| native.arm());
             if !armed {
                 return Next::Again;
@@ -174,7 +177,8 @@ impl Driver {
             match self.step(waker) {
                 Next::Again => self.give_way(),
                 Next::Sleep { until, armed } => {
-                    let wake_up = if armed { self.wake_up.as_raw_fd() } else { -1 };
+                    let wake_up = self.wake_up.as_deref().filter(|_| armed);
+                    let wake_up = wake_up.map_or(-1, AsRawFd::as_raw_fd);
                     if sleep([ear.as_raw_fd(), wake_up], until) {
                         let _ = ear.read(&mut [0; 64]);
                     }
@@ -230,7 +234,7 @@ impl Task {
             if awake >= LONG_AWAKE {
                 wake_up = None;
             } else if awake == 0 && wake_up.is_none() {
-                wake_up = watch(&driver.wake_up).ok();
+                wake_up = driver.wake_up.as_ref().and_then(|each| watch(each).ok());
             }
             let again = match next {
                 Next::Exit => return Poll::Ready(()),

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use memory::engine::{RawPool, Region};
-use memory::{Access, Error, ErrorKind, Result};
+use memory::engine::{RawPool, Region, check_locked_memory};
+use memory::{Access, Error, ErrorKind, Location, Result};
 
-use super::records::{Export, Holder};
+use super::records::{Discard, Export, Holder};
 use super::slab::Id;
 use super::state::{Chore, Shared, State, Topic};
 use super::ticket::Ticket;
 use crate::direct::{Gate, Offer};
-use crate::native::Mapped;
+use crate::native::{Mapped, Status};
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
 
-/// A forced close returns before UCX has destroyed the endpoint's transports. That happens at the
-/// end of the next progress, or the one after if it had to wait, and until then puts still land.
+/// UCX destroys the sockets of a closed endpoint at the end of the next progress, or the one after
+/// if it had to wait.
 const TURNS_TO_CLOSE: u64 = 2;
 
 impl Shared {
@@ -35,6 +35,12 @@ impl Shared {
                 .context
                 .clone()
         };
+        if self.settings.verbs
+            && pool.location() == Location::Host
+            && Mapped::find(&context, pool).is_none()
+        {
+            check_locked_memory(pool.regions().iter().map(|region| region.len).sum())?;
+        }
         let mapped = Mapped::share(&context, pool)?;
         let mut state = self.lock();
         state.admit()?;
@@ -129,7 +135,7 @@ impl State {
                     connection,
                     key,
                     native: true,
-                    fenced_at: 0,
+                    discard: Discard::None,
                     leaving: false,
                     landing: 0,
                 });
@@ -219,19 +225,25 @@ impl State {
         }
     }
 
-    /// The connection's native endpoint has closed, which on most transports ends its access.
-    pub fn fence_holders(&mut self, id: Id) {
+    /// The connection's native endpoint has closed, which on most transports ends its access. Says
+    /// whether any holder now waits for [`take_discard_flush`](Self::take_discard_flush).
+    pub fn fence_holders(&mut self, id: Id) -> bool {
         let connection = &self.connections[id];
+        // UCX leaves a queue pair working for as long as its send queue is full.
+        let discard = match connection.uses(&["rc", "gga"]) {
+            true => Discard::ByFlush,
+            false => Discard::ByTurn(self.turns + TURNS_TO_CLOSE),
+        };
         // A TCP endpoint that was made by address goes on receiving after it has closed.
         let unfenced =
             connection.is_connectionless() || (connection.by_address && connection.uses(&["tcp"]));
         let doubtful = unfenced && connection.peer_may_live();
-        for holder in self
-            .holders
-            .select(|holder| holder.connection == id && holder.native)
-        {
+        let holders = (self.holders).select(|holder| holder.connection == id && holder.native);
+        let needs_flush = discard == Discard::ByFlush && !holders.is_empty();
+        for holder in holders {
             let holder = &mut self.holders[holder];
-            (holder.native, holder.fenced_at) = (false, self.turns + TURNS_TO_CLOSE);
+            holder.native = false;
+            holder.discard = discard;
             self.lively = true;
             let export = &mut self.exports[holder.export];
             export.unfenced = true;
@@ -242,6 +254,22 @@ impl State {
                     Some(Error::new(ErrorKind::PeerLost, text).with_peer(&connection.label));
             }
         }
+        needs_flush
+    }
+
+    /// Takes the result of a flush of the worker that began after `connection` had closed.
+    pub fn take_discard_flush(&mut self, connection: Id, status: Status) {
+        for id in (self.holders)
+            .select(|holder| holder.connection == connection && holder.discard == Discard::ByFlush)
+        {
+            let holder = &mut self.holders[id];
+            holder.discard = Discard::None;
+            if status != Status::OK {
+                let text = "UCX did not confirm that a holder's access has ended";
+                self.exports[holder.export].doubt = Some(status.error(ErrorKind::PeerLost, text));
+            }
+        }
+        self.kick = true;
     }
 
     fn dismiss(&mut self, id: Id) {
@@ -261,11 +289,16 @@ impl State {
             let Holder {
                 export,
                 native,
-                fenced_at,
+                discard,
                 landing,
                 ..
             } = self.holders[id];
-            let native = native || (self.turns < fenced_at && self.native.is_some());
+            let discarding = match discard {
+                Discard::None => false,
+                Discard::ByTurn(turn) => self.turns < turn,
+                Discard::ByFlush => true,
+            };
+            let native = native || (discarding && self.native.is_some());
             if native || landing > 0 || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0))
             {
                 index += 1;

@@ -12,10 +12,7 @@ use super::ticket::Ticket;
 use crate::direct::Direct;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey, Share};
 
-/// Transports that read and write a peer's memory with no help from its processor. On the others
-/// UCX emulates that, checks nothing, and aborts the owner if the initiator dies.
-const RDMA: &[&str] = &["rc", "dc", "gga", "srd"];
-/// The same, between two GPUs.
+/// Transports that read and write another GPU's memory with no help from its process.
 const DEVICE_RMA: &[&str] = &["cuda_ipc", "rocm_ipc"];
 
 impl State {
@@ -202,7 +199,11 @@ impl State {
         } = *self.admit_key(id)?;
         let peer = &self.connections[connection];
         let on_host = grant.descriptor.location == Location::Host;
-        let in_hardware = peer.uses(RDMA) && (on_host || self.settings.cuda);
+        let keys = grant.regions.iter().map(|region| &region.key[..]);
+        let in_hardware = (on_host || self.settings.cuda)
+            && peer.uses_verbs()
+            && (self.native.as_ref().zip(peer.endpoint.as_ref()))
+                .is_some_and(|(native, endpoint)| native.has_rdma_to(endpoint, keys));
         let between_gpus = !in_hardware && cuda_maps_it && peer.uses(DEVICE_RMA);
         let route = match wanted {
             Some(Route::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),

@@ -1,12 +1,17 @@
 //! What an operation needs to make a native request, and the counting of those it makes.
 
-use memory::Result;
-use memory::engine::{RawBuffer, Segment};
+use std::ops::Range;
+
+use memory::engine::{RawBuffer, Segment, check_locked_memory};
+use memory::{Location, Result};
 
 use super::records::Connection;
 use super::slab::Id;
 use super::state::{Entry, State};
 use crate::native::{self, Iov, Local, Posted, Rkey};
+
+/// Below this size a copy costs less than finding out whether a buffer can be pinned.
+pub(super) const WORTH_PINNING: usize = 64 << 10;
 
 /// An operation's view of its worker, open endpoint, buffer and key.
 pub(crate) struct Post<'a> {
@@ -16,6 +21,9 @@ pub(crate) struct Post<'a> {
     pub entry: &'a Entry,
     /// The address and native key of each remote region.
     pub regions: &'a [(u64, Rkey)],
+    connection: &'a Connection,
+    /// The context has an RDMA transport.
+    verbs: bool,
     started: usize,
 }
 
@@ -37,6 +45,8 @@ impl State {
             token: me.0,
             entry,
             regions: entry.key.map_or(&[], |key| &self.keys[key].native),
+            connection,
+            verbs: self.settings.verbs,
             started: 0,
         };
         let result = call(&mut post);
@@ -90,6 +100,41 @@ impl Post<'_> {
         self.entry.outstanding + self.started
     }
 
+    /// Whether the bytes `range` of the buffer must be copied, because UCX would have to register
+    /// them and may not be able to.
+    #[inline]
+    pub fn needs_copy(&self, range: Range<usize>) -> bool {
+        self.entry.mapped.is_none() && self.verbs && self.cannot_pin(range)
+    }
+
+    fn cannot_pin(&self, range: Range<usize>) -> bool {
+        let buffer = self.entry.buffer();
+        if buffer.location() != Location::Host || !self.connection.uses_verbs() {
+            return false;
+        }
+        // SAFETY: the table holds the buffer.
+        let fails = |each: Segment| unsafe {
+            self.worker
+                .context
+                .try_pin(buffer.address(each), each.len)
+                .is_err()
+        };
+        range.len() < WORTH_PINNING
+            || check_locked_memory(range.len()).is_err()
+            || buffer.segments(range).any(fails)
+    }
+
+    /// The whole buffer as a message's data. `elements` stay as they are until the request ends.
+    #[inline]
+    pub fn message(&self, elements: &mut Vec<Iov>) -> Local {
+        let len = self.entry.bytes;
+        if len == 0 || !self.needs_copy(0..len) {
+            return self.entry.whole(len, elements);
+        }
+        self.entry.list(len, elements);
+        Local::packed(elements)
+    }
+
     pub fn flush(&mut self) -> Result<bool> {
         self.track(self.worker.flush(self.endpoint, self.token))
     }
@@ -114,15 +159,23 @@ impl Entry {
     /// `elements`, which must then stay as they are until the request ends.
     pub fn whole(&self, len: usize, elements: &mut Vec<Iov>) -> Local {
         let buffer = self.buffer();
-        let segments = buffer.segments(0..len);
-        match segments.clone().next() {
+        match buffer.segments(0..len).next() {
             None => Local::bytes(&[]),
             Some(first) if first.len == len => self.segment(first),
             Some(_) => {
-                elements.clear();
-                elements.extend(segments.map(|each| Iov::new(buffer.address(each), each.len)));
+                self.list(len, elements);
                 Local::vectored(elements, buffer.location())
             }
         }
+    }
+
+    fn list(&self, len: usize, elements: &mut Vec<Iov>) {
+        let buffer = self.buffer();
+        elements.clear();
+        elements.extend(
+            buffer
+                .segments(0..len)
+                .map(|each| Iov::new(buffer.address(each), each.len)),
+        );
     }
 }

@@ -11,7 +11,7 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use super::slab::Id;
 use crate::direct::{Direct, Offer};
-use crate::native::{self, ConnectionRequest, Mapped, Rkey};
+use crate::native::{self, ConnectionRequest, Mapped, Rkey, is_verbs};
 use crate::wire::{Descriptor, Grant};
 
 /// What a worker was built with.
@@ -34,6 +34,8 @@ pub(crate) struct Settings {
     pub eager_limit: usize,
     /// Whether the context's TCP uses IPv6 alone, if it has any.
     pub ipv6: Option<bool>,
+    /// Whether the context has an RDMA transport, for which memory is pinned.
+    pub verbs: bool,
     /// Whether the context's transports include shared memory.
     pub shared_memory: bool,
     /// Whether they include `cuda_copy`, and `cuda_ipc`.
@@ -102,6 +104,8 @@ pub(crate) struct Connection {
     /// When it ended, no native key of the peer's was in use.
     pub drained: bool,
     pub close_by: Option<Instant>,
+    /// Until when its goodbye may take to arrive, if the peer has said goodbye over verbs.
+    pub linger_until: Option<Instant>,
     /// The operation that closes it.
     pub closer: Option<Id>,
     /// Some handle closes it when dropped.
@@ -186,12 +190,23 @@ pub(crate) struct Holder {
     pub key: u64,
     /// The peer may use the native keys, which the owner cannot check.
     pub native: bool,
-    /// The turn by which UCX has destroyed the transports of its closed connection.
-    pub fenced_at: u64,
+    pub discard: Discard,
     /// Its access has been withdrawn, and it is kept until that is proved.
     pub leaving: bool,
     /// Its served writes that a GPU has yet to finish.
     pub landing: usize,
+}
+
+/// How far UCX is with destroying the transports of a holder's connection. A forced close returns
+/// before that, and until then puts still land.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Discard {
+    /// It has not begun, or does not matter.
+    None,
+    /// It has ended by this turn of the worker.
+    ByTurn(u64),
+    /// It has ended when a flush of the worker has.
+    ByFlush,
 }
 
 pub(crate) struct Listener {
@@ -241,6 +256,7 @@ impl Connection {
             cut_short: false,
             drained: false,
             close_by: None,
+            linger_until: None,
             closer: None,
             owned: true,
             claimed: true,
@@ -275,6 +291,11 @@ impl Connection {
     pub fn uses(&self, prefixes: &[&str]) -> bool {
         let listed = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
         self.transports.iter().any(|(name, _)| listed(name))
+    }
+
+    /// Whether it has a transport that needs its buffers registered with an adapter.
+    pub fn uses_verbs(&self) -> bool {
+        self.transports.iter().any(|(name, _)| is_verbs(name))
     }
 
     /// Whether the peer can reach this side's memory even after the endpoint has closed.

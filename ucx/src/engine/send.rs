@@ -186,7 +186,7 @@ impl Operation for Send {
         let waits = !plain && (self.synchronous || len > state.settings.eager_limit);
         state.post(me, |post| {
             let (worker, endpoint, token) = (post.worker, post.endpoint, post.token);
-            let (header, data) = (&self.header, post.entry.whole(len, &mut self.elements));
+            let (header, data) = (&self.header, post.message(&mut self.elements));
             // SAFETY: the table holds the buffer, header and elements until the request ends.
             post.track(unsafe {
                 match native_tag(plain, id, header) {

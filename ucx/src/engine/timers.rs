@@ -82,7 +82,8 @@ impl State {
             let mut cursor = 0;
             while let Some(id) = self.connections.next_id(&mut cursor) {
                 let connection = &self.connections[id];
-                if connection.error.is_some() && connection.closer.is_none() {
+                let lingers = connection.linger_until.is_some() && connection.endpoint.is_some();
+                if lingers || (connection.error.is_some() && connection.closer.is_none()) {
                     self.run_closer(id);
                 }
                 self.confirm_writes(id);

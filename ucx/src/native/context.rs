@@ -27,6 +27,8 @@ pub(crate) fn library() -> Result<&'static Library> {
 pub(crate) struct Context {
     pub ucx: &'static Library,
     pub raw: ucp_context_h,
+    /// Its workers have wake-up descriptors.
+    pub wakes: bool,
     /// The handle of each live allocation, by its address.
     pub(super) allocations: Mutex<HashMap<usize, usize>>,
     /// The `Mapped` of each pool, by its id. The workers share it.
@@ -44,7 +46,11 @@ struct Config(&'static Library, *mut ucp_config_t);
 
 impl Context {
     /// Reads the environment, then applies the `defaults` that this UCX knows, then all `settings`.
-    pub fn new(defaults: &[(String, String)], settings: &[(String, String)]) -> Result<Self> {
+    pub fn new(
+        defaults: &[(String, String)],
+        settings: &[(String, String)],
+        wakes: bool,
+    ) -> Result<Self> {
         let ucx = library()?;
         let _calls = Calls::begin();
         // Modules that UCX loads on the way may take signals.
@@ -66,7 +72,7 @@ impl Context {
             | UCP_FEATURE_RMA
             | UCP_FEATURE_AMO32
             | UCP_FEATURE_AMO64
-            | UCP_FEATURE_WAKEUP
+            | if wakes { UCP_FEATURE_WAKEUP } else { 0 }
             | UCP_FEATURE_STREAM
             | UCP_FEATURE_AM;
         let fields = UCP_PARAM_FIELD_FEATURES
@@ -87,6 +93,7 @@ impl Context {
         Ok(Self {
             ucx,
             raw,
+            wakes,
             allocations: Mutex::default(),
             mappings: Mutex::default(),
             creation: Mutex::default(),

@@ -34,6 +34,15 @@ pub(crate) enum Target<'a> {
     Unguarded(&'a [u8]),
 }
 
+/// Transports that read and write a peer's memory with no help from its processor. On the others
+/// UCX emulates that, checks nothing, and aborts the owner if the initiator dies.
+const RDMA: [&str; 4] = ["rc", "dc", "gga", "srd"];
+
+/// Whether a transport of this name runs on an RDMA adapter.
+pub(crate) fn is_verbs(transport: &str) -> bool {
+    transport.starts_with("ud") || RDMA.iter().any(|name| transport.starts_with(name))
+}
+
 impl Endpoint {
     /// How callbacks name this endpoint.
     pub fn identity(&self) -> usize {
@@ -124,6 +133,24 @@ impl Worker {
         lanes
     }
 
+    /// Whether an adapter does the puts and gets of each of these packed keys. A lane is not
+    /// enough: UCX leaves memory that an adapter cannot reach out of its key, and then emulates.
+    pub fn has_rdma_to<'a>(
+        &self,
+        endpoint: &Endpoint,
+        mut keys: impl Iterator<Item = &'a [u8]>,
+    ) -> bool {
+        if self.failure(endpoint).is_some() {
+            return false;
+        }
+        let lanes = rdma_domains(&self.describe(Some(endpoint)));
+        // A key starts with the set of its owner's memory domains that it is good for.
+        keys.all(|key| {
+            key.first_chunk()
+                .is_some_and(|set| u64::from_le_bytes(*set) & lanes != 0)
+        })
+    }
+
     fn queried_lanes(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
         let mut entries = [ucp_transport_entry_t::default(); 64];
         let mut attr = ucp_ep_attr_t {
@@ -162,4 +189,27 @@ impl Worker {
         };
         text.lines().filter_map(lane).collect()
     }
+}
+
+/// The set of the peer's memory domains that an endpoint reaches by RDMA. It reads lines such as
+/// `lane[1]:  2:rc_verbs/rxe0:1.0 md[2] -> md[3]/ib/sysdev[255] rma_bw#0`.
+fn rdma_domains(description: &str) -> u64 {
+    let domain = |line: &str| {
+        let (here, there) = line.split_once("lane[")?.1.split_once("-> md[")?;
+        let transport = here.split_whitespace().nth(1)?.split_once(':')?.1;
+        let moves_data =
+            there.contains(" rma_bw#") && RDMA.iter().any(|name| transport.starts_with(name));
+        1_u64.checked_shl(
+            there
+                .split_once(']')?
+                .0
+                .parse()
+                .ok()
+                .filter(|_| moves_data)?,
+        )
+    };
+    description
+        .lines()
+        .filter_map(domain)
+        .fold(0, |set, bit| set | bit)
 }

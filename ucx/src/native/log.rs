@@ -100,6 +100,16 @@ pub(super) fn install(ucx: &Library) {
     });
 }
 
+thread_local!(static MUTED: Cell<bool> = const { Cell::new(false) });
+
+/// Makes a call that is expected to fail at times, and drops what UCX logs on this thread meanwhile.
+pub(super) fn muted<T>(call: impl FnOnce() -> T) -> T {
+    MUTED.set(true);
+    let result = call();
+    MUTED.set(false);
+    result
+}
+
 unsafe extern "C" fn forward(
     file: *const c_char,
     line: c_uint,
@@ -120,6 +130,9 @@ unsafe extern "C" fn forward(
     }
     if level >= UCS_LOG_LEVEL_LAST || asked_for || lock(&LINES).len() >= BACKLOG {
         return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    if MUTED.get() {
+        return UCS_LOG_FUNC_RC_STOP;
     }
     let mut text = [0; 1024];
     // SAFETY: UCX passes a file name and a format with its arguments, and `text` ends in a NUL.

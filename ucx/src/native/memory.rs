@@ -52,6 +52,35 @@ fn context_of(pool: &RawPool) -> Option<Bound> {
     }
 }
 
+impl Context {
+    /// # Safety
+    /// The memory stays allocated until the handle has been unmapped.
+    pub(super) unsafe fn map(
+        &self,
+        start: *mut u8,
+        len: usize,
+        location: Location,
+    ) -> Result<ucp_mem_h> {
+        let memory_type = memory_type(location);
+        let fields = UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+            | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+            | memory_type.map_or(0, |_| UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+        let params = ucp_mem_map_params_t {
+            field_mask: fields.into(),
+            address: start.cast(),
+            length: len,
+            memory_type: memory_type.unwrap_or_default(),
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        Status(unsafe { (self.ucx.ucp_mem_map)(self.raw, &params, &mut handle) }).check(
+            format_args!("cannot register {len} bytes of {location:?} memory"),
+        )?;
+        Ok(handle)
+    }
+}
+
 impl Mapped {
     /// The pool's registration in `context`, whichever worker made it.
     pub fn find(context: &Context, pool: &RawPool) -> Option<Arc<Self>> {
@@ -88,26 +117,9 @@ impl Mapped {
                 mapped.handles.push(handle);
                 continue;
             }
-            let memory_type = memory_type(pool.location());
-            let fields = UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
-                | memory_type.map_or(0, |_| UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-            let params = ucp_mem_map_params_t {
-                field_mask: fields.into(),
-                address: region.start.as_ptr().cast(),
-                length: region.len,
-                memory_type: memory_type.unwrap_or_default(),
-                ..Default::default()
-            };
-            let mut handle = ptr::null_mut();
             // SAFETY: `mapped` holds the pool for as long as it holds the handle.
-            Status(unsafe { (context.ucx.ucp_mem_map)(context.raw, &params, &mut handle) }).check(
-                format_args!(
-                    "cannot register {} bytes of {:?} memory",
-                    region.len,
-                    pool.location()
-                ),
-            )?;
+            let handle =
+                unsafe { context.map(region.start.as_ptr(), region.len, pool.location()) }?;
             mapped.handles.push(handle);
         }
         Ok(mapped)

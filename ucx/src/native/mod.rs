@@ -20,12 +20,13 @@ mod socket;
 mod status;
 mod stream;
 mod tag;
+mod unpinned;
 mod worker;
 
 pub(crate) use allocation::Allocation;
 pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};
-pub(crate) use endpoint::{Endpoint, Target};
+pub(crate) use endpoint::{Endpoint, Target, is_verbs};
 pub(crate) use events::Pause;
 pub(crate) use inbox::{Arrival, Body, Rendezvous};
 pub(crate) use listener::{ConnectionRequest, Listener};

@@ -39,9 +39,17 @@ pub(crate) struct Local {
     pub start: *mut c_void,
     /// Bytes, or elements if it is vectored.
     pub count: usize,
-    vectored: bool,
+    form: Form,
     location: Location,
     pub(super) handle: ucp_mem_h,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Contiguous,
+    Vectored,
+    /// Vectored, and copied out by UCX, which then registers none of it.
+    Packed,
 }
 
 impl Iov {
@@ -61,7 +69,7 @@ impl Local {
         Self {
             start: start.cast(),
             count: len,
-            vectored: false,
+            form: Form::Contiguous,
             location,
             handle: ptr::null_mut(),
         }
@@ -75,12 +83,20 @@ impl Local {
     /// UCX reads `elements` itself until the request ends.
     pub fn vectored(elements: &[Iov], location: Location) -> Self {
         Self {
-            vectored: true,
+            form: Form::Vectored,
             ..Self::new(
                 elements.as_ptr().cast_mut().cast(),
                 elements.len(),
                 location,
             )
+        }
+    }
+
+    /// The same for a message from host memory that cannot be pinned.
+    pub fn packed(elements: &[Iov]) -> Self {
+        Self {
+            form: Form::Packed,
+            ..Self::vectored(elements, Location::Host)
         }
     }
 
@@ -112,9 +128,12 @@ impl Worker {
             param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
             param.memory_type = memory_type;
         }
-        if local.vectored {
+        if local.form != Form::Contiguous {
             param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-            param.datatype = ucp_dt_make_iov();
+            param.datatype = match local.form {
+                Form::Packed => self.packed,
+                _ => ucp_dt_make_iov(),
+            };
         } else if !local.handle.is_null() {
             param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
             param.memh = local.handle;
@@ -189,6 +208,15 @@ impl Worker {
         // SAFETY: the endpoint is open.
         self.post(Some(endpoint), token, || unsafe {
             (self.ucx.ucp_ep_flush_nbx)(endpoint.raw, &param)
+        })
+    }
+
+    /// Flushes every endpoint, and waits until the transports of those that were closed have gone.
+    pub fn flush_all(&self, token: u64) -> Posted {
+        let param = self.param(None, 0);
+        // SAFETY: the worker is live.
+        self.post(None, token, || unsafe {
+            (self.ucx.ucp_worker_flush_nbx)(self.raw, &param)
         })
     }
 

@@ -14,6 +14,7 @@ use ucx_sys::*;
 use super::context::Context;
 use super::inbox::{Handler, Inbox, Note, Parked, Route, on_message};
 use super::status::Status;
+use super::unpinned::packed_datatype;
 
 /// A `ucp_worker_h`.
 pub(crate) struct Worker {
@@ -23,6 +24,8 @@ pub(crate) struct Worker {
     pub(super) inbox: Rc<Inbox>,
     routes: Vec<Route>,
     ports: RefCell<LocalPorts>,
+    /// The datatype of `Local::packed`.
+    pub(super) packed: ucp_datatype_t,
     pub context: Arc<Context>,
     /// The number of requests to let through, and the status with which to refuse the next.
     #[cfg(test)]
@@ -82,6 +85,7 @@ impl Worker {
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
             ..Default::default()
         };
+        let packed = packed_datatype(ucx)?;
         let mut raw = ptr::null_mut();
         let _creation = lock(&context.creation);
         // SAFETY: the context is live, and the worker holds it.
@@ -99,6 +103,7 @@ impl Worker {
             routes: (0..=last_id).map(route).collect(),
             inbox,
             ports: ports.into(),
+            packed,
             context: context.clone(),
             #[cfg(test)]
             fault: None.into(),
@@ -145,8 +150,11 @@ impl Worker {
         }
     }
 
-    /// A copy of the wake-up descriptor, which may outlive the worker.
-    pub fn wake_up_descriptor(&self) -> Result<OwnedFd> {
+    /// A copy of the wake-up descriptor, which may outlive the worker, if the context has those.
+    pub fn wake_up_descriptor(&self) -> Result<Option<OwnedFd>> {
+        if !self.context.wakes {
+            return Ok(None);
+        }
         let mut fd = -1;
         // SAFETY: the worker is live.
         Status(unsafe { (self.ucx.ucp_worker_get_efd)(self.raw, &mut fd) })
@@ -154,6 +162,7 @@ impl Worker {
         // SAFETY: it is open as long as the worker.
         unsafe { BorrowedFd::borrow_raw(fd) }
             .try_clone_to_owned()
+            .map(Some)
             .map_err(|error| Error::io("cannot copy the worker's wake-up descriptor", error))
     }
 

@@ -26,3 +26,4 @@ mod subscribers;
 mod tags;
 mod transfers;
 mod unawaited_sends;
+mod verbs;

@@ -24,6 +24,7 @@ pub(super) struct Fragment {
     header: Vec<u8>,
     pieces: Vec<Iov>,
     staged: Vec<u8>,
+    must_copy: bool,
     pub len: usize,
 }
 
@@ -37,6 +38,12 @@ impl Fragment {
     pub fn clear(&mut self) {
         self.pieces.clear();
         self.len = 0;
+        self.must_copy = false;
+    }
+
+    /// Keeps UCX from seeing the pieces themselves.
+    pub fn copy(&mut self) {
+        self.must_copy = true;
     }
 
     pub fn push(&mut self, start: *mut u8, len: usize) {
@@ -46,7 +53,7 @@ impl Fragment {
 
     /// Whether [`send`](Self::send) will have read the pieces by the time that it returns.
     pub fn is_copied(&self) -> bool {
-        self.pieces.len() > ZERO_COPY_PIECES || self.len <= ZERO_COPY_BYTES
+        self.must_copy || self.pieces.len() > ZERO_COPY_PIECES || self.len <= ZERO_COPY_BYTES
     }
 
     /// Sends the fragment, and says whether its request is still in flight.

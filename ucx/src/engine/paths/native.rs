@@ -2,15 +2,19 @@
 //!
 //! Over TCP a flush is a message each way, so puts that are called together share one.
 
-use memory::engine::{RawBuffer, Selection};
+use std::ops::Range;
+
+use memory::engine::{Copier, RawBuffer, Selection};
 use memory::{Location, Result};
 
 use crate::direct::Direction;
 use crate::engine::operations::Ties;
+use crate::engine::post::WORTH_PINNING;
 use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
 use crate::engine::ticket::Ticket;
+use crate::native::Local;
 use crate::wire::Control;
 
 /// The most requests of one transfer in flight.
@@ -32,6 +36,10 @@ struct Native {
     landing: Landing,
     /// The earlier puts that this one's flush covers.
     riders: Vec<Id>,
+    /// A step of a transfer whose buffer cannot be pinned goes through this.
+    bounce: Vec<u8>,
+    /// The bytes of the buffer that the requests in flight have in `bounce`.
+    bounced: Option<Range<usize>>,
 }
 
 /// How a put that has been posted learns that it has arrived.
@@ -89,6 +97,7 @@ impl State {
         self.submit(Ok(ties), Some(buffer), |native: &mut Native| {
             (native.direction, native.remote) = (direction, Some(remote.clone()));
             (native.posted, native.landing) = (0, Landing::Undecided);
+            native.bounced = None;
         })
     }
 }
@@ -99,6 +108,24 @@ impl Native {
     fn post(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let remote = self.remote.as_ref().expect("it was prepared");
         let (get, len) = (self.direction == Direction::Get, remote.len());
+        if let Some(range) = self.bounced.clone() {
+            let entry = &state.operations[me];
+            if entry.outstanding > 0 {
+                return Ok(Step::Wait);
+            }
+            self.bounced = None;
+            if get {
+                // SAFETY: the table holds the buffer, and the requests have filled the copy.
+                unsafe {
+                    copy(
+                        entry.buffer(),
+                        range,
+                        self.bounce.as_mut_ptr(),
+                        Direction::Get,
+                    )
+                };
+            }
+        }
         if self.posted == len {
             return Ok(Step::Done);
         }
@@ -112,9 +139,32 @@ impl Native {
                 .segments(self.posted..end)
                 .pair(remote.segments(self.posted..end));
             let room = WINDOW.saturating_sub(post.outstanding()).min(STEP_REQUESTS);
+            let first = self.posted;
+            let bounces = post.needs_copy(first..end);
+            if bounces {
+                self.bounce.resize(end - first, 0);
+            }
             for (here, there) in pairs.take(room) {
                 let (base, key) = &post.regions[there.region];
-                let (local, target) = (post.entry.segment(here), (key, base + there.offset as u64));
+                let target = (key, base + there.offset as u64);
+                let local = if bounces {
+                    let start = self.bounce.as_mut_ptr().wrapping_add(self.posted - first);
+                    self.bounced = Some(first..self.posted + here.len);
+                    if !get {
+                        // SAFETY: the table holds the buffer, and `bounce` has room for the step.
+                        unsafe {
+                            copy(
+                                buffer,
+                                self.posted..self.posted + here.len,
+                                start,
+                                Direction::Put,
+                            )
+                        };
+                    }
+                    Local::new(start, here.len, Location::Host)
+                } else {
+                    post.entry.segment(here)
+                };
                 let kind = (get, here.len < len);
                 // SAFETY: the table holds the buffer and the key, and the selection lies inside
                 // the key's regions.
@@ -124,6 +174,13 @@ impl Native {
                 };
                 post.track(posted)?;
                 self.posted += here.len;
+            }
+            if self.bounced.is_some() && (get || self.posted < len) {
+                return Ok(if post.outstanding() > 0 {
+                    Step::Wait
+                } else {
+                    Step::Again
+                });
             }
             if self.posted < len {
                 let full = post.outstanding() >= WINDOW;
@@ -163,6 +220,22 @@ impl Native {
     }
 }
 
+/// Copies the bytes `range` of a host buffer: for a put to `bounce`, and for a get from there.
+///
+/// # Safety
+/// `bounce` has that many bytes, and a get's buffer is writable.
+unsafe fn copy(buffer: &RawBuffer, range: Range<usize>, mut bounce: *mut u8, direction: Direction) {
+    for segment in buffer.segments(range) {
+        let (target, source) = match direction {
+            Direction::Put => (bounce, buffer.address(segment)),
+            Direction::Get => (buffer.address(segment), bounce),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { Copier::cached().copy(target, source, segment.len) };
+        bounce = bounce.wrapping_add(segment.len);
+    }
+}
+
 impl Operation for Native {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let before = self.posted;
@@ -188,6 +261,9 @@ impl Operation for Native {
 
     fn finish(&mut self, state: &mut State, me: Id) {
         self.remote = None;
+        if self.bounce.len() >= WORTH_PINNING {
+            self.bounce = Vec::new();
+        }
         let entry = &state.operations[me];
         let (Landing::Flushing, Some(id)) = (self.landing, entry.connection) else {
             return;

@@ -166,6 +166,9 @@ impl Served {
                 for segment in buffer.segments(self.posted..end) {
                     self.fragment.push(buffer.address(segment), segment.len);
                 }
+                if post.needs_copy(self.posted..end) {
+                    self.fragment.copy();
+                }
                 let write = Control::Write {
                     ticket: me.0,
                     holder: self.holder,
