@@ -101,6 +101,23 @@ fn metadata_that_etcd_finds_too_large_is_a_limit_with_its_remedy() {
 }
 
 #[test]
+fn a_raised_limit_in_etcd_carries_more_up_to_the_gateways_own() {
+    if support::etcd().is_none() {
+        return;
+    }
+    support::in_network_namespace(&[("ETCD_MAX_REQUEST_BYTES", "10000000")], || {
+        let (directory, _etcd, _data) = start();
+        for len in [3 << 20, 5 << 20] {
+            directory.publish("a", vec![1; len]).wait().unwrap();
+            match directory.fetch("a").wait() {
+                Ok(fetched) => assert!(fetched == vec![1; len]),
+                Err(error) => assert_eq!((error.kind(), len), (ErrorKind::LimitReached, 5 << 20)),
+            }
+        }
+    });
+}
+
+#[test]
 fn a_waiting_fetch_outlasts_a_restart_of_etcd() {
     with_etcd(|| {
         let (directory, mut etcd, data) = start();

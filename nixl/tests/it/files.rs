@@ -4,6 +4,7 @@
 use std::env;
 use std::fs::{self, File};
 use std::process::Command;
+use std::time::SystemTime;
 
 use nixl::{Agent, Backend, ErrorKind, Layout, Pool, Storage, StorageSource, Wait};
 use support::{PATIENCE, TempDir, eventually, pattern};
@@ -31,6 +32,19 @@ fn with_cufile(body: fn()) {
         ("CUFILE_STALL", stall.to_str().unwrap()),
     ];
     support::isolated(&env, body);
+}
+
+/// Runs `meanwhile` while the GDS transfer that `start` makes is blocked inside cuFile.
+fn while_stalled<T>(start: impl FnOnce() -> T, meanwhile: impl FnOnce()) -> T {
+    let stall = env::var("CUFILE_STALL").unwrap();
+    File::create(&stall).unwrap();
+    let transfer = start();
+    eventually("the backend blocks", || {
+        fs::metadata(&stall).unwrap().len() == 1
+    });
+    meanwhile();
+    fs::remove_file(&stall).unwrap();
+    transfer
 }
 
 fn build(plugin: &str, parameters: &[(&str, &str)]) -> nixl::Result<Agent> {
@@ -107,20 +121,15 @@ fn a_backend_that_blocks_stalls_neither_peers_nor_a_shutdown() {
             .backend(Backend::new("UCX"));
         let client = owner.client(both);
         let (storage, _file) = stored(&client.agent, BLOCK);
-        let stall = env::var("CUFILE_STALL").unwrap();
-        File::create(&stall).unwrap();
-        let read = storage.read(client.local.lease_all().unwrap(), 0..BLOCK);
-        eventually("the backend blocks", || {
-            fs::metadata(&stall).unwrap().len() == 1
+        let start = || storage.read(client.local.lease_all().unwrap(), 0..BLOCK);
+        let read = while_stalled(start, || {
+            let remote = client.peer.read(vec![0; BLOCK], client.all());
+            assert!(remote.timeout(PATIENCE).wait().unwrap() == contents([0]));
+            assert_eq!(
+                kind(client.agent.shutdown(BRIEF).wait()),
+                ErrorKind::TimedOut
+            );
         });
-
-        let remote = client.peer.read(vec![0; BLOCK], client.all());
-        assert!(remote.wait().unwrap() == contents([0]));
-        assert_eq!(
-            kind(client.agent.shutdown(BRIEF).wait()),
-            ErrorKind::TimedOut
-        );
-        fs::remove_file(&stall).unwrap();
         assert!(read.wait().unwrap_err().buffer().wait().is_some());
     });
 }
@@ -163,33 +172,25 @@ fn a_write_to_a_shrunken_file_is_refused() {
     assert_eq!(kind(read.wait().map(drop)), ErrorKind::OutOfRange);
 }
 
+/// Its requests could each have found another version.
 #[test]
-fn a_read_only_file_that_is_rewritten_during_a_read_gives_no_blend() {
-    let (agent, folder) = (build("POSIX", &[]).unwrap(), TempDir::new());
-    let (path, len) = (folder.path().join("file"), 16 << 20);
-    fs::write(&path, vec![0; len]).unwrap();
-    let source = StorageSource::file(File::open(&path).unwrap(), len);
-    let storage = agent.register_storage(source).unwrap();
-    let mut caught = 0;
-    for version in 1..=200 {
-        let (read, bytes) = (storage.read(vec![0; len], 0..len), vec![version; len]);
-        std::thread::yield_now();
-        // The lock keeps the rewriting between two of the read's requests.
-        agent
-            .with_raw(|_| fs::write(&path, bytes).unwrap())
+fn a_read_during_which_a_read_only_file_is_rewritten_is_stale() {
+    with_cufile(|| {
+        let (agent, folder) = (build("GDS", &[]).unwrap(), TempDir::new());
+        let path = folder.path().join("file");
+        fs::write(&path, pattern::bytes(1, BLOCK)).unwrap();
+        let file = File::open(&path).unwrap();
+        file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        let storage = agent
+            .register_storage(StorageSource::file(file, BLOCK))
             .unwrap();
-        match read.wait() {
-            Ok(bytes) => assert_eq!(bytes[0], bytes[len - 1], "the read has two versions"),
-            Err(failure) => {
-                assert_eq!(failure.kind(), ErrorKind::Stale);
-                caught += 1;
-            }
-        }
-        if caught == 2 {
-            return;
-        }
-    }
-    panic!("no rewriting fell within a read");
+        let start = || storage.read(vec![0; BLOCK], 0..BLOCK);
+        let read = while_stalled(start, || {
+            fs::write(&path, pattern::bytes(2, BLOCK)).unwrap()
+        });
+        assert_eq!(kind(read.wait().map(drop)), ErrorKind::Stale);
+        pattern::check(2, &start().wait().unwrap());
+    });
 }
 
 /// After one failure that queue fails every request, and still runs it.
