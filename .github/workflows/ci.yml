@@ -28,4 +28,5 @@ jobs:
           apt-get install -qq python3-pip python3-venv
           rustup component add clippy rustfmt
           rustup target add aarch64-unknown-linux-gnu
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

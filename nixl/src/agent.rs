@@ -1,12 +1,12 @@
 //! The agent and its builder.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{fmt, ptr};
 
 use memory::cuda::{Gpu, MappingLifetime};
-use memory::engine::{Quarantine, lock, raw_pool};
+use memory::engine::{Quarantine, check_locked_memory, lock, raw_pool};
 use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility};
 
 use crate::desk::Start;
@@ -40,6 +40,7 @@ pub struct Agent {
 }
 
 struct Facts {
+    uses_verbs: bool,
     name: String,
     backends: Vec<Backend>,
     metadata: Result<Metadata>,
@@ -117,7 +118,7 @@ impl AgentBuilder {
     }
 
     /// Loads NIXL, creates the agent and its backends, and starts its thread. This blocks for some
-    /// milliseconds.
+    /// milliseconds. It gives `LimitReached` if RDMA would run into the limit on locked memory.
     #[doc(
         alias = "nixl_capi_create_configured_agent",
         alias = "nixl_capi_create_agent"
@@ -130,6 +131,10 @@ impl AgentBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         self.0.complete()?;
+        let uses_verbs = self.0.uses_verbs();
+        if uses_verbs {
+            check_locked_memory(0)?;
+        }
         let wanted = self.0.backends.clone();
         let quarantine = Quarantine::new(self.0.quarantine);
         let start = |settings| {
@@ -163,13 +168,19 @@ impl AgentBuilder {
             metadata: engine.metadata(),
             address: engine.native().raw.expose_provenance(),
             backend_addresses,
+            uses_verbs,
         });
         drop(engine);
-        Ok(Agent {
+        let agent = Agent {
             running,
             storage,
             facts,
-        })
+        };
+        if let Err(error) = agent.rdma_devices() {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!(%error, "NIXL runs without RDMA"));
+        }
+        Ok(agent)
     }
 }
 
@@ -186,6 +197,15 @@ impl Agent {
     /// The agent's name.
     pub fn name(&self) -> &str {
         &self.facts.name
+    }
+
+    /// The host's RDMA devices that NIXL's UCX can open, whatever the settings allow.
+    ///
+    /// # Errors
+    /// `Unsupported`, with the cause and the remedy, if the host has some and it can open none.
+    pub fn rdma_devices(&self) -> Result<Vec<String>> {
+        let devices = crate::native::load()?.rdma_devices();
+        devices.map_err(|error| Error::new(ErrorKind::Unsupported, error.to_string()))
     }
 
     /// The names of the plugins that NIXL has found.
@@ -223,6 +243,8 @@ impl Agent {
     ) -> Result<Registration<V, P>> {
         if let Location::Cuda(ordinal) = pool.location() {
             _ = self.running.gpu.set(Gpu::new(ordinal)?);
+        } else if self.facts.uses_verbs {
+            check_locked_memory(pool.as_raw().map(|region| region.len()).sum())?;
         }
         let (token, domains) = self.running.lock()?.register(raw_pool(pool))?;
         let mut tokens = vec![token];

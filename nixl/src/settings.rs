@@ -33,6 +33,11 @@ pub(crate) struct Settings {
 /// peer must be loaded under just that name, which no other life may have had, and never unloaded.
 pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
 
+/// What `UCX_TLS` may call a transport that has RDMA.
+const RDMA: [&str; 10] = [
+    "ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd",
+];
+
 /// UCX parameters whose other values would have NIXL run threads, hide a peer's death, or close
 /// endpoints under transfers.
 const FIXED: [(&str, &str); 4] = [
@@ -175,6 +180,21 @@ impl Settings {
         })
     }
 
+    /// Whether UCX will pin memory for an RDMA device. NIXL cannot be asked before it has tried.
+    pub(crate) fn uses_verbs(&self) -> bool {
+        let transports = lookup(&self.ucx, "TLS").unwrap_or("all".into());
+        let names = match transports.starts_with('^') {
+            true => vec!["ib"],
+            false => [&RDMA[..], &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5"]].concat(),
+        };
+        // An RDMA device is named with its port, as in `mlx5_0:1`.
+        let names_one = |list: String| list == "all" || list.contains([':', '^']);
+        self.backends.iter().any(|backend| backend.name() == "UCX")
+            && host::has_rdma()
+            && allows(Some(&transports), &names)
+            && lookup(&self.ucx, "NET_DEVICES").is_none_or(names_one)
+    }
+
     pub(crate) fn offers_cma(&self) -> bool {
         allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
     }
@@ -202,10 +222,7 @@ pub(crate) fn unique_name(name: &str, incarnation: u64) -> String {
 /// With other thresholds UCX emulates puts over TCP, and aborts the target if the writer dies.
 /// So without RDMA, NIXL's defaults outrank an environment meant for other users of UCX.
 fn keep_thresholds(ucx: &mut BTreeMap<String, String>) {
-    let rdma = [
-        "ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd",
-    ];
-    if host::has_rdma() && allows(lookup(ucx, "TLS").as_deref(), &rdma) {
+    if host::has_rdma() && allows(lookup(ucx, "TLS").as_deref(), &RDMA) {
         return;
     }
     for (key, value) in [("RNDV_THRESH", "inf"), ("ZCOPY_THRESH", "auto")] {

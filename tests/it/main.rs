@@ -8,3 +8,4 @@ mod kv;
 mod manual;
 mod plain_ucx;
 mod stored;
+mod verbs;

@@ -71,6 +71,7 @@ fn section(gather: fn(&mut Value) -> Result<()>, install: &str) -> Value {
         facts["error"] = error.to_string().into();
         facts["remedy"] = match error.kind() {
             ErrorKind::LibraryMissing => format!("{install}; in a checkout, run scripts/setup"),
+            ErrorKind::LimitReached => "raise the limit that the error names".into(),
             _ => "check the UCX_ and NIXL_ variables, and run again with RUST_LOG=debug".into(),
         }
         .into();
@@ -82,11 +83,14 @@ fn ucx_facts(facts: &mut Value) -> Result<()> {
     let library = ucx::library()?;
     facts["path"] = library.path().to_string_lossy().into();
     facts["version"] = library.version().to_string().into();
-    facts["transports"] = ucx::Context::new()?
+    let context = ucx::Context::new()?;
+    facts["transports"] = context
         .transports()
         .iter()
         .map(ToString::to_string)
         .collect();
+    facts["rdma"] = rdma(context.rdma_devices());
+    context.worker().build()?;
     Ok(())
 }
 
@@ -97,8 +101,15 @@ fn nixl_facts(facts: &mut Value) -> Result<()> {
         .version()
         .map_or("1.5 or later".into(), |version| version.to_string())
         .into();
-    facts["plugins"] = nixl::Agent::builder("doctor").build()?.plugins()?.into();
+    let agent = nixl::Agent::builder("doctor").build()?;
+    facts["plugins"] = agent.plugins()?.into();
+    facts["rdma"] = rdma(agent.rdma_devices());
     Ok(())
+}
+
+/// The devices, or why the host's cannot be used. TCP still works then, so this is no failure.
+fn rdma(devices: Result<Vec<String>>) -> Value {
+    devices.map_or_else(|error| error.to_string().into(), Value::from)
 }
 
 /// A machine without a GPU is not a broken one, so this has no `ok`.
@@ -124,6 +135,7 @@ fn gpu_section() -> Value {
 fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
+        Value::Array(items) if items.is_empty() => "none".into(),
         Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
     }
