@@ -2,6 +2,7 @@ use bytes::Bytes;
 
 use crate::error::Result;
 use crate::raw::raw_buffer::{Kind, RawBuffer};
+use crate::window::Window;
 
 /// Memory that a transfer can take by value and read, without a copy.
 ///
@@ -50,6 +51,10 @@ pub trait Leased: Buffer {
 
     /// The parts of each block that the window takes bytes from.
     fn parts(&self) -> std::ops::Range<usize>;
+
+    /// Whether the window has every byte that `window` selects. One that
+    /// [`Window::bytes`] has narrowed covers nothing.
+    fn covers(&self, window: &Window) -> bool;
 
     /// See [`Lease::ready`](crate::Lease::ready).
     fn ready(&self) -> impl Future<Output = Result<()>> + Send;

@@ -100,6 +100,10 @@ macro_rules! lease_buffer {
                 shape.first_part..shape.first_part + shape.parts
             }
 
+            fn covers(&self, window: &$crate::window::Window) -> bool {
+                self.raw.selection().covers(window)
+            }
+
             fn ready(&self) -> impl Future<Output = Result<()>> + Send {
                 self.raw.gates().clone().opened()
             }

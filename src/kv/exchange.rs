@@ -23,7 +23,8 @@ use crate::{Exposed, Host, Lease, Leased, Place, Pool, Quarantined, Result, Shar
 /// Clones are handles to the same exchange. It closes, without blocking, when the last handle,
 /// [`Peer`] and operation have gone or its tokio runtime shuts down.
 ///
-/// Operations move whole blocks or the layers and heads that they name, whatever window a lease has.
+/// Operations move whole blocks, or the layers and heads that they name. Nothing outside the window
+/// of an offered or pushed lease is moved. The window of a lease that is being filled is ignored.
 pub struct Exchange<P: Place = Host> {
     pub(super) node: Arc<Owner>,
     pub(super) pool: Pool<Exposed, P>,
@@ -91,7 +92,8 @@ impl<P: Place> Exchange<P> {
             .collect()
     }
 
-    /// Offers `blocks` under `key` until its consumers have pulled them.
+    /// Offers `blocks` under `key` until its consumers have pulled them. Only the whole layers and
+    /// heads in their window are offered, and it is `OutOfRange` if those are no range.
     ///
     /// It fails with `TimedOut` when the lease time expires and `Cancelled` on an abort; dropping it
     /// withdraws the offer. The blocks are let go at once in every case: a pull that is still
@@ -102,8 +104,9 @@ impl<P: Place> Exchange<P> {
 
     /// Fills `blocks` from what `producers` offer under `key`, waiting for an offer not yet made.
     ///
-    /// Each producer supplies the heads that its shard shares with this one's, and together they
-    /// must supply all. An offer that has ended is `Stale`. After a failure, or if the future is
+    /// Each producer supplies the layers and heads that it offers and this side wants. Unless they
+    /// supply all between them, the pull is a `Mismatch`.
+    /// An offer that has ended is `Stale`. After a failure, or if the future is
     /// dropped, the blocks come back only when every read into them has settled, and the offer stays
     /// open for another try.
     pub fn pull<'a>(
@@ -123,8 +126,8 @@ impl<P: Place> Exchange<P> {
     /// `key`, and yields `blocks` when they have arrived. Only the heads that both shards have are sent.
     ///
     /// Pushes of different layers may run at once, from clones of a shared lease or pieces of a
-    /// split one; layers outside the window of `blocks` are `OutOfRange`. Dropping a push that the
-    /// consumer has begun to read fails its reservation.
+    /// split one; layers or heads outside the window of `blocks` are `OutOfRange`. A second push of a
+    /// layer is `Busy`. Dropping a push that the consumer has begun to read fails its reservation.
     pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
         Push::new(&self.node, &self.pool, consumer, key, blocks)
     }

@@ -8,11 +8,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
+
+use super::extent::Extent;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::Message;
 use super::node::{Owner, own_ids};
-use super::shape::{Extent, Shape};
+use super::shape::Shape;
 use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Pool, Result, Split};
 
 /// A lease that is being filled, and with what.
@@ -23,12 +26,6 @@ pub(super) struct Target<P: Place> {
     pub timeout: Duration,
     split: Split<Exposed, P>,
     refusal: Option<Error>,
-}
-
-/// Which layers and heads of an extent have been covered.
-pub(super) struct Coverage {
-    extent: Extent,
-    covered: Vec<bool>,
 }
 
 impl<P: Place> Target<P> {
@@ -54,8 +51,8 @@ impl<P: Place> Target<P> {
         self.shape().extent().check_holds(&self.extent)
     }
 
-    /// Reads `extent` of the `blocks` that the call's peer holds ready. Returns the bytes read.
-    pub async fn fetch(&self, mut call: Call, blocks: &[u32], extent: &Extent) -> Result<usize> {
+    /// Reads `parts` of the `blocks` that the call's peer holds ready. Returns the bytes read.
+    pub async fn fetch(&self, mut call: Call, blocks: &[u32], parts: &[Extent]) -> Result<usize> {
         let link = call.link().clone();
         let read = call.during(async {
             if blocks.len() != self.blocks {
@@ -68,12 +65,15 @@ impl<P: Place> Target<P> {
                     ),
                 ));
             }
-            let piece = self.split.piece(self.shape().window(extent)?)?;
-            let bytes = piece.len();
-            link.channel()?
-                .read(piece, blocks, link.peer.shape.window(extent)?, self.timeout)
-                .await?;
-            Ok(bytes)
+            let channel = link.channel()?;
+            let reads = parts.iter().map(|part| async {
+                let piece = self.split.piece(self.shape().window(part)?)?;
+                let bytes = piece.len();
+                let window = link.peer.shape.window(part)?;
+                channel.read(piece, blocks, window, self.timeout).await?;
+                Ok::<_, Error>(bytes)
+            });
+            Ok(try_join_all(reads).await?.into_iter().sum())
         });
         match read.await {
             Ok(bytes) => {
@@ -94,36 +94,6 @@ impl<P: Place> Target<P> {
             Err(error) => Err(Failure::settling(error, self.split.join())),
         }
     }
-}
-
-impl Coverage {
-    pub fn new(extent: &Extent) -> Self {
-        Self {
-            extent: extent.clone(),
-            covered: vec![false; extent.layers.len() * extent.heads.len()],
-        }
-    }
-
-    /// `part` lies within the extent.
-    pub fn add(&mut self, part: &Extent) {
-        for cell in cells(&self.extent, part) {
-            self.covered[cell] = true;
-        }
-    }
-
-    /// Whether all of `part`, which lies within the extent, is covered.
-    pub fn has(&self, part: &Extent) -> bool {
-        cells(&self.extent, part).all(|cell| self.covered[cell])
-    }
-}
-
-fn cells(whole: &Extent, part: &Extent) -> impl Iterator<Item = usize> {
-    part.layers.clone().flat_map(move |layer| {
-        let row = (layer - whole.layers.start) * whole.heads.len();
-        part.heads
-            .clone()
-            .map(move |head| row + head - whole.heads.start)
-    })
 }
 
 /// The options that every transfer has. The arguments lead to its extent and its timeout.

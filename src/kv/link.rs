@@ -128,9 +128,13 @@ impl Link {
         let mut pause = FIRST_PAUSE;
         loop {
             let mut call = self.open(key, purpose.clone()).await?;
-            match call.expect(pick).await {
-                Err(error) if error.kind() == ErrorKind::Busy => drop(call),
-                answer => return answer.map(|answer| (call, answer)),
+            let answer = call.expect(|message| match message {
+                Message::Retry => Some(None),
+                message => pick(message).map(Some),
+            });
+            match answer.await? {
+                Some(answer) => return Ok((call, answer)),
+                None => drop(call),
             }
             timer::pause(&self.runtime, pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
@@ -248,21 +252,23 @@ impl Call {
         }
     }
 
-    /// Like `during`, for a wait on the application. It is `Busy` when half of the peer's turns are
-    /// parked already: were all of them, the call that the application waits for could never come.
+    /// Like `during`, for a wait on the application. It fails, and has the peer ask again, when half of
+    /// the peer's turns are parked already: were all of them, the call that the application waits for
+    /// could never come.
     pub async fn park<T>(&mut self, wait: impl Future<Output = Result<T>>) -> Result<T> {
         let link = self.link.clone();
         let parked = async {
             if let Ok(_place) = link.parking.try_acquire() {
                 std::future::pending::<()>().await;
             }
-            Error::new(ErrorKind::Busy, "too many calls wait here: ask again")
         };
         tokio::select! {
             biased;
-            result = self.during(wait) => result,
-            error = parked => Err(error),
+            result = self.during(wait) => return result,
+            () = parked => {}
         }
+        self.send(Message::Retry);
+        Err(Error::new(ErrorKind::Busy, "too many calls wait here"))
     }
 
     /// Ends the call well, and waits until the peer will hear of it even if this process exits.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use memory::engine::wire::{Format, Reader, Writer};
 
+use super::extent::Extent;
 use super::identity::Identity;
 use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS};
-use super::shape::Extent;
 use super::token::Nonce;
 use crate::{Error, ErrorKind, Result};
 
@@ -75,12 +75,14 @@ pub(super) enum Message {
     Ping,
     /// Starts a call about the request `key`.
     Open { key: String, purpose: Purpose },
-    /// The offered blocks to read.
-    Grant(Arc<[u32]>),
+    /// The offered blocks to read, and the layers and heads that they hold.
+    Grant(Arc<[u32]>, Extent),
     /// The blocks have been read.
     Done,
     /// Ends the call. In answer to `Done`, success says that the blocks were held all along.
     End(Result<()>),
+    /// The callee has no room for the call to wait, so the caller makes it again later.
+    Retry,
 }
 
 #[derive(Clone, Debug)]
@@ -211,9 +213,13 @@ impl Framed for Frame {
         match &self.message {
             Message::Ping => _ = writer.u8(0),
             Message::Open { key, purpose } => purpose.encode(writer.u8(1).bytes(key.as_bytes())),
-            Message::Grant(blocks) => write_ids(writer.u8(2), blocks),
+            Message::Grant(blocks, extent) => {
+                write_ids(writer.u8(2), blocks);
+                extent.encode(writer);
+            }
             Message::Done => _ = writer.u8(3),
             Message::End(outcome) => write_outcome(writer.u8(4), outcome.as_ref().err()),
+            Message::Retry => _ = writer.u8(5),
         }
     }
 
@@ -230,9 +236,10 @@ impl Framed for Frame {
                     purpose: Purpose::decode(reader)?,
                 },
             },
-            2 => Message::Grant(read_ids(reader)?),
+            2 => Message::Grant(read_ids(reader)?, Extent::decode(reader)?),
             3 => Message::Done,
             4 => Message::End(read_outcome(reader)?),
+            5 => Message::Retry,
             // A later release's optional message is only a sign of life here.
             128.. => {
                 reader.rest();
@@ -245,9 +252,9 @@ impl Framed for Frame {
 }
 
 impl Message {
-    pub fn grant(self) -> Option<Arc<[u32]>> {
+    pub fn grant(self) -> Option<(Arc<[u32]>, Extent)> {
         match self {
-            Self::Grant(blocks) => Some(blocks),
+            Self::Grant(blocks, extent) => Some((blocks, extent)),
             _ => None,
         }
     }
@@ -269,16 +276,9 @@ impl Purpose {
                 blocks: Some(blocks),
                 last,
             } => write_ids(writer.u8(1).u8((*last).into()), blocks),
-            Self::Push {
-                blocks,
-                extent: Extent { layers, heads },
-            } => {
+            Self::Push { blocks, extent } => {
                 write_ids(writer.u8(2), blocks);
-                writer
-                    .usize(layers.start)
-                    .usize(layers.end)
-                    .usize(heads.start)
-                    .usize(heads.end);
+                extent.encode(writer);
             }
             Self::Notify(payload) => _ = writer.u8(3).bytes(payload),
             Self::Abort => _ = writer.u8(4),
@@ -297,10 +297,7 @@ impl Purpose {
             },
             2 => Self::Push {
                 blocks: read_ids(reader)?,
-                extent: Extent {
-                    layers: reader.usize()?..reader.usize()?,
-                    heads: reader.usize()?..reader.usize()?,
-                },
+                extent: Extent::decode(reader)?,
             },
             3 => Self::Notify(read_payload(reader)?),
             4 => Self::Abort,
@@ -423,10 +420,17 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         }),
         open(Purpose::Notify(vec![8])),
         open(Purpose::Abort),
-        Message::Grant(blocks),
+        Message::Grant(
+            blocks,
+            Extent {
+                layers: 0..1,
+                heads: 2..4,
+            },
+        ),
         Message::Done,
         Message::End(Ok(())),
         Message::End(Err(refusal.clone())),
+        Message::Retry,
     ];
     let handshake = [
         Greeting(Ok(Proof {

@@ -62,6 +62,7 @@ impl<P: Place> Offer<P> {
             consumers,
             lease,
         } = self;
+        let (ids, extent) = (ids?, node.identity.shape.extent_of(&held)?);
         let request = node.requests.enter(&key)?;
         let ready = request.unless_aborted(held.ready());
         node.within(
@@ -71,7 +72,8 @@ impl<P: Place> Offer<P> {
         )
         .await?;
         let blocks = Arc::new(OfferedBlocks {
-            ids: ids?,
+            ids,
+            extent,
             sorted: OnceLock::new(),
         });
         request.0.update(|state| {
@@ -175,7 +177,7 @@ async fn lend(
         }))
     });
     let blocks = call.park(offered).await?;
-    call.send(Message::Grant(blocks.pick(wanted)?));
+    call.send(Message::Grant(blocks.pick(wanted)?, blocks.extent.clone()));
 
     let is_held = |state: &State| matches!(&state.offer, Slot::Open(offer) if Arc::ptr_eq(&offer.blocks, &blocks));
     tokio::select! {

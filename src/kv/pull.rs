@@ -4,16 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{join_all, select_all, try_join_all};
+use futures_util::StreamExt;
+use futures_util::future::{join_all, select_all};
+use futures_util::stream::FuturesUnordered;
 use tokio::sync::oneshot;
 
-use super::fetch::{Coverage, Target, transfer_options};
+use super::fetch::{Target, transfer_options};
 use super::link::Link;
 use super::message::{Message, Purpose};
-use super::peer::{Peer, newest};
-use super::shape::{Extent, agree};
+use super::peer::Peer;
+use super::plan::{Plan, Role};
+use super::shape::agree;
 use super::{Running, observe};
-use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Result};
+use crate::{Error, Exposed, Failure, Lease, Place, Result};
 
 /// How long a finished pull waits to be counted by a producer that it did not read from.
 const SPARE_GRACE: Duration = Duration::from_millis(100);
@@ -26,14 +29,6 @@ pub struct Pull<P: Place> {
     producers: Vec<Peer>,
     blocks: Option<Arc<[u32]>>,
     last: bool,
-}
-
-/// The producers that have some of the wanted heads, each named once.
-struct Plan {
-    /// What to read from whom. Heads that several hold are read from the first.
-    reads: Vec<(Arc<Link>, Extent)>,
-    /// All whose offers count this pull.
-    producers: Vec<Arc<Link>>,
 }
 
 impl<P: Place> Pull<P> {
@@ -78,29 +73,22 @@ impl<P: Place> Pull<P> {
             producer.check_belongs_to(&target.node)?;
         }
         let (request, started) = (target.node.requests.enter(key)?, Instant::now());
-        let work = request.unless_aborted(async {
-            let plan = self.plan().await?;
-            let counts = self.last && plan.producers.len() == 1;
-            let reads = (plan.reads.iter()).map(|(link, extent)| self.read(link, extent, counts));
-            let bytes = try_join_all(reads).await?.into_iter().sum();
-            Ok((bytes, plan))
-        });
+        let mut plan = Plan::new(&target.extent, &self.producers);
+        let work = request.unless_aborted(self.read(&mut plan));
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
             format!("request {key:?} did not come from {}", producers.join(", "))
         };
-        let (bytes, plan) = target.node.within(target.timeout, unfinished, work).await?;
-        // Of several producers, none may count a pull that can still fail at another.
-        if self.last && plan.producers.len() > 1 {
+        let (bytes, is_counted) = target.node.within(target.timeout, unfinished, work).await?;
+        if self.last && !is_counted {
             let left = target.timeout.saturating_sub(started.elapsed());
-            let counted = plan.producers.iter().map(|link| {
-                let was_read = plan.reads.iter().any(|(read, _)| Arc::ptr_eq(read, link));
-                let patience = if was_read {
+            let counted = plan.producers.iter().map(|producer| {
+                let patience = if producer.role == Role::Read {
                     left
                 } else {
                     left.min(SPARE_GRACE)
                 };
-                let counted = request.unless_aborted(self.count(link));
+                let counted = request.unless_aborted(self.count(&producer.link));
                 target.node.within(patience, String::new, counted)
             });
             // The blocks are in hand. A producer that never hears lets its lease expire.
@@ -109,55 +97,45 @@ impl<P: Place> Pull<P> {
         Ok(bytes)
     }
 
-    /// Waits until the producers that are connected have all the wanted heads between them.
-    async fn plan(&self) -> Result<Plan> {
-        let wanted = &self.target.extent;
-        loop {
-            let (mut reads, mut producers) = (Vec::new(), Vec::<Arc<Link>>::new());
-            let (mut coverage, mut away) = (Coverage::new(wanted), Vec::new());
-            for producer in &self.producers {
-                let Some(link) = producer.links.read(newest) else {
-                    away.push(Box::pin(producer.link()));
-                    continue;
+    /// Returns the bytes read, and whether the producer has counted the pull. Only a lone one does:
+    /// of several, none may count a pull that can still fail at another.
+    async fn read(&self, plan: &mut Plan<'_>) -> Result<(usize, bool)> {
+        let (mut grants, mut reads) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let (mut bytes, mut is_counted) = (0, false);
+        while !(reads.is_empty() && plan.is_complete()) {
+            let next = plan.advance()?;
+            let needs_another = next.is_none();
+            for link in next.into_iter().flatten() {
+                is_counted = self.last && plan.producers.len() == 1 && plan.away.is_empty();
+                let purpose = Purpose::Pull {
+                    blocks: self.blocks.clone(),
+                    last: is_counted,
                 };
-                // A producer with none of the heads is left alone, so every rank can name the same list.
-                let Ok(extent) = wanted.shared_with(link.peer.shape.shard()) else {
-                    continue;
-                };
-                if !coverage.has(&extent) {
-                    coverage.add(&extent);
-                    reads.push((link.clone(), extent));
+                grants.push(async move { link.ask(&self.key, purpose, Message::grant).await });
+            }
+            let away = plan.away.clone();
+            let arrival = async {
+                select_all(away.iter().map(|peer| Box::pin(peer.link())))
+                    .await
+                    .0
+            };
+            tokio::select! {
+                biased;
+                Some(read) = reads.next() => {
+                    let read: Result<usize, Error> = read;
+                    bytes += read?;
                 }
-                if producers
-                    .iter()
-                    .all(|known| known.incarnation != link.incarnation)
-                {
-                    producers.push(link);
+                Some(grant) = grants.next(), if !plan.is_complete() => {
+                    let (call, (blocks, offered)) = grant?;
+                    let parts = plan.assign(call.link(), &offered);
+                    if !parts.is_empty() {
+                        reads.push(async move { self.target.fetch(call, &blocks, &parts).await });
+                    }
                 }
+                _ = arrival, if needs_another => {}
             }
-            if coverage.has(wanted) {
-                return Ok(Plan { reads, producers });
-            }
-            if away.is_empty() {
-                return Err(Error::new(
-                    ErrorKind::Mismatch,
-                    format!(
-                        "the producers do not have all of heads {:?}: name the other ranks too, or pull fewer heads",
-                        wanted.heads
-                    ),
-                ));
-            }
-            select_all(away).await;
         }
-    }
-
-    async fn read(&self, link: &Arc<Link>, extent: &Extent, last: bool) -> Result<usize> {
-        let purpose = Purpose::Pull {
-            blocks: self.blocks.clone(),
-            last,
-        };
-        let (call, blocks) = link.ask(&self.key, purpose, Message::grant).await?;
-        self.target.fetch(call, &blocks, extent).await
+        Ok((bytes, is_counted))
     }
 
     /// Counts as one of the offer's consumers, by a last pull of no blocks. That goes on, for up to

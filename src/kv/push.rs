@@ -1,16 +1,15 @@
 //! The producer's side of a push.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::extent::Extent;
 use super::fetch::transfer_options;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::message::{Message, Purpose};
 use super::node::{Owner, own_ids};
 use super::peer::Peer;
-use super::shape::Extent;
 use super::{Running, observe};
 use crate::{Error, ErrorKind, Exposed, Failure, Leased, Place, Pool, Result};
 
@@ -26,8 +25,8 @@ struct Plan {
     consumer: Peer,
     key: String,
     ids: Result<Arc<[u32]>>,
-    /// The parts in the lease's window. The rest of a split lease may not be computed yet.
-    parts: Range<usize>,
+    /// What the lease's window has.
+    held: Result<Extent>,
     extent: Extent,
     timeout: Duration,
 }
@@ -45,7 +44,7 @@ impl<B: Leased> Push<B> {
             consumer: consumer.clone(),
             key: key.into(),
             ids: own_ids(pool, &blocks),
-            parts: blocks.parts(),
+            held: node.identity.shape.extent_of(&blocks),
             extent: node.identity.shape.extent(),
             timeout: node.settings.timeout,
         };
@@ -66,16 +65,13 @@ impl Plan {
         let (shape, blocks) = (&node.identity.shape, self.ids.clone()?);
         at_most("the number of blocks", blocks.len(), MAX_TRANSFER_BLOCKS)?;
         shape.extent().check_holds(&self.extent)?;
-        let layers = &self.extent.layers;
-        let held = self.parts.start.div_ceil(shape.tensors())..self.parts.end / shape.tensors();
-        if layers.start < held.start || layers.end > held.end {
-            return Err(Error::new(
-                ErrorKind::OutOfRange,
-                format!(
-                    "cannot push layers {layers:?} from a window on layers {held:?}: name those with `layers`"
-                ),
-            ));
-        }
+        let held = self.held.clone()?;
+        held.check_holds(&self.extent).map_err(|error| {
+            let text = format!(
+                "cannot push beyond the lease's window: {error}; name those with `layers` and `heads`"
+            );
+            Error::new(ErrorKind::OutOfRange, text)
+        })?;
         consumer.check_belongs_to(node)?;
         let request = node.requests.enter(key)?;
         let work = request.unless_aborted(async {

@@ -8,10 +8,11 @@ use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 
 use super::board::OnDrop;
-use super::fetch::{Coverage, Target, transfer_options};
+use super::claims::{Claims, Conflict, source_id};
+use super::extent::{Coverage, Extent};
+use super::fetch::{Target, transfer_options};
 use super::node::Node;
 use super::request::{Delivery, Request, Slot};
-use super::shape::Extent;
 use super::{Running, observe};
 use crate::{Error, Exposed, Failure, Lease, Place, Result};
 
@@ -38,16 +39,17 @@ impl<P: Place> Receive<P> {
         let request = target.node.requests.enter(key)?;
         // Further pushes wait in their own tasks, which end if their producers give up.
         let (sender, mut deliveries) = mpsc::channel(1);
-        request
-            .0
-            .update(|state| state.reservation.open(key, sender))?;
+        request.0.update(|state| {
+            let opened = state.reservation.open(key, sender);
+            opened.map(|()| state.claims.reopen())
+        })?;
         let _open = OnDrop(|| {
             request
                 .0
                 .update(|state| state.reservation = Slot::Ended(ended(&request)));
             target.node.requests.remember(request.clone());
         });
-        let work = request.unless_aborted(self.fill(&mut deliveries));
+        let work = request.unless_aborted(self.fill(&request, &mut deliveries));
         target
             .node
             .within(
@@ -58,7 +60,11 @@ impl<P: Place> Receive<P> {
             .await
     }
 
-    async fn fill(&self, deliveries: &mut mpsc::Receiver<Delivery>) -> Result<usize> {
+    async fn fill(
+        &self,
+        request: &Request,
+        deliveries: &mut mpsc::Receiver<Delivery>,
+    ) -> Result<usize> {
         let wanted = &self.target.extent;
         let (mut coverage, mut bytes, mut producers) = (Coverage::new(wanted), 0, Vec::new());
         let (mut reads, mut losses) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -72,7 +78,14 @@ impl<P: Place> Receive<P> {
                 }
                 Some(delivery) = deliveries.recv() => {
                     let link = delivery.call.link().clone();
-                    reads.push(self.read(delivery));
+                    match self.claim(request, &delivery) {
+                        Ok(extent) => reads.push(self.read(delivery, extent)),
+                        Err(Conflict::Fatal(error)) => return Err(delivery.call.refuse(error)),
+                        Err(Conflict::Repeat(error)) => {
+                            delivery.call.refuse(error);
+                            continue;
+                        }
+                    }
                     if !producers.iter().any(|known| Arc::ptr_eq(known, &link)) {
                         producers.push(link.clone());
                         losses.push(async move { (link.lost().await, link.peer.shape.shard()) });
@@ -86,29 +99,24 @@ impl<P: Place> Receive<P> {
                 }
             }
         }
+        request.0.update(|state| state.claims = Claims::default());
         Ok(bytes)
     }
 
-    async fn read(
-        &self,
-        Delivery {
-            call,
-            blocks,
-            extent,
-        }: Delivery,
-    ) -> Result<(Extent, usize)> {
-        let wanted = &self.target.extent;
-        match extent
-            .shared_with(wanted.heads.clone())
-            .and_then(|extent| wanted.check_holds(&extent).map(|()| extent))
-        {
-            Ok(extent) => self
-                .target
-                .fetch(call, &blocks, &extent)
-                .await
-                .map(|bytes| (extent, bytes)),
-            Err(error) => Err(call.refuse(error)),
-        }
+    /// What to read of a push.
+    fn claim(&self, request: &Request, push: &Delivery) -> Result<Extent, Conflict> {
+        let (wanted, shard) = (&self.target.extent, self.target.shape().extent());
+        let extent = (push.extent.shared_with(wanted.heads.clone())).map_err(Conflict::Fatal)?;
+        wanted.check_holds(&extent).map_err(Conflict::Fatal)?;
+        let source = source_id(push.call.link().incarnation, &push.blocks);
+        (request.0).update(|state| state.claims.claim(&shard, source, &extent))?;
+        Ok(extent)
+    }
+
+    async fn read(&self, push: Delivery, extent: Extent) -> Result<(Extent, usize)> {
+        let parts = std::slice::from_ref(&extent);
+        let bytes = self.target.fetch(push.call, &push.blocks, parts).await?;
+        Ok((extent, bytes))
     }
 }
 

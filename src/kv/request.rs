@@ -7,9 +7,10 @@ use memory::engine::lock;
 use tokio::sync::mpsc;
 
 use super::board::{Board, Cell};
+use super::claims::Claims;
+use super::extent::Extent;
 use super::limits::{MAX_NAME_BYTES, at_most};
 use super::link::Call;
-use super::shape::Extent;
 use crate::{Error, ErrorKind, Result};
 
 /// How many ended requests are remembered, so that a latecomer fails at once rather than at its deadline.
@@ -28,6 +29,7 @@ pub(super) struct State {
     aborted: bool,
     pub offer: Slot<Offered>,
     pub reservation: Slot<mpsc::Sender<Delivery>>,
+    pub claims: Claims,
 }
 
 #[derive(Default)]
@@ -49,6 +51,7 @@ pub(super) struct Offered {
 
 pub(super) struct OfferedBlocks {
     pub ids: Arc<[u32]>,
+    pub extent: Extent,
     pub sorted: OnceLock<Vec<u32>>,
 }
 

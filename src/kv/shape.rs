@@ -3,8 +3,9 @@ use std::ops::Range;
 
 use memory::engine::wire::{Reader, Writer};
 
+use super::extent::Extent;
 use super::limits::{MAX_NAME_BYTES, at_most};
-use crate::{Error, ErrorKind, Layout, Result, Window};
+use crate::{Error, ErrorKind, Layout, Leased, Result, Window};
 
 /// What one block of a KV cache holds, and which of the model's heads this process has.
 ///
@@ -41,13 +42,6 @@ pub enum Order {
     TokensFirst,
     /// `[head][token][element]`, known as HND. A slice of heads is one range, which moves faster.
     HeadsFirst,
-}
-
-/// The layers and heads that a transfer covers, numbered as in the whole model.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub layers: Range<usize>,
-    pub heads: Range<usize>,
 }
 
 macro_rules! dimensions {
@@ -234,6 +228,33 @@ impl Shape {
         }
     }
 
+    /// The whole layers and heads in the window of `blocks`. The rest may not have been computed.
+    pub(super) fn extent_of(&self, blocks: &impl Leased) -> Result<Extent> {
+        let parts = blocks.parts();
+        let layers = parts.start.div_ceil(self.tensors)..parts.end / self.tensors;
+        let extent = |heads| Extent {
+            layers: layers.clone(),
+            heads,
+        };
+        let has = |heads| self.is_in_window(&extent(heads), blocks);
+        if has(self.shard()) {
+            return Ok(extent(self.shard()));
+        }
+        let heads: Vec<_> = self.shard().filter(|&head| has(head..head + 1)).collect();
+        match (heads.first(), heads.last()) {
+            (Some(&first), Some(&last)) if has(first..last + 1) => Ok(extent(first..last + 1)),
+            _ => Err(Error::new(
+                ErrorKind::OutOfRange,
+                "the lease's window is not a range of whole layers and heads",
+            )),
+        }
+    }
+
+    fn is_in_window(&self, extent: &Extent, blocks: &impl Leased) -> bool {
+        self.window(extent)
+            .is_ok_and(|window| blocks.covers(&window))
+    }
+
     /// The size of `extent` in one block.
     pub(super) fn bytes(&self, extent: &Extent) -> usize {
         self.part_bytes() / self.shard().len()
@@ -295,38 +316,6 @@ impl Shape {
 impl Default for Shape {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl Extent {
-    /// The same layers, and of the heads only those in `shard`. It is an error if none is.
-    pub fn shared_with(&self, shard: Range<usize>) -> Result<Self> {
-        let heads = self.heads.start.max(shard.start)..self.heads.end.min(shard.end);
-        if heads.is_empty() {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!("heads {:?} and {shard:?} have none in common", self.heads),
-            ));
-        }
-        Ok(Self {
-            layers: self.layers.clone(),
-            heads,
-        })
-    }
-
-    pub fn check_holds(&self, inner: &Self) -> Result<()> {
-        for (name, outer, inner) in [
-            ("layers", &self.layers, &inner.layers),
-            ("heads", &self.heads, &inner.heads),
-        ] {
-            if inner.is_empty() || inner.start < outer.start || inner.end > outer.end {
-                return Err(Error::new(
-                    ErrorKind::OutOfRange,
-                    format!("{name} {inner:?} must be some of {outer:?}"),
-                ));
-            }
-        }
-        Ok(())
     }
 }
 

@@ -76,6 +76,24 @@ impl Selection {
         Ok(())
     }
 
+    pub(crate) fn covers(&self, window: &Window) -> bool {
+        let (outer, blocks) = (self.shape, self.ids.len());
+        let Ok((inner, _)) = window.fit(&self.layout, blocks) else {
+            return false;
+        };
+        let has_run = |index: usize| {
+            let start = inner.offset + index * inner.stride;
+            start.checked_sub(outer.offset).is_some_and(|start| {
+                let before = start.checked_div(outer.stride).unwrap_or(0);
+                start - before.min(outer.runs - 1) * outer.stride + inner.run <= outer.run
+            })
+        };
+        self.len() == blocks * outer.parts * outer.runs * outer.run
+            && outer.first_part <= inner.first_part
+            && inner.first_part + inner.parts <= outer.first_part + outer.parts
+            && (0..inner.runs).all(has_run)
+    }
+
     /// The layout that the selection was checked against.
     #[inline]
     pub fn layout(&self) -> &Layout {

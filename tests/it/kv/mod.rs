@@ -13,6 +13,8 @@ mod pull;
 mod push;
 mod ranks;
 mod relay;
+mod repeats;
+mod stages;
 mod tokens;
 
 use std::time::Duration;
