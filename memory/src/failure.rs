@@ -23,7 +23,8 @@ enum State<B> {
     Here(B),
     /// The function restores the type that the buffer had.
     Away(Pending, unsafe fn(RawBuffer) -> B),
-    Coming(Pin<Box<dyn Future<Output = B> + Send + Sync>>),
+    Coming(Pin<Box<dyn Future<Output = Option<B>> + Send + Sync>>),
+    Lost,
 }
 
 impl<B> Failure<B> {
@@ -41,6 +42,15 @@ impl<B> Failure<B> {
     pub fn settling(
         error: Error,
         settled: impl Future<Output = B> + Send + Sync + 'static,
+    ) -> Self {
+        Self::settling_or_lost(error, async { Some(settled.await) })
+    }
+
+    /// Like [`settling`](Self::settling), where `None` means that the buffer will never come.
+    #[cold]
+    pub fn settling_or_lost(
+        error: Error,
+        settled: impl Future<Output = Option<B>> + Send + Sync + 'static,
     ) -> Self {
         Self(Box::new(Inner {
             error,
@@ -66,9 +76,14 @@ impl<B> Failure<B> {
                 .as_mut()
                 .poll(&mut Context::from_waker(Waker::noop()))
             {
-                Poll::Ready(buffer) => Ok(buffer),
+                Poll::Ready(Some(buffer)) => Ok(buffer),
+                Poll::Ready(None) => {
+                    self.0.buffer = State::Lost;
+                    Err(self)
+                }
                 Poll::Pending => Err(self),
             },
+            State::Lost => Err(self),
             // SAFETY: `failure`'s caller vouched for what arrives.
             State::Away(ref pending, restore) => pending
                 .take()
@@ -84,7 +99,8 @@ impl<B> Failure<B> {
     pub async fn buffer(self) -> Option<B> {
         match self.0.buffer {
             State::Here(buffer) => Some(buffer),
-            State::Coming(settled) => Some(settled.await),
+            State::Coming(settled) => settled.await,
+            State::Lost => None,
             State::Away(pending, restore) => {
                 let raw = poll_fn(|context| pending.poll(context)).await?;
                 // SAFETY: `failure`'s caller vouched for what arrives.

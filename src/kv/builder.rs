@@ -10,16 +10,17 @@ use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
 use super::board::{Board, OnDrop};
-use super::engine::{Engine, Plane};
+use super::descriptors::Descriptors;
+use super::engine::{Engine, Planes};
 use super::exchange::Exchange;
+use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
 use super::limits::{MAX_NOTIFICATION_BYTES, at_most};
-use super::link::Heartbeat;
 use super::mailbox::Mailbox;
 use super::node::{Node, Owner, Settings};
 use super::request::Requests;
 use super::shape::Shape;
-use super::{connection, observe};
+use super::{listener, observe};
 use crate::{Error, ErrorKind, Exposed, Place, Pool, Result};
 
 /// The settings of an [`Exchange`].
@@ -192,30 +193,16 @@ impl ExchangeBuilder {
             .as_ref()
             .and_then(|listener| listener.local_addr().ok());
 
-        // Loading a library and registering memory take up to seconds.
-        let (name, registered) = (identity.name.clone(), pool.clone());
-        let plane = runtime.spawn_blocking(move || {
-            Plane::start(
-                engine,
-                &name,
-                &registered,
-                heartbeat.interval,
-                heartbeat.limit,
-            )
-        });
-        let plane = plane.await.map_err(|error| {
-            Error::new(
-                ErrorKind::Closed,
-                format!("the engine did not start: {error}"),
-            )
-        })??;
+        let local_ip = listen.map(|addr| addr.ip());
+        let planes = Planes::new(engine, &identity.name, pool, heartbeat, local_ip).await?;
 
         let node = Arc::new(Node {
             identity,
             incarnation: random_id(),
             authentication,
             settings,
-            plane,
+            planes,
+            descriptors: Descriptors::new(),
             requests: Requests::new(),
             mailbox: Mailbox::new(),
             peers: Board::new(),
@@ -224,7 +211,7 @@ impl ExchangeBuilder {
         });
         node.spawn(watch(node.clone()));
         if let Some(listener) = listener {
-            node.spawn(connection::accept(node.clone(), listener));
+            node.spawn(listener::accept(node.clone(), listener));
         }
         Ok(Exchange {
             node: Arc::new(Owner(node)),
@@ -251,7 +238,7 @@ fn watch(node: Arc<Node>) -> impl Future<Output = ()> {
     async move {
         let _running = running;
         loop {
-            observe::quarantined(&node.identity.name, node.plane.quarantined());
+            observe::quarantined(&node.identity.name, node.planes.quarantined());
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }

@@ -1,12 +1,9 @@
-//! The tasks that accept, dial, redial and run links.
+//! The tasks that dial, redial and run links.
 
-use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::board::{Cell, OnDrop};
@@ -15,68 +12,10 @@ use super::message::Purpose;
 use super::node::{Links, Node};
 use super::request::Delivery;
 use super::{handshake, observe, offer, receive};
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
-/// Connections that have not said who they are. One more drops the oldest, so that silent ones
-/// cannot keep a real client out.
-const MAX_STRANGERS: usize = 256;
-const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-pub(super) async fn accept(node: Arc<Node>, listener: TcpListener) {
-    let room = Arc::new(Semaphore::new(
-        node.settings.max_peers.min(Semaphore::MAX_PERMITS),
-    ));
-    let mut strangers = VecDeque::<oneshot::Sender<()>>::new();
-    loop {
-        let accepted = listener.accept().await;
-        strangers.retain(|stranger| !stranger.is_closed());
-        let Ok((socket, addr)) =
-            accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
-        else {
-            // Mostly the process is out of descriptors.
-            strangers.pop_front();
-            sleep(FIRST_PAUSE).await;
-            continue;
-        };
-        if strangers.len() == MAX_STRANGERS {
-            strangers.pop_front();
-        }
-        let (stranger, evicted) = oneshot::channel();
-        strangers.push_back(stranger);
-        let (served, room) = (node.clone(), room.clone());
-        node.spawn(async move {
-            if let Err(error) = serve(&served, socket, addr, evicted, &room).await {
-                tracing::debug!(%addr, %error, "a connection ended in its handshake");
-            }
-        });
-    }
-}
-
-async fn serve(
-    node: &Arc<Node>,
-    mut socket: TcpStream,
-    addr: SocketAddr,
-    evicted: oneshot::Receiver<()>,
-    room: &Semaphore,
-) -> Result<()> {
-    let unfinished = || "the client did not finish the handshake".into();
-    let client = tokio::select! {
-        client = node.within(HELLO_TIMEOUT.min(node.settings.timeout), unfinished, handshake::greet(node, &mut socket)) => client?,
-        _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
-    };
-    let seat = room.try_acquire();
-    let pump = node
-        .within(
-            node.settings.timeout,
-            unfinished,
-            handshake::admit(node, socket, addr, client, seat.is_ok()),
-        )
-        .await?;
-    run(node, pump).await;
-    Ok(())
-}
 
 /// Keeps `cell` linked to whoever listens at its address. If the first attempt fails, that is all.
 pub(super) async fn dial(
@@ -114,7 +53,7 @@ pub(super) async fn dial(
 }
 
 /// Lists the link under its peer's name at once, and runs it when awaited.
-fn run(node: &Arc<Node>, pump: Pump) -> impl Future<Output = ()> {
+pub(super) fn run(node: &Arc<Node>, pump: Pump) -> impl Future<Output = ()> {
     let link = pump.link().clone();
     let listed = list(node.peers.enter(&link.peer.name), &link);
     tracing::info!(peer = link.peer.name, path = ?link.route.path(), "connected");

@@ -157,7 +157,7 @@ impl<P: Place> Exchange<P> {
 
     /// The blocks of failed transfers that the engine has not let go of yet.
     pub fn quarantined(&self) -> Quarantined {
-        self.node.plane.quarantined()
+        self.node.planes.quarantined()
     }
 
     /// Closes the exchange for all its handles, and waits up to `timeout` for peers to let go of the
@@ -166,7 +166,7 @@ impl<P: Place> Exchange<P> {
     /// If the future is dropped or times out, the rest happens in the background.
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
         self.node.close();
-        self.node.plane.shutdown(timeout).await
+        self.node.planes.shutdown(timeout).await
     }
 }
 

@@ -16,6 +16,7 @@ use super::link::Call;
 use super::message::Message;
 use super::node::{Owner, own_ids};
 use super::shape::Shape;
+use super::unsettled::Unsettled;
 use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Pool, Result, Split};
 
 /// A lease that is being filled, and with what.
@@ -25,6 +26,7 @@ pub(super) struct Target<P: Place> {
     pub blocks: usize,
     pub timeout: Duration,
     split: Split<Exposed, P>,
+    unsettled: Unsettled<P>,
     refusal: Option<Error>,
 }
 
@@ -38,6 +40,7 @@ impl<P: Place> Target<P> {
             timeout: node.settings.timeout,
             refusal: own_ids(pool, &lease).err(),
             split: lease.split(),
+            unsettled: Unsettled::new(),
         }
     }
 
@@ -65,12 +68,13 @@ impl<P: Place> Target<P> {
                     ),
                 ));
             }
-            let channel = link.channel()?;
+            let (channel, _moving) = (link.channel()?, link.silence.excuse());
             let reads = parts.iter().map(|part| async {
                 let piece = self.split.piece(self.shape().window(part)?)?;
                 let bytes = piece.len();
                 let window = link.peer.shape.window(part)?;
-                channel.read(piece, blocks, window, self.timeout).await?;
+                let read = channel.read(piece, blocks, window, self.timeout)?;
+                self.unsettled.run(read).await?;
                 Ok::<_, Error>(bytes)
             });
             Ok(try_join_all(reads).await?.into_iter().sum())
@@ -89,9 +93,15 @@ impl<P: Place> Target<P> {
         self,
         outcome: Result<()>,
     ) -> Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>> {
+        let Self {
+            split, unsettled, ..
+        } = self;
         match outcome {
-            Ok(()) => Ok(self.split.join().await),
-            Err(error) => Err(Failure::settling(error, self.split.join())),
+            Ok(()) => Ok(split.join().await),
+            Err(error) => Err(Failure::settling_or_lost(error, async move {
+                unsettled.settled().await?;
+                Some(split.join().await)
+            })),
         }
     }
 }

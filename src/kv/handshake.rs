@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tokio::net::{TcpStream, ToSocketAddrs};
 
 use super::authentication::Authentication;
+use super::blocking;
 use super::engine::Channel;
 use super::identity::{Applicant, Identity};
 use super::link::{Link, Pump};
@@ -47,14 +48,33 @@ async fn open(
 }
 
 pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
-    let (mut socket, server) = open(addr, &node.authentication).await?;
+    let (mut socket, server) = open(&resolve(addr).await?[..], &node.authentication).await?;
     node.identity.check_peer(&server.identity)?;
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let (ours, meeting) = node.plane.visit(socket.peer_addr().map_err(broken)?)?;
+    let plane = node
+        .planes
+        .at(socket.local_addr().map_err(broken)?.ip())
+        .await?;
+    let _descriptors = node.descriptors.reserve().await?;
+    let (ours, meeting) = plane.visit(socket.peer_addr().map_err(broken)?)?;
     send(&mut socket, &Welcome(Ok(ours))).await?;
-    let channel = meet(&mut socket, meeting.join(theirs)).await?;
+    let channel = meet(&mut socket, meeting.join(theirs), true).await?;
     Ok(Link::begin(server, channel, socket, true))
+}
+
+async fn resolve(addr: &str) -> Result<Vec<SocketAddr>> {
+    if let Ok(addr) = addr.parse() {
+        return Ok(vec![addr]);
+    }
+    let addr = addr.to_owned();
+    let resolved = blocking::spawn("look up the address", move || {
+        let addrs = std::net::ToSocketAddrs::to_socket_addrs(&addr);
+        Ok(addrs
+            .map_err(|error| Error::io("cannot connect", error))?
+            .collect())
+    });
+    resolved.await
 }
 
 /// The part that comes before vetting.
@@ -86,9 +106,13 @@ pub(super) async fn admit(
         credential: client.credential.clone(),
     };
     let local = socket.local_addr().map_err(broken)?;
-    let (ours, meeting) = match judge(node, &applicant, has_room)
-        .and_then(|()| node.plane.host(local, applicant.addr))
-    {
+    let invitation = async {
+        judge(node, &applicant, has_room)?;
+        let descriptors = node.descriptors.reserve().await?;
+        let plane = node.planes.at(local.ip()).await?;
+        Ok::<_, Error>((plane.host(local, addr)?, descriptors))
+    };
+    let ((ours, meeting), _descriptors) = match invitation.await {
         Ok(invitation) => invitation,
         Err(error) => {
             send(&mut socket, &Welcome(Err(error.clone()))).await?;
@@ -97,7 +121,7 @@ pub(super) async fn admit(
     };
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let channel = meet(&mut socket, meeting.join(theirs)).await?;
+    let channel = meet(&mut socket, meeting.join(theirs), false).await?;
     Ok(Link::begin(client, channel, socket, false))
 }
 
@@ -127,13 +151,18 @@ fn judge(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
 }
 
 /// Connects the engines. Each side then says how that went, so neither waits on one that failed.
+/// The server leaves the news of its success to [`Link::begin`].
 async fn meet(
     socket: &mut TcpStream,
     joining: impl Future<Output = Result<Channel>>,
+    dialled: bool,
 ) -> Result<Channel> {
     let (mut reader, mut writer) = socket.split();
     let ours = async {
         let channel = joining.await;
+        if channel.is_ok() && !dialled {
+            return channel;
+        }
         let outcome = channel.as_ref().map(|_| ()).map_err(Error::clone);
         send(
             &mut writer,

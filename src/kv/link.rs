@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::engine::{Channel, Route};
+use super::heartbeat::{Heard, Heartbeat, Silence};
 use super::identity::Identity;
 use super::limits::MAX_PEER_OPERATIONS;
 use super::message::{Frame, Hello, Message, Purpose};
@@ -25,6 +25,7 @@ pub(super) struct Link {
     pub peer: Identity,
     pub incarnation: u64,
     pub route: Route,
+    pub silence: Silence,
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
     live: Mutex<Option<Live>>,
     lost: SetOnce<Error>,
@@ -51,13 +52,6 @@ pub(super) struct Pump {
     outbox: mpsc::UnboundedReceiver<Outgoing>,
 }
 
-/// How often to show life, and how much silence means that the peer is lost.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Heartbeat {
-    pub interval: Duration,
-    pub limit: Duration,
-}
-
 struct Live {
     channel: Channel,
     calls: HashMap<u64, mpsc::Sender<Message>>,
@@ -78,8 +72,6 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 /// The pauses before a call that found no room to wait is made again.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// Silence is counted in this many steps, so a stall of this process costs the peer only one.
-const SILENT_STEPS: u32 = 8;
 
 impl Outgoing {
     fn new(ticket: u64, message: Message) -> Self {
@@ -95,10 +87,16 @@ impl Link {
     /// The side that dialled numbers its calls 1, 3, 5 and the other 2, 4, 6.
     pub fn begin(peer: Hello, channel: Channel, socket: TcpStream, dialled: bool) -> Pump {
         let (sender, outbox) = mpsc::unbounded_channel();
+        if !dialled {
+            // The handshake's last message. It leaves once the link is listed, so that whatever the
+            // client does next finds this link here, and not the one before it.
+            _ = sender.send(Outgoing::new(0, Message::End(Ok(()))));
+        }
         let link = Self {
             peer: peer.identity,
             incarnation: peer.incarnation,
             route: channel.route(),
+            silence: Silence::default(),
             live: Mutex::new(Some(Live {
                 channel,
                 calls: HashMap::new(),
@@ -240,6 +238,8 @@ impl Call {
 
     /// Waits for the peer to have read the blocks.
     pub async fn done(&mut self) -> Result<()> {
+        let link = self.link.clone();
+        let _moving = link.silence.excuse();
         self.expect(Message::done).await
     }
 
@@ -319,7 +319,6 @@ impl Pump {
     ) -> Error {
         let link = self.link.clone();
         let (reader, writer) = self.socket.split();
-        let silent_steps = AtomicU32::new(0);
         let broken = async {
             let Err(error) = tokio::select! {
                 biased;
@@ -332,9 +331,9 @@ impl Pump {
         let error = tokio::select! {
             biased;
             error = closed => error,
-            Err(error) = read(&link, reader, &silent_steps, answer) => error,
+            Err(error) = read(&link, reader, answer) => error,
             error = broken => error,
-            error = silence(&silent_steps, heartbeat.limit) => error,
+            error = link.silence.exceeds(heartbeat.limit) => error,
         };
         link.fail(error);
         link.error()
@@ -350,29 +349,20 @@ impl Drop for Pump {
     }
 }
 
-/// Resolves once `steps`, which each message resets, has counted `limit` of this side's running time.
-async fn silence(steps: &AtomicU32, limit: Duration) -> Error {
-    while steps.fetch_add(1, Ordering::Relaxed) < SILENT_STEPS {
-        sleep(limit / SILENT_STEPS).await;
-    }
-    Error::new(
-        ErrorKind::PeerLost,
-        format!("no heartbeat for {limit:?}: the peer is frozen or cut off"),
-    )
-}
-
 async fn read(
     link: &Arc<Link>,
     reader: ReadHalf<'_>,
-    silent_steps: &AtomicU32,
     answer: impl Fn(Call, String, Purpose),
 ) -> Result<Infallible> {
+    let reader = Heard {
+        stream: reader,
+        silence: &link.silence,
+    };
     let mut reader = BufReader::with_capacity(32 << 10, reader);
     // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
     let turns = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
     loop {
         let Frame { ticket, message } = stream::receive(&mut reader).await?;
-        silent_steps.store(0, Ordering::Relaxed);
         match message {
             Message::Ping => {}
             Message::Open { key, purpose } => {

@@ -30,18 +30,22 @@
 //! off by dropping it.
 
 mod authentication;
+mod blocking;
 mod board;
 mod builder;
 mod claims;
 mod connection;
+mod descriptors;
 mod engine;
 mod exchange;
 mod extent;
 mod fetch;
 mod handshake;
+mod heartbeat;
 mod identity;
 mod limits;
 mod link;
+mod listener;
 mod mailbox;
 mod message;
 mod node;
@@ -58,6 +62,7 @@ mod shape;
 mod stream;
 mod timer;
 mod token;
+mod unsettled;
 
 pub use builder::ExchangeBuilder;
 pub use engine::{Engine, Route};

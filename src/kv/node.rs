@@ -9,9 +9,11 @@ use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
 use super::board::Board;
-use super::engine::Plane;
+use super::descriptors::Descriptors;
+use super::engine::Planes;
+use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
-use super::link::{Heartbeat, Link};
+use super::link::Link;
 use super::mailbox::Mailbox;
 use super::request::Requests;
 use super::timer::pause;
@@ -23,7 +25,8 @@ pub(super) struct Node {
     pub incarnation: u64,
     pub authentication: Authentication,
     pub settings: Settings,
-    pub plane: Plane,
+    pub planes: Planes,
+    pub descriptors: Descriptors,
     pub requests: Requests,
     pub mailbox: Mailbox,
     pub peers: Board<Links>,

@@ -80,6 +80,7 @@ impl Plan {
             let extent = self.extent.shared_with(link.peer.shape.shard())?;
             let bytes = blocks.len() * shape.bytes(&extent);
             let purpose = Purpose::Push { blocks, extent };
+            let _moving = link.silence.excuse();
             let (call, ()) = link.ask(key, purpose, Message::done).await?;
             call.confirm().await;
             Ok(bytes)

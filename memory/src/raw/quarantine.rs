@@ -46,6 +46,15 @@ impl Quarantined {
     }
 }
 
+impl std::iter::Sum for Quarantined {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            operations: sum.operations + part.operations,
+            bytes: sum.bytes + part.bytes,
+        })
+    }
+}
+
 impl Quarantine {
     /// The default cap in bytes: 16 GiB.
     pub const DEFAULT_LIMIT: usize = 16 << 30;

@@ -13,9 +13,11 @@ use std::io::stderr;
 use std::process::exit;
 
 use clap::Parser;
+use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+use xferguard::Error;
 
 use args::Command;
 
@@ -27,10 +29,13 @@ fn main() {
             unsafe { std::env::set_var(name, value) };
         }
     }
-    run(Command::parse());
+    let command = Command::parse();
+    match Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime.block_on(run(command)),
+        Err(error) => fail(Error::io("cannot start", error)),
+    }
 }
 
-#[tokio::main(flavor = "current_thread")]
 async fn run(command: Command) {
     // A failure of `pull` or `doctor` is one line, so only a server logs unasked.
     log(if matches!(command, Command::Serve(_)) {
@@ -44,10 +49,14 @@ async fn run(command: Command) {
         Command::Pull(args) => pull::run(&args).await,
     };
     if let Err(error) = result {
-        eprintln!("xferguard: {error}");
-        // Returning would wait for the runtime, and so for whatever timed out.
-        exit(1);
+        fail(error);
     }
+}
+
+fn fail(error: Error) -> ! {
+    eprintln!("xferguard: {error}");
+    // Returning would wait for the runtime, and so for whatever timed out.
+    exit(1);
 }
 
 fn log(default: LevelFilter) {

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use futures_util::future::Either;
 use ucx::Path;
 
 use crate::{Error, Exposed, Piece, Place, Result, Window};
@@ -17,6 +18,10 @@ pub(in crate::kv) enum Channel {
     Ucx(ucx::Endpoint, ucx::RemoteKey),
     Nixl(nixl::Peer, nixl::RemoteKey, Path, nixl::Transport),
 }
+
+/// A read that the engine has begun.
+pub(in crate::kv) type Read<P> =
+    Either<ucx::Transfer<Piece<Exposed, P>>, nixl::Transfer<Piece<Exposed, P>>>;
 
 impl Route {
     /// The data path.
@@ -55,20 +60,18 @@ impl Channel {
         }
     }
 
-    /// The engine keeps `piece` until nothing can write it, even if this future is dropped.
-    pub async fn read<P: Place>(
+    /// The engine keeps `piece` until nothing can write it, even if the read is dropped.
+    pub fn read<P: Place>(
         &self,
         piece: Piece<Exposed, P>,
         ids: &[u32],
         window: Window,
         timeout: Duration,
-    ) -> Result<()> {
-        match self {
+    ) -> Result<Read<P>> {
+        Ok(match self {
             Self::Ucx(endpoint, key) => {
-                endpoint
-                    .get(piece, key.blocks(ids)?.window(window)?)
-                    .timeout(timeout)
-                    .await?
+                let blocks = key.blocks(ids)?.window(window)?;
+                Either::Left(endpoint.get(piece, blocks).timeout(timeout))
             }
             Self::Nixl(peer, key, path, _) => {
                 let blocks = key.blocks(ids)?.window(window)?;
@@ -77,10 +80,9 @@ impl Channel {
                 } else {
                     peer.pull(piece, blocks)
                 };
-                transfer.timeout(timeout).await?
+                Either::Right(transfer.timeout(timeout))
             }
-        };
-        Ok(())
+        })
     }
 
     pub async fn lost(&self) -> Error {

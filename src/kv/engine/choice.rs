@@ -1,8 +1,12 @@
 use ucx::Path;
 
 use crate::kv::identity::EngineKind;
+use crate::{Error, ErrorKind, Result};
 
 /// What moves an exchange's blocks.
+///
+/// An engine of the exchange's own opens ports only on the networks that the exchange listens on or
+/// dials into, unless `UCX_NET_DEVICES` names the devices.
 ///
 /// To tune it, or to share it with other exchanges and other traffic, make one
 /// [from](From) your own [`ucx::Worker`] or [`nixl::Agent`].
@@ -43,6 +47,23 @@ impl Engine {
 
     fn new(source: Source) -> Self {
         Self { source, path: None }
+    }
+
+    /// Whether the exchange starts it, and so ends it.
+    pub(super) fn is_own(&self) -> bool {
+        matches!(self.source, Source::Ucx(None) | Source::Nixl(None))
+    }
+
+    /// Finds what can be known to be wrong before it starts. This loads its library.
+    pub(super) fn check(&self) -> Result<()> {
+        match self.source {
+            Source::Ucx(_) => ucx::library().map(drop),
+            Source::Nixl(_) if self.path == Some(Path::Direct) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "NIXL has no direct path: use UCX, or another path",
+            )),
+            Source::Nixl(_) => nixl::library().map(drop),
+        }
     }
 
     pub(in crate::kv) fn kind(&self) -> EngineKind {

@@ -2,9 +2,11 @@
 
 mod channel;
 mod choice;
+mod network;
 mod plane;
+mod planes;
 
-pub(super) use channel::Channel;
 pub use channel::Route;
+pub(super) use channel::{Channel, Read};
 pub use choice::Engine;
-pub(super) use plane::Plane;
+pub(super) use planes::Planes;

@@ -10,11 +10,16 @@ use ucx::Path;
 
 use super::channel::Channel;
 use super::choice::{Engine, Source};
+use super::network::Network;
+use crate::kv::heartbeat::Heartbeat;
 use crate::kv::message::Keys;
 use crate::{Access, Error, ErrorKind, Exposed, Place, Pool, Quarantined, Result};
 
 /// The most connections that one client's UCX port answers at once. Further ones wait.
 const MAX_CALLERS: usize = 16;
+
+/// Whether UCX warns of a listed device that it cannot use, such as an RDMA port that is down.
+const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 
 /// A running engine, with the pool exported for reading.
 pub(in crate::kv) struct Plane {
@@ -48,46 +53,26 @@ enum Side {
 }
 
 impl Plane {
-    pub fn start<P: Place>(
+    pub(super) fn start<P: Place>(
         engine: Engine,
+        network: &Network,
         name: &str,
         pool: &Pool<Exposed, P>,
-        interval: Duration,
-        limit: Duration,
+        heartbeat: Heartbeat,
     ) -> Result<Self> {
+        let is_own = engine.is_own();
         let Engine { source, path } = engine;
-        let is_own = matches!(source, Source::Ucx(None) | Source::Nixl(None));
         let (running, registration): (_, Box<dyn Send + Sync>) = match source {
             Source::Ucx(worker) => {
-                let own = || {
-                    ucx::Context::new()?
-                        .worker()
-                        .own_thread(true)
-                        .heartbeat(interval, limit)
-                        .build()
-                };
-                let worker = worker.map_or_else(own, Ok)?;
+                let worker = worker.map_or_else(|| own_worker(network, heartbeat), Ok)?;
                 let registration = worker.register(pool)?;
                 (
                     Running::Ucx(worker, registration.export(Access::Read)?),
                     Box::new(registration),
                 )
             }
-            Source::Nixl(_) if path == Some(Path::Direct) => {
-                return Err(Error::new(
-                    ErrorKind::Unsupported,
-                    "NIXL has no direct path: use UCX, or another path",
-                ));
-            }
             Source::Nixl(agent) => {
-                let agent = agent.map_or_else(
-                    || {
-                        nixl::Agent::builder(name)
-                            .heartbeat(interval, limit)
-                            .build()
-                    },
-                    Ok,
-                )?;
+                let agent = agent.map_or_else(|| own_agent(name, network, heartbeat), Ok)?;
                 let registration = agent.register(pool)?;
                 let local = registration.clone();
                 let transport_to =
@@ -170,6 +155,29 @@ impl Plane {
             Running::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
         }
     }
+}
+
+fn own_worker(network: &Network, heartbeat: Heartbeat) -> Result<ucx::Worker> {
+    let mut context = ucx::Context::builder();
+    if let Some(devices) = network.devices() {
+        context = context
+            .set("NET_DEVICES", devices)
+            .set(WARNS_OF_DEVICES, "n");
+    }
+    let worker = context.build()?.worker().own_thread(true);
+    worker
+        .heartbeat(heartbeat.interval, heartbeat.limit)
+        .build()
+}
+
+fn own_agent(name: &str, network: &Network, heartbeat: Heartbeat) -> Result<nixl::Agent> {
+    let mut agent = nixl::Agent::builder(name);
+    if let Some(devices) = network.devices() {
+        // No other parameter can hold commas. NIXL appends `:1` to it, which the last name absorbs.
+        let backend = nixl::Backend::new("UCX").parameter("device_list", devices + ",none");
+        agent = agent.backend(backend).set(WARNS_OF_DEVICES, "n");
+    }
+    agent.heartbeat(heartbeat.interval, heartbeat.limit).build()
 }
 
 /// UCX knows a device by one address, so all of loopback is 127.0.0.1.

@@ -1,6 +1,7 @@
 //! Each test runs in a process of its own, with the other side in another.
 
 mod accidents;
+mod exposure;
 mod forgery;
 mod handshake;
 mod limits;
@@ -14,9 +15,12 @@ mod push;
 mod ranks;
 mod relay;
 mod repeats;
+mod shortage;
+mod slow;
 mod stages;
 mod tokens;
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -143,4 +147,32 @@ async fn all_free(exchange: &Exchange) {
         exchange.pool().free_blocks() == BLOCKS
     })
     .await;
+}
+
+/// Sets up the test's own network namespace.
+fn shell(script: &str) {
+    let mut shell = std::process::Command::new("sh");
+    shell
+        .args(["-ec", script])
+        .env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin");
+    assert!(shell.status().unwrap().success(), "{script}");
+}
+
+/// Where anything in this network namespace listens for TCP over IPv4.
+fn listening() -> Vec<SocketAddr> {
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let rows = table
+        .lines()
+        .map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let number = |hex| u32::from_str_radix(hex, 16).unwrap();
+    rows.filter(|row| row[3] == "0A")
+        .map(|row| row[1].split_once(':').unwrap())
+        .map(|(ip, port)| {
+            (
+                Ipv4Addr::from(number(ip).to_ne_bytes()),
+                number(port) as u16,
+            )
+                .into()
+        })
+        .collect()
 }

@@ -242,3 +242,55 @@ fn an_exchange_that_outlives_its_runtime_is_closed() {
         exchange.shutdown(PATIENCE).wait().unwrap();
     });
 }
+
+#[test]
+fn what_starts_after_a_reconnect_runs_on_the_new_connection() {
+    on_the_network(|| {
+        run(async {
+            let server = build(builder("server").listen(support::any_port())).await;
+            let client = build(builder("client")).await;
+            let addr = server.local_addr().unwrap();
+            for round in 0..if support::on_verbs() { 10 } else { 60 } {
+                let peer = client.connect(addr).await.unwrap();
+                // The server has the connection by the time that the client does.
+                let known = server.peer("client");
+                assert!(known.identity().is_some(), "round {round}");
+                known.notify("hello", []).await.unwrap();
+                let key = round.to_string();
+                let offer = server.offer(&key, filled(&server, &[4, 1], round));
+                let pull = client.pull([&peer], &key, lease(&client, &[0, 1]));
+                let (offered, pulled) = tokio::join!(offer, pull);
+                pattern::check(round, &pulled.unwrap().to_vec());
+                offered.unwrap();
+            }
+        })
+    });
+}
+
+#[test]
+fn the_blocks_of_a_pull_from_a_frozen_neighbour_are_accounted_for_after_a_shutdown() {
+    fn body() {
+        run(async {
+            let mut child = support::peer("producer", &[], standing);
+            let pool = Pool::exposed(shape().layout(BLOCKS)).unwrap();
+            let engine = engine().with_path(xferguard::kv::Path::Served);
+            let exchange = builder("consumer").build(engine, &pool).await.unwrap();
+            let peer = exchange.connect(child.recv_string()).await.unwrap();
+            pull(&exchange, &peer).await;
+            let late = exchange.pull([&peer], "r", lease(&exchange, &[8, 9]));
+            let late = begun(late.timeout(4 * BRIEF));
+            catch_up(&peer).await;
+            child.freeze();
+            let failure = late.await.unwrap_err();
+            assert_eq!(failure.kind(), ErrorKind::TimedOut);
+            _ = exchange.shutdown(BRIEF).await;
+            child.kill();
+            // They come, or they are known never to.
+            let blocks = tokio::time::timeout(PATIENCE / 2, failure.buffer()).await;
+            blocks.expect("the wait has no end");
+        });
+    }
+    for engine in ["ucx", "nixl"] {
+        support::on_loopback(&[("ENGINE", engine)], body);
+    }
+}

@@ -1,0 +1,72 @@
+//! Keeps new connections from taking the process's last file descriptors.
+//!
+//! UCX opens sockets when it likes, and one that it cannot open can abort the process or close a
+//! port for good. So a connection is made only while there are enough for all of it.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::Mutex;
+
+use super::board::{Cell, OnDrop};
+use crate::{Error, ErrorKind, Result};
+
+/// Left for the application, and for the peers that are connected.
+const RESERVE: usize = 16;
+/// Set aside for each handshake until it has ended.
+const PER_HANDSHAKE: usize = 8;
+
+pub(super) struct Descriptors {
+    handshakes: Arc<Cell<usize>>,
+    /// Lets one caller count at a time.
+    queue: Mutex<()>,
+}
+
+impl Descriptors {
+    pub fn new() -> Self {
+        Self {
+            handshakes: Cell::alone(String::new()),
+            queue: Mutex::default(),
+        }
+    }
+
+    /// Sets aside enough for one handshake, until the guard is dropped. While others are under way
+    /// it waits rather than fail, since they keep fewer than they set aside.
+    pub async fn reserve(&self) -> Result<impl Drop + '_> {
+        let _first = self.queue.lock().await;
+        let has_room = self.handshakes.until(|&running| {
+            let has_room = free() >= RESERVE + (running + 1) * PER_HANDSHAKE;
+            (has_room || running == 0).then_some(has_room)
+        });
+        if !has_room.await {
+            return Err(shortage());
+        }
+        self.handshakes.update(|running| *running += 1);
+        Ok(OnDrop(|| self.handshakes.update(|running| *running -= 1)))
+    }
+}
+
+pub(super) fn shortage() -> Error {
+    Error::new(
+        ErrorKind::LimitReached,
+        "too few file descriptors are free for another connection: raise `ulimit -n`",
+    )
+}
+
+fn free() -> usize {
+    let limit = getrlimit(Resource::Nofile).current;
+    let limit = limit.map_or(usize::MAX, |limit| limit as usize);
+    match std::fs::read_dir("/proc/self/fd") {
+        Ok(open) => limit.saturating_sub(open.count()),
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::MFILE | Errno::NFILE)
+            ) =>
+        {
+            0
+        }
+        Err(_) => limit,
+    }
+}

@@ -1,0 +1,102 @@
+//! An exchange's engines: one for each network that it listens on or dials into.
+//!
+//! UCX opens its ports when an engine starts, and cannot add a device later. So an engine starts
+//! only when an address says which devices it needs.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use memory::engine::lock;
+
+use super::choice::Engine;
+use super::network::Network;
+use super::plane::Plane;
+use crate::kv::blocking;
+use crate::kv::heartbeat::Heartbeat;
+use crate::{Exposed, Place, Pool, Quarantined, Result};
+
+pub(in crate::kv) struct Planes {
+    /// Whether the user has chosen the devices, so that one engine serves every address.
+    is_unrestricted: bool,
+    start: Arc<dyn Fn(&Network) -> Result<Plane> + Send + Sync>,
+    /// Held until an engine has started, even if its caller gives up.
+    starting: Arc<tokio::sync::Mutex<()>>,
+    running: Arc<Mutex<HashMap<Network, Arc<Plane>>>>,
+}
+
+impl Planes {
+    /// Starts the first engine, unless it depends on whom the exchange will dial.
+    pub async fn new<P: Place>(
+        engine: Engine,
+        name: &str,
+        pool: &Pool<Exposed, P>,
+        heartbeat: Heartbeat,
+        listen: Option<IpAddr>,
+    ) -> Result<Self> {
+        let is_unrestricted = !engine.is_own()
+            || std::env::var_os("UCX_NET_DEVICES").is_some()
+            || listen.is_some_and(|ip| ip.to_canonical().is_unspecified());
+        let checked = engine.clone();
+        blocking::spawn("load the engine", move || checked.check()).await?;
+        let (name, pool) = (name.to_owned(), pool.clone());
+        let planes = Self {
+            is_unrestricted,
+            start: Arc::new(move |network| {
+                Plane::start(engine.clone(), network, &name, &pool, heartbeat)
+            }),
+            starting: Arc::default(),
+            running: Arc::default(),
+        };
+        match listen {
+            Some(local) => _ = planes.at(local).await?,
+            None if is_unrestricted => _ = planes.on(Network::Unrestricted).await?,
+            None => {}
+        }
+        Ok(planes)
+    }
+
+    /// The engine for a connection whose end here has the address `local`.
+    pub async fn at(&self, local: IpAddr) -> Result<Arc<Plane>> {
+        match self.is_unrestricted {
+            true => self.on(Network::Unrestricted).await,
+            false => self.on(Network::of(local)?).await,
+        }
+    }
+
+    pub fn quarantined(&self) -> Quarantined {
+        self.all().iter().map(|plane| plane.quarantined()).sum()
+    }
+
+    pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        let planes = self.all();
+        let outcomes = join_all(planes.iter().map(|plane| plane.shutdown(timeout))).await;
+        outcomes.into_iter().collect()
+    }
+
+    async fn on(&self, network: Network) -> Result<Arc<Plane>> {
+        let find = || lock(&self.running).get(&network).cloned();
+        if let Some(plane) = find() {
+            return Ok(plane);
+        }
+        let starting = self.starting.clone().lock_owned().await;
+        if let Some(plane) = find() {
+            return Ok(plane);
+        }
+        let (start, running) = (self.start.clone(), self.running.clone());
+        // Starting a library and registering memory take up to seconds.
+        let started = blocking::spawn("start the engine", move || {
+            let _starting = starting;
+            let plane = Arc::new(start(&network)?);
+            lock(&running).insert(network, plane.clone());
+            Ok(plane)
+        });
+        started.await
+    }
+
+    fn all(&self) -> Vec<Arc<Plane>> {
+        lock(&self.running).values().cloned().collect()
+    }
+}

@@ -1,0 +1,131 @@
+//! Accepts connections, and turns away those that there is no room for.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::sleep;
+
+use super::descriptors::shortage;
+use super::message::{Framed, Greeting};
+use super::node::Node;
+use super::{connection, handshake};
+use crate::{Error, ErrorKind, Result};
+
+/// Connections that have not said who they are. One more drops the oldest, so that silent ones
+/// cannot keep a real client out.
+const MAX_STRANGERS: usize = 256;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a stranger may keep a descriptor that a newcomer lacks.
+const STRANGER_GRACE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(20);
+
+struct Stranger {
+    arrived: Instant,
+    /// Dropping this hangs up, and the other end is dropped once the stranger has said who it is.
+    patience: oneshot::Sender<()>,
+}
+
+pub(super) async fn accept(node: Arc<Node>, listener: TcpListener) {
+    let room = Arc::new(Semaphore::new(
+        node.settings.max_peers.min(Semaphore::MAX_PERMITS),
+    ));
+    let mut strangers = VecDeque::<Stranger>::new();
+    let mut spare = spare_descriptor();
+    let mut is_refusing = false;
+    loop {
+        let accepted = match listener.accept().await {
+            Ok(accepted) => Ok(accepted),
+            Err(error) => {
+                // Mostly no descriptor is free, and it takes one to tell the client so.
+                drop(spare.take());
+                match listener.accept().now_or_never() {
+                    Some(Ok((socket, _))) => refuse(socket),
+                    _ => sleep(PAUSE).await,
+                }
+                Err(Error::io("cannot accept a connection", error))
+            }
+        };
+        spare = spare.or_else(spare_descriptor);
+        strangers.retain(|stranger| !stranger.patience.is_closed());
+        let has_room = make_room(&node, &mut strangers).await;
+        let (socket, addr) = match accepted {
+            Ok(accepted) if has_room => accepted,
+            refused => {
+                let error = refused.map(|(socket, _)| refuse(socket)).err();
+                if !std::mem::replace(&mut is_refusing, true) {
+                    tracing::warn!(error = %error.unwrap_or_else(shortage), "refusing new clients");
+                }
+                continue;
+            }
+        };
+        is_refusing = false;
+        if strangers.len() == MAX_STRANGERS {
+            strangers.pop_front();
+        }
+        let (patience, evicted) = oneshot::channel();
+        let arrived = Instant::now();
+        strangers.push_back(Stranger { arrived, patience });
+        let (served, room) = (node.clone(), room.clone());
+        node.spawn(async move {
+            if let Err(error) = serve(&served, socket, addr, evicted, &room).await {
+                tracing::debug!(%addr, %error, "a connection ended in its handshake");
+            }
+        });
+    }
+}
+
+fn spare_descriptor() -> Option<File> {
+    File::open("/dev/null").ok()
+}
+
+/// Whether there are descriptors for a handshake, if need be those of silent connections.
+async fn make_room(node: &Node, strangers: &mut VecDeque<Stranger>) -> bool {
+    while node.descriptors.reserve().await.is_err() {
+        let before = strangers.len();
+        strangers.retain(|stranger| stranger.arrived.elapsed() < STRANGER_GRACE);
+        if strangers.len() == before {
+            return false;
+        }
+        // Their tasks close the sockets.
+        sleep(PAUSE).await;
+    }
+    true
+}
+
+/// A new socket has room for this, so it does not wait.
+fn refuse(socket: TcpStream) {
+    if let Ok(mut socket) = socket.into_std() {
+        _ = socket.write_all(&Greeting(Err(shortage())).to_bytes());
+    }
+}
+
+async fn serve(
+    node: &Arc<Node>,
+    mut socket: TcpStream,
+    addr: SocketAddr,
+    evicted: oneshot::Receiver<()>,
+    room: &Semaphore,
+) -> Result<()> {
+    let unfinished = || "the client did not finish the handshake".into();
+    let client = tokio::select! {
+        client = node.within(HELLO_TIMEOUT.min(node.settings.timeout), unfinished, handshake::greet(node, &mut socket)) => client?,
+        _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
+    };
+    let seat = room.try_acquire();
+    let pump = node
+        .within(
+            node.settings.timeout,
+            unfinished,
+            handshake::admit(node, socket, addr, client, seat.is_ok()),
+        )
+        .await?;
+    connection::run(node, pump).await;
+    Ok(())
+}
