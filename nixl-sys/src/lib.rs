@@ -25,6 +25,7 @@ mod hooks;
 mod library;
 mod modules;
 mod object;
+mod plugin;
 mod providers;
 mod python;
 mod rdma;
@@ -49,6 +50,7 @@ mod bindings {
 pub use bindings::*;
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
+pub use plugin::{Created, Endpoint};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

@@ -1,11 +1,9 @@
 //! What the agent's thread sleeps on.
 //!
 //! NIXL offers no descriptor for arrivals. But UCX's TCP transport keeps its sockets in an epoll
-//! set, which is readable whenever there is something to do, so the sets that appear while a
-//! backend is created are watched. This is only a hint: without it the thread still wakes on its
-//! tick, and a set that belongs to somebody else costs a needless wake-up.
+//! set, which is readable whenever there is something to do, so those sets are watched. This is
+//! only a hint: without it the thread still wakes on its tick.
 
-use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
@@ -99,29 +97,6 @@ impl Doorbell {
         }
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
-}
-
-/// The process's epoll sets that hold nothing but sockets. A runtime's set has an eventfd or a
-/// pipe in it, as has that of UCX's own thread.
-pub(crate) fn socket_sets() -> Vec<RawFd> {
-    let names = |fd: &str, prefix: &str| {
-        fs::read_link(format!("/proc/self/fd/{fd}"))
-            .is_ok_and(|target| target.to_string_lossy().starts_with(prefix))
-    };
-    let holds_only_sockets = |fd: &str| {
-        fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).is_ok_and(|info| {
-            info.lines()
-                .filter_map(|line| line.strip_prefix("tfd:")?.split_whitespace().next())
-                .all(|member| !names(member, "anon_inode:") && !names(member, "pipe:"))
-        })
-    };
-    fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-        .filter(|fd| names(fd, "anon_inode:[eventpoll]") && holds_only_sockets(fd))
-        .filter_map(|fd| fd.parse().ok())
-        .collect()
 }
 
 /// # Safety

@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 use std::{fs, io, process};
 
 use crate::doorbell::owned;
@@ -67,18 +66,6 @@ impl Neighbour {
         // SAFETY: the pointer is to one valid entry.
         unsafe { libc::poll(&mut fd, 1, 0) > 0 }
     }
-}
-
-/// The monotonic clock to within 10 ms, for a fraction of the cost of reading it exactly.
-#[inline]
-pub(crate) fn coarse_time() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: the pointer is valid for the call.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Whether the page at `address` can be read but not written. Before Linux 5.14 it is never known.

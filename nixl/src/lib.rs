@@ -25,6 +25,7 @@
 //! ```
 
 mod agent;
+mod beacon;
 mod caller;
 mod connection;
 mod desk;

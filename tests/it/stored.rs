@@ -82,6 +82,19 @@ fn nixl_metadata_opens() {
     }
 }
 
+#[test]
+fn a_nixl_agent_of_the_first_protocol_is_refused_by_name() {
+    let metadata = Metadata::from_bytes(&sample("nixl-metadata-tcp")).unwrap();
+    let agent = Agent::builder("decode").build().unwrap();
+    let error = agent.connect(&metadata).wait().unwrap_err();
+    assert_eq!(error.kind(), nixl::ErrorKind::Unsupported);
+    let text = error.to_string();
+    assert!(
+        text.contains("version 1") && text.contains("version 2"),
+        "{text}"
+    );
+}
+
 /// The files are blocks 5, 0 and 6 of a pool that held pattern 1.
 #[test]
 fn offloaded_files_load_into_the_same_places() {

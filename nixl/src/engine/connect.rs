@@ -9,9 +9,10 @@ use bytes::Bytes;
 use memory::{Error, ErrorKind, Result};
 
 use super::Engine;
+use super::call::Call;
 use super::line::Line;
 use super::link::{Link, Want};
-use crate::connection::Connection;
+use crate::connection::{Connection, shut_down};
 use crate::format::control::{self, Frame, Message};
 use crate::format::envelope::Metadata;
 use crate::format::serdes::Blob;
@@ -23,7 +24,11 @@ use crate::slots::{Ticket, Value};
 const MAX_SPARES: usize = 64;
 
 impl Engine {
-    pub(super) fn connect(&mut self, ticket: Ticket, metadata: Metadata) {
+    pub(super) fn connect(&mut self, call: Call, metadata: Metadata) {
+        let running = self.stopping.map_or(Ok(()), |_| Err(shut_down()));
+        if let Err(error) = running.and(metadata.check_protocol()) {
+            return self.cx.complete(call.ticket, Err(error), Value::None);
+        }
         // An earlier life that has died unnoticed should be known as such from here on.
         for link in self
             .links
@@ -32,16 +37,27 @@ impl Engine {
         {
             link.check(&mut self.cx);
         }
-        let existing = self.find(metadata.incarnation(), Link::is_open);
-        let id = existing.map(Ok).unwrap_or_else(|| {
-            let (own, id) = (self.metadata()?, self.open(metadata)?);
+        if let Some(id) = self.find(metadata.incarnation(), Link::is_open) {
+            return self.with_link(id, |link, cx| link.join(cx, call));
+        }
+        let id = self.metadata().and_then(|own| {
+            let id = self.open(metadata)?;
             self.with_link(id, |link, cx| {
                 link.greeted = true;
                 link.line.send(cx, Message::Hello(own));
             });
             Ok(id)
         });
-        self.await_connection(ticket, id);
+        self.await_connection(call, id);
+    }
+
+    /// Starts the connects again that joined a connection which the peer had closed.
+    pub(super) fn reconnect(&mut self) {
+        let links = self.links.values_mut();
+        let calls: Vec<_> = links.flat_map(|link| link.reconnects.drain(..)).collect();
+        for (call, metadata) in calls {
+            self.connect(call, metadata);
+        }
     }
 
     pub(super) fn connect_plain(&mut self, ticket: Ticket, blob: Blob) {
@@ -57,13 +73,15 @@ impl Engine {
             let opened = unsafe { line.open(&self.cx, backend, address).and_then(|()| line.load(&mut self.cx, entries)) };
             self.adopt(line, None, opened.map(drop))
         });
-        self.await_connection(ticket, id);
+        self.await_connection(Call::new(ticket), id);
     }
 
-    fn await_connection(&mut self, ticket: Ticket, id: Result<u64>) {
+    fn await_connection(&mut self, call: Call, id: Result<u64>) {
         match id {
-            Ok(id) => self.with_link(id, |link, cx| link.wait(cx, ticket, Want::Connected)),
-            Err(error) => self.cx.complete(ticket, Err(error), Value::None),
+            Ok(id) => self.with_link(id, |link, cx| {
+                link.wait(cx, call, Want::Connected { ping: None })
+            }),
+            Err(error) => self.cx.complete(call.ticket, Err(error), Value::None),
         }
     }
 
@@ -159,8 +177,7 @@ impl Engine {
                 continue;
             };
             let mut line = Some(link.into_line(&mut self.cx));
-            if let Some(mut spare) = line.take_if(|line| line.is_reusable()) {
-                spare.park();
+            if let Some(spare) = line.take_if(|line| line.is_reusable()) {
                 self.spares.push_front(spare);
                 line = self.spares.remove(MAX_SPARES);
             }
@@ -185,7 +202,7 @@ impl Engine {
         });
         for (carrier, sessions) in carriers.collect::<Vec<_>>() {
             self.with_link(carrier, |link, cx| {
-                link.line.send_for(cx, sessions, Message::Goodbye)
+                link.line.send_for(cx, sessions, Message::Severed)
             });
             self.with_link(sessions.0, |link, _| link.relayed = true);
         }

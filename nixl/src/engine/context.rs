@@ -10,6 +10,7 @@ use memory::{Error, Result};
 
 use super::registry::Registry;
 use super::store::Queue;
+use crate::beacon::Beacon;
 use crate::desk::Desk;
 use crate::format::envelope::Metadata;
 use crate::inbox::Notification;
@@ -52,6 +53,7 @@ pub(super) struct Network {
     pub(super) is_ucx: bool,
     /// The host has an RDMA device, so registering memory may pin it for writing.
     pub(super) pins: bool,
+    pub(super) beacon: Beacon,
     pub(super) _pool: RawPool,
 }
 

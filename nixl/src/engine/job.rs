@@ -266,9 +266,8 @@ impl Job {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
             // succeed on an endpoint that has failed with puts unsent.
             let doubtful = mem::take(&mut self.doubtful);
-            if line.is_unconfirmed() {
-                line.confirm(cx);
-            } else if doubtful {
+            line.confirm();
+            if doubtful {
                 line.check(cx);
             }
             if (doubtful || line.may_use_cma()) && line.trouble().is_some() {

@@ -37,7 +37,16 @@ impl Lanes {
     }
 
     pub(super) fn may_use_tcp(&self) -> bool {
-        self.0.is_empty() || self.0.iter().any(|lane| lane.transport == "tcp")
+        self.0.is_empty() || self.has_tcp()
+    }
+
+    pub(super) fn has_tcp(&self) -> bool {
+        self.0.iter().any(|lane| lane.transport == "tcp")
+    }
+
+    pub(super) fn may_use_rdma(&self) -> bool {
+        let is_plain = |name| name == "tcp" || LOCAL.contains(&name);
+        self.0.is_empty() || !self.0.iter().all(|lane| is_plain(&lane.transport))
     }
 
     /// The domains here from which RDMA reaches the peer's pool.

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::thread;
 use std::time::Instant;
 
 use memory::cuda::engine::Drain;
@@ -11,12 +10,11 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
 use super::context::{Context, Deferred, Lists, Network};
-use super::line::LINGER;
 use super::registry::{self, Registry};
 use super::store::Queue;
+use crate::beacon::Beacon;
 use crate::desk::Desk;
-use crate::doorbell::socket_sets;
-use crate::format::envelope::{Card, Metadata};
+use crate::format::envelope::{Card, Metadata, PROTOCOL};
 use crate::format::serdes::Blob;
 use crate::host::{self, Identity};
 use crate::info::{Backend, MemoryKind};
@@ -33,16 +31,13 @@ impl Engine {
         let queues = queues.collect::<Result<_>>()?;
         let mut native =
             native::Agent::new(lib, &c_string(&settings.native_name())?, settings.telemetry)?;
-        let before = socket_sets();
         let backends = settings
             .backends
             .iter()
             .map(|backend| create(&mut native, backend))
             .collect::<Result<_>>()?;
-        let new_sets = socket_sets()
-            .into_iter()
-            .filter(|set| !before.contains(set));
-        let watched = new_sets.filter(|&set| desk.doorbell.watch(set)).count();
+        let sets = native.socket_sets.iter();
+        let watched = sets.filter(|&&set| desk.doorbell.watch(set)).count();
         let network = network(&native, &settings)?;
         let silent = network
             .as_ref()
@@ -110,6 +105,7 @@ impl Engine {
             ..
         } = self.cx;
         drop(native);
+        // This tells the neighbours, before any pool can change.
         drop(network);
         if unsettled > 0 {
             Drain::block();
@@ -120,9 +116,6 @@ impl Engine {
         let reachable: BTreeSet<u64> = near
             .flat_map(|link| link.grants.values().copied())
             .collect();
-        if !reachable.is_empty() {
-            thread::sleep(LINGER);
-        }
         while let Some((id, export)) = registry.exports.pop_first() {
             if !export.plain && !reachable.contains(&id) {
                 export.exposure.release();
@@ -206,6 +199,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
     // SAFETY: the pool outlives the native agent. If this function fails, nobody has its key.
     unsafe { native.register(MemoryKind::Dram, &spans, &[], None) }?;
     let card = Card {
+        protocol: PROTOCOL,
         name: settings.name.clone(),
         incarnation: settings.incarnation,
         process: Identity::this(settings.offers_cma()),
@@ -227,6 +221,8 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         anchor: spans[0],
         is_ucx: backend == "UCX",
         pins: host::has_rdma(),
+        beacon: Beacon::new(settings.incarnation)
+            .map_err(|error| Error::io("could not make the agent's descriptors", error))?,
         _pool: pool,
     }))
 }

@@ -5,6 +5,8 @@
 //! it with a flush, which ends once everything posted earlier has. This is the *probe*.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,24 +14,22 @@ use memory::{ErrorKind, Result};
 
 use super::context::Context;
 use super::lanes::Lanes;
+use super::sockets::Sockets;
 use super::store::Store;
+use crate::beacon::BeaconView;
 use crate::connection::Connection;
 use crate::format::control::{End, Frame, Message};
 use crate::format::envelope::{Card, Keys};
 use crate::format::serdes::{Blob, Entry};
-use crate::host::{self, Neighbour};
+use crate::host::Neighbour;
 use crate::info::{MemoryKind, Transport};
 use crate::native::{Direction, Endpoint, Request, Span, Status};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
 const SPARE_KEYS: usize = 1 << 10;
-/// Time for what a dead peer had already sent to arrive on its other sockets.
-const GRACE: Duration = Duration::from_millis(100);
-/// An agent that ends before a neighbour has let go keeps its pools as they are for `LINGER`
-/// after closing its sockets. So a `cma` copy is good if they were seen open within `FRESH`.
-pub(super) const LINGER: Duration = Duration::from_millis(50);
-const FRESH: Duration = Duration::from_millis(20);
+/// Time for UCX to stop the other queue pairs of a failed endpoint, which it does not report.
+const RDMA_GRACE: Duration = Duration::from_millis(100);
 
 pub(super) struct Line {
     pub(super) connection: Arc<Connection>,
@@ -49,9 +49,11 @@ pub(super) struct Line {
     pub(super) flushed: u64,
     /// When UCX was seen to have failed the endpoint.
     severed: Option<Instant>,
-    /// When `confirm` last looked at the sockets, on the coarse clock.
-    confirmed: Duration,
+    /// The peer's agent or process has ended.
     exited: bool,
+    beacon: Option<BeaconView>,
+    /// `None` until the peer is ready.
+    pub(super) sockets: Option<Sockets>,
     /// NIXL has forgotten the peer, so nothing can be learnt from it any more.
     blind: bool,
     /// A transfer or a message has failed.
@@ -75,7 +77,8 @@ impl Line {
             probes: 0,
             flushed: 0,
             severed: None,
-            confirmed: Duration::ZERO,
+            beacon: None,
+            sockets: None,
             exited: false,
             blind: false,
             faulty: false,
@@ -124,12 +127,42 @@ impl Line {
 
     /// Forgets the connection that has ended, and keeps what NIXL has loaded.
     pub(super) fn park(&mut self) {
-        (self.session, self.neighbour) = (0, None);
+        self.session = 0;
+        self.neighbour = None;
+        self.beacon = None;
+        self.sockets = None;
     }
 
     pub(super) fn watch_process(&mut self, own: &Card, peer: &Card) {
         self.neighbour = own.process.neighbour(&peer.process);
         self.allows_cma = own.process.offers_cma && peer.process.offers_cma;
+    }
+
+    /// Finds the peer's sockets and its beacon, from what it has said of them.
+    pub(super) fn on_ready(
+        &mut self,
+        cx: &Context,
+        peer: &Card,
+        beacon: RawFd,
+        sockets: &[u64],
+    ) -> io::Result<()> {
+        self.sockets = Some(Sockets::shared(&cx.native.socket_sets, sockets)?);
+        if self.severed.is_some() || self.exited {
+            self.cut_sockets();
+        }
+        if self.may_use_cma() {
+            match BeaconView::open(peer.process.pid, beacon, peer.incarnation) {
+                Ok(beacon) => self.beacon = Some(beacon),
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
+                // The peer has ended, or this process has no right to `cma` either.
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn cut_sockets(&mut self) {
+        self.sockets.iter_mut().for_each(Sockets::cut);
     }
 
     /// Loads a pool's keys, and returns what to call each region.
@@ -284,7 +317,11 @@ impl Line {
 
     /// Looks at the peer's process, if it is on this host.
     pub(super) fn check_process(&mut self) {
-        self.exited = self.exited || self.neighbour.as_ref().is_some_and(Neighbour::has_exited);
+        self.check_beacon();
+        if self.exited || self.neighbour.as_ref().is_some_and(Neighbour::has_exited) {
+            self.exited = true;
+            self.cut_sockets();
+        }
     }
 
     /// Looks at the endpoint: polls the probe, and posts another if that one has ended.
@@ -314,21 +351,23 @@ impl Line {
         // UCX purges a failed endpoint's requests from its progress loop.
         cx.progress();
         self.severed = Some(Instant::now());
+        self.cut_sockets();
         cx.dirty = true;
     }
 
-    /// Whether a transfer that has just ended may have been with an agent that is no more.
+    /// Finds out whether a transfer that has just ended may have been with an agent that is no more.
     #[inline]
-    pub(super) fn is_unconfirmed(&self) -> bool {
-        self.may_use_cma() && host::coarse_time() >= self.confirmed + FRESH
+    pub(super) fn confirm(&mut self) {
+        self.check_beacon();
+        self.faulty |= self.beacon.is_none() && self.connection.transport() == Transport::Cma;
     }
 
-    /// Like `check`, after taking in what has happened to the sockets.
-    #[cold]
-    pub(super) fn confirm(&mut self, cx: &mut Context) {
-        self.confirmed = host::coarse_time();
-        cx.progress();
-        self.check(cx);
+    #[inline]
+    fn check_beacon(&mut self) {
+        if self.beacon.as_ref().is_some_and(|beacon| !beacon.is_lit()) {
+            self.exited = true;
+            self.cut_sockets();
+        }
     }
 
     fn record(&mut self, cx: &Context, probe: Request, status: Status) -> bool {
@@ -374,7 +413,7 @@ impl Line {
     #[inline]
     pub(super) fn trouble(&self) -> Option<&'static str> {
         if self.exited {
-            Some("the peer's process has ended")
+            Some("the peer's agent or process has ended")
         } else if self.severed.is_some() || self.faulty {
             Some("the connection to the peer has failed")
         } else {
@@ -394,11 +433,17 @@ impl Line {
 
     /// Whether it is proved that no access by the peer can land here any more.
     pub(super) fn is_gone(&self, now: Instant) -> bool {
+        // With a NAT between the two, no socket is recognised.
+        let unknown = |sockets: &Sockets| sockets.is_empty() && self.lanes.has_tcp();
+        if (self.sockets.as_ref()).is_some_and(|sockets| sockets.are_draining() || unknown(sockets))
+        {
+            return false;
+        }
         if self.exited && self.connection.transport() == Transport::Cma {
             return true;
         }
-        self.severed.is_some_and(|since| since + GRACE <= now)
-            && (self.exited || !self.may_use_cma())
+        let stopped = |since| !self.lanes.may_use_rdma() || since + RDMA_GRACE <= now;
+        self.severed.is_some_and(stopped) && (self.exited || !self.may_use_cma())
     }
 
     /// Asks UCX for the endpoint's lanes, which are settled once the peer has answered.

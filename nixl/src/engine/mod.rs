@@ -14,6 +14,7 @@ mod line;
 mod link;
 mod registry;
 mod resources;
+mod sockets;
 mod store;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -176,10 +177,10 @@ impl Engine {
     fn start(&mut self, ticket: Ticket, start: Start) {
         let cx = &mut self.cx;
         let connection = match start {
-            Start::Connect(_) | Start::ConnectPlain(_) if self.stopping.is_some() => {
+            Start::ConnectPlain(_) if self.stopping.is_some() => {
                 return cx.complete(ticket, Err(shut_down()), Value::None);
             }
-            Start::Connect(metadata) => return self.connect(ticket, metadata),
+            Start::Connect(metadata) => return self.connect(Call::new(ticket), metadata),
             Start::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
             Start::Revoke { export, plain } => {
                 let plain = plain
@@ -215,10 +216,10 @@ impl Engine {
                 },
             ),
             (Some(link), Start::Import(_, export)) => link.import(cx, ticket, export),
-            (Some(link), Start::Lost(_)) => link.wait(cx, ticket, Want::Lost),
+            (Some(link), Start::Lost(_)) => link.wait(cx, Call::new(ticket), Want::Lost),
             (Some(link), Start::Close(_)) => {
                 link.close(cx, None);
-                link.wait(cx, ticket, Want::Closed);
+                link.wait(cx, Call::new(ticket), Want::Closed);
             }
             (None, Start::Close(_)) => cx.complete(ticket, Ok(()), Value::None),
             _ => cx.complete(ticket, Err(connection.ended()), Value::None),
@@ -337,6 +338,7 @@ impl Engine {
         for link in self.links.values_mut() {
             self.due = earlier(self.due, Some(link.tend(cx)));
         }
+        self.reconnect();
         self.sweep();
         let cx = &mut self.cx;
         self.waits.retain_mut(|(call, export)| {

@@ -2,14 +2,16 @@
 //!
 //! They have no checksum, since they never leave the transport.
 
+use std::os::fd::RawFd;
+
 use memory::engine::wire::{Reader, Writer};
 use memory::{Access, Result};
 
-use super::envelope::{Keys, Metadata};
+use super::envelope::{Keys, Metadata, PROTOCOL};
 
 /// A notification that starts otherwise is from a plain NIXL agent.
 pub(crate) const MAGIC: &[u8; 8] = b"XFGDNXCT";
-const VERSION: u8 = 1;
+const VERSION: u8 = PROTOCOL as u8;
 
 /// One end of one connection. A session of zero is not known yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +77,18 @@ pub(crate) enum Message<'a> {
         pull: u64,
         verdict: Verdict,
     },
+    /// The sender's lanes are all connected.
+    Ready {
+        /// Its descriptor of its beacon.
+        beacon: RawFd,
+        /// The fingerprints of its agent's sockets.
+        sockets: Vec<u64>,
+    },
+    Ping(u64),
+    /// The sender had not closed the connection when that ping came.
+    Pong(u64),
+    /// A goodbye from one whose endpoint has failed. Its bytes may still be in the sockets.
+    Severed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,6 +157,15 @@ impl<'a> Frame<'a> {
                 pull: reader.u64()?,
                 verdict: Verdict::from_code(reader.u8()?),
             },
+            14 => Message::Ready {
+                beacon: reader.u32()?.cast_signed(),
+                sockets: (0..reader.u32()?)
+                    .map(|_| reader.u64())
+                    .collect::<Result<_>>()?,
+            },
+            15 => Message::Ping(reader.u64()?),
+            16 => Message::Pong(reader.u64()?),
+            17 => Message::Severed,
             _ => return Err(reader.malformed("it is of an unknown kind")),
         };
         reader.finish()?;
@@ -159,9 +182,15 @@ impl<'a> Frame<'a> {
         }
         match &self.message {
             Message::Hello(metadata) => _ = writer.raw(&metadata.to_bytes()),
-            Message::Goodbye => {}
+            Message::Goodbye | Message::Severed => {}
+            Message::Ready { beacon, sockets } => {
+                writer.u32(beacon.cast_unsigned()).u32(sockets.len() as u32);
+                sockets.iter().for_each(|&socket| _ = writer.u64(socket));
+            }
             Message::Notify(bytes) => _ = writer.raw(bytes),
             Message::Heartbeat { consumed: number }
+            | Message::Ping(number)
+            | Message::Pong(number)
             | Message::Revoke { key: number }
             | Message::Release { key: number }
             | Message::Forget { target: number }
@@ -196,6 +225,10 @@ impl Message<'_> {
             Self::Pull { .. } => 11,
             Self::Cancel { .. } => 12,
             Self::Done { .. } => 13,
+            Self::Ready { .. } => 14,
+            Self::Ping(_) => 15,
+            Self::Pong(_) => 16,
+            Self::Severed => 17,
         }
     }
 }

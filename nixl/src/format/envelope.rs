@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use memory::engine::wire::{Format, Reader, Writer};
-use memory::{Access, Layout, Location, Result};
+use memory::{Access, Error, Layout, Location, Result};
 
 use super::serdes::Entry;
 use crate::host::Identity;
@@ -12,9 +12,11 @@ use crate::info::{Domains, MemoryKind};
 use crate::native::Span;
 
 pub(crate) const MAX_NAME: usize = 255;
+/// The version of the control messages. Metadata has that of its agent, which answers no other.
+pub(crate) const PROTOCOL: u16 = 2;
 const METADATA: Format = Format {
     tag: *b"NXMD",
-    version: 1,
+    version: PROTOCOL,
     name: "NIXL agent metadata",
     limit: 1 << 20,
 };
@@ -33,6 +35,7 @@ pub struct Metadata(pub(crate) Arc<Card>);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Card {
+    pub(crate) protocol: u16,
     pub(crate) name: String,
     pub(crate) incarnation: u64,
     pub(crate) process: Identity,
@@ -74,8 +77,20 @@ impl Metadata {
     /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
     /// `Unsupported` if it is of a later version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let reader = &mut METADATA.open(bytes)?;
+        let open = |version| {
+            Ok((
+                version,
+                Format {
+                    version,
+                    ..METADATA
+                }
+                .open(bytes)?,
+            ))
+        };
+        let (protocol, mut reader) = open(1).or_else(|_: Error| open(PROTOCOL))?;
+        let reader = &mut reader;
         let card = Card {
+            protocol,
             name: name(reader)?,
             incarnation: reader.u64()?,
             process: Identity {
@@ -100,6 +115,7 @@ impl Metadata {
     /// The envelope, to send by any means.
     pub fn to_bytes(&self) -> Vec<u8> {
         let Card {
+            protocol,
             name,
             incarnation,
             process,
@@ -109,7 +125,12 @@ impl Metadata {
             address,
             anchor,
         } = &*self.0;
-        METADATA.seal(|writer| {
+        let version = *protocol;
+        Format {
+            version,
+            ..METADATA
+        }
+        .seal(|writer| {
             writer.bytes(name.as_bytes()).u64(*incarnation);
             writer
                 .u64(process.boot)
@@ -121,6 +142,11 @@ impl Metadata {
                 .u32(*tcp_segment);
             anchor.write(writer.bytes(backend.as_bytes()).bytes(address));
         })
+    }
+
+    pub(crate) fn check_protocol(&self) -> Result<()> {
+        let checked = Reader::new(METADATA.name, &[]).check_version(self.0.protocol, PROTOCOL);
+        checked.map_err(|error| error.with_peer(self.name()))
     }
 
     /// The agent's name.

@@ -45,6 +45,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         regions: vec![(0x1000, b"key".to_vec())],
     };
     let metadata = Metadata(Arc::new(Card {
+        protocol: super::envelope::PROTOCOL,
         name: "a".into(),
         incarnation: 0x11,
         process: Identity {
@@ -102,6 +103,13 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             pull,
             verdict: Verdict::Stale,
         },
+        Message::Ready {
+            beacon: 9,
+            sockets: vec![0xab],
+        },
+        Message::Ping(3),
+        Message::Pong(3),
+        Message::Severed,
     ];
     let mut seeds = vec![metadata.to_bytes(), descriptor.to_bytes()];
     for message in messages {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, slice, thread};
@@ -9,7 +10,6 @@ use std::{ptr, slice, thread};
 use memory::Result;
 use nixl_sys as sys;
 
-use super::endpoint::{self, Endpoint};
 use super::lists::{Answers, Kinds, Params, Regions, Strings};
 use super::{Lib, Notices, Options, Span, c_string, call, fetch, raw};
 use crate::info::{Backend, MemoryKind};
@@ -18,6 +18,8 @@ pub(crate) struct Agent {
     pub(crate) lib: Lib,
     pub(crate) raw: sys::nixl_capi_agent_t,
     pub(crate) backends: Vec<sys::nixl_capi_backend_t>,
+    /// The epoll sets in which UCX keeps this agent's TCP sockets.
+    pub(crate) socket_sets: Vec<RawFd>,
     /// Each `Query` has a clone.
     queries: Arc<()>,
 }
@@ -55,6 +57,7 @@ impl Agent {
             lib,
             raw,
             backends: Vec::new(),
+            socket_sets: Vec::new(),
             queries: Arc::default(),
         })
     }
@@ -93,14 +96,15 @@ impl Agent {
         let mut kinds = ptr::null_mut();
         // SAFETY: the agent is live and the backend is its own. Both lists are ours.
         unsafe {
-            let backend = fetch!(
-                lib,
-                nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw)
-            )?;
+            let (backend, created) = sys::Created::by(|| {
+                fetch!(
+                    lib,
+                    nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw)
+                )
+            });
+            let backend = backend?;
             self.backends.push(backend);
-            if name == "UCX" {
-                endpoint::observe();
-            }
+            self.socket_sets.extend(created.socket_sets);
             let params = fetch!(
                 lib,
                 nixl_capi_get_backend_params(self.raw, backend, &mut kinds)
@@ -210,9 +214,9 @@ impl Agent {
     /// # Safety
     ///
     /// A NIXL agent made the addresses and keys in `metadata`: UCX parses them with no checks.
-    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<Option<Endpoint>> {
+    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<Option<sys::Endpoint>> {
         // SAFETY: the caller vouches for the bytes.
-        let (name, endpoint) = Endpoint::created_by(|| unsafe {
+        let (name, created) = sys::Created::by(|| unsafe {
             fetch!(
                 self.lib,
                 nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len())
@@ -220,7 +224,7 @@ impl Agent {
         });
         // SAFETY: on success the name is from `strdup`.
         unsafe { libc::free(name?.cast()) };
-        Ok(endpoint)
+        Ok(created.endpoint)
     }
 
     pub(crate) fn is_loaded(&self, agent: &CStr) -> bool {

@@ -4,7 +4,6 @@
 //! but a [`Query`], so UCX's callbacks run only inside a call of ours.
 
 mod agent;
-mod endpoint;
 mod lists;
 mod request;
 
@@ -15,9 +14,9 @@ use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
 pub(crate) use agent::{Agent, Query};
-pub(crate) use endpoint::Endpoint;
 pub(crate) use lists::{List, Notices, Options, Span};
 pub(crate) use request::{Direction, Request, Status, View};
+pub(crate) use sys::Endpoint;
 
 pub(crate) type Lib = &'static sys::Library;
 

@@ -14,6 +14,7 @@ mod porting;
 mod process;
 mod python;
 mod rig;
+mod slow_links;
 mod staged;
 mod storage;
 mod transfers;

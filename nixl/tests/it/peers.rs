@@ -236,3 +236,25 @@ fn agents_whose_tcp_segments_differ_refuse_each_other() {
     assert!(same.start(Way::Read).wait().unwrap().to_vec() == contents([0]));
     owner.finish();
 }
+
+#[test]
+fn a_connect_is_not_given_a_connection_that_the_peer_has_closed() {
+    let [a, b] = ["a", "b"].map(|name| builder(name, transport()).build().unwrap());
+    let (to_a, to_b) = (a.metadata().unwrap(), b.metadata().unwrap());
+    let mut notifications = b.notifications();
+    let mut old = a.connect(&to_b).wait().unwrap();
+    for _ in 0..20 {
+        let theirs = b.connect(&to_a).wait().unwrap();
+        // The connect comes before the news of the close.
+        let connect = a.with_raw(|_| {
+            drop(theirs.close());
+            assert_eq!(theirs.lost().wait().kind(), ErrorKind::Closed);
+            a.connect(&to_b).timeout(PATIENCE)
+        });
+        let new = connect.unwrap().wait().unwrap();
+        assert_eq!(old.lost().wait().kind(), ErrorKind::PeerLost);
+        new.notify("hello").wait().unwrap();
+        assert_eq!(notifications.receive().wait().unwrap().data(), b"hello");
+        old = new;
+    }
+}

@@ -56,7 +56,10 @@ pub fn address<V: nixl::Visibility>(pool: &Pool<V>) -> usize {
 /// Runs a line that must succeed.
 #[track_caller]
 pub fn shell(line: &str) {
-    let status = std::process::Command::new("sh").args(["-c", line]).status();
+    let line = format!("PATH=$PATH:/usr/sbin:/sbin; {line}");
+    let status = std::process::Command::new("sh")
+        .args(["-c", &line])
+        .status();
     assert!(status.unwrap().success(), "{line}");
 }
 

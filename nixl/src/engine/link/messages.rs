@@ -9,7 +9,7 @@ use memory::{Access, ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
 use crate::desk::{Key, Resource, Token};
-use crate::engine::call::Note;
+use crate::engine::call::{Call, Note};
 use crate::engine::context::Context;
 use crate::engine::device;
 use crate::format::control::{Message, Verdict};
@@ -49,6 +49,18 @@ impl Link {
                 self.send_notes(cx);
             }
             Message::Goodbye => self.on_goodbye(cx),
+            Message::Severed => {
+                self.line.cut_sockets();
+                self.on_goodbye(cx);
+            }
+            Message::Ready { beacon, sockets } => self.on_ready(cx, beacon, &sockets),
+            Message::Ping(number) if self.is_open() => self.line.send(cx, Message::Pong(number)),
+            // Our goodbye will answer it.
+            Message::Ping(_) => {}
+            Message::Pong(number) => {
+                self.handshake.pongs = number;
+                cx.dirty = true;
+            }
             Message::Notify(bytes) => {
                 let sender = Sender::Connected(self.connection().clone());
                 if !cx.deliver(Notification {
@@ -120,7 +132,7 @@ impl Link {
         if self.is_open() {
             self.line.send(cx, Message::Import { key, export });
         }
-        self.wait(cx, ticket, Want::Key(key));
+        self.wait(cx, Call::new(ticket), Want::Key(key));
     }
 
     fn on_import(&mut self, cx: &mut Context, key: u64, id: u64) {

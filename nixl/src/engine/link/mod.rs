@@ -4,6 +4,7 @@
 //! have settled it says goodbye. Once the peer has done the same, or is proved gone, what the peer
 //! could reach is released and NIXL is told to forget it.
 
+mod handshake;
 mod messages;
 mod pull;
 mod search;
@@ -17,12 +18,14 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 
+use self::handshake::Handshake;
 use self::pull::Pull;
 use self::staged::Stage;
 use super::call::{Call, Note};
 use super::context::{Context, Custody};
 use super::job::{Client, Job, Plan};
 use super::line::Line;
+use super::sockets::Sockets;
 use crate::connection::Connection;
 use crate::desk::{Adjust, Key, Resource, Token};
 use crate::format::control::{Message, Verdict};
@@ -44,7 +47,10 @@ pub(super) struct Link {
     /// Whether this side began the connection, and whether the peer is known to have it too.
     pub(super) greeted: bool,
     pub(super) established: bool,
+    handshake: Handshake,
     pub(super) handles: usize,
+    /// Connects that joined it after the peer had closed it, which are to start again.
+    pub(super) reconnects: Vec<(Call, Metadata)>,
 
     jobs: VecDeque<Job>,
     /// The weight of the jobs' requests in flight.
@@ -92,7 +98,10 @@ pub(super) struct Link {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Want {
-    Connected,
+    /// With the ping to be answered first, if the connection is older than the connect.
+    Connected {
+        ping: Option<u64>,
+    },
     Key(u64),
     Lost,
     Closed,
@@ -111,7 +120,9 @@ impl Link {
             peer,
             greeted: false,
             established: false,
+            handshake: Handshake::default(),
             handles: 0,
+            reconnects: Vec::new(),
             jobs: VecDeque::new(),
             load: 0,
             pulls: VecDeque::new(),
@@ -153,6 +164,7 @@ impl Link {
     /// Whether something waits for the peer to act, or to end.
     pub(super) fn is_busy(&self) -> bool {
         !(self.jobs.is_empty() && !self.awaits_peer() && self.is_open())
+            || self.owes_ready()
             || self.waits.iter().any(|(_, want)| *want != Want::Lost)
     }
 
@@ -169,9 +181,9 @@ impl Link {
         self.line.storage.is_some() && self.load > 0
     }
 
-    pub(super) fn wait(&mut self, cx: &mut Context, ticket: Ticket, want: Want) {
-        self.handles += usize::from(want == Want::Connected);
-        self.waits.push((Call::new(ticket), want));
+    pub(super) fn wait(&mut self, cx: &mut Context, call: Call, want: Want) {
+        self.handles += usize::from(matches!(want, Want::Connected { .. }));
+        self.waits.push((call, want));
         cx.dirty = true;
     }
 
@@ -258,10 +270,13 @@ impl Link {
         }
         let greeting = self.peer.is_none() && !self.established;
         let due = self.next_check <= cx.now && self.is_busy();
-        if due || greeting || (self.line.faulty && !self.aborted) {
+        if due || greeting || self.owes_ready() || (self.line.faulty && !self.aborted) {
             self.check(cx);
         }
         self.heed_line(cx);
+        if self.owes_ready() {
+            self.say_ready(cx);
+        }
         if greeting {
             self.established = self.line.flushed > 0 || !self.line.can_probe();
         }
@@ -299,11 +314,15 @@ impl Link {
         }
         self.line.check_process();
         self.missed = self.missed.saturating_add(1);
-        if self.interval.saturating_mul(self.missed - 1) >= cx.settings.silence && !self.aborted {
-            let cause = format!(
-                "the peer has been silent for {:?}: it is frozen or cut off",
-                cx.settings.silence
-            );
+        let silence = cx.settings.silence;
+        // On a slow link, heartbeats wait behind the data.
+        let is_moving = |sockets: &Sockets| sockets.have_received_within(silence);
+        if self.interval.saturating_mul(self.missed - 1) >= silence
+            && !self.aborted
+            && !self.line.sockets.as_ref().is_some_and(is_moving)
+        {
+            let cause =
+                format!("the peer has been silent for {silence:?}: it is frozen or cut off");
             self.abort(cx, ErrorKind::PeerLost, &cause);
         }
         if self.established && !self.aborted && !self.said_goodbye {
@@ -323,10 +342,11 @@ impl Link {
 
     fn tend_waits(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
-        while let Some((call, want)) = self.waits.get_mut(index) {
-            let (connection, want) = (&self.line.connection, *want);
+        while let Some(&(_, want)) = self.waits.get(index) {
+            let is_ready = matches!(want, Want::Connected { ping } if self.is_ready(ping));
+            let (call, connection) = (&mut self.waits[index].0, &self.line.connection);
             let what = match want {
-                Want::Connected => "connect",
+                Want::Connected { .. } => "connect",
                 Want::Key(_) => "import",
                 Want::Lost => "wait for the peer's loss",
                 Want::Closed => "close",
@@ -344,8 +364,17 @@ impl Link {
                     ErrorKind::TimedOut,
                     "the peer has not acknowledged the close; what it may still use stays held",
                 )),
-                (_, Some(error), Want::Connected | Want::Key(_) | Want::Lost) => Err(error.clone()),
-                (_, None, Want::Connected) if self.established => Ok(()),
+                (_, _, Want::Connected { ping: Some(_) }) if self.heard_goodbye => {
+                    let call = self.waits.swap_remove(index).0;
+                    self.reconnects
+                        .extend(self.peer.clone().map(|peer| (call, peer)));
+                    self.drop_handle(cx);
+                    continue;
+                }
+                (_, Some(error), Want::Connected { .. } | Want::Key(_) | Want::Lost) => {
+                    Err(error.clone())
+                }
+                (_, None, Want::Connected { .. }) if is_ready => Ok(()),
                 _ => {
                     index += 1;
                     continue;
@@ -354,11 +383,11 @@ impl Link {
             let ticket = self.waits.swap_remove(index).0.ticket;
             let mut value = Value::None;
             match want {
-                Want::Connected if result.is_ok() => {
+                Want::Connected { .. } if result.is_ok() => {
                     let token = cx.desk.token(Resource::Connection(self.connection().id));
                     value = Value::Handle(Box::new(Connected(self.connection().clone(), token)));
                 }
-                Want::Connected => self.drop_handle(cx),
+                Want::Connected { .. } => self.drop_handle(cx),
                 Want::Key(key) => self.returning.push(key),
                 Want::Lost | Want::Closed => {}
             }
@@ -384,7 +413,15 @@ impl Link {
 
     /// Whether the peer can no longer reach any memory of ours through this connection.
     fn has_let_go(&self, cx: &Context) -> bool {
-        self.heard_goodbye || self.peer.is_none() || !self.established || self.line.is_gone(cx.now)
+        let is_draining = self
+            .line
+            .sockets
+            .as_ref()
+            .is_some_and(Sockets::are_draining);
+        (self.heard_goodbye && !is_draining)
+            || self.peer.is_none()
+            || !self.established
+            || self.line.is_gone(cx.now)
     }
 
     /// Whether NIXL may forget the peer. Doing so earlier would hide transfers, not stop them.
@@ -399,6 +436,7 @@ impl Link {
 
     /// Releases the prepared requests, and answers whoever still waits.
     pub(super) fn into_line(mut self, cx: &mut Context) -> Line {
+        self.line.park();
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
         }

@@ -1,0 +1,140 @@
+//! Sees the UCX objects that NIXL makes and does not give out.
+//!
+//! Two imports of NIXL's UCX plugin and its UCX are pointed at functions that pass the call on and
+//! note its result.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::OnceLock;
+
+use crate::object::{self, file_holding};
+use crate::sockets::redirect;
+
+/// The functions of the UCX that the plugin is bound to.
+struct Ucx {
+    create_endpoint: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
+    print_endpoint: unsafe extern "C" fn(*mut c_void, *mut libc::FILE),
+    create_set: unsafe extern "C" fn(*mut *mut c_void) -> i8,
+    set_descriptor: unsafe extern "C" fn(*mut c_void, *mut c_int) -> i8,
+}
+
+static UCX: OnceLock<Ucx> = OnceLock::new();
+
+thread_local! {
+    /// Where to note what is made, while this thread is inside `Created::by`.
+    static NOTES: Cell<Option<NonNull<Created>>> = const { Cell::new(None) };
+}
+
+/// What NIXL's UCX made during a call. It is empty unless the plugin is a `libplugin_UCX.so`.
+#[derive(Debug, Default)]
+pub struct Created {
+    /// The last endpoint.
+    pub endpoint: Option<Endpoint>,
+    /// The epoll sets in which its TCP transport keeps its sockets.
+    pub socket_sets: Vec<RawFd>,
+}
+
+/// A `ucp_ep_h` that NIXL owns.
+#[derive(Debug)]
+pub struct Endpoint(NonNull<c_void>);
+
+// SAFETY: its one method requires the caller to have the agent to itself.
+unsafe impl Send for Endpoint {}
+
+impl Created {
+    /// Runs `call`, and notes what is made on this thread. The plugin must have been loaded before.
+    pub fn by<T>(call: impl FnOnce() -> T) -> (T, Self) {
+        struct Restore(Option<NonNull<Created>>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                NOTES.set(self.0);
+            }
+        }
+        static HOOKED: OnceLock<()> = OnceLock::new();
+        if HOOKED.get().is_none() && hook().is_some() {
+            _ = HOOKED.set(());
+        }
+        let mut created = Self::default();
+        let restore = Restore(NOTES.replace(Some(NonNull::from(&mut created))));
+        let result = call();
+        drop(restore);
+        (result, created)
+    }
+}
+
+impl Endpoint {
+    /// UCX's description of the endpoint, which has a line for each lane.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the agent to itself, the peer is still loaded, and its endpoint has not failed.
+    #[doc(alias = "ucp_ep_print_info")]
+    pub unsafe fn describe(&self) -> Option<String> {
+        let ucx = UCX.get()?;
+        let (mut text, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the caller vouches for the endpoint. Closing the stream leaves `len` bytes from
+        // `malloc` in `text`.
+        unsafe {
+            let stream = NonNull::new(libc::open_memstream(&mut text, &mut len))?.as_ptr();
+            (ucx.print_endpoint)(self.0.as_ptr(), stream);
+            libc::fclose(stream);
+            let bytes = slice::from_raw_parts(NonNull::new(text)?.as_ptr().cast(), len);
+            let description = String::from_utf8_lossy(bytes).into_owned();
+            libc::free(text.cast());
+            Some(description)
+        }
+    }
+}
+
+fn hook() -> Option<()> {
+    let loaded = object::loaded();
+    let plugin = (loaded.iter()).find(|each| each.is_named("libplugin_UCX.so"))?;
+    let symbols = plugin.pin()?;
+    // SAFETY: every UCX declares the functions with these types, which the replacements have too.
+    unsafe {
+        _ = UCX.set(Ucx {
+            create_endpoint: symbols.function(c"ucp_ep_create").ok()?,
+            print_endpoint: symbols.function(c"ucp_ep_print_info").ok()?,
+            create_set: symbols.function(c"ucs_event_set_create").ok()?,
+            set_descriptor: symbols.function(c"ucs_event_set_fd_get").ok()?,
+        });
+        // In `libuct`, only the TCP transport makes such sets.
+        let uct = file_holding(symbols.function(c"uct_iface_open").ok()?)?;
+        let uct = loaded.iter().find(|each| each.file == uct)?;
+        redirect(uct, c"ucs_event_set_create", create_set as *const ())?;
+        redirect(plugin, c"ucp_ep_create", create_endpoint as *const ())
+    }
+}
+
+unsafe extern "C" fn create_endpoint(
+    worker: *mut c_void,
+    parameters: *const c_void,
+    endpoint: *mut *mut c_void,
+) -> i8 {
+    // SAFETY: these are the plugin's own arguments, and on success UCX has filled `endpoint`. The
+    // notes are this thread's, and not otherwise in use.
+    unsafe {
+        let status = (UCX.wait().create_endpoint)(worker, parameters, endpoint);
+        if let (0, Some(mut notes)) = (status, NOTES.get()) {
+            notes.as_mut().endpoint = NonNull::new(*endpoint).map(Endpoint);
+        }
+        status
+    }
+}
+
+unsafe extern "C" fn create_set(set: *mut *mut c_void) -> i8 {
+    let (ucx, mut fd) = (UCX.wait(), -1);
+    // SAFETY: as in `create_endpoint`.
+    unsafe {
+        let status = (ucx.create_set)(set);
+        if let (0, Some(mut notes)) = (status, NOTES.get())
+            && (ucx.set_descriptor)(*set, &mut fd) == 0
+        {
+            notes.as_mut().socket_sets.push(fd);
+        }
+        status
+    }
+}

@@ -1,0 +1,84 @@
+//! What a connection needs before its user gets it: each side's word that it is ready.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use memory::ErrorKind;
+
+use super::{Link, Want};
+use crate::engine::call::Call;
+use crate::engine::context::Context;
+use crate::engine::sockets;
+use crate::format::control::Message;
+
+#[derive(Default)]
+pub(super) struct Handshake {
+    said_ready: bool,
+    heard_ready: bool,
+    /// The number of the last ping sent, and of the last one answered.
+    pings: u64,
+    pub(super) pongs: u64,
+}
+
+impl Link {
+    /// Has a connect wait for this connection, which was there before it. The peer may have closed
+    /// its end already, so that must answer once more.
+    pub(in crate::engine) fn join(&mut self, cx: &mut Context, call: Call) {
+        if self.established {
+            self.handshake.pings += 1;
+            self.line.send(cx, Message::Ping(self.handshake.pings));
+        }
+        let ping = Some(self.handshake.pings);
+        self.wait(cx, call, Want::Connected { ping });
+    }
+
+    /// Whether a connect may resolve. No memory is exposed to the peer before that, so its sockets
+    /// are known by the time that they matter.
+    pub(super) fn is_ready(&self, ping: Option<u64>) -> bool {
+        let Handshake {
+            said_ready,
+            heard_ready,
+            pongs,
+            ..
+        } = self.handshake;
+        let answered = ping.is_none_or(|ping| ping <= pongs);
+        self.established && (self.peer.is_none() || (said_ready && heard_ready && answered))
+    }
+
+    pub(super) fn owes_ready(&self) -> bool {
+        self.peer.is_some() && self.established && !self.handshake.said_ready && self.is_open()
+    }
+
+    /// A flush ends only once every lane is connected, and so has the socket that it will keep.
+    pub(super) fn say_ready(&mut self, cx: &mut Context) {
+        let connected = self.line.flushed > 0 || !self.line.can_probe();
+        let Some(network) = cx.network.as_ref().filter(|_| connected) else {
+            return;
+        };
+        let beacon = network.beacon.fd();
+        let sets = match self.line.lanes.may_use_tcp() {
+            true => &cx.native.socket_sets[..],
+            false => &[],
+        };
+        match sockets::fingerprints(sets) {
+            Ok(sockets) => self.line.send(cx, Message::Ready { beacon, sockets }),
+            Err(error) => self.refuse(cx, &error),
+        }
+        self.handshake.said_ready = true;
+    }
+
+    pub(super) fn on_ready(&mut self, cx: &mut Context, beacon: RawFd, sockets: &[u64]) {
+        if let Some(peer) = &self.peer
+            && let Err(error) = self.line.on_ready(cx, &peer.0, beacon, sockets)
+        {
+            self.refuse(cx, &error);
+        }
+        self.handshake.heard_ready = true;
+        cx.dirty = true;
+    }
+
+    fn refuse(&mut self, cx: &mut Context, error: &io::Error) {
+        let cause = format!("could not set up the connection: {error}");
+        self.abort(cx, ErrorKind::Io, &cause);
+    }
+}

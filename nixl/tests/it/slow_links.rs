@@ -1,0 +1,148 @@
+//! Links on which bytes, heartbeats and news of a peer's end are slow to arrive.
+
+use std::ptr;
+use std::time::Duration;
+
+use nixl::{Access, Agent, Descriptor, ErrorKind, Metadata, Transport, Wait};
+use support::{PATIENCE, Probe, eventually};
+
+use crate::rig::*;
+
+#[test]
+fn a_peer_is_not_lost_while_its_bytes_arrive() {
+    support::in_network_namespace(&[], || {
+        let [owner, client] = ["owner", "client"].map(|name| {
+            let limit = Duration::from_secs(1);
+            let builder = builder(name, TCP).heartbeat(limit / 10, limit);
+            builder.build().unwrap()
+        });
+        let (source, local) = (exposed(&owner, 96), exposed(&client, 96));
+        source.lease_all().unwrap().fill(7);
+        let export = source.export(Access::ReadWrite).unwrap();
+        let peer = client.connect(&owner.metadata().unwrap()).wait().unwrap();
+        let remote = peer.import(export.descriptor()).wait().unwrap();
+        // Each transfer takes two and a half times the limit.
+        shell("ip link set lo mtu 9000");
+        shell("tc qdisc add dev lo root tbf rate 10mbit burst 64k latency 20ms");
+        for way in [Way::Pull, Way::Write] {
+            let blocks = remote.slice(0..96 * BLOCK).unwrap();
+            let transfer = way.start(&peer, local.lease_all().unwrap(), blocks);
+            assert!(transfer.timeout(PATIENCE).wait().unwrap().to_vec() == [7; 96 * BLOCK]);
+        }
+        peer.close().wait().unwrap();
+    });
+}
+
+/// An agent on both rails. UCX lists devices in `/sys`, which shows the namespace that mounted it.
+fn on_two_rails(name: &str) -> Agent {
+    for rail in ["slow", "fast"] {
+        let show = format!("ip link show {rail}-{name} | grep -q 'state UP'");
+        shell(&format!(
+            "for _ in $(seq 200); do {show} && exit; sleep .05; done; false"
+        ));
+    }
+    // SAFETY: the strings outlive the calls, and neither mount takes data.
+    unsafe {
+        let (none, sysfs, data) = (c"none".as_ptr(), c"sysfs".as_ptr(), ptr::null());
+        assert_eq!(libc::unshare(libc::CLONE_NEWNS), 0);
+        let private = libc::MS_REC | libc::MS_PRIVATE;
+        assert_eq!(libc::mount(none, c"/".as_ptr(), none, private, data), 0);
+        let flags = libc::MS_RDONLY | libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+        assert_eq!(libc::mount(sysfs, c"/sys".as_ptr(), sysfs, flags, data), 0);
+    }
+    builder(name, TCP).build().unwrap()
+}
+
+fn raise_rails(name: &str, host: u8) {
+    for (net, rail) in ["slow", "fast"].into_iter().enumerate() {
+        shell(&format!(
+            "ip address add 10.9.{net}.{host}/24 dev {rail}-{name}"
+        ));
+        shell(&format!("ip link set {rail}-{name} up"));
+    }
+}
+
+#[test]
+fn no_byte_of_a_killed_owner_lands_from_a_second_rail_once_the_buffer_is_back() {
+    support::in_network_namespace(&[("UCX_NET_DEVICES", "slow-near,fast-near")], || {
+        let devices = [("UCX_NET_DEVICES", "slow-far,fast-far")];
+        let mut owner = support::peer("owner", &devices, |parent| {
+            // SAFETY: the call takes no pointers.
+            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+            parent.send("apart");
+            parent.expect("wired");
+            raise_rails("far", 2);
+            shell("tc qdisc add dev slow-far root tbf rate 2mbit burst 16k latency 2s");
+            let agent = on_two_rails("far");
+            let source = exposed(&agent, 256);
+            source.lease_all().unwrap().fill(42);
+            let export = source.export(Access::Read).unwrap();
+            parent.send(agent.metadata().unwrap().to_bytes());
+            parent.send(export.descriptor().to_bytes());
+            parent.recv();
+        });
+        owner.expect("apart");
+        // A namespace loses its devices with its last process, and a host does not.
+        let _namespace = std::fs::File::open(format!("/proc/{}/ns/net", owner.id())).unwrap();
+        for rail in ["slow", "fast"] {
+            let far = format!("{rail}-far netns {}", owner.id());
+            shell(&format!(
+                "ip link add {rail}-near type veth peer name {far}"
+            ));
+        }
+        owner.send("wired");
+        raise_rails("near", 1);
+        let agent = on_two_rails("near");
+        let (local, probe) = (exposed(&agent, 256), Probe::this());
+        let descriptors = probe.descriptors();
+        let metadata = Metadata::from_bytes(&owner.recv()).unwrap();
+        let peer = agent.connect(&metadata).timeout(PATIENCE).wait().unwrap();
+        let descriptor = Descriptor::from_bytes(&owner.recv()).unwrap();
+        let remote = peer.import(&descriptor).wait().unwrap();
+
+        let blocks = remote.slice(0..256 * BLOCK).unwrap();
+        let mut pull = peer.pull(local.lease_all().unwrap(), blocks);
+        (0..4).for_each(|_| assert!(is_pending(&mut pull)));
+        owner.kill();
+        let failure = pull.wait().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::PeerLost);
+        let mut lease = failure.buffer().wait().unwrap();
+        assert!(lease.to_vec().contains(&42));
+        lease.fill(0);
+        eventually("UCX has closed every socket", || {
+            probe.descriptors() <= descriptors
+        });
+        assert!(!lease.to_vec().contains(&42));
+    });
+}
+
+#[test]
+fn a_cma_copy_from_an_agent_that_has_ended_fails_though_no_socket_says_so() {
+    support::in_network_namespace(&[], || {
+        for way in [Way::Read, Way::Write] {
+            let [owner, client] =
+                ["owner", "client"].map(|name| builder(name, CMA).build().unwrap());
+            let (source, local) = (exposed(&owner, 1), exposed(&client, 1));
+            let export = source.export(Access::ReadWrite).unwrap();
+            let peer = client.connect(&owner.metadata().unwrap()).wait().unwrap();
+            assert_eq!(peer.transport(), Transport::Cma);
+            let remote = peer.import(export.descriptor()).wait().unwrap();
+            let copy = || {
+                way.start(
+                    &peer,
+                    local.lease_all().unwrap(),
+                    remote.blocks(&[0]).unwrap(),
+                )
+            };
+            copy().wait().unwrap();
+            shell("ip link set lo down");
+            assert_eq!(
+                kind(owner.shutdown(Duration::ZERO).wait()),
+                ErrorKind::TimedOut
+            );
+            drop((source, export));
+            assert_eq!(kind(copy().timeout(PATIENCE).wait()), ErrorKind::PeerLost);
+            shell("ip link set lo up");
+        }
+    });
+}
