@@ -91,7 +91,8 @@ impl Engine {
             false => MappingLifetime::Cached,
         };
         if is("ENGINE", "ucx") {
-            let context = ucx::Context::builder()
+            // SAFETY: the tests that kill a peer on an emulated path allow for the abort.
+            let context = unsafe { ucx::Context::builder().allow_unguarded() }
                 .mapping_lifetime(lifetime)
                 .build()
                 .unwrap();

@@ -24,12 +24,17 @@ fn scattered_gpu_leases_travel_as_active_and_tagged_messages() {
             pattern::check(1, receiver.receive(3).wait().unwrap().data());
 
             let sent = endpoint.tag_send(4, sent.wait().unwrap());
+            // A receive that is dropped once it has the message gives it back.
+            receiver.tag_probe(4).wait().unwrap();
+            let dropped = receiver.tag_receive(4, pool.lease(&[0, 2]).unwrap());
+            let sent = sent.wait();
+            drop(dropped);
             let received = receiver
                 .tag_receive(4, pool.lease(&[7, 3]).unwrap())
                 .wait()
                 .unwrap();
             pattern::check(1, &download(received.into_buffer(), 2 * block));
-            sent.wait().unwrap();
+            sent.unwrap();
         }
     });
 }

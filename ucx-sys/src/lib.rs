@@ -48,7 +48,7 @@ pub use bindings::*;
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 pub use macros::*;
-pub use ports::LocalPorts;
+pub use ports::{LocalPorts, screened};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

@@ -1,6 +1,6 @@
-//! Keeps a new worker's TCP ports from other hosts until its user asks to reach one.
+//! Keeps strangers from the TCP ports on which UCX listens.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::{io, mem};
@@ -15,14 +15,32 @@ use crate::sockets::redirect;
 pub struct LocalPorts(Vec<(RawFd, libc::ino_t)>);
 
 thread_local!(static COLLECTED: RefCell<Option<LocalPorts>> = const { RefCell::new(None) });
+thread_local!(static SCREENS: Cell<bool> = const { Cell::new(false) });
+
+/// How long the kernel keeps a silent caller from a listener, in seconds.
+const SILENCE: c_int = 3600;
+
+/// Calls `create`, which makes a listener. Its callers then reach UCX only if their first bytes
+/// can start a connection request. Others, such as a health check's, can make UCX abort.
+pub fn screened<T>(create: impl FnOnce() -> T) -> T {
+    redirect_listen();
+    SCREENS.set(true);
+    let created = create();
+    SCREENS.set(false);
+    created
+}
+
+fn redirect_listen() {
+    for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
+        // SAFETY: the replacement has the function's type.
+        unsafe { redirect(ucs, c"listen", listen as *const ()) };
+    }
+}
 
 impl LocalPorts {
     /// Calls `create`, and restricts the sockets on which UCX begins to listen within that call.
     pub fn of<T>(create: impl FnOnce() -> T) -> (T, Self) {
-        for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
-            // SAFETY: the replacement has the function's type.
-            unsafe { redirect(ucs, c"listen", listen as *const ()) };
-        }
+        redirect_listen();
         COLLECTED.set(Some(Self::default()));
         let created = create();
         (created, COLLECTED.take().unwrap_or_default())
@@ -32,12 +50,16 @@ impl LocalPorts {
     pub fn open(&mut self) {
         // UCX closes those of the transports that it finds no use for.
         for (socket, _) in self.0.drain(..).filter(|&(fd, was)| inode(fd) == Some(was)) {
-            let _ = set_option(socket, libc::SO_DETACH_FILTER, &0_i32);
+            let _ = set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &0_i32);
         }
     }
 }
 
 extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
+    if SCREENS.get() {
+        // The redirected `accept` looks at the first bytes where this option has waited for them.
+        let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, &SILENCE);
+    }
     let _ = COLLECTED.try_with(|collected| {
         if let Some(ports) = &mut *collected.borrow_mut()
             && restrict(socket).is_ok()
@@ -69,13 +91,13 @@ fn restrict(socket: RawFd) -> io::Result<()> {
         len: steps.len() as u16,
         filter: steps.as_mut_ptr(),
     };
-    set_option(socket, libc::SO_ATTACH_FILTER, &program)
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
 }
 
-fn set_option<T>(socket: RawFd, name: c_int, value: &T) -> io::Result<()> {
+fn set_option<T>(socket: RawFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as _);
     // SAFETY: the value has the stated size, and the kernel checks any pointer in it.
-    match unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, name, value, len) } {
+    match unsafe { libc::setsockopt(socket, level, name, value, len) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

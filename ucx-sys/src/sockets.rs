@@ -20,6 +20,11 @@ const DT_SYMTAB: u64 = 6;
 /// The tags of each table of relocations and of its size: `DT_RELA`, then `DT_JMPREL`.
 const RELOCATIONS: [(u64, u64); 2] = [(7, 8), (23, 2)];
 
+/// A connection request starts with its length and a status of 0, padded to this size.
+const REQUEST_HEADER: usize = 16;
+/// UCX's default for `TCP_CM_PRIV_DATA_LEN` is 2048.
+const LONGEST_REQUEST: usize = 8192;
+
 /// A descriptor that is given up for a moment when there is no other.
 static RESERVE: Mutex<Option<File>> = Mutex::new(None);
 
@@ -45,17 +50,21 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) }
 }
 
-/// Hangs up on a caller for whom there is no descriptor, and reports that as nobody calling.
+/// Hangs up on a stray caller, or one for whom there is no descriptor, and reports that as nobody
+/// calling.
 unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut socklen_t) -> c_int {
     // SAFETY: the arguments are those of UCX's own call.
     let accept = || unsafe { libc::accept4(listener, peer, len, libc::SOCK_CLOEXEC) };
     let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
     *reserve = reserve.take().or_else(placeholder);
     let accepted = accept();
-    if accepted >= 0 {
-        return accepted;
-    }
     let errno = match io::Error::last_os_error().raw_os_error() {
+        _ if accepted >= 0 && !is_stray(listener, accepted) => return accepted,
+        _ if accepted >= 0 => {
+            // SAFETY: the descriptor is new.
+            unsafe { libc::close(accepted) };
+            libc::EAGAIN
+        }
         Some(libc::EMFILE | libc::ENFILE) => {
             *reserve = None;
             let turned_away = accept();
@@ -74,6 +83,30 @@ unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut sock
     // SAFETY: this is the calling thread's `errno`.
     unsafe { *libc::__errno_location() = errno };
     -1
+}
+
+/// Whether a screened listener's caller has sent what no connection request starts with.
+fn is_stray(listener: c_int, caller: c_int) -> bool {
+    let (mut defers, mut size) = (0 as c_int, size_of::<c_int>() as socklen_t);
+    let mut bytes = [0_u8; REQUEST_HEADER + LONGEST_REQUEST + 1];
+    // SAFETY: each buffer has the stated size.
+    let peeked = unsafe {
+        let (level, name) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
+        libc::getsockopt(listener, level, name, (&raw mut defers).cast(), &mut size);
+        if defers == 0 {
+            return false;
+        }
+        let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT;
+        libc::recv(caller, bytes.as_mut_ptr().cast(), bytes.len(), flags)
+    };
+    // With a full backlog the kernel does not wait for the first bytes.
+    let Ok(peeked) = usize::try_from(peeked) else {
+        return false;
+    };
+    let [length @ .., status] = *bytes.first_chunk::<9>().unwrap_or(&[0; 9]);
+    let length = usize::from_ne_bytes(length);
+    let is_header = status == 0 && (1..=LONGEST_REQUEST).contains(&length);
+    !(is_header && (REQUEST_HEADER..=REQUEST_HEADER + length).contains(&peeked))
 }
 
 /// Has `object` call `replacement` in place of the function `name` that it imports.

@@ -37,6 +37,7 @@ pub struct Context {
     pub(crate) native: Arc<native::Context>,
     pub(crate) segment: usize,
     pub(crate) eager_limit: usize,
+    pub(crate) unguarded: bool,
     /// Whether TCP uses IPv6 alone, if there is any TCP.
     pub(crate) ipv6: Option<bool>,
     transports: Arc<[Transport]>,
@@ -49,6 +50,7 @@ pub struct Context {
 pub struct ContextBuilder {
     settings: Vec<(String, String)>,
     mapping_lifetime: MappingLifetime,
+    unguarded: bool,
 }
 
 /// One of UCX's transports on one device, such as `tcp/eth0` or `rc_mlx5/mlx5_0:1`.
@@ -137,11 +139,22 @@ impl ContextBuilder {
         self
     }
 
+    /// Allows two things that are otherwise `Unsupported`: gets and puts on a forced
+    /// [`Path::Native`](crate::Path::Native) that UCX emulates, and `MM_ERROR_HANDLING=y`.
+    ///
+    /// # Safety
+    /// You accept that this process's death during such a transfer can abort the owner, and that a
+    /// peer's death during a send over shared memory can block this worker for good.
+    pub unsafe fn allow_unguarded(mut self) -> Self {
+        self.unguarded = true;
+        self
+    }
+
     /// Starts UCX.
     ///
     /// # Errors
     /// `LibraryMissing`; `InvalidInput` for a setting that UCX refuses; `Unsupported` if the
-    /// settings leave no transport.
+    /// settings leave no transport, or would let UCX hang.
     #[doc(alias = "ucp_init")]
     pub fn build(self) -> Result<Context> {
         native::check_descriptors()?;
@@ -199,6 +212,7 @@ impl ContextBuilder {
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             segment,
+            unguarded: self.unguarded,
             eager_limit: match self.value("RNDV_THRESH").as_deref() {
                 None | Some("auto") => EAGER_LIMIT,
                 Some(_) => usize::MAX,
@@ -212,6 +226,19 @@ impl ContextBuilder {
         let is_bare = |(name, _): &(String, String)| name == "RX_SEG_SIZE";
         if self.settings.iter().any(is_bare) {
             return refuse("peers would not learn of RX_SEG_SIZE: set TCP_RX_SEG_SIZE");
+        }
+        // UCX takes the setting under each of these prefixes, and under none.
+        let is_on = |prefix| {
+            let value = self.value(&format!("{prefix}ERROR_HANDLING"));
+            value.is_some_and(|value| {
+                !["n", "no", "off", "0"].contains(&value.trim().to_ascii_lowercase().as_str())
+            })
+        };
+        if !self.unguarded && ["MM_", "POSIX_", "SYSV_", ""].into_iter().any(is_on) {
+            return refuse(
+                "with MM_ERROR_HANDLING, a peer that is killed while sending can block the worker: \
+                 turn it off, or accept that with ContextBuilder::allow_unguarded",
+            );
         }
         let hook_mode = env::var("UCX_MEM_MMAP_HOOK_MODE");
         if hook_mode.is_ok_and(|mode| mode.trim().eq_ignore_ascii_case("reloc")) {

@@ -195,7 +195,9 @@ impl Endpoint {
 }
 
 impl Import {
-    /// Uses this path or fails, whatever the automatic choice would be.
+    /// Uses this path or fails, whatever the automatic choice would be. Where UCX would emulate
+    /// [`Path::Native`], its gets and puts are `Unsupported`: see
+    /// [`allow_unguarded`](crate::ContextBuilder::allow_unguarded).
     pub fn path(mut self, path: Path) -> Self {
         self.wanted = Some(path);
         self

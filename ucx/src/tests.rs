@@ -26,7 +26,8 @@ struct Rig {
 
 impl Rig {
     fn new(access: Access) -> Self {
-        let context = Context::builder()
+        // SAFETY: both workers are in this process.
+        let context = unsafe { Context::builder().allow_unguarded() }
             .devices([support::devices()])
             .build()
             .unwrap();

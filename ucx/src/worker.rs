@@ -64,6 +64,7 @@ impl Context {
                 quarantine_limit: Quarantine::DEFAULT_LIMIT,
                 segment: self.segment,
                 eager_limit: self.eager_limit,
+                unguarded: self.unguarded,
                 verbs: self.has_verbs(),
                 ipv6: self.ipv6,
                 shared_memory: self.allows_shared_memory(),

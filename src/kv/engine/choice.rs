@@ -38,7 +38,8 @@ impl Engine {
     /// process's death cannot harm it.
     ///
     /// With NIXL, `Native` is a READ, `Served` is a WRITE by the owner, and `Direct` is `Unsupported`.
-    /// Over TCP, a reader that dies on the `Native` path can abort the owner, with either engine.
+    /// Over TCP, a reader that dies on the `Native` path can abort the owner. With UCX such a pull is
+    /// `Unsupported`, unless the worker is from [`ucx::ContextBuilder::allow_unguarded`].
     #[must_use]
     pub fn with_path(mut self, path: Path) -> Self {
         self.path = Some(path);

@@ -51,7 +51,12 @@ impl Engine {
                 .drain_timeout(drain);
             return Nixl(agent.busy_poll(busy).build().unwrap());
         }
-        let context = ucx::Context::new().unwrap();
+        let mut context = ucx::Context::builder();
+        if setting.route == Route::Native {
+            // SAFETY: `limits` allows for the owner's abort.
+            context = unsafe { context.allow_unguarded() };
+        }
+        let context = context.build().unwrap();
         let worker = context
             .worker()
             .heartbeat(interval, limit)

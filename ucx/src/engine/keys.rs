@@ -66,6 +66,7 @@ impl State {
             direct: None,
             gpu_map: GpuMap::None,
             between_gpus: false,
+            refuses_emulation: false,
             error: None,
             users: 0,
             owned: true,
@@ -216,7 +217,10 @@ impl State {
             let peer = peer.label.clone();
             self.log(move || tracing::warn!(peer, "GPU memory will be copied through the host"));
         }
-        self.keys[id].between_gpus = wanted.is_none() && between_gpus;
+        let key = &mut self.keys[id];
+        key.refuses_emulation =
+            wanted == Some(Route::Native) && !in_hardware && !self.settings.unguarded;
+        key.between_gpus = between_gpus && (wanted.is_none() || key.refuses_emulation);
         if route == Route::Native {
             // SAFETY: the keys come from the endpoint's peer, and have passed their checksum.
             unsafe { self.unpack(id, &grant.regions) }?;

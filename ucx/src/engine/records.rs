@@ -32,6 +32,8 @@ pub(crate) struct Settings {
     pub segment: usize,
     /// A longer message waits for its receiver, whichever protocol UCX would choose.
     pub eager_limit: usize,
+    /// UCX may emulate the native path.
+    pub unguarded: bool,
     /// Whether the context's TCP uses IPv6 alone, if it has any.
     pub ipv6: Option<bool>,
     /// Whether the context has an RDMA transport, for which memory is pinned.
@@ -159,6 +161,8 @@ pub(crate) struct Key {
     pub gpu_map: GpuMap,
     /// The native path is CUDA IPC, and UCX would emulate it for a buffer on the host.
     pub between_gpus: bool,
+    /// The native path was asked for with no RDMA, and what UCX would emulate is refused.
+    pub refuses_emulation: bool,
     /// Why it takes no new work.
     pub error: Option<Error>,
     /// Unsettled operations.

@@ -50,8 +50,8 @@ impl Listener {
         };
         let mut raw = ptr::null_mut();
         // SAFETY: the socket address is live for the call, and the route as long as the listener.
-        Status(unsafe { (ucx.ucp_listener_create)(worker.raw, &params, &mut raw) })
-            .check(format_args!("cannot listen on {address}"))?;
+        let create = || unsafe { (ucx.ucp_listener_create)(worker.raw, &params, &mut raw) };
+        Status(screened(create)).check(format_args!("cannot listen on {address}"))?;
         let mut listener = Self {
             ucx,
             raw,

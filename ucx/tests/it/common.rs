@@ -35,7 +35,8 @@ pub enum Link {
 }
 
 pub fn context_builder() -> ContextBuilder {
-    Context::builder().devices([support::devices()])
+    // SAFETY: the tests that kill a peer on an emulated path allow for the abort.
+    unsafe { Context::builder().allow_unguarded() }.devices([support::devices()])
 }
 
 pub fn context() -> Context {

@@ -345,9 +345,10 @@ fn a_request_that_arrives_after_its_listener_was_dropped_is_rejected() {
         let len = from_client.read(&mut request).unwrap();
 
         let mut late = TcpStream::connect(address).unwrap();
+        late.write_all(&request[..len / 2]).unwrap();
         linger();
         drop(listener);
-        late.write_all(&request[..len]).unwrap();
+        late.write_all(&request[len / 2..len]).unwrap();
         late.set_read_timeout(Some(PATIENCE)).unwrap();
         assert!(late.read(&mut request).unwrap() > 0, "no rejection came");
         drop(late);

@@ -1,5 +1,6 @@
-//! What others can see of a worker's process: its children, and other hosts.
+//! What others can see of a worker's process: its children, other hosts and stray callers.
 
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -38,6 +39,35 @@ fn a_child_process_does_not_hide_its_parents_death() {
             );
         }
         assert!(Probe::of(child).descriptors() > 0);
+    });
+}
+
+#[test]
+fn stray_callers_of_a_listener_are_hung_up_on_and_never_reach_ucx() {
+    support::on_loopback(&[], || {
+        let server = worker();
+        let listener = server.listen(any_port()).unwrap();
+        let probes: [&[u8]; 7] = [
+            b"GET /healthz HTTP/1.1\r\nHost: node\r\nUser-Agent: kube-probe/1.30\r\n\r\n",
+            b"SSH-2.0-OpenSSH_9.2\r\n",
+            b"help\r\n",
+            &[0; 16],
+            &[0; 64],
+            &[0xff; 16],
+            &[&[1][..], &[0; 63]].concat(),
+        ];
+        for probe in probes {
+            let mut caller = TcpStream::connect(listener.local_addr()).unwrap();
+            caller.set_read_timeout(Some(PATIENCE)).unwrap();
+            caller.write_all(probe).unwrap();
+            match caller.read(&mut [0]) {
+                Ok(len) => assert_eq!(len, 0),
+                Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset),
+            }
+        }
+        let connect = worker().connect(listener.local_addr());
+        let first = listener.accept().wait().unwrap().accept();
+        assert!(connect.wait().is_ok() && first.wait().is_ok());
     });
 }
 

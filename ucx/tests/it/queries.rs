@@ -11,7 +11,7 @@ use crate::common::*;
 use crate::partner::Partner;
 
 fn tcp() -> ContextBuilder {
-    Context::builder().devices(["lo"]).transports(["tcp"])
+    context_builder().devices(["lo"]).transports(["tcp"])
 }
 
 #[test]

@@ -99,3 +99,30 @@ fn the_hook_mode_in_which_ucx_hangs_is_refused() {
         assert_eq!(kind(Context::new()), ErrorKind::Unsupported);
     });
 }
+
+#[test]
+fn what_lets_a_peers_death_abort_or_block_ucx_needs_an_unsafe_call() {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
+        for name in [
+            "MM_ERROR_HANDLING",
+            "POSIX_ERROR_HANDLING",
+            "SYSV_ERROR_HANDLING",
+        ] {
+            let shared_memory = Context::builder().set(name, "Y");
+            assert_eq!(kind(shared_memory.build()), ErrorKind::Unsupported);
+        }
+        let server = Server::new(worker(), Layout::paged(4, BLOCK));
+        let guarded = Context::new().unwrap().worker().build().unwrap();
+        let (endpoint, remote) = server.contact.open(&guarded, Link::Socket, Path::Native);
+        let block = || remote.blocks(&[0]).unwrap();
+        let transfers = [
+            endpoint.get(vec![0; BLOCK], block()),
+            endpoint.put(vec![0; BLOCK], block()),
+        ];
+        assert_eq!(
+            transfers.map(|each| kind(each.wait())),
+            [ErrorKind::Unsupported; 2]
+        );
+        assert!(endpoint.error().is_none());
+    });
+}

@@ -211,9 +211,7 @@ fn a_busy_receive_ends_in_every_way_that_another_does() {
 fn no_put_of_a_burst_resolves_before_it_has_landed() {
     support::on_loopback(&[], || {
         // UCX then emulates a put, which ends before it has landed.
-        let context = Context::builder()
-            .devices(["lo"])
-            .set("TCP_PUT_ENABLE", "n");
+        let context = context_builder().devices(["lo"]).set("TCP_PUT_ENABLE", "n");
         let worker = context.build().unwrap().worker();
         let worker = worker.heartbeat(Duration::from_secs(1), PATIENCE);
         let (mut owner, worker) = (Owner::start(&[]), worker.build().unwrap());

@@ -12,8 +12,13 @@ use crate::{blocks, leave};
 pub const DATA: u16 = 0;
 pub const SIGNAL: u16 = 1;
 
+pub fn context() -> Result<Context> {
+    // SAFETY: no process of a benchmark dies before its peer has finished.
+    Ok(unsafe { Context::builder().allow_unguarded() }.build()?)
+}
+
 fn worker(side: &Side) -> Result<Worker> {
-    worker_in(&Context::new()?, side)
+    worker_in(&context()?, side)
 }
 
 pub fn worker_in(context: &Context, side: &Side) -> Result<Worker> {
@@ -135,7 +140,7 @@ fn expect(message: &ucx::Message, counter: u64) -> Result {
 pub async fn peers(side: &Side) -> Result {
     let layout = Layout::paged(1, 4096);
     if side.is_owner() {
-        let (context, source, mut kept) = (Context::new()?, data::source(layout)?, Vec::new());
+        let (context, source, mut kept) = (context()?, data::source(layout)?, Vec::new());
         for _ in 0..side.number("peers")? {
             let worker = context.worker().build()?;
             let export = worker.register(&source)?.export(Access::Read)?;

@@ -66,6 +66,14 @@ impl State {
         let key = self.admit_key(key)?;
         Ok(match (key.route, &key.direct) {
             (Route::Direct, Some(direct)) if !direct.reaches(local) => Route::Served,
+            (Route::Native, _)
+                if key.refuses_emulation && (!key.between_gpus || local == Location::Host) =>
+            {
+                let text = "with no RDMA for this memory UCX emulates the native path, and aborts \
+                            the owner if this process dies: leave the path automatic, or accept \
+                            that with ContextBuilder::allow_unguarded";
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
             (Route::Native, _) if key.between_gpus && local == Location::Host => Route::Served,
             (route, _) => route,
         })
