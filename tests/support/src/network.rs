@@ -50,8 +50,8 @@ pub fn transport() -> &'static str {
     if on_verbs() { "rc" } else { "tcp" }
 }
 
-/// Limits the locked memory of this process and its children, even if it is root's. Threads that
-/// are running already keep their privilege.
+/// Limits the locked memory of this process and its children, even if it is root's. Call it first
+/// before UCX starts: an open device refuses a process whose capabilities have changed.
 pub fn limit_locked_memory(bytes: u64) {
     const CAP_IPC_LOCK: u32 = 14;
     const VERSION_3: u32 = 0x2008_0522;
@@ -64,9 +64,11 @@ pub fn limit_locked_memory(bytes: u64) {
     // SAFETY: plain system calls, whose structures have these layouts.
     unsafe {
         assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
-        libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(CAP_IPC_LOCK));
         assert_eq!(libc::syscall(libc::SYS_capget, &mut header, &mut sets), 0);
-        sets[0] = sets[0].map(|set| set & !(1 << CAP_IPC_LOCK));
-        assert_eq!(libc::syscall(libc::SYS_capset, &mut header, &sets), 0);
+        if sets[0][0] & 1 << CAP_IPC_LOCK != 0 {
+            libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(CAP_IPC_LOCK));
+            sets[0] = sets[0].map(|set| set & !(1 << CAP_IPC_LOCK));
+            assert_eq!(libc::syscall(libc::SYS_capset, &mut header, &sets), 0);
+        }
     }
 }

@@ -86,6 +86,7 @@ fn buffers_past_the_limit_on_locked_memory_are_moved_and_pools_refused() {
         return;
     }
     support::isolated(&[], || {
+        support::limit_locked_memory(1 << 30);
         let (owner, worker) = (Owner::start(&[]), worker());
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
         support::limit_locked_memory(128 << 20);
@@ -145,13 +146,17 @@ fn ud_is_not_taken_for_rdma() {
 
 /// This process's RC queue pairs that a peer can write through.
 fn working_queue_pairs() -> usize {
-    let filter = format!("resource show qp type RC state RTS pid {}", process::id());
+    let filter = "resource show qp type RC";
     let output = Command::new("rdma")
         .args(filter.split(' '))
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap().lines().count()
+    let text = String::from_utf8(output.stdout).unwrap();
+    println!("{text}");
+    let pid = format!(" pid {} ", process::id());
+    let works = |line: &&str| line.contains(" state RTS ") && line.contains(&pid);
+    text.lines().filter(works).count()
 }
 
 fn hold(parent: Channel) {
