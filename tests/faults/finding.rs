@@ -22,6 +22,13 @@ pub fn number(name: &str) -> Option<u64> {
     )
 }
 
+/// Whether the environment asks for the part of the suite that `CHAOS_ONLY` calls `name`.
+pub fn is_wanted(name: &str) -> bool {
+    let only = std::env::var("CHAOS_ONLY").unwrap_or_default();
+    let names_it = |group: &str| group.split(',').any(|word| word == name);
+    std::env::var_os("CHAOS_CASE").is_none() && only.split_whitespace().all(names_it)
+}
+
 words! {
     Class {
         Crash = "crashes",

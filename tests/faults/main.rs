@@ -6,6 +6,7 @@
 
 mod board;
 mod case;
+mod exchange;
 mod finding;
 mod limits;
 mod network;
@@ -22,7 +23,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use case::Case;
-use finding::number;
+use finding::{is_wanted, number};
 use tally::{Outcome, Tally, Verdict};
 
 /// The most cases that one survivor lives through, so that stages end at about the same time.
@@ -53,8 +54,8 @@ fn no_fault_crashes_hangs_or_corrupts_a_survivor() {
                 .any(|word| wanted.split(',').any(|each| each == word))
         });
     }
-    if cases.is_empty() && store::is_wanted() {
-        return support::skip("only the faults of storage were asked for");
+    if cases.is_empty() && (is_wanted("store") || is_wanted("exchange")) {
+        return support::skip("only the faults of storage or the exchange were asked for");
     }
     assert!(!cases.is_empty(), "no case has the words of CHAOS_ONLY");
 

@@ -6,8 +6,8 @@
 use std::fs::{self, File};
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use fastrand::Rng;
 use support::{Channel, ObjectStore, PATIENCE, StoreFault, TempDir, eventually, pattern};
@@ -16,7 +16,7 @@ use xferguard::nixl::{
     Peer, Pool, Registration, RemoteKey, StorageSource, Transfer, Wait,
 };
 
-use crate::finding::number;
+use crate::finding::{is_wanted, number};
 
 const FAULTS_PER_ROUND: u64 = 50;
 const BLOCK: usize = 16 << 10;
@@ -28,7 +28,7 @@ const LATENESS: Duration = Duration::from_secs(10);
 
 #[test]
 fn no_fault_of_a_store_gives_wrong_bytes_or_loses_a_peer() {
-    if !is_wanted() {
+    if !is_wanted("store") {
         return support::skip("other faults were asked for");
     }
     let seed = number("CHAOS_SEED").unwrap_or(1);
@@ -40,12 +40,6 @@ fn no_fault_of_a_store_gives_wrong_bytes_or_loses_a_peer() {
     }
     let faults = rounds * FAULTS_PER_ROUND;
     println!("\nseed {seed}, {faults} faults of stores and files");
-}
-
-pub fn is_wanted() -> bool {
-    let only = env::var("CHAOS_ONLY").unwrap_or_default();
-    let names_it = |group: &str| group.split(',').any(|word| word == "store");
-    env::var_os("CHAOS_CASE").is_none() && only.split_whitespace().all(names_it)
 }
 
 fn play_round() {
