@@ -18,10 +18,12 @@ use crate::kv::blocking;
 use crate::kv::heartbeat::Heartbeat;
 use crate::{Exposed, Place, Pool, Quarantined, Result};
 
+type Start = dyn Fn(&Network) -> Result<Plane> + Send + Sync;
+
 pub(in crate::kv) struct Planes {
     /// Whether the user has chosen the devices, so that one engine serves every address.
     is_unrestricted: bool,
-    start: Arc<dyn Fn(&Network) -> Result<Plane> + Send + Sync>,
+    start: Arc<Start>,
     /// Held until an engine has started, even if its caller gives up.
     starting: Arc<tokio::sync::Mutex<()>>,
     running: Arc<Mutex<HashMap<Network, Arc<Plane>>>>,
