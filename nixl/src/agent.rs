@@ -12,6 +12,7 @@ use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visib
 use crate::desk::Start;
 use crate::driver::{Driver, Running};
 use crate::engine::Connected;
+use crate::exit::Build;
 use crate::format::envelope::{MAX_NAME, Metadata, is_name, place};
 use crate::format::serdes::Blob;
 use crate::info::{Backend, MemoryKind};
@@ -131,6 +132,7 @@ impl AgentBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         self.0.complete()?;
+        let _build = Build::begin()?;
         let uses_verbs = self.0.uses_verbs();
         if uses_verbs {
             check_locked_memory(0)?;

@@ -21,6 +21,8 @@ pub(crate) struct Connection {
     pub(crate) transport: OnceLock<Transport>,
     /// The first error, which refuses all new work.
     pub(crate) error: OnceLock<Error>,
+    /// The failure of a notification or write that nobody awaited.
+    pub(crate) undelivered: OnceLock<Error>,
     /// The total cost of its notifications that have left the agent's queue.
     pub(crate) consumed: AtomicU64,
 }
@@ -33,6 +35,11 @@ impl Connection {
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, message: impl Into<String>) -> Error {
         Error::new(kind, message).with_peer(&self.name)
+    }
+
+    /// The result of its close.
+    pub(crate) fn closed(&self) -> Result<(), Error> {
+        self.undelivered.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Why it takes no more work.

@@ -3,13 +3,13 @@
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, mpsc};
 use std::time::{Duration, Instant};
 use std::{hint, mem, thread};
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, bind};
-use memory::engine::{Quarantine, Returned, lock};
+use memory::engine::{Quarantine, Returned, check_descriptors, lock};
 use memory::{Error, ErrorKind, Result};
 
 use crate::caller;
@@ -17,6 +17,7 @@ use crate::connection::shut_down;
 use crate::desk::{Adjust, Command, Desk, Start};
 use crate::doorbell::Doorbell;
 use crate::engine::{Deferred, Engine};
+use crate::exit::{self, Seize};
 use crate::settings::Settings;
 use crate::slots::{Outcome, Ticket, Value};
 
@@ -32,9 +33,6 @@ const IDLE_TICK: Duration = Duration::from_millis(100);
 const DEAF_TICK: Duration = Duration::from_millis(4);
 /// The longest sleep while callers are driving, since they may take traffic off the sockets.
 const WATCHFUL_TICK: Duration = Duration::from_millis(1);
-
-/// Every agent with a thread.
-static AGENTS: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Driver {
     pub(crate) desk: Arc<Desk>,
@@ -65,16 +63,24 @@ pub(crate) struct Locked<'a> {
 
 impl Driver {
     pub(crate) fn start(settings: Settings, quarantine: Quarantine) -> Result<Arc<Self>> {
+        check_descriptors()?;
         let doorbell = Doorbell::new()
             .map_err(|error| Error::io("could not make the agent's descriptors", error))?;
         let desk = Arc::new(Desk::new(doorbell, quarantine));
         let busy_poll = settings.busy_poll;
-        // One agent at a time, so that each finds its own UCX's sockets.
-        let mut agents = lock(&AGENTS);
+        let (hand_over, handed) = mpsc::channel::<Arc<Self>>();
+        let body = move || {
+            let Ok(driver) = handed.recv() else { return };
+            // A panic can only be ours. Every caller then gets an error.
+            _ = catch_unwind(AssertUnwindSafe(|| driver.run(busy_poll)));
+            driver.finish();
+        };
+        let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
+        // UCX needs a thread too, and would not say what it lacks.
+        let spare = spawned.and_then(|_| thread::Builder::new().spawn(|| ()));
+        let spare = spare.map_err(|error| Error::io("could not start the agent's threads", error));
+        _ = spare?.join();
         let engine = Engine::new(settings, desk.clone());
-        // Exit handlers run last first, and a plugin that has just loaded has added its own.
-        // SAFETY: the handler is a plain function, and this library is never unloaded.
-        unsafe { libc::atexit(park_all) };
         let driver = Arc::new(Self {
             desk,
             gpu: OnceLock::new(),
@@ -87,16 +93,8 @@ impl Driver {
             assisted: AtomicBool::new(false),
             watchful: AtomicBool::new(false),
         });
-        agents.retain(|agent| agent.strong_count() > 0);
-        agents.push(Arc::downgrade(&driver));
-        let shared = driver.clone();
-        let body = move || {
-            // A panic can only be ours or a log subscriber's. Either way every caller gets an error.
-            _ = catch_unwind(AssertUnwindSafe(|| shared.run(busy_poll)));
-            shared.finish();
-        };
-        let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
-        spawned.map_err(|error| Error::io("could not start the agent's thread", error))?;
+        exit::register(Arc::<Self>::downgrade(&driver));
+        _ = hand_over.send(driver.clone());
         Ok(driver)
     }
 
@@ -347,29 +345,11 @@ fn run(deferred: impl IntoIterator<Item = Deferred>) {
     }
 }
 
-/// Keeps the agents' threads out of NIXL while `exit` destroys its globals.
-extern "C" fn park_all() {
-    let deadline = Instant::now() + Duration::from_secs(5);
-    let Some(mut agents) = hold(&AGENTS, deadline) else {
-        return;
-    };
-    for driver in agents.drain(..).filter_map(|agent| agent.upgrade()) {
-        driver.contenders.fetch_add(1, Relaxed);
-        mem::forget(hold(&driver.engine, deadline));
-        driver.contenders.fetch_sub(1, Relaxed);
-    }
-}
-
-fn hold<T>(mutex: &Mutex<T>, deadline: Instant) -> Option<MutexGuard<'_, T>> {
-    loop {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                thread::sleep(SHORTEST_NAP)
-            }
-            Err(TryLockError::WouldBlock) => return None,
-        }
+impl Seize for Driver {
+    fn seize(&self, deadline: Instant) {
+        self.contenders.fetch_add(1, Relaxed);
+        mem::forget(exit::hold(&self.engine, deadline));
+        self.contenders.fetch_sub(1, Relaxed);
     }
 }
 

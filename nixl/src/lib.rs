@@ -33,6 +33,7 @@ mod doorbell;
 mod driver;
 mod engine;
 mod exchange;
+mod exit;
 mod format;
 mod host;
 mod inbox;

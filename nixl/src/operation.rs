@@ -17,6 +17,7 @@ use crate::connection::shut_down;
 use crate::desk::{Adjust, Command, How, Key, Order, Start};
 use crate::driver::Driver;
 use crate::engine::SMALL;
+use crate::native::Direction;
 use crate::slots::{Outcome, Ticket, Value};
 
 /// A READ, WRITE or pull that is under way. It resolves to the buffer that it took.
@@ -26,6 +27,7 @@ use crate::slots::{Outcome, Ticket, Value};
 /// Dropping or forgetting it is harmless, and does not stop the transfer. The agent keeps the buffer
 /// and its registration until the last byte has moved. A dropped transfer that outlasts the
 /// [drain timeout](crate::AgentBuilder::drain_timeout) is stopped, and quarantined until it settles.
+/// If a dropped write, or a dropped transfer with a notification, fails, its connection ends.
 #[must_use = "the transfer runs anyway, but its buffer and its error are lost"]
 #[doc(alias = "nixl_capi_get_xfer_status")]
 pub struct Transfer<B> {
@@ -38,8 +40,9 @@ pub struct Transfer<B> {
 ///
 /// # Cancel safety
 ///
-/// Dropping or forgetting it is harmless. A close, revocation or shutdown goes on without it, and a
-/// notification for up to the drain timeout. A connect or an import is called off.
+/// Dropping or forgetting it is harmless. A close, revocation or shutdown goes on without it. A
+/// notification is delivered, or else its connection ends with the error. A connect or an import is
+/// called off.
 #[must_use = "the operation runs anyway, but its result is lost"]
 pub struct Completion<T = ()> {
     claim: Claim,
@@ -69,6 +72,8 @@ struct Claim {
     /// Whether the first poll should drive the operation for a moment.
     small: bool,
     polled: bool,
+    /// It is a notification or a write to a peer, whose failure must not go unnoticed.
+    delivers: bool,
 }
 
 impl Claim {
@@ -83,6 +88,7 @@ impl Claim {
                 deadline: None,
                 small: false,
                 polled: false,
+                delivers: false,
             },
             ticket,
         )
@@ -144,8 +150,9 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
         let mut waker = None;
-        let outcome = lock(&self.driver.desk.slots).abandon(ticket, &mut waker);
-        if outcome.is_none() {
+        let delivers = self.delivers.then_some(self.connection);
+        let outcome = lock(&self.driver.desk.slots).abandon(ticket, delivers, &mut waker);
+        if outcome.is_none_or(|outcome| self.delivers && outcome.result.is_err()) {
             self.adjust(Adjust::Abandon);
         }
     }
@@ -168,6 +175,7 @@ impl<B: Buffer> Transfer<B> {
         check: impl FnOnce(&Key, &RawBuffer) -> Result<()>,
     ) -> Self {
         let (mut claim, ticket) = Claim::open(driver, key.connection.id);
+        claim.delivers = matches!(how, How::Native(Direction::Write)) && key.is_memory();
         let buffer = into_raw(buffer);
         match check(&key, &buffer) {
             Ok(()) => {
@@ -218,6 +226,7 @@ impl<B> Transfer<B> {
     pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
         if let (Some(ticket), false) = (self.claim.ticket, mem::replace(&mut self.notifies, true)) {
             let bytes = Bytes::copy_from_slice(bytes.as_ref());
+            self.claim.delivers = true;
             lock(&self.claim.driver.desk.slots).hold(ticket);
             self.claim
                 .adjust(Adjust::Notify(bytes, self.claim.deadline));
@@ -307,7 +316,8 @@ impl<T> Completion<T> {
         start: Result<Start>,
         finish: impl FnOnce(Value) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        let (claim, ticket) = Claim::open(driver, connection);
+        let (mut claim, ticket) = Claim::open(driver, connection);
+        claim.delivers = matches!(start, Ok(Start::Notify(..)));
         match start {
             Ok(start) => {
                 let light = matches!(&start, Start::Notify(_, bytes) if bytes.len() <= SMALL);

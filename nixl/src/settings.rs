@@ -199,6 +199,22 @@ impl Settings {
         allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
     }
 
+    /// The setting, if any, with which UCX would emulate a put over TCP.
+    pub(crate) fn emulates_puts(&self) -> Option<String> {
+        let safe: [(&str, &[&str]); 3] = [
+            ("RNDV_THRESH", &["inf"]),
+            ("ZCOPY_THRESH", &["auto"]),
+            ("TCP_PUT_ENABLE", &["y", "yes", "on", "1"]),
+        ];
+        safe.into_iter().find_map(|(key, values)| {
+            let kept = self.ucx.get(&key.replace("THRESH", "THRES?"));
+            let kept = kept.filter(|_| key.ends_with("THRESH")).cloned();
+            let value = kept.or_else(|| lookup(&self.ucx, key))?;
+            let is_safe = values.contains(&&*value.trim().to_ascii_lowercase());
+            (!is_safe).then(|| format!("UCX_{key}={value}"))
+        })
+    }
+
     /// Whether UCX is sure to use a one-sided lane where it has one, and not to emulate.
     pub(crate) fn has_default_protocols(&self) -> bool {
         let doubts = [
@@ -216,7 +232,7 @@ impl Settings {
 
 /// What NIXL calls an agent that uses [`LIBFABRIC`], on every host.
 pub(crate) fn unique_name(name: &str, incarnation: u64) -> String {
-    format!("{name}#{incarnation:016x}")
+    format!("{}#{incarnation:016x}", name.escape_default())
 }
 
 /// With other thresholds UCX emulates puts over TCP, and aborts the target if the writer dies.

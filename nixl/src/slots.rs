@@ -4,8 +4,8 @@ use std::any::Any;
 use std::mem;
 use std::task::Waker;
 
-use memory::Result;
 use memory::engine::{Returned, settlement};
+use memory::{Error, ErrorKind, Result};
 
 use crate::connection::shut_down;
 
@@ -33,6 +33,8 @@ pub(crate) enum Value {
 pub(crate) struct Slots {
     slots: Vec<Slot>,
     free: Vec<u32>,
+    /// The errors of deliveries that nobody saw, each with its connection.
+    pub(crate) undelivered: Vec<(u64, Error)>,
 }
 
 #[derive(Default)]
@@ -42,6 +44,8 @@ struct Slot {
     outcome: Option<Outcome>,
     waker: Option<Waker>,
     abandoned: bool,
+    /// If it has been abandoned, the connection on which it delivers a notification or a write.
+    delivers: Option<u64>,
     /// A notification is on its way to the engine, and the outcome must wait for it.
     held: bool,
 }
@@ -88,12 +92,28 @@ impl Slots {
                 slot.outcome = Some(outcome);
                 Ok(slot.waker.take())
             }
-            Some(_) => {
+            Some(&mut Slot { delivers, .. }) => {
+                self.note_unseen(delivers, &outcome);
                 self.close(ticket);
                 Err(outcome)
             }
             None => Err(outcome),
         }
+    }
+
+    fn note_unseen(&mut self, delivers: Option<u64>, outcome: &Outcome) {
+        use ErrorKind::{Cancelled, Closed, PeerLost, Stale};
+        // These are what the user or the peer has asked for, or the connection's own end.
+        if let (Some(connection), Err(error)) = (delivers, &outcome.result)
+            && !matches!(error.kind(), Cancelled | Closed | PeerLost | Stale)
+        {
+            self.undelivered.push((connection, error.clone()));
+        }
+    }
+
+    /// Whether the engine has yet to give the outcome.
+    pub(crate) fn is_pending(&mut self, ticket: Ticket) -> bool {
+        self.get(ticket).is_some_and(|slot| slot.outcome.is_none())
     }
 
     pub(crate) fn is_ready(&mut self, ticket: Ticket) -> bool {
@@ -114,9 +134,18 @@ impl Slots {
     }
 
     /// Like `take`, for a future that is being dropped.
-    pub(crate) fn abandon(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
-        self.get(ticket)?.abandoned = true;
-        self.take(ticket, waker)
+    pub(crate) fn abandon(
+        &mut self,
+        ticket: Ticket,
+        delivers: Option<u64>,
+        waker: &mut Option<Waker>,
+    ) -> Option<Outcome> {
+        let slot = self.get(ticket)?;
+        slot.abandoned = true;
+        slot.delivers = delivers;
+        let outcome = self.take(ticket, waker)?;
+        self.note_unseen(delivers, &outcome);
+        Some(outcome)
     }
 
     pub(crate) fn hold(&mut self, ticket: Ticket) {

@@ -3,6 +3,7 @@
 pub(crate) mod budget;
 pub(crate) mod cleanup;
 pub(crate) mod copy;
+pub(crate) mod descriptors;
 pub(crate) mod disjoint;
 pub(crate) mod exit;
 pub(crate) mod gate;

@@ -20,6 +20,8 @@ pub(super) struct Call {
     notice: Option<Bytes>,
     /// Since when it has been draining with no future, and when to say so next.
     abandoned: Option<(Instant, Instant)>,
+    /// Whether it is stopped once it has been without a future for the drain timeout.
+    drains: bool,
     /// Once set, nothing more is posted.
     pub(super) error: Option<Error>,
     /// The caller has the error, and the buffer is in quarantine.
@@ -42,6 +44,7 @@ impl Call {
             deadline: None,
             notice: None,
             abandoned: None,
+            drains: true,
             error: None,
             reported: None,
         }
@@ -66,6 +69,11 @@ impl Call {
         }
     }
 
+    /// Has it go on without a future for as long as its connection does.
+    pub(super) fn outlast_drain(&mut self) {
+        self.drains = false;
+    }
+
     pub(super) fn is_abandoned(&self) -> bool {
         self.abandoned.is_some()
     }
@@ -73,21 +81,22 @@ impl Call {
     /// Applies the deadlines, and returns the caller's own if that is still to come.
     pub(super) fn expire(
         &mut self,
-        cx: &Context,
+        cx: &mut Context,
         connection: Option<&Connection>,
-        what: &str,
+        what: &'static str,
     ) -> Option<Instant> {
         if self.error.is_some() {
             return None;
         }
         let peer = connection.map(|connection| connection.name.as_str());
         let mut late = self.deadline.is_some_and(|deadline| deadline <= cx.now);
-        if let Some((since, warning)) = &mut self.abandoned {
+        if let Some((since, warning)) = self.abandoned.as_mut().filter(|_| self.drains) {
             let waited = cx.now.saturating_duration_since(*since);
             late |= waited >= cx.settings.drain;
             if *warning <= cx.now {
                 *warning = cx.now + WARNING_INTERVAL;
-                tracing::warn!(peer, ?waited, "a dropped {what} is still draining");
+                let peer = peer.map(str::to_owned);
+                cx.log(move || tracing::warn!(peer, ?waited, "a dropped {what} is still draining"));
             }
         }
         if late {

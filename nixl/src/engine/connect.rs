@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use bytes::Bytes;
+use memory::engine::check_descriptors;
 use memory::{Error, ErrorKind, Result};
 
 use super::Engine;
@@ -140,11 +141,13 @@ impl Engine {
                 format!("the agent has its limit of {limit} peers: close some, or raise it"),
             ));
         }
+        check_descriptors()?;
         let id = self.cx.next_id();
+        // NIXL prints these names as they are.
         let alias = match (self.cx.is_libfabric(), incarnation) {
             (true, Some(incarnation)) => unique_name(name, incarnation),
             (true, None) => name.to_owned(),
-            (false, _) => format!("{name}#{id}"),
+            (false, _) => format!("{}#{id}", name.escape_debug()),
         };
         Ok(Line::new(connection(id, name, &alias, incarnation)?))
     }
@@ -235,11 +238,19 @@ impl Engine {
             .map(|network| network.metadata.incarnation());
         let Frame { from, to, message } = match Frame::parse(bytes) {
             Ok(frame) if Some(frame.to.incarnation) == own => frame,
-            Ok(_) => return tracing::debug!(?sender, "ignoring a message for an earlier life"),
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                return tracing::warn!(?sender, %error, "ignoring a message");
+            Ok(_) => {
+                let sender = sender.to_owned();
+                let emit =
+                    move || tracing::debug!(?sender, "ignoring a message for an earlier life");
+                return self.cx.log(emit);
             }
-            Err(error) => return tracing::debug!(?sender, %error, "ignoring a message"),
+            Err(error) => {
+                let sender = sender.to_owned();
+                return self.cx.log(move || match error.kind() {
+                    ErrorKind::Unsupported => tracing::warn!(?sender, %error, "ignoring a message"),
+                    _ => tracing::debug!(?sender, %error, "ignoring a message"),
+                });
+            }
         };
         let bound = |link: &Link| link.line.session == from.session;
         match message {
@@ -260,7 +271,9 @@ impl Engine {
                         link.line.session = from.session;
                         link.heartbeat(cx);
                     }),
-                    Err(error) => tracing::warn!(%error, "could not accept a connection"),
+                    Err(error) => self
+                        .cx
+                        .log(move || tracing::warn!(%error, "could not accept a connection")),
                 }
                 self.cx.active = true;
             }
@@ -306,6 +319,7 @@ pub(super) fn connection(
         incarnation,
         transport: OnceLock::new(),
         error: OnceLock::new(),
+        undelivered: OnceLock::new(),
         consumed: 0.into(),
     }))
 }

@@ -60,6 +60,8 @@ pub(super) struct Network {
 /// What may run user code, and so waits until the engine is unlocked.
 pub(crate) enum Deferred {
     Wake(Waker),
+    /// An event for a `tracing` subscriber.
+    Log(Box<dyn FnOnce() + Send>),
     Settle(Settler, RawBuffer),
     Outcome(#[expect(dead_code, reason = "held to be dropped")] Outcome),
     Pool(#[expect(dead_code, reason = "held to be dropped")] RawPool),
@@ -97,8 +99,17 @@ impl Context {
     pub(super) fn complete(&mut self, ticket: Ticket, result: Result<()>, value: Value) {
         match lock(&self.desk.slots).complete(ticket, Outcome { result, value }) {
             Ok(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
-            Err(unwanted) => self.deferred.push(Deferred::Outcome(unwanted)),
+            Err(unwanted) => {
+                self.dirty |= unwanted.result.is_err();
+                self.deferred.push(Deferred::Outcome(unwanted));
+            }
         }
+    }
+
+    /// Emits an event once the engine is unlocked.
+    #[cold]
+    pub(super) fn log(&mut self, emit: impl FnOnce() + Send + 'static) {
+        self.deferred.push(Deferred::Log(Box::new(emit)));
     }
 
     /// Fails an operation whose buffer never reached NIXL.
@@ -118,10 +129,12 @@ impl Context {
         let dropped = inbox.dropped;
         drop(inbox);
         if !queued && dropped.is_power_of_two() {
-            tracing::warn!(
-                dropped,
-                "dropping notifications: nobody takes them from the full queue"
-            );
+            self.log(move || {
+                tracing::warn!(
+                    dropped,
+                    "dropping notifications: nobody takes them from the full queue"
+                )
+            });
         }
         self.active = true;
         queued
@@ -148,6 +161,7 @@ impl Deferred {
     pub(crate) fn run(self) {
         match self {
             Self::Wake(waker) => waker.wake(),
+            Self::Log(emit) => emit(),
             Self::Settle(settler, buffer) => settler.settle(buffer),
             Self::Outcome(_) | Self::Pool(_) => {}
         }

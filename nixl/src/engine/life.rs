@@ -73,6 +73,7 @@ impl Engine {
             stopping: None,
             storage_overran: false,
             tended: now,
+            rested: now,
             due: None,
             hears_traffic: !silent,
             backends,

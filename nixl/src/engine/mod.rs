@@ -44,6 +44,7 @@ pub(crate) use self::resources::StoreSpec;
 const TURN_BYTES: usize = 4 << 20;
 const TURN_COMMANDS: usize = 256;
 const TEND_INTERVAL: Duration = Duration::from_millis(1);
+const LONGEST_REST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Engine {
     cx: Context,
@@ -61,6 +62,8 @@ pub(crate) struct Engine {
     /// Storage was still at work at the deadline of the shutdown.
     storage_overran: bool,
     tended: Instant,
+    /// The slow pass visits every operation, so it waits until then, and leaves them time to move.
+    rested: Instant,
     due: Option<Instant>,
     /// Whether arrivals ring the doorbell.
     pub(crate) hears_traffic: bool,
@@ -101,11 +104,13 @@ impl Engine {
             }
         }
         (self.cursor, self.cx.budget) = (next.unwrap_or(cursor), 0);
-        if self.cx.dirty
+        let is_due = self.cx.dirty
             || self.cx.now >= self.tended + TEND_INTERVAL
-            || self.due.is_some_and(|due| due <= self.cx.now)
-        {
+            || self.due.is_some_and(|due| due <= self.cx.now);
+        if is_due && self.cx.now >= self.rested {
             self.tend();
+            let cost = self.tended.elapsed();
+            self.rested = self.tended + cost + (3 * cost).min(LONGEST_REST);
         }
         Turn {
             active: self.cx.active || self.cx.dirty,
@@ -175,6 +180,7 @@ impl Engine {
     }
 
     fn start(&mut self, ticket: Ticket, start: Start) {
+        self.fail_undelivered();
         let cx = &mut self.cx;
         let connection = match start {
             Start::ConnectPlain(_) if self.stopping.is_some() => {
@@ -221,7 +227,7 @@ impl Engine {
                 link.close(cx, None);
                 link.wait(cx, Call::new(ticket), Want::Closed);
             }
-            (None, Start::Close(_)) => cx.complete(ticket, Ok(()), Value::None),
+            (None, Start::Close(_)) => cx.complete(ticket, connection.closed(), Value::None),
             _ => cx.complete(ticket, Err(connection.ended()), Value::None),
         }
     }
@@ -257,6 +263,10 @@ impl Engine {
                     };
                 }
             }
+        }
+        // The search for an operation that has ended would visit all the others.
+        if !lock(&cx.desk.slots).is_pending(ticket) {
+            return;
         }
         let ids = if connection == 0 {
             0..=u64::MAX
@@ -324,8 +334,19 @@ impl Engine {
         }
     }
 
+    fn fail_undelivered(&mut self) {
+        let undelivered = mem::take(&mut lock(&self.cx.desk.slots).undelivered);
+        for (connection, error) in undelivered {
+            self.with_link(connection, |link, cx| link.fail_undelivered(cx, &error));
+        }
+    }
+
     fn tend(&mut self) {
+        self.fail_undelivered();
         let cx = &mut self.cx;
+        for error in cx.native.failures.take() {
+            cx.log(move || tracing::warn!(%error, "could not deregister memory"));
+        }
         cx.now = Instant::now();
         cx.dirty = false;
         self.tended = cx.now;
@@ -338,15 +359,16 @@ impl Engine {
         for link in self.links.values_mut() {
             self.due = earlier(self.due, Some(link.tend(cx)));
         }
+        self.fail_undelivered();
         self.reconnect();
         self.sweep();
         let cx = &mut self.cx;
         self.waits.retain_mut(|(call, export)| {
-            let Some(export) = export else { return true };
-            self.due = earlier(self.due, call.expire(cx, None, "revocation"));
+            let what = export.map_or("shutdown", |_| "revocation");
+            self.due = earlier(self.due, call.expire(cx, None, what));
             let waiting = call.error.is_none()
                 && !call.is_abandoned()
-                && cx.registry.exports.contains_key(export);
+                && export.is_none_or(|export| cx.registry.exports.contains_key(&export));
             if !waiting {
                 cx.complete(
                     call.ticket,

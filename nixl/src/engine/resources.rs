@@ -100,6 +100,10 @@ impl Engine {
     /// NIXL's own form of the agent's address and the keys of these exports.
     pub(crate) fn plain_metadata(&mut self, exports: &[u64]) -> Result<Vec<u8>> {
         let (own, registry) = (self.metadata()?.0, &mut self.cx.registry);
+        if own.tcp_segment < 64 << 10 {
+            let message = "a plain agent would overrun a TCP_RX_SEG_SIZE below 64k: raise it";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         if !exports.iter().all(|id| {
             registry
                 .exports

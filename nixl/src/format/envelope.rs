@@ -76,6 +76,9 @@ pub(crate) struct Keys {
 impl Metadata {
     /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
     /// `Unsupported` if it is of a later version.
+    ///
+    /// The checksum catches damage, not forgery. UCX parses the address and key in it unchecked, so
+    /// connecting with metadata that was altered and given a new checksum can crash the process.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let open = |version| {
             Ok((

@@ -1,5 +1,6 @@
 //! The native agent: backends, registration, metadata and notifications.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::os::fd::RawFd;
@@ -12,6 +13,7 @@ use nixl_sys as sys;
 
 use super::lists::{Answers, Kinds, Params, Regions, Strings};
 use super::{Lib, Notices, Options, Span, c_string, call, fetch, raw};
+use crate::exit;
 use crate::info::{Backend, MemoryKind};
 
 pub(crate) struct Agent {
@@ -20,6 +22,8 @@ pub(crate) struct Agent {
     pub(crate) backends: Vec<sys::nixl_capi_backend_t>,
     /// The epoll sets in which UCX keeps this agent's TCP sockets.
     pub(crate) socket_sets: Vec<RawFd>,
+    /// The deregistrations that have failed, for the engine to log.
+    pub(crate) failures: RefCell<Vec<memory::Error>>,
     /// Each `Query` has a clone.
     queries: Arc<()>,
 }
@@ -45,6 +49,7 @@ impl Agent {
             capture_telemetry: telemetry,
             ..Default::default()
         };
+        exit::after_loading("library");
         let _signals = sys::SignalGuard::new();
         // SAFETY: both pointers are valid for the call.
         let raw = unsafe {
@@ -53,9 +58,11 @@ impl Agent {
                 nixl_capi_create_configured_agent(name.as_ptr(), &config)
             )
         }?;
+        exit::after_loading("agent");
         Ok(Self {
             lib,
             raw,
+            failures: RefCell::default(),
             backends: Vec::new(),
             socket_sets: Vec::new(),
             queries: Arc::default(),
@@ -78,6 +85,7 @@ impl Agent {
                 self.lib,
                 nixl_capi_get_plugin_params(self.raw, plugin.as_ptr(), &mut kinds)
             )?;
+            exit::after_loading(&format!("plugin {name}"));
             self.describe(name, kinds, params)
         }
     }
@@ -103,6 +111,7 @@ impl Agent {
                 )
             });
             let backend = backend?;
+            exit::after_loading(&format!("backend {name}"));
             self.backends.push(backend);
             self.socket_sets.extend(created.socket_sets);
             let params = fetch!(
@@ -169,9 +178,7 @@ impl Agent {
                 )
             }
         });
-        if let Err(error) = result {
-            tracing::warn!(%error, "could not deregister memory");
-        }
+        self.failures.borrow_mut().extend(result.err());
     }
 
     pub(crate) fn query(&self, options: Options) -> Query {

@@ -42,8 +42,8 @@ fn a_dropped_64_mib_read_frees_its_memory_only_after_the_last_byte() {
 #[test]
 fn a_transfer_that_outlasts_its_drain_is_quarantined_until_it_settles() {
     let mut owner = Owner::start(transport(), LARGE);
-    let client = owner.client(builder("client", transport()).drain_timeout(BRIEF));
     for way in WAYS {
+        let client = owner.client(builder("client", transport()).drain_timeout(BRIEF));
         let (pool, freed) = witnessed(LARGE);
         let local = client.agent.register(&pool).unwrap();
         owner.process.freeze();
@@ -62,6 +62,9 @@ fn a_transfer_that_outlasts_its_drain_is_quarantined_until_it_settles() {
         owner.process.resume();
         freed.recv_timeout(PATIENCE).unwrap();
         assert!(client.agent.quarantined().is_empty());
+        // Only a write leaves the peer short of something.
+        let ended = client.peer.error().map(|error| error.kind());
+        assert_eq!(ended, (way == Way::Write).then_some(ErrorKind::TimedOut));
     }
     owner.finish();
 }

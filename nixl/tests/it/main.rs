@@ -2,6 +2,7 @@
 
 mod directories;
 mod exchange;
+mod exit;
 mod failures;
 mod files;
 mod libfabric;
@@ -14,8 +15,10 @@ mod porting;
 mod process;
 mod python;
 mod rig;
+mod shortages;
 mod slow_links;
 mod staged;
 mod storage;
+mod subscribers;
 mod transfers;
 mod verbs;

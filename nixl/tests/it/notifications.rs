@@ -90,3 +90,53 @@ fn control_traffic_never_reaches_the_stream() {
     assert!(client.agent.notifications().try_receive().is_none());
     assert_eq!(owner.ask("pending"), [0]);
 }
+
+#[test]
+fn notifications_that_nobody_awaits_outlast_a_pause_and_dropped_receives() {
+    let sender = builder("sender", transport()).drain_timeout(BRIEF);
+    let [sender, receiver] =
+        [sender, builder("receiver", transport())].map(|it| it.build().unwrap());
+    let metadata = receiver.metadata().unwrap();
+    let peer = sender.connect(&metadata).wait().unwrap();
+    let message = |index: u8| vec![index; Notification::MAX_BYTES / 2];
+    (0..12).for_each(|index| drop(peer.notify(message(index))));
+    assert_eq!(
+        peer.lost().timeout(3 * BRIEF).wait().kind(),
+        ErrorKind::TimedOut
+    );
+    drop(peer.notify(message(12)));
+    let (mut notifications, mut taken) = (receiver.notifications(), 0);
+    support::eventually("all have come", || {
+        let receive = std::pin::pin!(notifications.receive());
+        let context = &mut std::task::Context::from_waker(std::task::Waker::noop());
+        if let std::task::Poll::Ready(notification) = receive.poll(context) {
+            assert!(notification.unwrap().data() == message(taken));
+            taken += 1;
+        }
+        taken == 13
+    });
+    assert!(peer.error().is_none());
+}
+
+#[test]
+fn a_notification_that_fails_unseen_ends_its_connection() {
+    let large = vec![0; Notification::MAX_BYTES];
+    for expected in [ErrorKind::LimitReached, ErrorKind::TimedOut] {
+        let (_sender, peer, receiver) = agents();
+        (0..3).for_each(|_| drop(peer.notify(&large)));
+        drop(match expected {
+            ErrorKind::TimedOut => peer.notify(&large).timeout(BRIEF),
+            _ => peer.notify([&large[..], &[0]].concat()),
+        });
+        let error = peer.lost().timeout(PATIENCE).wait();
+        assert_eq!(Some(error.kind()), peer.error().map(|error| error.kind()));
+        assert_eq!(error.kind(), expected);
+        assert_eq!(kind(peer.notify("next").wait()), expected);
+        assert_eq!(kind(peer.close().wait()), expected);
+        let mut notifications = receiver.notifications();
+        assert_eq!(
+            std::iter::from_fn(|| notifications.try_receive()).count(),
+            3
+        );
+    }
+}

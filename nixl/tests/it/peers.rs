@@ -258,3 +258,38 @@ fn a_connect_is_not_given_a_connection_that_the_peer_has_closed() {
         old = new;
     }
 }
+
+#[test]
+fn a_shutdown_that_waits_for_a_frozen_peer_can_time_out() {
+    let (mut owner, client) = pair(transport(), 1);
+    owner.process.freeze();
+    let shutdown = client.agent.shutdown(PATIENCE).timeout(BRIEF);
+    let error = shutdown.wait().unwrap_err();
+    assert!(
+        error.to_string().contains("the shutdown timed out"),
+        "{error}"
+    );
+    owner.process.resume();
+    client.agent.shutdown(PATIENCE).wait().unwrap();
+}
+
+#[test]
+fn settings_with_which_a_peer_could_be_aborted_or_overrun_are_refused() {
+    support::on_loopback(&[], || {
+        let metadata = builder("owner", TCP).build().unwrap();
+        let (_owner, metadata) = (metadata.clone(), metadata.metadata().unwrap());
+        for (key, value) in [
+            ("RNDV_THRESH", "8000"),
+            ("ZCOPY_THRESH", "inf"),
+            ("TCP_PUT_ENABLE", "n"),
+        ] {
+            let writer = builder("writer", TCP).set(key, value).build().unwrap();
+            let error = writer.connect(&metadata).wait().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains(key), "{error}");
+        }
+        let small = builder("small", TCP).set("TCP_TX_SEG_SIZE", "8k");
+        let small = small.set("TCP_RX_SEG_SIZE", "8k").build().unwrap();
+        assert_eq!(kind(small.raw_metadata([])), ErrorKind::Unsupported);
+    });
+}

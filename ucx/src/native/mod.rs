@@ -23,6 +23,7 @@ mod tag;
 mod unpinned;
 mod worker;
 
+pub(crate) use ::memory::engine::check_descriptors;
 pub(crate) use allocation::Allocation;
 pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};
@@ -33,7 +34,6 @@ pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Mapped, Rkey};
 pub(crate) use request::{Iov, Local, Posted};
 pub(crate) use sgl::{List, mlx5_takes_lists};
-pub(crate) use socket::check_descriptors;
 pub(crate) use status::Status;
 pub(crate) use tag::{Label, TagMessage};
 pub(crate) use worker::{Completion, Event, RawRequest, Worker};

@@ -4,12 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::{fs, io, mem};
 
 use libc::{sockaddr_in, sockaddr_in6, sockaddr_storage};
-use memory::{Error, ErrorKind, Result};
 use ucx_sys::ucs_sock_addr_t;
-
-/// What a new worker, listener or connection must find free. It takes a few, and leaves the rest to
-/// those that exist.
-const HEADROOM: usize = 16;
 
 pub(super) struct CSocketAddr {
     storage: sockaddr_storage,
@@ -49,18 +44,6 @@ impl CSocketAddr {
             addrlen: self.len as _,
         }
     }
-}
-
-/// Refuses a newcomer while descriptors are short. UCX would fail halfway, and blame the peer.
-pub(crate) fn check_descriptors() -> Result<()> {
-    let held: io::Result<Vec<_>> = (0..HEADROOM / 2).map(|_| io::pipe()).collect();
-    held.map(drop).map_err(|error| {
-        let text = format!(
-            "the process has fewer than {HEADROOM} free descriptors; close some, or raise \
-             `ulimit -n`: {error}"
-        );
-        Error::new(ErrorKind::LimitReached, text)
-    })
 }
 
 pub(super) fn from_c(storage: &sockaddr_storage) -> Option<SocketAddr> {

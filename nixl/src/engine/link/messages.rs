@@ -20,6 +20,8 @@ use crate::slots::{Ticket, Value};
 
 /// The most keys that one peer holds at a time.
 const MAX_GRANTS: usize = 1 << 16;
+/// The most bytes of notifications that wait for one peer.
+const MAX_NOTED: usize = 1 << 30;
 
 impl Link {
     /// The message is addressed to this very connection, so the peer knows of it.
@@ -34,6 +36,7 @@ impl Link {
             if let Some(peer) = self.peer.clone() {
                 self.line.classify(cx, &peer.0);
                 self.compare_segments(cx, peer.0.tcp_segment);
+                self.check_puts(cx);
             }
             self.heartbeat(cx);
         }
@@ -86,7 +89,9 @@ impl Link {
             Message::Target { target, keys } => {
                 match self.load_key(cx, 0, Access::Write, &keys, None) {
                     Ok(key) => _ = self.targets.insert(target, key),
-                    Err(error) => tracing::debug!(%error, "could not load a pull's destination"),
+                    Err(error) => cx.log(
+                        move || tracing::debug!(%error, "could not load a pull's destination"),
+                    ),
                 }
             }
             Message::Forget { target } => _ = self.targets.remove(&target),
@@ -115,6 +120,18 @@ impl Link {
                 "TCP_RX_SEG_SIZE is {ours} bytes here and {theirs} there: set the same on both sides"
             );
             self.abort(cx, ErrorKind::Mismatch, &cause);
+        }
+    }
+
+    /// The target answers an emulated put, and aborts if the writer has died meanwhile.
+    fn check_puts(&mut self, cx: &mut Context) {
+        if self.connection().transport() == Transport::Tcp
+            && let Some(setting) = cx.settings.emulates_puts()
+        {
+            let cause = format!(
+                "with {setting}, this process's death during a write over TCP would abort the peer: leave it unset"
+            );
+            self.abort(cx, ErrorKind::Unsupported, &cause);
         }
     }
 
@@ -274,12 +291,18 @@ impl Link {
                 .fail(&connection.error(ErrorKind::Unsupported, "storage takes no notifications"));
         } else if self.notes.len() >= MAX_OPERATIONS {
             note.call.fail(&too_many(connection));
+        } else if self.noted + note.bytes.len() > MAX_NOTED {
+            let cause = "1 GiB of notifications is waiting for this peer: await some first";
+            note.call
+                .fail(&connection.error(ErrorKind::LimitReached, cause));
         } else if self.aborted || self.said_goodbye {
             note.call.fail(&connection.ended());
         }
         match note.call.error {
             Some(error) => cx.complete(note.call.ticket, Err(error), note.value),
             None => {
+                self.noted += note.bytes.len();
+                note.call.outlast_drain();
                 self.notes.push_back(note);
                 self.send_notes(cx);
             }
@@ -304,6 +327,7 @@ impl Link {
                 return self.heed_line(cx);
             }
             if let Some(note) = self.notes.pop_front() {
+                self.noted -= note.bytes.len();
                 cx.complete(note.call.ticket, Ok(()), note.value);
             }
             cx.active = true;
@@ -322,7 +346,10 @@ impl Link {
                     .expire(cx, Some(&self.line.connection), "notification"),
             );
             match note.call.error {
-                Some(error) => cx.complete(note.call.ticket, Err(error), note.value),
+                Some(error) => {
+                    self.noted -= note.bytes.len();
+                    cx.complete(note.call.ticket, Err(error), note.value);
+                }
                 None => self.notes.push_back(note),
             }
         }

@@ -58,6 +58,8 @@ pub(super) struct Link {
     pulls: VecDeque<Pull>,
     stage: Stage,
     notes: VecDeque<Note>,
+    /// The bytes of those.
+    noted: usize,
     waits: Vec<(Call, Want)>,
     last_found: search::Place,
     pub(super) plans: BTreeMap<u64, Plan>,
@@ -128,6 +130,7 @@ impl Link {
             pulls: VecDeque::new(),
             stage: Stage::default(),
             notes: VecDeque::new(),
+            noted: 0,
             waits: Vec::new(),
             last_found: (0, 0),
             plans: BTreeMap::new(),
@@ -222,6 +225,17 @@ impl Link {
         cx.dirty = true;
     }
 
+    /// Ends the connection, since something was not delivered and nobody saw the error.
+    pub(super) fn fail_undelivered(&mut self, cx: &mut Context, cause: &Error) {
+        let connection = self.connection();
+        let message = format!("a notification or write that nobody awaited has failed: {cause}");
+        let error = Error::new(cause.kind(), message);
+        _ = connection.undelivered.set(error.clone());
+        _ = connection.error.set(error);
+        // What was sent before it is still delivered.
+        self.close(cx, None);
+    }
+
     /// Fails every operation. Each keeps its buffer until it has settled.
     pub(super) fn abort(&mut self, cx: &mut Context, kind: ErrorKind, cause: &str) {
         if self.aborted {
@@ -230,7 +244,8 @@ impl Link {
         (self.aborted, cx.dirty) = (true, true);
         let error = self.connection().error(kind, cause);
         if self.connection().error.set(error.clone()).is_ok() {
-            tracing::debug!(%error, "a connection has ended");
+            let error = error.clone();
+            cx.log(move || tracing::debug!(%error, "a connection has ended"));
         }
         self.jobs
             .iter_mut()
@@ -442,7 +457,7 @@ impl Link {
         }
         for (call, want) in self.waits.drain(..) {
             let result = if want == Want::Closed {
-                Ok(())
+                self.line.connection.closed()
             } else {
                 Err(self.line.connection.ended())
             };

@@ -5,12 +5,11 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use memory::engine::wire::Writer;
-use memory::engine::{RawBuffer, RawPool, Selection, raw_pool};
+use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
 use memory::{ErrorKind, Layout, Location, Pool, Result};
 
 use super::{Link, earlier};
@@ -166,14 +165,13 @@ impl Link {
             match &result {
                 Ok(()) => {
                     let scratch = pool.regions()[0].start.as_ptr();
+                    let copier = Copier::cached();
                     let mut offset = slot * SLOT_BYTES;
                     for segment in read.buffer.segments(chunk.bytes) {
                         let target = read.buffer.address(segment);
                         // SAFETY: the segments add up to a slot at most, which the owner has
                         // finished with. The read owns its buffer, which is writable host memory.
-                        unsafe {
-                            ptr::copy_nonoverlapping(scratch.add(offset), target, segment.len)
-                        };
+                        unsafe { copier.copy(target, scratch.add(offset), segment.len) };
                         offset += segment.len;
                         read.copied += segment.len;
                     }

@@ -1,0 +1,107 @@
+//! An agent with too much work, or too few descriptors or threads, refuses some and goes on.
+
+use std::fs::File;
+use std::{iter, thread};
+
+use nixl::{ErrorKind, Wait};
+use support::PATIENCE;
+
+use crate::rig::*;
+
+fn limit(resource: libc::__rlimit_resource_t, value: libc::rlim_t) {
+    // SAFETY: all zeros is a valid limit, and the calls only fill and read it.
+    unsafe {
+        let mut limit: libc::rlimit = std::mem::zeroed();
+        assert_eq!(libc::getrlimit(resource, &mut limit), 0);
+        limit.rlim_cur = value.min(limit.rlim_max);
+        assert_eq!(libc::setrlimit(resource, &limit), 0);
+    }
+}
+
+#[test]
+fn a_flood_of_reads_is_served_or_refused_and_stalls_nothing() {
+    support::on_loopback(&[], || {
+        let (owner, client) = pair(TCP, 1);
+        let key = client.peer.import(&owner.descriptors[1]).wait().unwrap();
+        let read = || client.peer.read(vec![0; 8], key.slice(0..8).unwrap());
+        // All are queued before the engine has seen any.
+        let flood = |_| Vec::from_iter((0..200_000).map(|_| read().timeout(10 * PATIENCE)));
+        let reads = client.agent.with_raw(flood).unwrap();
+        let mut reads = reads.into_iter();
+        assert_eq!(
+            kind(reads.next_back().unwrap().wait()),
+            ErrorKind::LimitReached
+        );
+        for read in reads.by_ref().take(500) {
+            assert_eq!(read.wait().unwrap(), contents([0])[..8]);
+        }
+        assert!(client.peer.error().is_none());
+        std::mem::forget(reads);
+    });
+}
+
+#[test]
+fn with_few_free_descriptors_a_call_works_or_is_refused_and_peers_are_kept() {
+    support::on_loopback(&[], || {
+        let ((_old, client), owner) = (pair(TCP, 1), Owner::start(TCP, 1));
+        client.start(Way::Pull).wait().unwrap();
+        limit(libc::RLIMIT_NOFILE, 256);
+        for spare in [0, 1, 3, 8, 15, 16, 18, 24] {
+            let mut files = Vec::from_iter(iter::from_fn(|| File::open("/dev/null").ok()));
+            files.truncate(files.len() - spare);
+            let built = builder("new", TCP).build();
+            let connected = client
+                .agent
+                .connect(&owner.metadata)
+                .timeout(PATIENCE)
+                .wait();
+            client.start(Way::Pull).wait().unwrap();
+            if spare < 16 {
+                assert_eq!([kind(built), kind(connected)], [ErrorKind::LimitReached; 2]);
+            } else if let Ok(agent) = built {
+                agent.shutdown(PATIENCE).wait().unwrap();
+            }
+        }
+        owner
+            .client(builder("later", TCP))
+            .start(Way::Pull)
+            .wait()
+            .unwrap();
+    });
+}
+
+#[test]
+fn with_no_thread_to_be_had_an_agent_is_refused_and_a_later_one_works() {
+    support::on_loopback(&[], || {
+        // Another user may have no right to read the libraries.
+        drop(
+            builder("first", TCP)
+                .build()
+                .unwrap()
+                .shutdown(PATIENCE)
+                .wait(),
+        );
+        // The limit does not bind root.
+        // SAFETY: neither call takes a pointer.
+        if unsafe { libc::geteuid() == 0 && libc::setuid(65_534) != 0 } {
+            return support::skip("root cannot become another user here");
+        }
+        // With no agent, UCX has no thread either. With one, only ours is wanting.
+        let mut agents = Vec::new();
+        for _ in 0..2 {
+            limit(libc::RLIMIT_NPROC, 1);
+            assert!(thread::Builder::new().spawn(|| ()).is_err());
+            let error = builder("refused", TCP).build().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Io, "{error}");
+            assert!(error.to_string().contains("thread"), "{error}");
+            limit(libc::RLIMIT_NPROC, libc::RLIM_INFINITY);
+            agents.push(builder("later", TCP).build().unwrap());
+        }
+        let metadata = agents[0].metadata().unwrap();
+        agents[1]
+            .connect(&metadata)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+    });
+}
