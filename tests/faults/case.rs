@@ -33,7 +33,7 @@ words! {
         Direct = "ucx-direct",
         Native = "ucx-native",
         Served = "ucx-served",
-        /// Tagged messages, under the setting that `limits` gives for them.
+        /// Tagged messages.
         Tagged = "ucx-tagged",
         Nixl = "nixl-default",
         NixlNetwork = "nixl-network",

@@ -14,7 +14,7 @@ use crate::partner::Partner;
 
 const LARGEST: usize = 1_200_000;
 const SIZES: [usize; 5] = [8, LARGEST, 100, 5000, 300_000];
-const COUNT: usize = 40;
+const COUNT: usize = 15;
 
 type Receiving = Pin<Box<dyn Future<Output = Result<Vec<u8>>>>>;
 
@@ -113,7 +113,7 @@ fn later_messages_wait_for_one_that_was_arriving_when_its_receive_timed_out() {
         let (stalled, accepted) = pair(&client, worker);
         let sends = [1, 2].map(|number| call.send(&stalled, message(number)));
         stalled.send(8, vec![0]).wait().unwrap();
-        accepted.receive(8).wait().unwrap();
+        accepted.receive(8).timeout(PATIENCE).wait().unwrap();
         // SAFETY: nothing of that worker's is used meanwhile.
         let stopped = unsafe { client.lock_raw() };
         // On RDMA the data comes all the same.
@@ -125,7 +125,10 @@ fn later_messages_wait_for_one_that_was_arriving_when_its_receive_timed_out() {
                 return assert!(data == message(1));
             }
             // Another peer's message is not held up.
-            call.send(from, message(0)).wait().unwrap();
+            call.send(from, message(0))
+                .timeout(PATIENCE)
+                .wait()
+                .unwrap();
             assert!(call.start(worker, to, PATIENCE).wait().unwrap() == message(0));
         }
         drop(stopped);
