@@ -149,10 +149,6 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
     ] {
         let server = Server::start(engine, env, "--blocks 100 --block-size 1000");
         for (asked, taken) in paths {
-            // With no RDMA, UCX would emulate it.
-            if (engine, *asked) == ("ucx", "native") && !support::on_verbs() {
-                continue;
-            }
             let report = server.report(&format!("--blocks 30 --repeat 3 --path {asked}"));
             assert_eq!(
                 (&report["engine"], &report["path"]),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum, value_parser};
 use xferguard::kv::{Engine, Path};
+use xferguard::ucx::Context;
 
 /// Moves blocks of memory between processes over UCX or NIXL.
 ///
@@ -110,6 +111,10 @@ pub enum MemoryName {
 impl EngineName {
     pub fn engine(self, path: PathName) -> Engine {
         let engine = match self {
+            Self::Ucx if matches!(path, PathName::Native) => {
+                // SAFETY: the user has asked for this path, whose help says what it risks.
+                Engine::ucx_with(unsafe { Context::builder().allow_unguarded() })
+            }
             Self::Ucx => Engine::ucx(),
             Self::Nixl => Engine::nixl(),
         };

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Engine {
     pub(super) source: Source,
     pub(super) path: Option<Path>,
+    /// What a worker of the exchange's own is made from.
+    pub(super) context: ucx::ContextBuilder,
 }
 
 /// `None` has the exchange start its own.
@@ -27,6 +29,15 @@ impl Engine {
     /// A UCX worker of the exchange's own, on a thread of its own.
     pub fn ucx() -> Self {
         Self::new(Source::Ucx(None))
+    }
+
+    /// Like [`ucx`](Self::ucx), with these settings. The exchange replaces `NET_DEVICES` among them,
+    /// unless it listens on every address or `UCX_NET_DEVICES` is set.
+    pub fn ucx_with(context: ucx::ContextBuilder) -> Self {
+        Self {
+            context,
+            ..Self::ucx()
+        }
     }
 
     /// A NIXL agent of the exchange's own.
@@ -47,7 +58,11 @@ impl Engine {
     }
 
     fn new(source: Source) -> Self {
-        Self { source, path: None }
+        Self {
+            source,
+            path: None,
+            context: ucx::Context::builder(),
+        }
     }
 
     /// Whether the exchange starts it, and so ends it.

@@ -61,10 +61,14 @@ impl Plane {
         heartbeat: Heartbeat,
     ) -> Result<Self> {
         let is_own = engine.is_own();
-        let Engine { source, path } = engine;
+        let Engine {
+            source,
+            path,
+            context,
+        } = engine;
         let (running, registration): (_, Box<dyn Send + Sync>) = match source {
             Source::Ucx(worker) => {
-                let worker = worker.map_or_else(|| own_worker(network, heartbeat), Ok)?;
+                let worker = worker.map_or_else(|| own_worker(context, network, heartbeat), Ok)?;
                 let registration = worker.register(pool)?;
                 (
                     Running::Ucx(worker, registration.export(Access::Read)?),
@@ -157,8 +161,11 @@ impl Plane {
     }
 }
 
-fn own_worker(network: &Network, heartbeat: Heartbeat) -> Result<ucx::Worker> {
-    let mut context = ucx::Context::builder();
+fn own_worker(
+    mut context: ucx::ContextBuilder,
+    network: &Network,
+    heartbeat: Heartbeat,
+) -> Result<ucx::Worker> {
     if let Some(devices) = network.devices() {
         context = context
             .set("NET_DEVICES", devices)
