@@ -36,7 +36,8 @@ fn cramped(parent: Channel) {
         let mut files = Vec::new();
         loop {
             parent.send("ready");
-            let spare = parent.recv()[0].into();
+            // Starting a crowd of engines can take long on a loaded machine.
+            let spare = parent.recv_timeout(3 * PATIENCE).unwrap()[0].into();
             files.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
             files.truncate(files.len().saturating_sub(spare));
         }
