@@ -17,3 +17,4 @@ mod plain_nixl;
 mod reuse;
 mod simulated;
 mod users;
+mod verbs;

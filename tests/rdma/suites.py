@@ -7,6 +7,7 @@ from pathlib import Path
 SUITES = {
     "src/bin/xferguard/main.rs": "command",
     "tests/faults/main.rs": "faults",
+    "tests/gpu/main.rs": "gpu",
     "tests/it/main.rs": "kv",
     "nixl/src/lib.rs": "nixl",
     "nixl/tests/it/main.rs": "nixl",

@@ -66,6 +66,7 @@ impl State {
             direct: None,
             gpu_map: GpuMap::None,
             between_gpus: false,
+            rdma: None,
             refuses_emulation: false,
             error: None,
             users: 0,
@@ -201,10 +202,10 @@ impl State {
         let peer = &self.connections[connection];
         let on_host = grant.descriptor.location == Location::Host;
         let keys = grant.regions.iter().map(|region| &region.key[..]);
-        let in_hardware = (on_host || self.settings.cuda)
-            && peer.uses_verbs()
-            && (self.native.as_ref().zip(peer.endpoint.as_ref()))
-                .is_some_and(|(native, endpoint)| native.has_rdma_to(endpoint, keys));
+        let rdma = (self.native.as_ref().zip(peer.endpoint.as_ref()))
+            .filter(|_| (on_host || self.settings.cuda) && peer.uses_verbs())
+            .and_then(|(native, endpoint)| native.rdma_to(endpoint, keys));
+        let in_hardware = rdma.is_some();
         let between_gpus = !in_hardware && cuda_maps_it && peer.uses(DEVICE_RMA);
         let route = match wanted {
             Some(Route::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
@@ -218,9 +219,11 @@ impl State {
             self.log(move || tracing::warn!(peer, "GPU memory will be copied through the host"));
         }
         let key = &mut self.keys[id];
-        key.refuses_emulation =
-            wanted == Some(Route::Native) && !in_hardware && !self.settings.unguarded;
-        key.between_gpus = between_gpus && (wanted.is_none() || key.refuses_emulation);
+        key.refuses_emulation = wanted == Some(Route::Native) && !self.settings.unguarded;
+        if wanted.is_none() || key.refuses_emulation {
+            key.between_gpus = between_gpus;
+            key.rdma = rdma;
+        }
         if route == Route::Native {
             // SAFETY: the keys come from the endpoint's peer, and have passed their checksum.
             unsafe { self.unpack(id, &grant.regions) }?;

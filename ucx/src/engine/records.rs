@@ -161,7 +161,10 @@ pub(crate) struct Key {
     pub gpu_map: GpuMap,
     /// The native path is CUDA IPC, and UCX would emulate it for a buffer on the host.
     pub between_gpus: bool,
-    /// The native path was asked for with no RDMA, and what UCX would emulate is refused.
+    /// The native path is RDMA, through this set of this side's memory domains. UCX would emulate
+    /// it for a GPU lease that none of them has registered.
+    pub rdma: Option<u64>,
+    /// The native path was asked for, and what UCX would emulate is refused.
     pub refuses_emulation: bool,
     /// Why it takes no new work.
     pub error: Option<Error>,

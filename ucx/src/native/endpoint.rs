@@ -11,6 +11,7 @@ use super::context::printed;
 use super::inbox::on_failed;
 use super::listener::ConnectionRequest;
 use super::memory::Rkey;
+use super::memory::common_domains;
 use super::socket::CSocketAddr;
 use super::status::Status;
 use super::worker::Worker;
@@ -133,22 +134,21 @@ impl Worker {
         lanes
     }
 
-    /// Whether an adapter does the puts and gets of each of these packed keys. A lane is not
-    /// enough: UCX leaves memory that an adapter cannot reach out of its key, and then emulates.
-    pub fn has_rdma_to<'a>(
+    /// The set of this side's memory domains whose adapters do the puts and gets of all these packed
+    /// keys. A lane is not enough: UCX leaves memory that an adapter cannot reach out of its key,
+    /// and then emulates.
+    pub fn rdma_to<'a>(
         &self,
         endpoint: &Endpoint,
-        mut keys: impl Iterator<Item = &'a [u8]>,
-    ) -> bool {
+        keys: impl Iterator<Item = &'a [u8]>,
+    ) -> Option<u64> {
         if self.failure(endpoint).is_some() {
-            return false;
+            return None;
         }
-        let lanes = rdma_domains(&self.describe(Some(endpoint)));
-        // A key starts with the set of its owner's memory domains that it is good for.
-        keys.all(|key| {
-            key.first_chunk()
-                .is_some_and(|set| u64::from_le_bytes(*set) & lanes != 0)
-        })
+        let (description, covered) = (self.describe(Some(endpoint)), common_domains(keys));
+        let lanes = description.lines().filter_map(rdma_lane);
+        let usable = lanes.filter(|(_, there)| there & covered != 0);
+        usable.map(|(here, _)| here).reduce(|set, bit| set | bit)
     }
 
     fn queried_lanes(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
@@ -191,25 +191,16 @@ impl Worker {
     }
 }
 
-/// The set of the peer's memory domains that an endpoint reaches by RDMA. It reads lines such as
-/// `lane[1]:  2:rc_verbs/rxe0:1.0 md[2] -> md[3]/ib/sysdev[255] rma_bw#0`.
-fn rdma_domains(description: &str) -> u64 {
-    let domain = |line: &str| {
-        let (here, there) = line.split_once("lane[")?.1.split_once("-> md[")?;
-        let transport = here.split_whitespace().nth(1)?.split_once(':')?.1;
-        let moves_data =
-            there.contains(" rma_bw#") && RDMA.iter().any(|name| transport.starts_with(name));
-        1_u64.checked_shl(
-            there
-                .split_once(']')?
-                .0
-                .parse()
-                .ok()
-                .filter(|_| moves_data)?,
-        )
+/// The bits of this side's and the peer's memory domains, if the line describes a lane for RDMA, as
+/// `lane[1]:  2:rc_verbs/rxe0:1.0 md[2] -> md[3]/ib/sysdev[255] rma_bw#0` does.
+fn rdma_lane(line: &str) -> Option<(u64, u64)> {
+    let (here, there) = line.split_once("lane[")?.1.split_once("->")?;
+    let transport = here.split_whitespace().nth(1)?.split_once(':')?.1;
+    let domain = |side: &str| {
+        let index = side.split_once("md[")?.1.split_once(']')?.0;
+        1_u64.checked_shl(index.parse().ok()?)
     };
-    description
-        .lines()
-        .filter_map(domain)
-        .fold(0, |set, bit| set | bit)
+    let moves_data =
+        there.contains(" rma_bw#") && RDMA.iter().any(|name| transport.starts_with(name));
+    domain(here).zip(domain(there)).filter(|_| moves_data)
 }

@@ -19,6 +19,8 @@ pub(crate) struct Mapped {
     handles: Vec<ucp_mem_h>,
     pub(super) context: Arc<Context>,
     pool: RawPool,
+    /// The set of memory domains that have registered the whole pool, if it is a GPU's.
+    pub gpu_domains: u64,
 }
 
 // SAFETY: the handles belong to a context that UCX locks, and are never changed here.
@@ -42,6 +44,12 @@ pub(super) fn memory_type(location: Location) -> Option<ucs_memory_type_t> {
         Location::Cuda(_) => Some(UCS_MEMORY_TYPE_CUDA),
         _ => None,
     }
+}
+
+/// The set of memory domains that all these packed keys are good for. Each starts with its own.
+pub(super) fn common_domains<'a>(keys: impl Iterator<Item = &'a [u8]>) -> u64 {
+    keys.map(|key| key.first_chunk().map_or(0, |set| u64::from_le_bytes(*set)))
+        .fold(u64::MAX, |common, set| common & set)
 }
 
 /// Makes a GPU pool's context current, which older releases of UCX expect.
@@ -93,7 +101,14 @@ impl Mapped {
         if let Some(found) = Self::find(context, pool) {
             return Ok(found);
         }
-        let made = Arc::new(Self::new(context, pool)?);
+        let mut made = Self::new(context, pool)?;
+        // A pool that has no keys is still good for messages and the other paths.
+        if pool.location() != Location::Host
+            && let Ok(keys) = made.pack()
+        {
+            made.gpu_domains = common_domains(keys.iter().map(Vec::as_slice));
+        }
+        let made = Arc::new(made);
         let mut mappings = lock(&context.mappings);
         let rival = mappings.get(&pool.id()).and_then(Weak::upgrade);
         Ok(rival
@@ -110,6 +125,7 @@ impl Mapped {
             handles: Vec::with_capacity(pool.regions().len()),
             context: context.clone(),
             pool: pool.clone(),
+            gpu_domains: 0,
         };
         let _bound = context_of(pool);
         for region in pool.regions() {

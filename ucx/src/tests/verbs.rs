@@ -31,7 +31,9 @@ fn an_rdma_lane_counts_only_for_a_key_that_covers_it() {
     let has_rdma = |key: &[u8]| {
         let state = rig.reader.handle.shared.lock();
         let native = state.connections[endpoint.connection].endpoint.as_ref();
-        (state.native.as_ref().unwrap()).has_rdma_to(native.unwrap(), [key].into_iter())
+        (state.native.as_ref().unwrap())
+            .rdma_to(native.unwrap(), [key].into_iter())
+            .is_some()
     };
     assert!(has_rdma(&key));
     key[..8].fill(0);

@@ -11,7 +11,7 @@ mod serve;
 mod served;
 mod staging;
 
-use memory::engine::{RawBuffer, Selection};
+use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
 use super::operations::Ties;
@@ -39,7 +39,8 @@ impl Shared {
             key: Some(key),
             ..Ties::work(connection)
         };
-        match state.route(connection, key, buffer.location()) {
+        let pool = buffer.lease().map(|(pool, _)| pool);
+        match state.route(connection, key, buffer.location(), pool) {
             // UCX lets an empty request succeed on a failed endpoint, so none is made.
             Ok(_) if buffer.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
@@ -55,27 +56,43 @@ impl Shared {
 }
 
 impl State {
-    /// The path for a buffer at `local`, if the key can be used on the connection.
+    /// The path for a buffer at `local`, from `pool`, if the key can be used on the connection.
     #[inline]
-    fn route(&self, connection: Id, key: Id, local: Location) -> Result<Route> {
+    fn route(
+        &self,
+        connection: Id,
+        key: Id,
+        local: Location,
+        pool: Option<&RawPool>,
+    ) -> Result<Route> {
         if self.keys[key].connection != connection {
             self.admit_on(connection)?;
             let text = "the key was imported on another endpoint: import it again on this one";
             return Err(Error::new(ErrorKind::Stale, text));
         }
         let key = self.admit_key(key)?;
+        let is_emulated = match key.rdma {
+            Some(domains) => local != Location::Host && !self.has_registered(pool, domains),
+            None => !key.between_gpus || local == Location::Host,
+        };
         Ok(match (key.route, &key.direct) {
             (Route::Direct, Some(direct)) if !direct.reaches(local) => Route::Served,
-            (Route::Native, _)
-                if key.refuses_emulation && (!key.between_gpus || local == Location::Host) =>
-            {
+            (Route::Native, _) if is_emulated && key.refuses_emulation => {
                 let text = "with no RDMA for this memory UCX emulates the native path, and aborts \
                             the owner if this process dies: leave the path automatic, or accept \
                             that with ContextBuilder::allow_unguarded";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            (Route::Native, _) if key.between_gpus && local == Location::Host => Route::Served,
+            (Route::Native, _) if is_emulated && (key.between_gpus || key.rdma.is_some()) => {
+                Route::Served
+            }
             (route, _) => route,
         })
+    }
+
+    /// Whether one of this set of memory domains has registered a GPU pool.
+    fn has_registered(&self, pool: Option<&RawPool>, domains: u64) -> bool {
+        let mapped = pool.and_then(|pool| self.registration(pool));
+        mapped.is_some_and(|mapped| mapped.gpu_domains & domains != 0)
     }
 }
