@@ -139,6 +139,7 @@ fn facts(folder: &Path) -> Result<BTreeSet<Fact>, Box<dyn Error>> {
             }
             let mut texts = vec![text.replace("const fn", "fn")];
             if !text.contains("#[non_exhaustive]")
+                && !is_sealed(&json, inner, &|id| by_id.keys().any(|known| id == known.0))
                 && let Some(members) = closed_members(&json["index"], inner)
             {
                 texts.push(format!("{} has exactly {members:?}", path.join("::")));
@@ -176,6 +177,17 @@ fn is_unstable_or_absent_impl(text: &str) -> bool {
     ]
     .iter()
     .any(|mark| text.starts_with("impl") && text.contains(mark))
+}
+
+/// Whether this is a trait that no program can implement, as it cannot name a supertrait.
+fn is_sealed(json: &Value, inner: &Value, is_public: &dyn Fn(&Value) -> bool) -> bool {
+    let bounds = inner["trait"]["bounds"].as_array().into_iter().flatten();
+    let mut supertraits = bounds.filter_map(|bound| bound.pointer("/trait_bound/trait/id"));
+    supertraits.any(|id| {
+        let key = id.to_string();
+        let is_foreign = json["paths"][&key]["crate_id"].as_u64() > Some(0);
+        !is_foreign && (!is_public(id) || is_sealed(json, &json["index"][&key]["inner"], is_public))
+    })
 }
 
 /// The members that a program must list in full, so that one more breaks it: an enum's variants,

@@ -18,7 +18,10 @@ const RELEASED: &str = "
         pub enum Closed { A }
         #[non_exhaustive] pub enum Open { A }
         pub struct Literal { pub a: u8 }
-        pub trait Required {}
+        pub trait Required: Send {}
+        mod private { pub trait Seal {} }
+        pub trait Base: private::Seal {}
+        pub trait Sealed: Base {}
         pub trait Provided {}
     }
     pub use user::*;
@@ -38,7 +41,10 @@ const CURRENT: &str = "
         pub enum Closed { A, B }
         #[non_exhaustive] pub enum Open { A, B }
         pub struct Literal { pub a: u8, b: u8 }
-        pub trait Required { fn new(); }
+        pub trait Required: Send { fn new(); }
+        mod private { pub trait Seal {} }
+        pub trait Base: private::Seal {}
+        pub trait Sealed: Base { fn new(); }
         pub trait Provided { fn new() {} }
     }
     pub use user::*;
