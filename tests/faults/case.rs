@@ -85,6 +85,12 @@ words! {
         FreezeKill = "freeze-kill",
         /// It is killed, and comes back under the same name and port.
         Restart = "restart",
+        /// It is killed, and a child process of its own lives on.
+        KillParent = "kill-parent",
+        /// Its link carries little for a while.
+        SlowLink = "slow-link",
+        /// Its link drops some packets for a while.
+        LossyLink = "lossy-link",
         /// It is cut off, and the network heals.
         Partition = "partition",
         /// It is cut off and killed unheard, as when a host loses power.
@@ -195,11 +201,13 @@ impl Traffic {
 impl Pace {
     /// The interval and the limit.
     pub fn heartbeat(self) -> (Duration, Duration) {
+        // An emulated guest takes longer than 300 ms to connect.
+        let interval = Duration::from_millis(if support::on_verbs() { 400 } else { 50 });
         let limit = match self {
-            Self::Brisk => Duration::from_millis(300),
+            Self::Brisk => 6 * interval,
             Self::Patient => Duration::from_secs(3600),
         };
-        (Duration::from_millis(50), limit)
+        (interval, limit)
     }
 }
 
@@ -212,8 +220,13 @@ impl Fault {
         }
     }
 
-    pub fn partitions(self) -> bool {
-        matches!(self, Self::Partition | Self::PartitionKill)
+    /// Whether it is done to the victim's link.
+    pub fn needs_link(self) -> bool {
+        self.degrades_link() || matches!(self, Self::Partition | Self::PartitionKill)
+    }
+
+    pub fn degrades_link(self) -> bool {
+        matches!(self, Self::SlowLink | Self::LossyLink)
     }
 
     /// Whether it is done to the victim, and not by the victim.
@@ -223,7 +236,10 @@ impl Fault {
 
     pub fn ends_process(self) -> bool {
         use Fault::*;
-        matches!(self, Kill | FreezeKill | Restart | PartitionKill | Exit)
+        matches!(
+            self,
+            Kill | KillParent | FreezeKill | Restart | PartitionKill | Exit
+        )
     }
 
     pub fn ends_connection(self) -> bool {
@@ -259,7 +275,7 @@ impl Case {
             // From one eager message to more than the sockets hold, and aligned to nothing.
             block_bytes: [264, 8_200, 40_008, 40_008, 40_008, 200_008][rng.usize(..6)],
             listener: [None, Some(Role::Initiator), Some(Role::Owner)][rng.usize(..3)],
-            early: rng.u8(..12) == 0 && self.fault.is_external(),
+            early: rng.u8(..12) == 0 && self.fault.is_external() && self.fault != Fault::KillParent,
             timeout: (rng.bool() && self.fault.is_external()).then_some(millis),
         }
     }

@@ -50,8 +50,9 @@ fn no_fault_crashes_hangs_or_corrupts_a_survivor() {
                 "transferring"
             };
             let name = format!("{case}/{moment}");
-            name.split('/')
-                .any(|word| wanted.split(',').any(|each| each == word))
+            let mut words = wanted.trim_start_matches('!').split(',');
+            let has = |word| name.split('/').any(|each| each == word);
+            words.any(has) != wanted.starts_with('!')
         });
     }
     if cases.is_empty() && (is_wanted("store") || is_wanted("exchange")) {
@@ -70,7 +71,7 @@ fn no_fault_crashes_hangs_or_corrupts_a_survivor() {
         .cases
         .iter()
         .find_map(|(_, outcome)| match &outcome.verdict {
-            Verdict::Skipped(why) => Some(format!("partitions need network namespaces: {why}")),
+            Verdict::Skipped(why) => Some(format!("partitions need a link to cut: {why}")),
             _ => None,
         });
     if let Some(reason) = skipped {
@@ -89,7 +90,7 @@ fn run(cases: &[Case]) -> Tally {
     let mut groups: BTreeMap<_, Vec<Case>> = BTreeMap::new();
     for case in cases {
         groups
-            .entry((case.fault.partitions(), case.setting))
+            .entry((case.fault.needs_link(), case.setting))
             .or_default()
             .push(*case);
     }
@@ -97,7 +98,7 @@ fn run(cases: &[Case]) -> Tally {
         .values()
         .flat_map(|group| group.chunks(STAGE_CASES))
         .collect();
-    stages.sort_by_key(|cases| cases.len() * if cases[0].fault.partitions() { 4 } else { 1 });
+    stages.sort_by_key(|cases| cases.len() * if cases[0].fault.needs_link() { 4 } else { 1 });
     let (stages, tally) = (Mutex::new(stages), Mutex::default());
     let cores = thread::available_parallelism().map_or(1, usize::from) as u64;
     thread::scope(|scope| {

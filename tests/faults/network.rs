@@ -44,6 +44,10 @@ pub enum Cut {
     LinkDown,
     /// Packets vanish, and neither side is told.
     Firewall,
+    /// 20 Mbit/s get through each way.
+    Slow,
+    /// One packet in 50 vanishes.
+    Lossy,
 }
 
 impl Network {
@@ -132,19 +136,19 @@ impl Network {
 
     pub fn cut(&mut self, cut: Cut) {
         // Soft-RoCE fails UCX's UD queue pair when its link goes down, and UCX aborts on that.
-        let cut = if self.holder.is_some() {
-            cut
-        } else {
-            Cut::Firewall
+        let cut = match (cut, &self.holder) {
+            (Cut::LinkDown, None) => Cut::Firewall,
+            _ => cut,
         };
         self.cut = Some(cut);
         match cut {
             Cut::LinkDown => self.run(FAR, "ip link set far down").unwrap(),
-            Cut::Firewall => {
-                for end in [FAR, NEAR] {
-                    let rule = format!("nft add rule ip cut in iifname {} drop", end.0);
-                    self.run(end, &rule).unwrap();
-                }
+            Cut::Firewall => self.on_both("nft add rule ip cut in iifname END drop"),
+            Cut::Slow => {
+                self.on_both("tc qdisc add dev END root tbf rate 20mbit burst 128k latency 200ms")
+            }
+            Cut::Lossy => {
+                self.on_both("nft add rule ip cut in iifname END numgen random mod 50 == 0 drop")
             }
         }
     }
@@ -153,11 +157,8 @@ impl Network {
         match self.cut.take() {
             None => {}
             Some(Cut::LinkDown) => self.run(FAR, "ip link set far up").unwrap(),
-            Some(Cut::Firewall) => {
-                for end in [FAR, NEAR] {
-                    self.run(end, "nft flush chain ip cut in").unwrap();
-                }
-            }
+            Some(Cut::Firewall | Cut::Lossy) => self.on_both("nft flush chain ip cut in"),
+            Some(Cut::Slow) => self.on_both("tc qdisc delete dev END root"),
         }
         // UCX passes over a device that is not running, and the kernel says so a little later.
         let is_running = |end: (&str, &str)| {
@@ -165,6 +166,13 @@ impl Network {
                 .is_ok_and(|text| text.contains("state UP"))
         };
         support::eventually("the link runs", || is_running(NEAR) && is_running(FAR));
+    }
+
+    /// `END` stands for each end's device.
+    fn on_both(&self, line: &str) {
+        for end in [FAR, NEAR] {
+            self.run(end, &line.replace("END", end.0)).unwrap();
+        }
     }
 
     fn run(&self, end: (&str, &str), line: &str) -> io::Result<()> {

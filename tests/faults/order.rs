@@ -23,6 +23,8 @@ words! {
         Stale = "stale",
         /// Does the case's fault to itself, and answers whether an operation was in flight.
         Act = "act",
+        /// Starts a child process, and answers with its id.
+        Spawn = "spawn",
         /// Revokes the export, checks the pool and paints it.
         Reclaim = "reclaim",
         /// Waits until every buffer is back.

@@ -18,7 +18,7 @@ pub fn rounds(seed: u64, rounds: usize) -> Vec<Case> {
         for (index, &route) in Route::ALL.iter().enumerate() {
             for (traffic, fault, victim) in combinations() {
                 let pace = (random.usize(..2) + round) % 2;
-                let turn = round + index + pace + usize::from(fault.partitions());
+                let turn = round + index + pace + usize::from(fault.needs_link());
                 let mut case = Case {
                     setting: Setting {
                         route,
@@ -40,7 +40,7 @@ pub fn rounds(seed: u64, rounds: usize) -> Vec<Case> {
             let (pace, cut) = (Pace::ALL[(round + index) % 2], (round + index) % 5 == 0);
             let alike = cases[first..]
                 .iter()
-                .filter(|case| case.setting.route == route && case.fault.partitions() == cut);
+                .filter(|case| case.setting.route == route && case.fault.needs_link() == cut);
             let setting = Setting {
                 route,
                 progress: Progress::Busy,

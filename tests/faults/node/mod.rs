@@ -11,6 +11,7 @@ mod traffic;
 use std::backtrace::Backtrace;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 use std::{env, io, panic, process, thread};
@@ -170,6 +171,13 @@ impl Node {
             Verb::Act => {
                 drop(connection);
                 return Ok(vec![vec![self.act(link).await?.into()]]);
+            }
+            Verb::Spawn => {
+                let mut sleep = Command::new("sleep");
+                // It is to outlive this process, and the stage ends it.
+                #[allow(clippy::zombie_processes)]
+                let child = sleep.arg("300").stdin(Stdio::null()).spawn().unwrap();
+                return Ok(vec![child.id().to_string().into()]);
             }
             Verb::Reclaim => link.reclaim().await,
             Verb::Settle => until(|| link.ledger.sweep()).await,

@@ -26,7 +26,7 @@ pub fn main(runner: Channel) {
         .lines()
         .map(|name| Case::parse(name).unwrap())
         .collect();
-    let mut network = match cases[0].fault.partitions().then(Network::new).transpose() {
+    let mut network = match cases[0].fault.needs_link().then(Network::new).transpose() {
         Ok(network) => network,
         Err(error) => {
             let skipped = Outcome {

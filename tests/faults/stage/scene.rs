@@ -10,7 +10,7 @@ use super::cast::{Cards, Cast, probe};
 use crate::case::{Case, Fault, Pace, Role};
 use crate::finding::{Class, Finding};
 use crate::network::{Cut, Network};
-use crate::order::{Answer, Card, Verb};
+use crate::order::{Answer, Card, Verb, text};
 use crate::tally::Outcome;
 
 /// The link that the fault strikes, and the one to a restarted victim.
@@ -27,6 +27,17 @@ struct Scene<'a> {
     early: bool,
     /// No heartbeat can end a connection, so every error needs a cause.
     strict: bool,
+    orphan: Option<Orphan>,
+}
+
+/// The child of a killed victim, which lives until the case has ended.
+struct Orphan(libc::pid_t);
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        // SAFETY: the call takes no pointers. The child sleeps for longer than a case may last.
+        unsafe { libc::kill(self.0, libc::SIGKILL) };
+    }
 }
 
 pub fn play(
@@ -58,6 +69,7 @@ pub fn play(
         rng: case.rng(3),
         early,
         strict,
+        orphan: None,
     };
     scene.choose_moment();
     if strict && case.details().timeout.is_none() && scene.cards.board.failed.get() != 0 {
@@ -105,12 +117,19 @@ impl Scene<'_> {
         self.outcome.in_flight = board.flying.get() != 0;
         match (fault, &mut network) {
             (Fault::Kill | Fault::Restart, _) => victim.kill()?,
+            (Fault::KillParent, _) => {
+                let id = victim.ask(Verb::Spawn, STRUCK)?.unwrap();
+                self.orphan = Some(Orphan(text(&id[0]).parse().unwrap()));
+                self.outcome.in_flight = board.flying.get() != 0;
+                victim.kill()?;
+            }
             (_, None) => victim.peer.freeze(),
             (_, Some(network)) => {
-                network.cut(if self.rng.bool() {
-                    Cut::LinkDown
-                } else {
-                    Cut::Firewall
+                network.cut(match fault {
+                    Fault::SlowLink => Cut::Slow,
+                    Fault::LossyLink => Cut::Lossy,
+                    _ if self.rng.bool() => Cut::LinkDown,
+                    _ => Cut::Firewall,
                 });
                 self.outcome.in_flight = board.flying.get() != 0;
             }
@@ -124,6 +143,8 @@ impl Scene<'_> {
         self.outcome.relinked = self.cast.visit_bystander()?;
         let timed = self.case.details().timeout.is_some();
         if self.early {
+        } else if fault.degrades_link() {
+            thread::sleep(Duration::from_millis(self.rng.u64(50..250)));
         } else if !self.strict && self.rng.bool() {
             self.survivor_loses_victim()?;
             _ = self.cast.survivor.ask(Verb::Stop, STRUCK)?;

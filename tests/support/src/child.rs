@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{env, fs, io, mem, panic};
 
 use crate::channel::Channel;
-use crate::network::LOOPBACK;
+use crate::network::on_verbs;
 use crate::process::Process;
 use crate::tools::skip;
 use crate::wait::PATIENCE;
@@ -50,17 +50,23 @@ pub fn isolated(env: Env, body: fn()) {
     );
 }
 
-/// [`isolated`], for a test that is about TCP or loopback. It stays there when others run on verbs.
+/// [`isolated`], for a test that is about TCP or loopback. It is [skipped](skip) on verbs.
 #[track_caller]
 pub fn on_loopback(env: Env, body: fn()) {
-    isolated(&[&LOOPBACK, env].concat(), body);
+    if on_verbs() {
+        return skip("it is about TCP or loopback");
+    }
+    isolated(env, body);
 }
 
 /// [`isolated`], as root of a new user and network namespace that has only `lo`, as under
 /// `unshare -rn`. Where the kernel refuses, the test is [skipped](skip), or fails if `CI` is set.
 #[track_caller]
 pub fn in_network_namespace(env: Env, body: fn()) {
-    let status = run("namespace", &[&LOOPBACK, env].concat(), body);
+    if on_verbs() {
+        return skip("it is about a network of its own");
+    }
+    let status = run("namespace", env, body);
     if status.code() == Some(NAMESPACE_REFUSED) && env::var_os("CI").is_none() {
         return skip("this user may not make a network namespace");
     }

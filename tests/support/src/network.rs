@@ -8,9 +8,6 @@ use crate::tools::skip;
 /// The address of the RDMA device that `UCX_NET_DEVICES` names.
 const RDMA_ADDRESS: &str = "XFERGUARD_TEST_RDMA_ADDRESS";
 
-/// Takes a child back to loopback.
-pub(crate) const LOOPBACK: [(&str, &str); 2] = [(RDMA_ADDRESS, ""), ("UCX_NET_DEVICES", "lo")];
-
 /// Whether the tests run on an RDMA device.
 pub fn on_verbs() -> bool {
     !host().is_loopback()
