@@ -41,7 +41,11 @@ impl State {
         self.lively = true;
         if self.is_for_lookout(source, id) {
             match body {
-                Body::Eager(data) if self.show_lookout(source, id, header, data).is_ok() => {
+                // Only the queue knows whether it would overtake one that is yet to be given back.
+                Body::Eager(data)
+                    if self.mailbox.returns.is_empty()
+                        && self.show_lookout(source, id, header, data).is_ok() =>
+                {
                     return Ok(());
                 }
                 _ => self.enrol(),

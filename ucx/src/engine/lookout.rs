@@ -178,8 +178,7 @@ impl State {
                 None => source.is_none() || !self.mailbox.is_awaited(source, id),
                 wanted => wanted == source,
             };
-            let is_free = lookout.message.is_none() && self.mailbox.returns.is_empty();
-            lookout.id == id && is_free && is_next
+            lookout.id == id && lookout.message.is_none() && is_next
         })
     }
 

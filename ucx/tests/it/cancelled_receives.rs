@@ -140,6 +140,28 @@ fn later_messages_wait_for_one_that_was_arriving_when_its_receive_timed_out() {
 }
 
 #[test]
+fn a_busy_polling_receive_is_not_held_up_by_another_peers_message_that_is_arriving() {
+    let (server, client) = (builder().busy_poll(true).build().unwrap(), worker());
+    let (from, to) = pair(&worker(), &server);
+    let (stalled, accepted) = pair(&client, &server);
+    for call in CALLS {
+        let send = call.send(&stalled, message(1));
+        stalled.send(8, vec![0]).wait().unwrap();
+        accepted.receive(8).timeout(PATIENCE).wait().unwrap();
+        // SAFETY: nothing of that worker's is used meanwhile.
+        let stopped = unsafe { client.lock_raw() };
+        drop(call.start(&server, &accepted, PATIENCE));
+        // With a timeout it would wait in the table, as every other receive does.
+        let receive = to.receive(9);
+        from.send(9, message(0)).wait().unwrap();
+        assert!(receive.wait().unwrap().data() == message(0));
+        drop(stopped);
+        assert!(call.start(&server, &accepted, PATIENCE).wait().unwrap() == message(1));
+        send.wait().unwrap();
+    }
+}
+
+#[test]
 fn a_dropped_receive_that_was_too_short_drops_no_tagged_message() {
     let worker = worker();
     let partner = Partner::start(&worker, Link::Socket, &[]);
