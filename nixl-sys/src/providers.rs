@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::{FromRawFd, IntoRawFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use crate::object::Object;
@@ -20,9 +20,20 @@ const NEEDED: &[u8] = b"libibverbs.so.1\0";
 /// `libraries` is the wheel's folder of bundled libraries.
 pub(crate) fn load(libraries: &Path) {
     let is_verbs = |file: &Path| name(file).starts_with("libibverbs-");
-    if host_devices().is_empty() {
+    let devices = host_devices();
+    if devices.is_empty() {
         return;
     }
+    // A copy of EFA's provider keeps its SONAME, so libfabric would get it in place of the system's.
+    // The wheel's UCX loads that one by itself, and with it the system's libibverbs, which is then
+    // in the way of another UCX's own. So hosts with no EFA do get the copy.
+    let is_efa = |device: &PathBuf| {
+        fs::read_link(device.join("device/driver")).is_ok_and(|driver| name(&driver) == "efa")
+    };
+    let left_out: &[&str] = match devices.iter().any(is_efa) {
+        true => &["libmlx5-", "libefa-"],
+        false => &["libmlx5-"],
+    };
     let Some(verbs) = entries(libraries).into_iter().find(|file| is_verbs(file)) else {
         return;
     };
@@ -35,7 +46,8 @@ pub(crate) fn load(libraries: &Path) {
         .map(|folder| entries(folder.as_ref()))
         .concat()
     {
-        if name(&provider).contains("-rdmav") && !name(&provider).starts_with("libmlx5-") {
+        let is_named = |prefix: &&str| name(&provider).starts_with(prefix);
+        if name(&provider).contains("-rdmav") && !left_out.iter().any(is_named) {
             // `rdma_devices` reports a device that is left with no provider.
             let _ = load_copy(&provider, &verbs);
         }

@@ -106,7 +106,8 @@ fn a_server_vets_clients_and_limits_their_number() {
                         .max_peers(1)
                         .vet(|client| {
                             assert_ne!(client.credential(), b"panic");
-                            client.credential() == b"secret" && client.addr().ip().is_loopback()
+                            client.credential() == b"secret"
+                                && client.addr().ip() == support::host()
                         });
                     let _exchange = listen(vetted, &parent).await;
                     parent.recv();

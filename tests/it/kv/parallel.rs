@@ -116,6 +116,7 @@ async fn ranks(side: &str) -> Vec<Vec<Exchange>> {
             };
             let builder = Exchange::builder(format!("{side}-{rank}-{size}"), shape)
                 .timeout(PATIENCE)
+                .heartbeat(PATIENCE / 2, PATIENCE)
                 .lease_duration(PATIENCE);
             group.push(
                 builder
