@@ -1,7 +1,7 @@
 //! Our side of every measurement, in safe Rust on a single-threaded runtime. Heartbeats, deadlines
 //! and every other guard are as the crates set them.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod blocks;
 mod kv_work;

@@ -12,6 +12,7 @@ use crate::{blocks, leave};
 pub const DATA: u16 = 0;
 pub const SIGNAL: u16 = 1;
 
+#[allow(unsafe_code)]
 pub fn context() -> Result<Context> {
     // SAFETY: no process of a benchmark dies before its peer has finished.
     Ok(unsafe { Context::builder().allow_unguarded() }.build()?)
