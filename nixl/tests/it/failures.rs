@@ -263,10 +263,11 @@ fn a_scattered_transfer_that_fails_at_any_element_reports_the_peers_error() {
     assert_eq!(owner.ask("revoke 0"), b"Ok(())");
 }
 
+/// An RDMA card takes a write for a frozen peer.
 #[test]
 fn a_write_that_its_peer_never_saw_is_no_success() {
     for blocks in [1, 3, 100] {
-        let (mut owner, client) = pair(transport(), blocks);
+        let (mut owner, client) = pair(TCP, blocks);
         owner.process.freeze();
         let mut writes = Vec::from_iter(
             (0..4).map(|_| client.peer.write(vec![1; blocks * BLOCK], client.all())),

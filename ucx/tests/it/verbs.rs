@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::process::Command;
-use std::{fs, process, ptr, slice};
+use std::{fs, ptr, slice};
 
 use bytes::Bytes;
 use support::{Channel, Env, PATIENCE, TempDir, pattern};
@@ -104,7 +104,7 @@ fn buffers_past_the_limit_on_locked_memory_are_moved_and_pools_refused() {
     });
 }
 
-/// The peer's goodbye used to be lost with its queue pair, and the close then timed out.
+/// A goodbye must not be lost with its sender's queue pair.
 #[test]
 fn connections_by_address_close_without_a_timeout() {
     // With a second lane on TCP, as a host has by default, and without.
@@ -153,9 +153,15 @@ fn working_queue_pairs() -> usize {
         .unwrap();
     assert!(output.status.success(), "{output:?}");
     let text = String::from_utf8(output.stdout).unwrap();
-    println!("{text}");
-    let pid = format!(" pid {} ", process::id());
-    let works = |line: &&str| line.contains(" state RTS ") && line.contains(&pid);
+    // Its `pid` is that of the thread which made it.
+    let is_ours = |line: &str| {
+        let thread = line
+            .split(" pid ")
+            .nth(1)
+            .and_then(|rest| rest.split(' ').next());
+        thread.is_some_and(|id| fs::exists(format!("/proc/self/task/{id}")).unwrap())
+    };
+    let works = |line: &&str| line.contains(" state RTS ") && is_ours(line);
     text.lines().filter(works).count()
 }
 
