@@ -284,6 +284,8 @@ fn silent_connections_cost_a_server_nothing_lasting() {
     support::isolated(&[], || {
         let hasty = builder().heartbeat(BRIEF, BRIEF * 20).build().unwrap();
         let (server, client) = (Server::new(hasty, Layout::paged(1, 8)), worker());
+        // librdmacm keeps a device open from its first connection on.
+        let _connected = support::on_verbs().then(|| server.contact.connect(&client, Link::Socket));
         let before = Probe::this().descriptors();
         let sockets = [(); 8].map(|()| TcpStream::connect(server.contact.socket).unwrap());
         // These complete UCX's handshake and never greet.

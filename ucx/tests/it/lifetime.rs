@@ -322,7 +322,9 @@ fn a_worker_leaves_no_thread_or_descriptor_behind() {
             }
         };
         // UCX keeps a thread and some descriptors while it has any worker.
-        let (_first, probe) = (worker(), Probe::this());
+        let (first, probe) = (worker(), Probe::this());
+        // And librdmacm keeps a device open from its first connection on.
+        let _connected = support::on_verbs().then(|| owner.contact.connect(&first, Link::Socket));
         let before = (probe.threads(), probe.descriptors());
         round();
         eventually("all is released", || {
