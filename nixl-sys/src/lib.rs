@@ -32,6 +32,7 @@ mod rdma;
 mod search;
 mod signals;
 mod sockets;
+mod wireup;
 
 #[allow(
     missing_docs,
@@ -50,7 +51,7 @@ mod bindings {
 pub use bindings::*;
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
-pub use plugin::{Created, Endpoint};
+pub use plugin::{Created, Endpoint, WorkerFlush};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;

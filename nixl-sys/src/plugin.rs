@@ -17,6 +17,9 @@ use crate::sockets::redirect;
 struct Ucx {
     create_endpoint: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
     print_endpoint: unsafe extern "C" fn(*mut c_void, *mut libc::FILE),
+    flush_worker: unsafe extern "C" fn(*mut c_void, *const c_void) -> *mut c_void,
+    request_status: unsafe extern "C" fn(*mut c_void) -> i8,
+    free_request: unsafe extern "C" fn(*mut c_void),
     create_set: unsafe extern "C" fn(*mut *mut c_void) -> i8,
     set_descriptor: unsafe extern "C" fn(*mut c_void, *mut c_int) -> i8,
 }
@@ -39,10 +42,24 @@ pub struct Created {
 
 /// A `ucp_ep_h` that NIXL owns.
 #[derive(Debug)]
-pub struct Endpoint(NonNull<c_void>);
+pub struct Endpoint {
+    raw: NonNull<c_void>,
+    worker: *mut c_void,
+}
 
-// SAFETY: its one method requires the caller to have the agent to itself.
+/// A flush of one of NIXL's workers, which ends only after UCX has destroyed the lanes of every
+/// endpoint that had failed before it.
+#[derive(Debug)]
+pub struct WorkerFlush(*mut c_void);
+
+// SAFETY: their methods require the caller to have the agent to itself.
 unsafe impl Send for Endpoint {}
+// SAFETY: as above.
+unsafe impl Send for WorkerFlush {}
+
+/// Values of `ucs_status_t`. UCX returns an error in place of a request as a small negative address.
+const IN_PROGRESS: i8 = 1;
+const LAST_ERROR: isize = -100;
 
 impl Created {
     /// Runs `call`, and notes what is made on this thread. The plugin must have been loaded before.
@@ -79,7 +96,7 @@ impl Endpoint {
         // `malloc` in `text`.
         unsafe {
             let stream = NonNull::new(libc::open_memstream(&mut text, &mut len))?.as_ptr();
-            (ucx.print_endpoint)(self.0.as_ptr(), stream);
+            (ucx.print_endpoint)(self.raw.as_ptr(), stream);
             libc::fclose(stream);
             let bytes = slice::from_raw_parts(NonNull::new(text)?.as_ptr().cast(), len);
             let description = String::from_utf8_lossy(bytes).into_owned();
@@ -87,17 +104,66 @@ impl Endpoint {
             Some(description)
         }
     }
+
+    /// Starts a flush of the endpoint's worker.
+    ///
+    /// # Safety
+    ///
+    /// The agent is alive, and the caller has it to itself.
+    #[doc(alias = "ucp_worker_flush_nbx")]
+    pub unsafe fn flush_worker(&self) -> WorkerFlush {
+        // A `ucp_request_param_t` whose mask names no field.
+        let parameters = [0_u64; 32];
+        // SAFETY: a worker lives as long as its agent.
+        WorkerFlush(unsafe { (UCX.wait().flush_worker)(self.worker, parameters.as_ptr().cast()) })
+    }
+}
+
+impl WorkerFlush {
+    /// Whether it has succeeded, or `None` until it has ended.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Endpoint::flush_worker`].
+    pub unsafe fn outcome(&self) -> Option<bool> {
+        if !self.is_request() {
+            return Some(self.0.is_null());
+        }
+        // SAFETY: the request has not been freed.
+        let status = unsafe { (UCX.wait().request_status)(self.0) };
+        (status != IN_PROGRESS).then_some(status == 0)
+    }
+
+    /// Leaves it to UCX, whether or not it has ended.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Endpoint::flush_worker`].
+    pub unsafe fn release(self) {
+        if self.is_request() {
+            // SAFETY: the request is ours, and is consumed.
+            unsafe { (UCX.wait().free_request)(self.0) }
+        }
+    }
+
+    fn is_request(&self) -> bool {
+        !(LAST_ERROR..=0).contains(&self.0.addr().cast_signed())
+    }
 }
 
 fn hook() -> Option<()> {
     let loaded = object::loaded();
     let plugin = (loaded.iter()).find(|each| each.is_named("libplugin_UCX.so"))?;
     let symbols = plugin.pin()?;
+    crate::wireup::mend(&symbols);
     // SAFETY: every UCX declares the functions with these types, which the replacements have too.
     unsafe {
         _ = UCX.set(Ucx {
             create_endpoint: symbols.function(c"ucp_ep_create").ok()?,
             print_endpoint: symbols.function(c"ucp_ep_print_info").ok()?,
+            flush_worker: symbols.function(c"ucp_worker_flush_nbx").ok()?,
+            request_status: symbols.function(c"ucp_request_check_status").ok()?,
+            free_request: symbols.function(c"ucp_request_free").ok()?,
             create_set: symbols.function(c"ucs_event_set_create").ok()?,
             set_descriptor: symbols.function(c"ucs_event_set_fd_get").ok()?,
         });
@@ -119,7 +185,7 @@ unsafe extern "C" fn create_endpoint(
     unsafe {
         let status = (UCX.wait().create_endpoint)(worker, parameters, endpoint);
         if let (0, Some(mut notes)) = (status, NOTES.get()) {
-            notes.as_mut().endpoint = NonNull::new(*endpoint).map(Endpoint);
+            notes.as_mut().endpoint = NonNull::new(*endpoint).map(|raw| Endpoint { raw, worker });
         }
         status
     }

@@ -7,5 +7,6 @@ mod examples;
 mod kv;
 mod manual;
 mod plain_ucx;
+mod routes;
 mod stored;
 mod verbs;

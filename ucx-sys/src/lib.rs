@@ -26,6 +26,7 @@ mod rdma;
 mod search;
 mod signals;
 mod sockets;
+mod wireup;
 
 #[allow(
     missing_docs,

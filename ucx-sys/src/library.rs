@@ -126,6 +126,7 @@ impl Library {
                 ucs.display()
             )));
         }
+        crate::wireup::mend(&object);
         Ok(Self {
             functions,
             object,

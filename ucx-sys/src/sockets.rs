@@ -36,13 +36,22 @@ pub(crate) fn mend() {
             redirect(ucs, c"socket", socket as *const ());
             redirect(ucs, c"accept", accept as *const ());
         }
-        let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
-        *reserve = reserve.take().or_else(placeholder);
+        keep_reserve();
     }
 }
 
-fn placeholder() -> Option<File> {
-    File::open("/dev/null").ok()
+fn keep_reserve() {
+    let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
+    *reserve = reserve.take().or_else(|| File::open("/dev/null").ok());
+}
+
+/// Makes one descriptor free for `call`, which closes what it opens.
+pub(crate) fn with_reserve<T>(call: impl FnOnce() -> T) -> T {
+    let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
+    *reserve = None;
+    let result = call();
+    *reserve = File::open("/dev/null").ok();
+    result
 }
 
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -55,8 +64,7 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
 unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut socklen_t) -> c_int {
     // SAFETY: the arguments are those of UCX's own call.
     let accept = || unsafe { libc::accept4(listener, peer, len, libc::SOCK_CLOEXEC) };
-    let mut reserve = RESERVE.lock().unwrap_or_else(PoisonError::into_inner);
-    *reserve = reserve.take().or_else(placeholder);
+    keep_reserve();
     let accepted = accept();
     let errno = match io::Error::last_os_error().raw_os_error() {
         _ if accepted >= 0 && !is_stray(listener, accepted) => return accepted,
@@ -66,20 +74,19 @@ unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut sock
             libc::EAGAIN
         }
         Some(libc::EMFILE | libc::ENFILE) => {
-            *reserve = None;
-            let turned_away = accept();
-            if turned_away >= 0 {
-                // SAFETY: the descriptor is new.
-                unsafe { libc::close(turned_away) };
-            }
-            *reserve = placeholder();
+            with_reserve(|| {
+                let turned_away = accept();
+                if turned_away >= 0 {
+                    // SAFETY: the descriptor is new.
+                    unsafe { libc::close(turned_away) };
+                }
+            });
             libc::EAGAIN
         }
         Some(errno @ (libc::EBADF | libc::EINVAL | libc::ENOTSOCK)) => errno,
         // The rest concern one caller, or one moment.
         _ => libc::EAGAIN,
     };
-    drop(reserve);
     // SAFETY: this is the calling thread's `errno`.
     unsafe { *libc::__errno_location() = errno };
     -1

@@ -43,8 +43,10 @@ fn libfabric_connects_transfers_and_reconnects_under_one_name() {
     ];
     support::in_network_namespace(&env, || {
         // The provider has no use for loopback.
-        shell("ip link add near type veth peer name far && ip address add 10.7.0.1/24 dev near");
-        shell("ip link set near up && ip link set far up");
+        support::shell(
+            "ip link add near type veth peer name far && ip address add 10.7.0.1/24 dev near",
+        );
+        support::shell("ip link set near up && ip link set far up");
         let client = agent("client");
         for _life in 0..2 {
             let (mut process, metadata, descriptor) = owner();

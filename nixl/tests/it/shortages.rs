@@ -44,7 +44,6 @@ fn a_flood_of_reads_is_served_or_refused_and_stalls_nothing() {
 fn with_few_free_descriptors_a_call_works_or_is_refused_and_peers_are_kept() {
     support::on_loopback(&[], || {
         let ((_old, client), owner) = (pair(TCP, 1), Owner::start(TCP, 1));
-        client.start(Way::Pull).wait().unwrap();
         limit(libc::RLIMIT_NOFILE, 256);
         for spare in [0, 1, 3, 8, 15, 16, 18, 24] {
             let mut files = Vec::from_iter(iter::from_fn(|| File::open("/dev/null").ok()));
@@ -55,7 +54,9 @@ fn with_few_free_descriptors_a_call_works_or_is_refused_and_peers_are_kept() {
                 .connect(&owner.metadata)
                 .timeout(PATIENCE)
                 .wait();
-            client.start(Way::Pull).wait().unwrap();
+            for way in WAYS {
+                client.start(way).wait().unwrap();
+            }
             if spare < 16 {
                 assert_eq!([kind(built), kind(connected)], [ErrorKind::LimitReached; 2]);
             } else if let Ok(agent) = built {

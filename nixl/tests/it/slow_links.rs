@@ -1,10 +1,9 @@
 //! Links on which bytes, heartbeats and news of a peer's end are slow to arrive.
 
-use std::ptr;
 use std::time::Duration;
 
-use nixl::{Access, Agent, Descriptor, ErrorKind, Metadata, Transport, Wait};
-use support::{PATIENCE, Probe, eventually};
+use nixl::{Access, Descriptor, ErrorKind, Metadata, Transport, Wait};
+use support::{PATIENCE, Probe, eventually, shell};
 
 use crate::rig::*;
 
@@ -33,47 +32,13 @@ fn a_peer_is_not_lost_while_its_bytes_arrive() {
     });
 }
 
-/// An agent on both rails. UCX lists devices in `/sys`, which shows the namespace that mounted it.
-fn on_two_rails(name: &str) -> Agent {
-    for rail in ["slow", "fast"] {
-        let show = format!("ip link show {rail}-{name} | grep -q 'state UP'");
-        shell(&format!(
-            "for _ in $(seq 200); do {show} && exit; sleep .05; done; false"
-        ));
-    }
-    // SAFETY: the strings outlive the calls, and neither mount takes data.
-    unsafe {
-        let (none, sysfs, data) = (c"none".as_ptr(), c"sysfs".as_ptr(), ptr::null());
-        assert_eq!(libc::unshare(libc::CLONE_NEWNS), 0);
-        let private = libc::MS_REC | libc::MS_PRIVATE;
-        assert_eq!(libc::mount(none, c"/".as_ptr(), none, private, data), 0);
-        let flags = libc::MS_RDONLY | libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
-        assert_eq!(libc::mount(sysfs, c"/sys".as_ptr(), sysfs, flags, data), 0);
-    }
-    builder(name, TCP).build().unwrap()
-}
-
-fn raise_rails(name: &str, host: u8) {
-    for (net, rail) in ["slow", "fast"].into_iter().enumerate() {
-        shell(&format!(
-            "ip address add 10.9.{net}.{host}/24 dev {rail}-{name}"
-        ));
-        shell(&format!("ip link set {rail}-{name} up"));
-    }
-}
-
 #[test]
 fn no_byte_of_a_killed_owner_lands_from_a_second_rail_once_the_buffer_is_back() {
-    support::in_network_namespace(&[("UCX_NET_DEVICES", "slow-near,fast-near")], || {
-        let devices = [("UCX_NET_DEVICES", "slow-far,fast-far")];
-        let mut owner = support::peer("owner", &devices, |parent| {
-            // SAFETY: the call takes no pointers.
-            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
-            parent.send("apart");
-            parent.expect("wired");
-            raise_rails("far", 2);
-            shell("tc qdisc add dev slow-far root tbf rate 2mbit burst 16k latency 2s");
-            let agent = on_two_rails("far");
+    support::in_network_namespace(&[("UCX_NET_DEVICES", "rail0,rail1")], || {
+        let mut owner = support::peer("owner", &[], |parent| {
+            support::become_far_host(&parent);
+            shell("tc qdisc add dev rail0 root tbf rate 2mbit burst 16k latency 2s");
+            let agent = builder("far", TCP).build().unwrap();
             let source = exposed(&agent, 256);
             source.lease_all().unwrap().fill(42);
             let export = source.export(Access::Read).unwrap();
@@ -81,18 +46,8 @@ fn no_byte_of_a_killed_owner_lands_from_a_second_rail_once_the_buffer_is_back() 
             parent.send(export.descriptor().to_bytes());
             parent.recv();
         });
-        owner.expect("apart");
-        // A namespace loses its devices with its last process, and a host does not.
-        let _namespace = std::fs::File::open(format!("/proc/{}/ns/net", owner.id())).unwrap();
-        for rail in ["slow", "fast"] {
-            let far = format!("{rail}-far netns {}", owner.id());
-            shell(&format!(
-                "ip link add {rail}-near type veth peer name {far}"
-            ));
-        }
-        owner.send("wired");
-        raise_rails("near", 1);
-        let agent = on_two_rails("near");
+        let _links = support::link_to_far_host(&owner);
+        let agent = builder("near", TCP).build().unwrap();
         let (local, probe) = (exposed(&agent, 256), Probe::this());
         let descriptors = probe.descriptors();
         let metadata = Metadata::from_bytes(&owner.recv()).unwrap();

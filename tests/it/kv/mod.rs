@@ -24,7 +24,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use support::{Channel, PATIENCE, pattern};
+use support::{Channel, PATIENCE, pattern, shell};
 use xferguard::kv::{Engine, Exchange, ExchangeBuilder, Peer, Shape};
 use xferguard::{Exposed, Lease, Pool, SharedLease};
 
@@ -148,15 +148,6 @@ async fn all_free(exchange: &Exchange) {
         exchange.pool().free_blocks() == BLOCKS
     })
     .await;
-}
-
-/// Sets up the test's own network namespace.
-fn shell(script: &str) {
-    let mut shell = std::process::Command::new("sh");
-    shell
-        .args(["-ec", script])
-        .env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin");
-    assert!(shell.status().unwrap().success(), "{script}");
 }
 
 /// Where anything in this network namespace listens for TCP over IPv4.

@@ -1,12 +1,12 @@
 //! What others can see of a worker's process: its children, other hosts and stray callers.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, fs};
 
-use support::{PATIENCE, Probe};
+use support::{PATIENCE, Probe, shell};
 use ucx::*;
 
 use crate::common::*;
@@ -69,15 +69,6 @@ fn stray_callers_of_a_listener_are_hung_up_on_and_never_reach_ucx() {
         let first = listener.accept().wait().unwrap().accept();
         assert!(connect.wait().is_ok() && first.wait().is_ok());
     });
-}
-
-fn shell(script: &str) {
-    let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
-    let status = Command::new("sh")
-        .args(["-ec", script])
-        .env("PATH", path)
-        .status();
-    assert!(status.unwrap().success(), "{script}");
 }
 
 /// The ports that listen on 10.9.0.1.

@@ -97,6 +97,19 @@ fn with_any_number_of_free_descriptors_a_call_works_or_fails_and_the_next_one_wo
 }
 
 #[test]
+fn the_first_operation_of_a_kind_needs_no_free_descriptor() {
+    support::on_loopback(&[("UCX_TLS", "tcp")], || {
+        let (owner, client) = (Owner::start(&[]), worker());
+        let (endpoint, remote) = owner.contact.open(&client, Link::Socket, Path::Native);
+        let files = hog(0);
+        let get = endpoint.get(vec![0; BLOCK], remote.blocks(&[0]).unwrap());
+        support::pattern::check(SEED, &get.wait().unwrap());
+        drop(files);
+        owner.finish();
+    });
+}
+
+#[test]
 fn with_no_thread_to_be_had_a_new_worker_is_refused_and_the_others_go_on() {
     support::on_loopback(&[], || {
         let (context, server) = (context(), worker());
