@@ -171,10 +171,7 @@ impl Engine {
     /// cost another socket.
     pub(super) fn sweep(&mut self) {
         self.relay_goodbyes();
-        let ended = self
-            .links
-            .iter()
-            .filter(|(_, link)| link.has_ended(&self.cx));
+        let ended = self.links.iter().filter(|(_, link)| link.has_ended());
         for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
             let Some(link) = self.links.remove(&id) else {
                 continue;

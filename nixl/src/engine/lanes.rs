@@ -37,11 +37,11 @@ impl Lanes {
     }
 
     pub(super) fn may_use_tcp(&self) -> bool {
-        self.0.is_empty() || self.has_tcp()
+        self.0.is_empty() || self.tcp_lanes() > 0
     }
 
-    pub(super) fn has_tcp(&self) -> bool {
-        self.0.iter().any(|lane| lane.transport == "tcp")
+    pub(super) fn tcp_lanes(&self) -> usize {
+        self.0.iter().filter(|lane| lane.transport == "tcp").count()
     }
 
     pub(super) fn may_use_rdma(&self) -> bool {

@@ -93,11 +93,7 @@ impl Engine {
         self.spares
             .iter_mut()
             .for_each(|line| line.release_probe(&self.cx));
-        let unsettled = self
-            .links
-            .values()
-            .filter(|link| !link.has_ended(&self.cx))
-            .count();
+        let unsettled = self.links.values().filter(|link| !link.has_ended()).count();
         let Context {
             native,
             mut registry,

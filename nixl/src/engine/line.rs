@@ -8,7 +8,6 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use memory::{ErrorKind, Result};
 
@@ -23,13 +22,20 @@ use crate::format::envelope::{Card, Keys};
 use crate::format::serdes::{Blob, Entry};
 use crate::host::Neighbour;
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Direction, Endpoint, Request, Span, Status};
+use crate::native::{Direction, Endpoint, Request, Span, Status, WorkerFlush};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
 const SPARE_KEYS: usize = 1 << 10;
-/// Time for UCX to stop the other queue pairs of a failed endpoint, which it does not report.
-const RDMA_GRACE: Duration = Duration::from_millis(100);
+
+/// How far UCX has got with failing the endpoint.
+enum Failure {
+    None,
+    /// Its queue pairs may still take the peer's writes. UCX leaves one working for as long as its
+    /// send queue is full, and only a flush of the worker waits for that.
+    Discarding(Option<WorkerFlush>),
+    Discarded,
+}
 
 pub(super) struct Line {
     pub(super) connection: Arc<Connection>,
@@ -47,8 +53,7 @@ pub(super) struct Line {
     /// How many probes have been posted, and which was the last to succeed.
     pub(super) probes: u64,
     pub(super) flushed: u64,
-    /// When UCX was seen to have failed the endpoint.
-    severed: Option<Instant>,
+    failure: Failure,
     /// The peer's agent or process has ended.
     exited: bool,
     beacon: Option<BeaconView>,
@@ -76,7 +81,7 @@ impl Line {
             probe: None,
             probes: 0,
             flushed: 0,
-            severed: None,
+            failure: Failure::None,
             beacon: None,
             sockets: None,
             exited: false,
@@ -147,7 +152,7 @@ impl Line {
         sockets: &[u64],
     ) -> io::Result<()> {
         self.sockets = Some(Sockets::shared(&cx.native.socket_sets, sockets)?);
-        if self.severed.is_some() || self.exited {
+        if self.is_severed() || self.exited {
             self.cut_sockets();
         }
         if self.may_use_cma() {
@@ -283,7 +288,7 @@ impl Line {
         let (Some(network), Some(incarnation)) = (&cx.network, self.connection.incarnation) else {
             return;
         };
-        if self.severed.is_some() || self.exited || self.blind {
+        if self.is_severed() || self.exited || self.blind {
             return;
         }
         let from = End {
@@ -326,8 +331,8 @@ impl Line {
 
     /// Looks at the endpoint: polls the probe, and posts another if that one has ended.
     pub(super) fn check(&mut self, cx: &mut Context) {
-        if self.severed.is_some() || self.blind {
-            return;
+        if self.is_severed() || self.blind {
+            return self.await_discard(cx);
         }
         if let Some(probe) = self.probe.take() {
             let status = cx.native.status(&probe);
@@ -350,9 +355,37 @@ impl Line {
         }
         // UCX purges a failed endpoint's requests from its progress loop.
         cx.progress();
-        self.severed = Some(Instant::now());
+        // Nothing is exposed to a peer that has not answered, and only then are the lanes known.
+        self.failure = match self.session != 0 && self.lanes.may_use_rdma() {
+            true => Failure::Discarding(None),
+            false => Failure::Discarded,
+        };
+        self.await_discard(cx);
         self.cut_sockets();
         cx.dirty = true;
+    }
+
+    fn await_discard(&mut self, cx: &mut Context) {
+        let (Failure::Discarding(flush), Some(endpoint)) = (&mut self.failure, &self.endpoint)
+        else {
+            return;
+        };
+        // SAFETY: `cx` holds the agent, under the engine's lock.
+        unsafe {
+            let started = flush.take().unwrap_or_else(|| endpoint.flush_worker());
+            let Some(succeeded) = started.outcome() else {
+                return *flush = Some(started);
+            };
+            started.release();
+            if succeeded {
+                (self.failure, cx.dirty) = (Failure::Discarded, true);
+            }
+        }
+    }
+
+    #[inline]
+    fn is_severed(&self) -> bool {
+        !matches!(self.failure, Failure::None)
     }
 
     /// Finds out whether a transfer that has just ended may have been with an agent that is no more.
@@ -414,7 +447,7 @@ impl Line {
     pub(super) fn trouble(&self) -> Option<&'static str> {
         if self.exited {
             Some("the peer's agent or process has ended")
-        } else if self.severed.is_some() || self.faulty {
+        } else if self.is_severed() || self.faulty {
             Some("the connection to the peer has failed")
         } else {
             None
@@ -423,7 +456,7 @@ impl Line {
 
     /// Whether everything posted before probe number `probe` has ended.
     pub(super) fn has_flushed(&self, probe: u64) -> bool {
-        self.flushed >= probe || self.severed.is_some()
+        self.flushed >= probe || self.is_severed()
     }
 
     /// Whether the peer could reach this process's memory without the connection.
@@ -431,19 +464,20 @@ impl Line {
         self.neighbour.is_some() && self.allows_cma
     }
 
+    /// Whether the peer's bytes may come on a socket that was not recognised, as behind a NAT.
+    pub(super) fn has_unknown_sockets(&self) -> bool {
+        (self.sockets.as_ref()).is_some_and(|sockets| sockets.len() < self.lanes.tcp_lanes())
+    }
+
     /// Whether it is proved that no access by the peer can land here any more.
-    pub(super) fn is_gone(&self, now: Instant) -> bool {
-        // With a NAT between the two, no socket is recognised.
-        let unknown = |sockets: &Sockets| sockets.is_empty() && self.lanes.has_tcp();
-        if (self.sockets.as_ref()).is_some_and(|sockets| sockets.are_draining() || unknown(sockets))
-        {
+    pub(super) fn is_gone(&self) -> bool {
+        if self.has_unknown_sockets() || self.sockets.as_ref().is_some_and(Sockets::are_draining) {
             return false;
         }
         if self.exited && self.connection.transport() == Transport::Cma {
             return true;
         }
-        let stopped = |since| !self.lanes.may_use_rdma() || since + RDMA_GRACE <= now;
-        self.severed.is_some_and(stopped) && (self.exited || !self.may_use_cma())
+        matches!(self.failure, Failure::Discarded) && (self.exited || !self.may_use_cma())
     }
 
     /// Asks UCX for the endpoint's lanes, which are settled once the peer has answered.
@@ -468,6 +502,12 @@ impl Line {
     pub(super) fn release_probe(&mut self, cx: &Context) {
         if let Some(probe) = self.probe.take() {
             cx.native.release(probe);
+        }
+        if let Failure::Discarding(flush) = &mut self.failure
+            && let Some(flush) = flush.take()
+        {
+            // SAFETY: `cx` holds the agent, under the engine's lock.
+            unsafe { flush.release() }
         }
     }
 

@@ -47,8 +47,8 @@ impl Sockets {
         Ok(sockets)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.all.is_empty()
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
     }
 
     /// Has UCX come to the end of each, once it has read what is there already.

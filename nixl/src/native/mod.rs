@@ -16,7 +16,7 @@ use nixl_sys as sys;
 pub(crate) use agent::{Agent, Query};
 pub(crate) use lists::{List, Notices, Options, Span};
 pub(crate) use request::{Direction, Request, Status, View};
-pub(crate) use sys::Endpoint;
+pub(crate) use sys::{Endpoint, WorkerFlush};
 
 pub(crate) type Lib = &'static sys::Library;
 

@@ -52,6 +52,14 @@ impl Link {
                 self.send_notes(cx);
             }
             Message::Goodbye => self.on_goodbye(cx),
+            // What it wrote before its line failed may still be on its way.
+            Message::Severed if self.line.has_unknown_sockets() => {
+                self.abort(
+                    cx,
+                    ErrorKind::PeerLost,
+                    "the connection to the peer has failed",
+                );
+            }
             Message::Severed => {
                 self.line.cut_sockets();
                 self.on_goodbye(cx);

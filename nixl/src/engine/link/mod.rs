@@ -417,7 +417,7 @@ impl Link {
             self.said_goodbye = true;
             self.line.send(cx, Message::Goodbye);
         }
-        if self.has_let_go(cx) {
+        if self.has_let_go() {
             self.settle_pulls(cx);
             self.stage.release(cx);
             while let Some((_, export)) = self.grants.pop_first() {
@@ -427,7 +427,7 @@ impl Link {
     }
 
     /// Whether the peer can no longer reach any memory of ours through this connection.
-    fn has_let_go(&self, cx: &Context) -> bool {
+    fn has_let_go(&self) -> bool {
         let is_draining = self
             .line
             .sockets
@@ -436,12 +436,12 @@ impl Link {
         (self.heard_goodbye && !is_draining)
             || self.peer.is_none()
             || !self.established
-            || self.line.is_gone(cx.now)
+            || self.line.is_gone()
     }
 
     /// Whether NIXL may forget the peer. Doing so earlier would hide transfers, not stop them.
-    pub(super) fn has_ended(&self, cx: &Context) -> bool {
-        self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go(cx)
+    pub(super) fn has_ended(&self) -> bool {
+        self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go()
     }
 
     /// Whether its line has failed, so that the peer may not have had its goodbye.

@@ -118,7 +118,7 @@ impl Link {
     }
 
     pub(super) fn tend_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
-        if self.has_let_go(cx) {
+        if self.has_let_go() {
             self.settle_pulls(cx);
         }
         let mut next = self.send_held_pulls(cx);

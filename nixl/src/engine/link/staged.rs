@@ -86,7 +86,7 @@ impl Link {
         if buffer.location() != Location::Host {
             let error = self.connection().error(
                 ErrorKind::Unsupported,
-                "UCX would emulate this read into GPU memory, and abort the owner if this process died: pull instead, or call allow_emulated_reads on the key",
+                "UCX would emulate this read into GPU memory, and abort the owner if this process died: pull instead, or call the unsafe allow_emulated_reads on the key",
             );
             return cx.refuse(ticket, error, buffer);
         }
