@@ -3,7 +3,7 @@
 //! [`kv`] is the exchange that an inference service uses as it is. [`ucx`] and [`nixl`] are the
 //! safe crates below it, for programs that bring their own protocol.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod kv;
 

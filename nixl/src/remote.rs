@@ -70,10 +70,12 @@ impl RemoteKey {
 
     /// The same key, with which every [`read`](crate::Peer::read) is a NIXL READ.
     ///
+    /// # Safety
+    ///
     /// Where UCX emulates that, as over TCP, this process's death in the middle of one aborts the
-    /// owner.
+    /// owner. You accept that.
     #[must_use]
-    pub fn allow_emulated_reads(mut self) -> Self {
+    pub unsafe fn allow_emulated_reads(mut self) -> Self {
         Arc::make_mut(&mut self.key).guarded = false;
         self
     }

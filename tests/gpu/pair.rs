@@ -138,7 +138,8 @@ impl Engine {
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(descriptor)?)
                     .wait()?;
-                Link::Nixl(peer, key.allow_emulated_reads())
+                // SAFETY: the owner is the test's own process.
+                Link::Nixl(peer, unsafe { key.allow_emulated_reads() })
             }
         })
     }

@@ -53,16 +53,6 @@ pub fn address<V: nixl::Visibility>(pool: &Pool<V>) -> usize {
     pool.as_raw().next().unwrap().addr().get()
 }
 
-/// Runs a line that must succeed.
-#[track_caller]
-pub fn shell(line: &str) {
-    let line = format!("PATH=$PATH:/usr/sbin:/sbin; {line}");
-    let status = std::process::Command::new("sh")
-        .args(["-c", &line])
-        .status();
-    assert!(status.unwrap().success(), "{line}");
-}
-
 /// Whether the future is still unresolved a little later.
 pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
     std::thread::sleep(BRIEF);
@@ -171,7 +161,8 @@ impl Owner {
             .timeout(PATIENCE)
             .wait()
             .unwrap();
-        (peer, remote.allow_emulated_reads())
+        // SAFETY: the owner is the test's own process.
+        (peer, unsafe { remote.allow_emulated_reads() })
     }
 
     pub fn ask(&self, command: &str) -> Vec<u8> {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum, value_parser};
 use xferguard::kv::{Engine, Path};
-use xferguard::ucx::Context;
 
 /// Moves blocks of memory between processes over UCX or NIXL.
 ///
@@ -111,17 +110,14 @@ pub enum MemoryName {
 impl EngineName {
     pub fn engine(self, path: PathName) -> Engine {
         let engine = match self {
-            Self::Ucx if matches!(path, PathName::Native) => {
-                // SAFETY: the user has asked for this path, whose help says what it risks.
-                Engine::ucx_with(unsafe { Context::builder().allow_unguarded() })
-            }
             Self::Ucx => Engine::ucx(),
             Self::Nixl => Engine::nixl(),
         };
         match path {
             PathName::Auto => engine,
             PathName::Direct => engine.with_path(Path::Direct),
-            PathName::Native => engine.with_path(Path::Native),
+            // SAFETY: the user has asked for this path, whose help says what it risks.
+            PathName::Native => unsafe { engine.allow_unguarded() }.with_path(Path::Native),
             PathName::Served => engine.with_path(Path::Served),
         }
     }

@@ -14,8 +14,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Engine {
     pub(super) source: Source,
     pub(super) path: Option<Path>,
-    /// What a worker of the exchange's own is made from.
-    pub(super) context: ucx::ContextBuilder,
+    pub(super) unguarded: bool,
 }
 
 /// `None` has the exchange start its own.
@@ -31,15 +30,6 @@ impl Engine {
         Self::new(Source::Ucx(None))
     }
 
-    /// Like [`ucx`](Self::ucx), with these settings. The exchange replaces `NET_DEVICES` among them,
-    /// unless it listens on every address or `UCX_NET_DEVICES` is set.
-    pub fn ucx_with(context: ucx::ContextBuilder) -> Self {
-        Self {
-            context,
-            ..Self::ucx()
-        }
-    }
-
     /// A NIXL agent of the exchange's own.
     pub fn nixl() -> Self {
         Self::new(Source::Nixl(None))
@@ -49,11 +39,22 @@ impl Engine {
     /// process's death cannot harm it.
     ///
     /// With NIXL, `Native` is a READ, `Served` is a WRITE by the owner, and `Direct` is `Unsupported`.
-    /// Over TCP, a reader that dies on the `Native` path can abort the owner. With UCX such a pull is
-    /// `Unsupported`, unless the worker is from [`ucx::ContextBuilder::allow_unguarded`].
+    /// Where UCX would emulate `Native`, as over TCP, it takes [`allow_unguarded`](Self::allow_unguarded).
     #[must_use]
     pub fn with_path(mut self, path: Path) -> Self {
         self.path = Some(path);
+        self
+    }
+
+    /// Allows a forced `Native` path that UCX emulates, which is otherwise `Unsupported`. Your own
+    /// worker needs [`ucx::ContextBuilder::allow_unguarded`] instead.
+    ///
+    /// # Safety
+    /// You accept that this process's death during a pull can abort the producer.
+    #[must_use]
+    #[expect(unsafe_code)]
+    pub unsafe fn allow_unguarded(mut self) -> Self {
+        self.unguarded = true;
         self
     }
 
@@ -61,7 +62,7 @@ impl Engine {
         Self {
             source,
             path: None,
-            context: ucx::Context::builder(),
+            unguarded: false,
         }
     }
 

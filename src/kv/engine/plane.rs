@@ -25,6 +25,7 @@ const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 pub(in crate::kv) struct Plane {
     running: Running,
     path: Option<Path>,
+    unguarded: bool,
     /// Whether the exchange started the engine, and so ends it.
     is_own: bool,
     _registration: Box<dyn Send + Sync>,
@@ -42,6 +43,7 @@ type TransportTo = Arc<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
 pub(in crate::kv) struct Meeting {
     side: Side,
     path: Option<Path>,
+    unguarded: bool,
 }
 
 enum Side {
@@ -64,11 +66,12 @@ impl Plane {
         let Engine {
             source,
             path,
-            context,
+            unguarded,
         } = engine;
         let (running, registration): (_, Box<dyn Send + Sync>) = match source {
             Source::Ucx(worker) => {
-                let worker = worker.map_or_else(|| own_worker(context, network, heartbeat), Ok)?;
+                let worker =
+                    worker.map_or_else(|| own_worker(unguarded, network, heartbeat), Ok)?;
                 let registration = worker.register(pool)?;
                 (
                     Running::Ucx(worker, registration.export(Access::Read)?),
@@ -90,6 +93,7 @@ impl Plane {
         Ok(Self {
             running,
             path,
+            unguarded,
             is_own,
             _registration: registration,
         })
@@ -111,10 +115,7 @@ impl Plane {
         };
         Ok((
             keys,
-            Meeting {
-                side: Side::UcxHost(listener, for_ucx(client).ip()),
-                path: self.path,
-            },
+            self.meeting(Side::UcxHost(listener, for_ucx(client).ip())),
         ))
     }
 
@@ -132,16 +133,19 @@ impl Plane {
                 Side::Nixl(agent.clone(), transport_to.clone()),
             ),
         };
-        Ok((
-            Keys {
-                contact,
-                descriptor,
-            },
-            Meeting {
-                side,
-                path: self.path,
-            },
-        ))
+        let keys = Keys {
+            contact,
+            descriptor,
+        };
+        Ok((keys, self.meeting(side)))
+    }
+
+    fn meeting(&self, side: Side) -> Meeting {
+        Meeting {
+            side,
+            path: self.path,
+            unguarded: self.unguarded,
+        }
     }
 
     pub fn quarantined(&self) -> Quarantined {
@@ -161,11 +165,13 @@ impl Plane {
     }
 }
 
-fn own_worker(
-    mut context: ucx::ContextBuilder,
-    network: &Network,
-    heartbeat: Heartbeat,
-) -> Result<ucx::Worker> {
+fn own_worker(unguarded: bool, network: &Network, heartbeat: Heartbeat) -> Result<ucx::Worker> {
+    let mut context = match unguarded {
+        #[expect(unsafe_code)]
+        // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
+        true => unsafe { ucx::Context::builder().allow_unguarded() },
+        false => ucx::Context::builder(),
+    };
     if let Some(devices) = network.devices() {
         context = context
             .set("NET_DEVICES", devices)
@@ -220,8 +226,19 @@ impl Meeting {
                     true => Path::Native,
                     false => Path::Served,
                 });
-                // The path is settled, and a user who forces the native one means NIXL's READ.
-                let key = key.allow_emulated_reads();
+                let key = match path == Path::Native && !transport.is_one_sided() {
+                    false => key,
+                    #[expect(unsafe_code)]
+                    // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
+                    true if self.unguarded => unsafe { key.allow_emulated_reads() },
+                    true => {
+                        let text = format!(
+                            "UCX would emulate the native path over {transport}, and abort the producer if this \
+                             process died: leave the path automatic, or accept that with Engine::allow_unguarded"
+                        );
+                        return Err(Error::new(ErrorKind::Unsupported, text));
+                    }
+                };
                 return Ok(Channel::Nixl(peer, key, path, transport));
             }
             Side::UcxHost(listener, client) => {

@@ -268,6 +268,32 @@ fn what_starts_after_a_reconnect_runs_on_the_new_connection() {
 }
 
 #[test]
+fn a_forced_native_path_over_tcp_is_refused_unless_the_caller_takes_the_risk() {
+    fn body() {
+        run(async {
+            let child = support::peer("producer", &[], standing);
+            let addr = child.recv_string();
+            let pulled = async |engine: Engine| {
+                let pool = Pool::exposed(shape().layout(BLOCKS)).unwrap();
+                let engine = engine.with_path(xferguard::kv::Path::Native);
+                let exchange = builder("consumer").build(engine, &pool).await?;
+                let peer = exchange.connect(&*addr).await?;
+                let blocks = lease(&exchange, &[0, 1]);
+                Ok::<_, xferguard::Error>(exchange.pull([&peer], "r", blocks).await?.len())
+            };
+            let error = pulled(engine()).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains("allow_unguarded"), "{error}");
+            // SAFETY: the producer is the test's own process.
+            assert!(pulled(unsafe { engine().allow_unguarded() }).await.unwrap() > 0);
+        });
+    }
+    for engine in ["ucx", "nixl"] {
+        support::on_loopback(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
+    }
+}
+
+#[test]
 fn the_blocks_of_a_pull_from_a_frozen_neighbour_are_accounted_for_after_a_shutdown() {
     fn body() {
         run(async {

@@ -49,7 +49,8 @@ pub async fn blocks(side: &Side) -> Result {
     let pool = agent.register(&data::destination(layout)?)?;
     let (peer, mut key) = join(&agent, &side.receive()?, &side.receive()?).await?;
     if side.has("emulated") {
-        key = key.allow_emulated_reads();
+        // SAFETY: the owner is the benchmark's own process.
+        key = unsafe { key.allow_emulated_reads() };
     }
     blocks::sample(side, &pool, async |draw| {
         peer.read(pool.lease(draw.to())?, key.blocks(draw.from())?)
