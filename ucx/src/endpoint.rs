@@ -162,8 +162,9 @@ impl Endpoint {
 
     /// Refuses new work, lets the work in flight finish, ends the endpoint's keys and closes it.
     ///
-    /// It fails with `TimedOut` if the peer holds that up for the worker's drain timeout. Closing a
-    /// closed or failed endpoint succeeds.
+    /// It fails with `TimedOut` if the peer holds that up for the worker's drain timeout, and with
+    /// the connection's error if that cut off a send or put that nobody awaited. Otherwise closing
+    /// a closed or failed endpoint succeeds.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(&self) -> Completion {
         let ticket = self.handle.shared.lock().close(self.connection);

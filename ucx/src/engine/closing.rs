@@ -88,7 +88,8 @@ impl State {
                 .as_ref()
                 .is_some_and(|e| e.kind() != ErrorKind::Closed);
             let closed = connection.phase == Phase::Closed || connection.linger_until.is_some();
-            (failed || closed || state.destroyed).then_some(Ok(()))
+            (failed || closed || state.destroyed)
+                .then(|| connection.undelivered.clone().map_or(Ok(()), Err))
         })
     }
 
@@ -163,6 +164,12 @@ impl State {
         self.log(move || tracing::debug!(error = %cause, "a connection has ended"));
         self.run_closer(id);
         for operation in self.operations.select(|each| each.connection == Some(id)) {
+            let is_unheard = |entry: &Entry| {
+                entry.is_work && entry.error.is_none() && matches!(entry.claim, Claim::Nobody)
+            };
+            if self.operations.get(operation).is_some_and(is_unheard) {
+                (self.connections[id].undelivered).get_or_insert_with(|| error.clone());
+            }
             self.fail(operation, error.clone());
         }
         self.withdraw_keys(id, &error);

@@ -258,12 +258,17 @@ impl State {
     /// A message has failed with nobody to hear of it, so no later one may be delivered.
     #[cold]
     pub fn lose_message(&mut self, connection: Id, error: &Error) {
-        let is_open = |each: &Connection| each.phase < Phase::Ended;
-        if error.kind() != ErrorKind::Cancelled
-            && self.connections.get(connection).is_some_and(is_open)
-        {
-            let text = format!("the connection has ended, since a message on it was lost: {error}");
-            self.lose(connection, Error::new(ErrorKind::PeerLost, text));
+        let Some(record) = self.connections.get_mut(connection) else {
+            return;
+        };
+        if error.kind() == ErrorKind::Cancelled {
+            return;
+        }
+        let text = format!("the connection has ended, since a message on it was lost: {error}");
+        let error = Error::new(ErrorKind::PeerLost, text);
+        record.undelivered.get_or_insert_with(|| error.clone());
+        if record.phase < Phase::Ended {
+            self.lose(connection, error);
         }
     }
 

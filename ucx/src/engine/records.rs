@@ -103,6 +103,8 @@ pub(crate) struct Connection {
     pub broken: bool,
     /// Closing gave up on work that had not drained.
     pub cut_short: bool,
+    /// The error of the first send or put that failed with nobody to see it.
+    pub undelivered: Option<Error>,
     /// When it ended, no native key of the peer's was in use.
     pub drained: bool,
     pub close_by: Option<Instant>,
@@ -261,6 +263,7 @@ impl Connection {
             opened: false,
             broken: false,
             cut_short: false,
+            undelivered: None,
             drained: false,
             close_by: None,
             linger_until: None,

@@ -45,6 +45,24 @@ fn a_flush_after_a_put_that_nobody_awaits_means_that_it_has_arrived() {
 }
 
 #[test]
+fn a_close_fails_if_the_peer_dies_before_what_nobody_awaits_has_arrived() {
+    for is_put in [false, true] {
+        let mut owner = Owner::start(LARGE);
+        let worker = builder().drain_timeout(PATIENCE).build().unwrap();
+        let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Served);
+        let data = pattern::bytes(2, LARGE_BYTES / 2);
+        owner.process.freeze();
+        match is_put {
+            true => drop(endpoint.put(data, remote.slice(0..LARGE_BYTES / 2).unwrap())),
+            false => drop(endpoint.send(7, data)),
+        }
+        let closing = endpoint.close();
+        owner.process.kill();
+        assert_eq!(closing.wait().unwrap_err().kind(), ErrorKind::PeerLost);
+    }
+}
+
+#[test]
 fn a_refused_send_ends_its_connection_only_if_nobody_sees_the_error() {
     let client = builder()
         .drain_timeout(BRIEF)
