@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::TcpStream;
 
 use super::authentication::Authentication;
 use super::blocking;
@@ -16,29 +16,25 @@ use super::node::Node;
 use super::stream::{broken, receive, send};
 use crate::{Error, ErrorKind, Result};
 
-/// Asks the exchange that listens at `addr` who it is, without becoming its peer. The
+/// Asks the exchange that listens at `addr`, a `host:port`, who it is, without becoming its peer. The
 /// [token](super::ExchangeBuilder::token), if there is one, comes from `XFERGUARD_TOKEN`.
 ///
 /// This needs a tokio runtime, whose `timeout` gives it a deadline. Cancel safe.
-pub async fn inspect(addr: impl ToSocketAddrs) -> Result<Identity> {
+pub async fn inspect(addr: impl ToString) -> Result<Identity> {
     let authentication = Authentication::new(None, false)?;
-    Ok(open(addr, &authentication).await?.1.identity)
+    let addr = addr.to_string();
+    Ok(open(&addr, &authentication).await?.1.identity)
 }
 
 /// [`inspect`], with this token.
-pub async fn inspect_with_token(
-    addr: impl ToSocketAddrs,
-    token: impl AsRef<[u8]>,
-) -> Result<Identity> {
+pub async fn inspect_with_token(addr: impl ToString, token: impl AsRef<[u8]>) -> Result<Identity> {
     let authentication = Authentication::new(Some(token.as_ref()), false)?;
-    Ok(open(addr, &authentication).await?.1.identity)
+    let addr = addr.to_string();
+    Ok(open(&addr, &authentication).await?.1.identity)
 }
 
-async fn open(
-    addr: impl ToSocketAddrs,
-    authentication: &Authentication,
-) -> Result<(TcpStream, Hello)> {
-    let mut socket = TcpStream::connect(addr)
+async fn open(addr: &str, authentication: &Authentication) -> Result<(TcpStream, Hello)> {
+    let mut socket = TcpStream::connect(&resolve(addr).await?[..])
         .await
         .map_err(|error| Error::io("cannot connect", error))?;
     socket.set_nodelay(true).map_err(broken)?;
@@ -48,7 +44,7 @@ async fn open(
 }
 
 pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
-    let (mut socket, server) = open(&resolve(addr).await?[..], &node.authentication).await?;
+    let (mut socket, server) = open(addr, &node.authentication).await?;
     node.identity.check_peer(&server.identity)?;
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;

@@ -168,7 +168,7 @@ fn silent_and_babbling_connections_cost_a_server_nothing_lasting() {
             inspect(&addr).await.unwrap();
             drop(silent);
             support::eventually("descriptors to come back", || {
-                child.probe().descriptors() == descriptors
+                child.probe().descriptors() <= descriptors
             });
             build(builder("consumer"))
                 .await

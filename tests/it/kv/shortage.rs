@@ -118,6 +118,8 @@ fn with_no_thread_to_be_had_building_is_a_typed_error() {
                 let error = built.await.unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::LimitReached);
                 assert!(error.to_string().contains("thread"), "{error}");
+                let error = xferguard::kv::inspect("localhost:1").await.unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::LimitReached);
             });
         });
     }
