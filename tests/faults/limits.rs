@@ -9,18 +9,19 @@ pub struct Limit {
     /// Its name in the tally and in the manual.
     pub name: &'static str,
     pub applies: fn(&Case) -> bool,
-    /// What the library prints as it aborts the owner.
-    pub last_words: &'static str,
+    /// What the library may print as it aborts the owner.
+    pub last_words: &'static [&'static str],
 }
 
 /// Without RDMA hardware, UCX emulates a put or get with messages, and the owner's handlers in
-/// `rma_sw.c` treat a reply that cannot be sent as fatal.
+/// `rma_sw.c` treat a reply that cannot be sent as fatal. One that had to wait first stays in the
+/// queue of the failed endpoint, which asserts that it is empty.
 pub const LIMITS: &[Limit] = &[Limit {
     name: "`Path::Native` over TCP",
     applies: |case| {
         !support::on_verbs() && case.setting.route == Route::Native && case.traffic.needs_key()
     },
-    last_words: "Fatal: unexpected error",
+    last_words: &["Fatal: unexpected error", "stubs.c"],
 }];
 
 pub fn of(case: &Case) -> Option<&'static Limit> {
@@ -31,10 +32,8 @@ pub fn of(case: &Case) -> Option<&'static Limit> {
 fn the_manual_lists_every_limit() {
     let manual = include_str!("../../docs/safety.md");
     for limit in LIMITS {
-        assert!(
-            manual.contains(limit.name) && manual.contains(limit.last_words),
-            "{}",
-            limit.name
-        );
+        for words in limit.last_words.iter().chain([&limit.name]) {
+            assert!(manual.contains(words), "{words}");
+        }
     }
 }

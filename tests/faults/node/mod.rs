@@ -49,7 +49,7 @@ enum End {
 /// `NODE_NAMESPACE` names a process whose network it joins.
 pub fn main(stage: Channel) {
     panic::set_hook(Box::new(|panic| Class::Crash.exit(panic)));
-    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT] {
         // SAFETY: the handler has the type that `signal` calls.
         unsafe { libc::signal(signal, last_words as *const () as libc::sighandler_t) };
     }

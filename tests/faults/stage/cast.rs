@@ -132,7 +132,8 @@ impl Cast {
             let output = actor.peer.output();
             if let Some(case) = case
                 && (actor.name == "victim") == (case.victim == Role::Owner)
-                && limits::of(case).is_some_and(|limit| output.contains(limit.last_words))
+                && let Some(limit) = limits::of(case)
+                && limit.last_words.iter().any(|words| output.contains(words))
             {
                 return Verdict::Limit;
             }
@@ -144,7 +145,7 @@ impl Cast {
                 finding = actor.is_alive().unwrap_err();
             }
             let lines: Vec<&str> = output.lines().collect();
-            for line in &lines[lines.len().saturating_sub(120)..] {
+            for line in &lines[lines.len().saturating_sub(300)..] {
                 outputs += &format!("\n[{}] {line}", actor.name);
             }
         }
