@@ -63,6 +63,13 @@ fn c_peer(transports: &str, port: u16) -> Process {
     command
         .env("UCX_NET_DEVICES", support::devices())
         .env("UCX_TLS", transports);
+    if support::on_verbs() {
+        // It was linked with the UCX that the build found, which may have no verbs.
+        command.env(
+            "LD_LIBRARY_PATH",
+            library().unwrap().path().parent().unwrap(),
+        );
+    }
     Process::spawn("c-peer", command)
 }
 

@@ -169,7 +169,7 @@ fn ranges_served() -> u64 {
 
 #[test]
 fn one_agents_metadata_under_anothers_name_is_a_mismatch() {
-    let agent = builder("a", TCP).build().unwrap();
+    let agent = builder("a", transport()).build().unwrap();
     let metadata = agent.metadata().unwrap().to_bytes();
     let listener = MetadataListener::bind(any_port(), &metadata).unwrap();
     let directory = Directory::listener(listener.local_addr());

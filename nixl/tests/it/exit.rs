@@ -59,14 +59,14 @@ fn a_forked_childs_exit_waits_for_no_agent() {
 #[test]
 fn a_child_process_inherits_no_socket() {
     let parent = support::peer("parent", &[], |test| {
-        let agent = builder("parent", TCP).build().unwrap();
+        let agent = builder("parent", transport()).build().unwrap();
         test.send(agent.metadata().unwrap().to_bytes());
         test.expect("connected");
         let mut list = Command::new("ls");
         let list = list.args(["-l", "/proc/self/fd/"]).stdin(Stdio::null());
         test.send(list.output().unwrap().stdout);
     });
-    let agent = builder("client", TCP).build().unwrap();
+    let agent = builder("client", transport()).build().unwrap();
     let metadata = Metadata::from_bytes(&parent.recv()).unwrap();
     let peer = agent.connect(&metadata).wait().unwrap();
     parent.send("connected");

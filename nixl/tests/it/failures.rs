@@ -266,18 +266,20 @@ fn a_scattered_transfer_that_fails_at_any_element_reports_the_peers_error() {
 /// An RDMA card takes a write for a frozen peer.
 #[test]
 fn a_write_that_its_peer_never_saw_is_no_success() {
-    for blocks in [1, 3, 100] {
-        let (mut owner, client) = pair(TCP, blocks);
-        owner.process.freeze();
-        let mut writes = Vec::from_iter(
-            (0..4).map(|_| client.peer.write(vec![1; blocks * BLOCK], client.all())),
-        );
-        owner.process.kill();
-        writes.push(client.peer.write(vec![1; blocks * BLOCK], client.all()));
-        writes
-            .into_iter()
-            .for_each(|write| assert_eq!(kind(write.wait().map(drop)), ErrorKind::PeerLost));
-    }
+    support::on_loopback(&[], || {
+        for blocks in [1, 3, 100] {
+            let (mut owner, client) = pair(TCP, blocks);
+            owner.process.freeze();
+            let mut writes = Vec::from_iter(
+                (0..4).map(|_| client.peer.write(vec![1; blocks * BLOCK], client.all())),
+            );
+            owner.process.kill();
+            writes.push(client.peer.write(vec![1; blocks * BLOCK], client.all()));
+            writes
+                .into_iter()
+                .for_each(|write| assert_eq!(kind(write.wait().map(drop)), ErrorKind::PeerLost));
+        }
+    });
 }
 
 #[test]

@@ -226,15 +226,17 @@ fn a_peer_that_shuts_down_is_lost_and_the_limit_on_peers_holds() {
 
 #[test]
 fn agents_whose_tcp_segments_differ_refuse_each_other() {
-    let owner = Owner::start(TCP, 1);
-    let with = |size| builder("client", TCP).set("TCP_RX_SEG_SIZE", size);
-    let larger = with("1M").build().unwrap();
-    let refused = larger.connect(&owner.metadata).wait();
-    assert_eq!(kind(refused), ErrorKind::Mismatch);
-    larger.shutdown(PATIENCE).wait().unwrap();
-    let same = owner.client(with("65536"));
-    assert!(same.start(Way::Read).wait().unwrap().to_vec() == contents([0]));
-    owner.finish();
+    support::on_loopback(&[], || {
+        let owner = Owner::start(TCP, 1);
+        let with = |size| builder("client", TCP).set("TCP_RX_SEG_SIZE", size);
+        let larger = with("1M").build().unwrap();
+        let refused = larger.connect(&owner.metadata).wait();
+        assert_eq!(kind(refused), ErrorKind::Mismatch);
+        larger.shutdown(PATIENCE).wait().unwrap();
+        let same = owner.client(with("65536"));
+        assert!(same.start(Way::Read).wait().unwrap().to_vec() == contents([0]));
+        owner.finish();
+    });
 }
 
 #[test]

@@ -32,12 +32,8 @@ pub const POISONED_HEAP: &[(&str, &str)] = &[(
 
 /// It never takes a peer that is slow for one that is frozen.
 pub fn builder(name: &str, tls: &str) -> AgentBuilder {
-    let devices = match tls {
-        TCP => "lo".into(),
-        _ => support::devices(),
-    };
     Agent::builder(name)
-        .set("NET_DEVICES", devices)
+        .set("NET_DEVICES", support::devices())
         .set("TLS", tls)
         .heartbeat(Duration::from_millis(100), 10 * PATIENCE)
         .drain_timeout(PATIENCE)

@@ -7,7 +7,8 @@ use crate::rig::*;
 
 /// The rig's own key allows emulated reads.
 fn start(blocks: usize) -> (Owner, Client, RemoteKey) {
-    let (owner, client) = pair(TCP, blocks);
+    let emulated = if support::on_verbs() { "ud" } else { TCP };
+    let (owner, client) = pair(emulated, blocks);
     let key = client.peer.import(&owner.descriptors[1]).wait().unwrap();
     (owner, client, key)
 }
@@ -112,7 +113,7 @@ fn a_staged_read_of_a_revoked_export_is_stale() {
 
 #[test]
 fn an_owner_outlives_clients_killed_mid_read_over_tcp() {
-    support::isolated(&[], || {
+    support::on_loopback(&[], || {
         let agent = builder("owner", TCP).build().unwrap();
         let export = exposed(&agent, 256).export(Access::Read).unwrap();
         for _ in 0..5 {

@@ -51,6 +51,13 @@ fn on_the_network(body: fn()) {
     }
 }
 
+/// Runs `body` with each engine over TCP, where a frozen producer serves no read.
+fn over_tcp(body: fn()) {
+    for engine in ["ucx", "nixl"] {
+        support::on_loopback(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
+    }
+}
+
 /// For what does not depend on the engine.
 fn on_one_path(body: fn()) {
     support::isolated(&[("ENGINE", "ucx")], body);

@@ -127,6 +127,10 @@ fn time_spent_frozen_is_not_counted_as_the_peers_silence() {
 
 #[test]
 fn sixty_four_peers_work_on_one_engine() {
+    /// Each consumer starts an engine, which takes seconds in an emulated guest.
+    fn peers() -> usize {
+        if support::on_verbs() { 8 } else { 64 }
+    }
     on_the_network(|| {
         run(async {
             let children: Vec<_> = (0..2)
@@ -134,7 +138,7 @@ fn sixty_four_peers_work_on_one_engine() {
                     support::peer("consumers", &[], |parent| {
                         run(async {
                             let (addr, mut consumers) = (parent.recv_string(), Vec::new());
-                            for index in 0..32 {
+                            for index in 0..peers() / 2 {
                                 let pool = Pool::exposed(shape().layout(2)).unwrap();
                                 let name = format!("{}-{index}", std::process::id());
                                 let exchange = builder(&name).build(engine(), &pool).await.unwrap();
@@ -157,11 +161,11 @@ fn sixty_four_peers_work_on_one_engine() {
                 .for_each(|child| child.send(exchange.local_addr().unwrap().to_string()));
             exchange
                 .offer("r", filled(&exchange, &[4, 1], 1))
-                .consumers(64)
+                .consumers(peers())
                 .lease_duration(2 * PATIENCE)
                 .await
                 .unwrap();
-            assert_eq!(exchange.peers().len(), 64);
+            assert_eq!(exchange.peers().len(), peers());
             for mut child in children {
                 child.send("done");
                 child.join();
@@ -288,9 +292,7 @@ fn a_forced_native_path_over_tcp_is_refused_unless_the_caller_takes_the_risk() {
             assert!(pulled(unsafe { engine().allow_unguarded() }).await.unwrap() > 0);
         });
     }
-    for engine in ["ucx", "nixl"] {
-        support::on_loopback(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
-    }
+    over_tcp(body);
 }
 
 #[test]

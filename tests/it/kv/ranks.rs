@@ -44,7 +44,7 @@ fn offer(child: &support::Peer) {
 
 #[test]
 fn a_failed_pull_keeps_its_blocks_while_another_producer_is_frozen_mid_read() {
-    on_the_network(|| {
+    over_tcp(|| {
         run(async {
             let exchange = build(builder("consumer")).await;
             let (mut frozen, first) = connect(&exchange, "0").await;
