@@ -9,17 +9,17 @@ use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
-use super::board::{Board, OnDrop};
 use super::descriptors::Descriptors;
-use super::engine::{Engine, Planes};
+use super::engine::{DataPlanes, Engine};
 use super::exchange::Exchange;
 use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
 use super::limits::{MAX_NOTIFICATION_BYTES, at_most};
-use super::mailbox::Mailbox;
 use super::node::{Node, Owner, Settings};
+use super::notification_queue::NotificationQueue;
 use super::request::Requests;
 use super::shape::Shape;
+use super::watch_map::{OnDrop, WatchMap};
 use super::{listener, observe};
 use crate::{Error, ErrorKind, Exposed, Place, Pool, Result};
 
@@ -101,7 +101,7 @@ impl ExchangeBuilder {
         self
     }
 
-    /// Shows life every `interval`, and counts a peer as lost after `limit` of silence. The
+    /// Sends a heartbeat every `interval`, and counts a peer as lost after `limit` of silence. The
     /// defaults are 1 s and 10 s. Keep `limit` several times every peer's `interval`.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
         self.settings.heartbeat = Heartbeat { interval, limit };
@@ -194,7 +194,7 @@ impl ExchangeBuilder {
             .and_then(|listener| listener.local_addr().ok());
 
         let local_ip = listen.map(|addr| addr.ip());
-        let planes = Planes::new(engine, &identity.name, pool, heartbeat, local_ip).await?;
+        let planes = DataPlanes::new(engine, &identity.name, pool, heartbeat, local_ip).await?;
 
         let node = Arc::new(Node {
             identity,
@@ -204,8 +204,8 @@ impl ExchangeBuilder {
             planes,
             descriptors: Descriptors::new(),
             requests: Requests::new(),
-            mailbox: Mailbox::new(),
-            peers: Board::new(),
+            notifications: NotificationQueue::new(),
+            peers: WatchMap::new(),
             runtime,
             closed: SetOnce::new(),
         });

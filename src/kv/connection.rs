@@ -6,24 +6,24 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use super::board::{Cell, OnDrop};
-use super::link::{Call, Link, Pump};
+use super::link::{Call, Link, LinkTask};
 use super::message::Purpose;
 use super::node::{Links, Node};
 use super::request::Delivery;
+use super::watch_map::{OnDrop, Watched};
 use super::{handshake, observe, offer, receive};
 use crate::{ErrorKind, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Keeps `cell` linked to whoever listens at its address. If the first attempt fails, that is all.
+/// Keeps `entry` linked to whoever listens at its address. If the first attempt fails, that is all.
 pub(super) async fn dial(
     node: Arc<Node>,
-    cell: Arc<Cell<Links>>,
+    entry: Arc<Watched<Links>>,
     first: oneshot::Sender<Result<()>>,
 ) {
-    let (addr, mut first, mut pause) = (cell.name(), Some(first), FIRST_PAUSE);
+    let (addr, mut first, mut pause) = (entry.name(), Some(first), FIRST_PAUSE);
     loop {
         let attempt = node.within(
             node.settings.timeout,
@@ -34,9 +34,9 @@ pub(super) async fn dial(
             attempt.await.map_err(|error| error.with_peer(addr)),
             first.take(),
         ) {
-            (Ok(pump), first) => {
-                let _listed = list(cell.clone(), pump.link());
-                let running = run(&node, pump);
+            (Ok(task), first) => {
+                let _listed = list(entry.clone(), task.link());
+                let running = run(&node, task);
                 first.map(|first| first.send(Ok(())));
                 running.await;
                 pause = FIRST_PAUSE;
@@ -53,14 +53,14 @@ pub(super) async fn dial(
 }
 
 /// Lists the link under its peer's name at once, and runs it when awaited.
-pub(super) fn run(node: &Arc<Node>, pump: Pump) -> impl Future<Output = ()> {
-    let link = pump.link().clone();
+pub(super) fn run(node: &Arc<Node>, task: LinkTask) -> impl Future<Output = ()> {
+    let link = task.link().clone();
     let listed = list(node.peers.enter(&link.peer.name), &link);
     tracing::info!(peer = link.peer.name, path = ?link.route.path(), "connected");
     async move {
         let _listed = listed;
         let answer = |call, key, purpose| node.spawn(answer(node.clone(), call, key, purpose));
-        let error = pump
+        let error = task
             .run(node.settings.heartbeat, node.closed(), answer)
             .await;
         if error.kind() != ErrorKind::Closed {
@@ -70,10 +70,10 @@ pub(super) fn run(node: &Arc<Node>, pump: Pump) -> impl Future<Output = ()> {
     }
 }
 
-fn list(cell: Arc<Cell<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
+fn list(entry: Arc<Watched<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
     let link = link.clone();
-    cell.update(|links| links.push(link.clone()));
-    OnDrop(move || cell.update(|links| links.retain(|listed| !Arc::ptr_eq(listed, &link))))
+    entry.update(|links| links.push(link.clone()));
+    OnDrop(move || entry.update(|links| links.retain(|listed| !Arc::ptr_eq(listed, &link))))
 }
 
 async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
@@ -92,7 +92,7 @@ async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
             .await
         }
         Purpose::Notify(payload) => {
-            node.mailbox
+            node.notifications
                 .keep(call, &key, payload, node.settings.lease)
                 .await
         }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::Mutex;
 
-use super::board::{Cell, OnDrop};
+use super::watch_map::{OnDrop, Watched};
 use crate::{Error, ErrorKind, Result};
 
 /// Left for the application, and for the peers that are connected.
@@ -18,7 +18,7 @@ const RESERVE: usize = 16;
 const PER_HANDSHAKE: usize = 8;
 
 pub(super) struct Descriptors {
-    handshakes: Arc<Cell<usize>>,
+    handshakes: Arc<Watched<usize>>,
     /// Lets one caller count at a time.
     queue: Mutex<()>,
 }
@@ -26,7 +26,7 @@ pub(super) struct Descriptors {
 impl Descriptors {
     pub fn new() -> Self {
         Self {
-            handshakes: Cell::alone(String::new()),
+            handshakes: Watched::detached(String::new()),
             queue: Mutex::default(),
         }
     }

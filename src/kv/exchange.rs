@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::board::Cell;
 use super::connection;
 use super::fetch::Target;
 use super::identity::Identity;
@@ -16,6 +15,7 @@ use super::peer::{Peer, newest};
 use super::pull::Pull;
 use super::push::Push;
 use super::receive::Receive;
+use super::watch_map::Watched;
 use crate::{Exposed, Host, Lease, Leased, Place, Pool, Quarantined, Result, SharedLease};
 
 /// One process's end of the exchange: a pool, an engine and any number of peers.
@@ -53,7 +53,7 @@ impl<P: Place> Exchange<P> {
     /// From then on the address is dialled again whenever the connection is lost, until the last
     /// clone of the [`Peer`] is dropped, which hangs up. Cancel safe.
     pub async fn connect(&self, addr: impl ToString) -> Result<Peer> {
-        let links = Cell::alone(addr.to_string());
+        let links = Watched::detached(addr.to_string());
         let ((dialling, hung_up), (first, connected)) = (oneshot::channel(), oneshot::channel());
         let dial = connection::dial(self.node.0.clone(), links.clone(), first);
         self.node.spawn(async move {
@@ -86,7 +86,7 @@ impl<P: Place> Exchange<P> {
     pub fn peers(&self) -> Vec<Identity> {
         self.node
             .peers
-            .cells()
+            .entries()
             .iter()
             .filter_map(|links| Some(links.read(newest)?.peer.clone()))
             .collect()

@@ -84,17 +84,17 @@ impl Coverage {
     }
 
     pub fn add(&mut self, part: &Extent) {
-        for cell in cells(&self.extent, part) {
-            self.covered[cell] = true;
+        for entry in entries(&self.extent, part) {
+            self.covered[entry] = true;
         }
     }
 
     pub fn has(&self, part: &Extent) -> bool {
-        cells(&self.extent, part).all(|cell| self.covered[cell])
+        entries(&self.extent, part).all(|entry| self.covered[entry])
     }
 
     pub fn has_any(&self, part: &Extent) -> bool {
-        cells(&self.extent, part).any(|cell| self.covered[cell])
+        entries(&self.extent, part).any(|entry| self.covered[entry])
     }
 
     /// `other` is of the same extent.
@@ -106,7 +106,7 @@ impl Coverage {
     pub fn gaps(&self, part: &Extent) -> Vec<Extent> {
         let mut gaps = Vec::<Extent>::new();
         for layer in part.layers.clone() {
-            let is_covered = |head| self.covered[cell(&self.extent, layer, head)];
+            let is_covered = |head| self.covered[entry(&self.extent, layer, head)];
             let mut rest = part.heads.clone();
             while let Some(first) = rest.find(|&head| !is_covered(head)) {
                 let heads = first
@@ -127,11 +127,15 @@ impl Coverage {
     }
 }
 
-fn cell(whole: &Extent, layer: usize, head: usize) -> usize {
+fn entry(whole: &Extent, layer: usize, head: usize) -> usize {
     (layer - whole.layers.start) * whole.heads.len() + head - whole.heads.start
 }
 
-fn cells(whole: &Extent, part: &Extent) -> impl Iterator<Item = usize> {
-    let row = move |layer| part.heads.clone().map(move |head| cell(whole, layer, head));
+fn entries(whole: &Extent, part: &Extent) -> impl Iterator<Item = usize> {
+    let row = move |layer| {
+        part.heads
+            .clone()
+            .map(move |head| entry(whole, layer, head))
+    };
     part.layers.clone().flat_map(row)
 }

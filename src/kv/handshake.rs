@@ -10,13 +10,13 @@ use super::authentication::Authentication;
 use super::blocking;
 use super::engine::Channel;
 use super::identity::{Applicant, Identity};
-use super::link::{Link, Pump};
+use super::link::{Link, LinkTask};
 use super::message::{Frame, Hello, Message, Welcome};
 use super::node::Node;
 use super::stream::{broken, receive, send};
 use crate::{Error, ErrorKind, Result};
 
-/// Asks the exchange that listens at `addr`, a `host:port`, who it is, without becoming its peer. The
+/// Asks the exchange that listens at `addr`, a `server_half:port`, who it is, without becoming its peer. The
 /// [token](super::ExchangeBuilder::token), if there is one, comes from `XFERGUARD_TOKEN`.
 ///
 /// This needs a tokio runtime, whose `timeout` gives it a deadline. Cancel safe.
@@ -43,7 +43,7 @@ async fn open(addr: &str, authentication: &Authentication) -> Result<(TcpStream,
     Ok((socket, hello))
 }
 
-pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
+pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask> {
     let (mut socket, server) = open(addr, &node.authentication).await?;
     node.identity.check_peer(&server.identity)?;
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
@@ -53,9 +53,9 @@ pub(super) async fn dial(node: &Node, addr: &str) -> Result<Pump> {
         .at(socket.local_addr().map_err(broken)?.ip())
         .await?;
     let _descriptors = node.descriptors.reserve().await?;
-    let (ours, meeting) = plane.visit(socket.peer_addr().map_err(broken)?)?;
+    let (ours, pending) = plane.client_half(socket.peer_addr().map_err(broken)?)?;
     send(&mut socket, &Welcome(Ok(ours))).await?;
-    let channel = meet(&mut socket, meeting.join(theirs), true).await?;
+    let channel = connect_engines(&mut socket, pending.join(theirs), true).await?;
     Ok(Link::begin(server, channel, socket, true))
 }
 
@@ -95,7 +95,7 @@ pub(super) async fn admit(
     addr: SocketAddr,
     client: Hello,
     has_room: bool,
-) -> Result<Pump> {
+) -> Result<LinkTask> {
     let applicant = Applicant {
         identity: client.identity.clone(),
         addr,
@@ -103,12 +103,12 @@ pub(super) async fn admit(
     };
     let local = socket.local_addr().map_err(broken)?;
     let invitation = async {
-        judge(node, &applicant, has_room)?;
+        authorize(node, &applicant, has_room)?;
         let descriptors = node.descriptors.reserve().await?;
         let plane = node.planes.at(local.ip()).await?;
-        Ok::<_, Error>((plane.host(local, addr)?, descriptors))
+        Ok::<_, Error>((plane.server_half(local, addr)?, descriptors))
     };
-    let ((ours, meeting), _descriptors) = match invitation.await {
+    let ((ours, pending), _descriptors) = match invitation.await {
         Ok(invitation) => invitation,
         Err(error) => {
             send(&mut socket, &Welcome(Err(error.clone()))).await?;
@@ -117,11 +117,11 @@ pub(super) async fn admit(
     };
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let channel = meet(&mut socket, meeting.join(theirs), false).await?;
+    let channel = connect_engines(&mut socket, pending.join(theirs), false).await?;
     Ok(Link::begin(client, channel, socket, false))
 }
 
-fn judge(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
+fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
     node.identity.check_peer(&applicant.identity)?;
     let passed = node
         .settings
@@ -148,7 +148,7 @@ fn judge(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
 
 /// Connects the engines. Each side then says how that went, so neither waits on one that failed.
 /// The server leaves the news of its success to [`Link::begin`].
-async fn meet(
+async fn connect_engines(
     socket: &mut TcpStream,
     joining: impl Future<Output = Result<Channel>>,
     dialled: bool,

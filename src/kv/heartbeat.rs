@@ -9,13 +9,13 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::time::sleep;
 
-use super::board::OnDrop;
+use super::watch_map::OnDrop;
 use crate::{Error, ErrorKind};
 
 /// Silence is counted in this many steps, so a stall of this process costs the peer only one.
 const SILENT_STEPS: u32 = 8;
 
-/// How often to show life, and how much silence means that the peer is lost.
+/// How often to send a heartbeat, and how much silence means that the peer is lost.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Heartbeat {
     pub interval: Duration,

@@ -1,4 +1,4 @@
-//! One life of a connection to a peer, and the calls that run on it.
+//! One connection to a peer, and the calls that run on it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -29,9 +29,9 @@ pub(super) struct Link {
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
     live: Mutex<Option<Live>>,
     lost: SetOnce<Error>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// Room for the peer's calls that wait for something here.
-    parking: Semaphore,
+    wait_permits: Semaphore,
     runtime: Handle,
 }
 
@@ -41,12 +41,12 @@ pub(super) struct Call {
     ticket: u64,
     inbox: mpsc::Receiver<Message>,
     outcome: Option<Result<()>>,
-    turn: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
     sent: Option<oneshot::Sender<()>>,
 }
 
 /// The half of a link that moves its messages. The link is lost when this ends or is dropped.
-pub(super) struct Pump {
+pub(super) struct LinkTask {
     link: Arc<Link>,
     socket: TcpStream,
     outbox: mpsc::UnboundedReceiver<Outgoing>,
@@ -61,14 +61,14 @@ struct Live {
 
 struct Outgoing {
     frame: Frame,
-    /// A call's turn leaves with its last frame, which is what bounds the outbox.
-    _turn: Option<OwnedSemaphorePermit>,
+    /// A call's permit leaves with its last frame, which is what bounds the outbox.
+    _permit: Option<OwnedSemaphorePermit>,
     /// Dropped once the frame is with the kernel.
     sent: Option<oneshot::Sender<()>>,
 }
 
 /// How long a confirmation that left before the peer did may take to be read.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const DRAIN_GRACE: Duration = Duration::from_millis(200);
 /// The pauses before a call that found no room to wait is made again.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -77,7 +77,7 @@ impl Outgoing {
     fn new(ticket: u64, message: Message) -> Self {
         Self {
             frame: Frame { ticket, message },
-            _turn: None,
+            _permit: None,
             sent: None,
         }
     }
@@ -85,7 +85,7 @@ impl Outgoing {
 
 impl Link {
     /// The side that dialled numbers its calls 1, 3, 5 and the other 2, 4, 6.
-    pub fn begin(peer: Hello, channel: Channel, socket: TcpStream, dialled: bool) -> Pump {
+    pub fn begin(peer: Hello, channel: Channel, socket: TcpStream, dialled: bool) -> LinkTask {
         let (sender, outbox) = mpsc::unbounded_channel();
         if !dialled {
             // The handshake's last message. It leaves once the link is listed, so that whatever the
@@ -104,11 +104,11 @@ impl Link {
                 outbox: sender,
             })),
             lost: SetOnce::new(),
-            turns: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
-            parking: Semaphore::new(MAX_PEER_OPERATIONS / 2),
+            permits: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
+            wait_permits: Semaphore::new(MAX_PEER_OPERATIONS / 2),
             runtime: Handle::current(),
         };
-        Pump {
+        LinkTask {
             link: Arc::new(link),
             socket,
             outbox,
@@ -116,7 +116,7 @@ impl Link {
     }
 
     /// Starts a call and waits for the first answer, which `pick` must recognise. While the peer has
-    /// no room to [park](Call::park) the call, it gives up its turn and asks again later.
+    /// no room to [park](Call::park) the call, it gives up its permit and asks again later.
     pub async fn ask<T>(
         self: &Arc<Self>,
         key: &str,
@@ -141,8 +141,8 @@ impl Link {
 
     /// Starts a call, once fewer than `MAX_PEER_OPERATIONS` are running.
     async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
-        let turn = self
-            .turns
+        let permit = self
+            .permits
             .clone()
             .acquire_owned()
             .await
@@ -151,7 +151,7 @@ impl Link {
             live.next_ticket += 2;
             live.next_ticket - 2
         })?;
-        let call = self.call(ticket, turn)?;
+        let call = self.call(ticket, permit)?;
         call.send(Message::Open {
             key: key.into(),
             purpose,
@@ -171,7 +171,7 @@ impl Link {
         self.lost.initialized()
     }
 
-    fn call(self: &Arc<Self>, ticket: u64, turn: OwnedSemaphorePermit) -> Result<Call> {
+    fn call(self: &Arc<Self>, ticket: u64, permit: OwnedSemaphorePermit) -> Result<Call> {
         // No side sends more than one message and the end without hearing back.
         let (sender, inbox) = mpsc::channel(2);
         self.with(|live| live.calls.insert(ticket, sender))?;
@@ -180,7 +180,7 @@ impl Link {
             ticket,
             inbox,
             outcome: None,
-            turn: Some(turn),
+            permit: Some(permit),
             sent: None,
         })
     }
@@ -204,7 +204,7 @@ impl Link {
     /// The first error stays the link's error.
     fn fail(&self, error: Error) {
         _ = self.lost.set(error.with_peer(&self.peer.name));
-        self.turns.close();
+        self.permits.close();
         let live = lock(&self.live).take();
         drop(live);
     }
@@ -253,12 +253,12 @@ impl Call {
     }
 
     /// Like `during`, for a wait on the application. It fails, and has the peer ask again, when half of
-    /// the peer's turns are parked already: were all of them, the call that the application waits for
+    /// the peer's permits are parked already: were all of them, the call that the application waits for
     /// could never come.
     pub async fn park<T>(&mut self, wait: impl Future<Output = Result<T>>) -> Result<T> {
         let link = self.link.clone();
         let parked = async {
-            if let Ok(_place) = link.parking.try_acquire() {
+            if let Ok(_place) = link.wait_permits.try_acquire() {
                 std::future::pending::<()>().await;
             }
         };
@@ -295,7 +295,7 @@ impl Drop for Call {
                     Err(Error::new(ErrorKind::Cancelled, "it gave up the operation"))
                 });
                 _ = live.outbox.send(Outgoing {
-                    _turn: self.turn.take(),
+                    _permit: self.permit.take(),
                     sent: self.sent.take(),
                     ..Outgoing::new(self.ticket, Message::End(outcome))
                 });
@@ -304,7 +304,7 @@ impl Drop for Call {
     }
 }
 
-impl Pump {
+impl LinkTask {
     pub fn link(&self) -> &Arc<Link> {
         &self.link
     }
@@ -325,7 +325,7 @@ impl Pump {
                 result = write(writer, &mut self.outbox, heartbeat.interval) => result,
                 result = async { Err(link.channel()?.lost().await) } => result,
             };
-            sleep(LAST_WORDS).await;
+            sleep(DRAIN_GRACE).await;
             error
         };
         let error = tokio::select! {
@@ -340,7 +340,7 @@ impl Pump {
     }
 }
 
-impl Drop for Pump {
+impl Drop for LinkTask {
     fn drop(&mut self) {
         self.link.fail(Error::new(
             ErrorKind::Closed,
@@ -360,15 +360,15 @@ async fn read(
     };
     let mut reader = BufReader::with_capacity(32 << 10, reader);
     // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
-    let turns = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
+    let permits = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
     loop {
         let Frame { ticket, message } = stream::receive(&mut reader).await?;
         match message {
             Message::Ping => {}
             Message::Open { key, purpose } => {
-                let turn = turns.clone().acquire_owned().await;
+                let permit = permits.clone().acquire_owned().await;
                 answer(
-                    link.call(ticket, turn.map_err(|_| link.error())?)?,
+                    link.call(ticket, permit.map_err(|_| link.error())?)?,
                     key,
                     purpose,
                 );

@@ -119,13 +119,13 @@ async fn serve(
         _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
     };
     let seat = room.try_acquire();
-    let pump = node
+    let task = node
         .within(
             node.settings.timeout,
             unfinished,
             handshake::admit(node, socket, addr, client, seat.is_ok()),
         )
         .await?;
-    connection::run(node, pump).await;
+    connection::run(node, task).await;
     Ok(())
 }

@@ -31,7 +31,6 @@
 
 mod authentication;
 mod blocking;
-mod board;
 mod builder;
 mod claims;
 mod connection;
@@ -46,9 +45,9 @@ mod identity;
 mod limits;
 mod link;
 mod listener;
-mod mailbox;
 mod message;
 mod node;
+mod notification_queue;
 mod notify;
 mod observe;
 mod offer;
@@ -63,6 +62,7 @@ mod stream;
 mod timer;
 mod token;
 mod unsettled;
+mod watch_map;
 
 pub use builder::ExchangeBuilder;
 pub use engine::{Engine, Route};
@@ -70,7 +70,7 @@ pub use exchange::Exchange;
 pub use handshake::{inspect, inspect_with_token};
 pub use identity::{Applicant, EngineKind, Identity};
 pub use limits::*;
-pub use mailbox::Notification;
+pub use notification_queue::Notification;
 pub use notify::{Notifications, Signal};
 pub use offer::Offer;
 pub use peer::Peer;

@@ -8,15 +8,15 @@ use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
-use super::board::Board;
 use super::descriptors::Descriptors;
-use super::engine::Planes;
+use super::engine::DataPlanes;
 use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
 use super::link::Link;
-use super::mailbox::Mailbox;
+use super::notification_queue::NotificationQueue;
 use super::request::Requests;
 use super::timer::pause;
+use super::watch_map::WatchMap;
 use crate::{Error, ErrorKind, Exposed, Leased, Place, Pool, Result};
 
 pub(super) struct Node {
@@ -25,11 +25,11 @@ pub(super) struct Node {
     pub incarnation: u64,
     pub authentication: Authentication,
     pub settings: Settings,
-    pub planes: Planes,
+    pub planes: DataPlanes,
     pub descriptors: Descriptors,
     pub requests: Requests,
-    pub mailbox: Mailbox,
-    pub peers: Board<Links>,
+    pub notifications: NotificationQueue,
+    pub peers: WatchMap<Links>,
     pub runtime: Handle,
     pub closed: SetOnce<()>,
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::Running;
 use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_NOTIFICATION_BYTES, at_most};
-use super::mailbox::Notification;
 use super::message::{Message, Purpose};
 use super::node::Owner;
+use super::notification_queue::Notification;
 use super::peer::Peer;
 use super::request::check_key;
 use crate::Result;
@@ -136,7 +136,8 @@ impl IntoFuture for Notifications {
                 MAX_EARLY_NOTIFICATIONS,
             )?;
             let request = node.requests.enter(&key)?;
-            let work = request.unless_aborted(async { Ok(node.mailbox.take(&key, count).await) });
+            let work =
+                request.unless_aborted(async { Ok(node.notifications.take(&key, count).await) });
             node.within(
                 timeout,
                 || format!("{count} notifications for {key:?} did not arrive"),

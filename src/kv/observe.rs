@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tracing::Instrument;
 
-use super::board::OnDrop;
+use super::watch_map::OnDrop;
 use crate::{Quarantined, Result};
 
 macro_rules! record {

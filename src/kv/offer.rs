@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Running;
-use super::board::OnDrop;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::Message;
 use super::node::{Node, Owner, own_ids};
 use super::request::{Offered, OfferedBlocks, Request, Slot, State};
+use super::watch_map::OnDrop;
 use crate::{Error, ErrorKind, Exposed, Place, Pool, Result, SharedLease};
 
 /// Blocks for consumers to pull. See [`Exchange::offer`](super::Exchange::offer).
@@ -146,7 +146,7 @@ pub(super) async fn answer(
         return;
     };
     match request
-        .unless_aborted(lend(&request, &mut call, wanted, last))
+        .unless_aborted(serve_pull(&request, &mut call, wanted, last))
         .await
     {
         Ok(blocks) => {
@@ -164,7 +164,7 @@ pub(super) async fn answer(
 
 /// Succeeds if the offer was open from before the consumer began to read until after it finished.
 /// The pull is counted in the same step, so that the consumer's next one finds it counted.
-async fn lend(
+async fn serve_pull(
     request: &Request,
     call: &mut Call,
     wanted: Option<Arc<[u32]>>,

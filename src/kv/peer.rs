@@ -3,11 +3,11 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::board::Cell;
 use super::engine::Route;
 use super::identity::Identity;
 use super::link::Link;
 use super::node::{Links, Owner};
+use super::watch_map::Watched;
 use crate::{Error, ErrorKind, Result};
 
 /// Another exchange, through all its restarts.
@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Peer {
     pub(super) node: Arc<Owner>,
-    pub(super) links: Arc<Cell<Links>>,
+    pub(super) links: Arc<Watched<Links>>,
     /// Dropping the last of these hangs up and stops redialling.
     pub(super) _dialling: Option<Arc<oneshot::Sender<()>>>,
 }

@@ -7,12 +7,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 
-use super::board::OnDrop;
 use super::claims::{Claims, Conflict, source_id};
 use super::extent::{Coverage, Extent};
 use super::fetch::{Target, transfer_options};
 use super::node::Node;
 use super::request::{Delivery, Request, Slot};
+use super::watch_map::OnDrop;
 use super::{Running, observe};
 use crate::{Error, Exposed, Failure, Lease, Place, Result};
 

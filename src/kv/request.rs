@@ -6,23 +6,23 @@ use std::sync::{Arc, Mutex, OnceLock};
 use memory::engine::lock;
 use tokio::sync::mpsc;
 
-use super::board::{Board, Cell};
 use super::claims::Claims;
 use super::extent::Extent;
 use super::limits::{MAX_NAME_BYTES, at_most};
 use super::link::Call;
+use super::watch_map::{WatchMap, Watched};
 use crate::{Error, ErrorKind, Result};
 
 /// How many ended requests are remembered, so that a latecomer fails at once rather than at its deadline.
 const REMEMBERED: usize = 4096;
 
 pub(super) struct Requests {
-    board: Board<State>,
+    states: WatchMap<State>,
     ended: Mutex<VecDeque<Request>>,
 }
 
 #[derive(Clone)]
-pub(super) struct Request(pub Arc<Cell<State>>);
+pub(super) struct Request(pub Arc<Watched<State>>);
 
 #[derive(Default)]
 pub(super) struct State {
@@ -65,14 +65,14 @@ pub(super) struct Delivery {
 impl Requests {
     pub fn new() -> Self {
         Self {
-            board: Board::new(),
+            states: WatchMap::new(),
             ended: Mutex::default(),
         }
     }
 
     pub fn enter(&self, key: &str) -> Result<Request> {
         check_key(key)?;
-        Ok(Request(self.board.enter(key)))
+        Ok(Request(self.states.enter(key)))
     }
 
     pub fn abort(&self, key: &str) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::board::OnDrop;
+use super::watch_map::OnDrop;
 
 /// Yields true once `time` has passed from this call, or false if `runtime` shuts down first.
 ///

@@ -2,11 +2,11 @@
 
 mod channel;
 mod choice;
+mod data_plane;
+mod data_planes;
 mod network;
-mod plane;
-mod planes;
 
 pub use channel::Route;
 pub(super) use channel::{Channel, Read};
 pub use choice::Engine;
-pub(super) use planes::Planes;
+pub(super) use data_planes::DataPlanes;

@@ -22,7 +22,7 @@ const MAX_CALLERS: usize = 16;
 const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 
 /// A running engine, with the pool exported for reading.
-pub(in crate::kv) struct Plane {
+pub(in crate::kv) struct DataPlane {
     running: Running,
     path: Option<Path>,
     unguarded: bool,
@@ -40,7 +40,7 @@ enum Running {
 type TransportTo = Arc<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
 
 /// One side's half of connecting two engines.
-pub(in crate::kv) struct Meeting {
+pub(in crate::kv) struct PendingConnect {
     side: Side,
     path: Option<Path>,
     unguarded: bool,
@@ -49,12 +49,12 @@ pub(in crate::kv) struct Meeting {
 enum Side {
     /// UCX parses whatever reaches its port, so each vetted client gets a port that is open only
     /// until it has arrived.
-    UcxHost(ucx::Listener, IpAddr),
-    UcxVisitor(ucx::Worker, SocketAddr),
+    UcxServer(ucx::Listener, IpAddr),
+    UcxClient(ucx::Worker, SocketAddr),
     Nixl(nixl::Agent, TransportTo),
 }
 
-impl Plane {
+impl DataPlane {
     pub(super) fn start<P: Place>(
         engine: Engine,
         network: &Network,
@@ -100,9 +100,13 @@ impl Plane {
     }
 
     /// The server's keys and its half, for a client that reached it at `local` from `client`.
-    pub fn host(&self, mut local: SocketAddr, client: SocketAddr) -> Result<(Keys, Meeting)> {
+    pub fn server_half(
+        &self,
+        mut local: SocketAddr,
+        client: SocketAddr,
+    ) -> Result<(Keys, PendingConnect)> {
         let Running::Ucx(worker, export) = &self.running else {
-            return self.visit(client);
+            return self.client_half(client);
         };
         local.set_port(0);
         let listener = match worker.listen(for_ucx(local)) {
@@ -115,17 +119,17 @@ impl Plane {
         };
         Ok((
             keys,
-            self.meeting(Side::UcxHost(listener, for_ucx(client).ip())),
+            self.pending(Side::UcxServer(listener, for_ucx(client).ip())),
         ))
     }
 
     /// The client's keys and its half.
-    pub fn visit(&self, server: SocketAddr) -> Result<(Keys, Meeting)> {
+    pub fn client_half(&self, server: SocketAddr) -> Result<(Keys, PendingConnect)> {
         let (contact, descriptor, side) = match &self.running {
             Running::Ucx(worker, export) => (
                 Vec::new(),
                 export.descriptor().to_bytes(),
-                Side::UcxVisitor(worker.clone(), server),
+                Side::UcxClient(worker.clone(), server),
             ),
             Running::Nixl(agent, export, transport_to) => (
                 agent.metadata()?.to_bytes(),
@@ -137,11 +141,11 @@ impl Plane {
             contact,
             descriptor,
         };
-        Ok((keys, self.meeting(side)))
+        Ok((keys, self.pending(side)))
     }
 
-    fn meeting(&self, side: Side) -> Meeting {
-        Meeting {
+    fn pending(&self, side: Side) -> PendingConnect {
+        PendingConnect {
             side,
             path: self.path,
             unguarded: self.unguarded,
@@ -210,7 +214,7 @@ fn over_ipv6(addr: SocketAddr, error: Error) -> Result<SocketAddr> {
     Ok((Ipv6Addr::LOCALHOST, addr.port()).into())
 }
 
-impl Meeting {
+impl PendingConnect {
     /// Connects to the peer's engine and imports its pool.
     pub async fn join(self, theirs: Keys) -> Result<Channel> {
         let endpoint = match self.side {
@@ -241,10 +245,10 @@ impl Meeting {
                 };
                 return Ok(Channel::Nixl(peer, key, path, transport));
             }
-            Side::UcxHost(listener, client) => {
+            Side::UcxServer(listener, client) => {
                 return accept(&listener, client, &theirs, self.path).await;
             }
-            Side::UcxVisitor(worker, mut server) => {
+            Side::UcxClient(worker, mut server) => {
                 server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
                 match worker.connect(for_ucx(server)).await {
                     Err(error) => worker.connect(over_ipv6(server, error)?).await?,

@@ -12,24 +12,24 @@ use futures_util::future::join_all;
 use memory::engine::lock;
 
 use super::choice::Engine;
+use super::data_plane::DataPlane;
 use super::network::Network;
-use super::plane::Plane;
 use crate::kv::blocking;
 use crate::kv::heartbeat::Heartbeat;
 use crate::{Exposed, Place, Pool, Quarantined, Result};
 
-type Start = dyn Fn(&Network) -> Result<Plane> + Send + Sync;
+type Start = dyn Fn(&Network) -> Result<DataPlane> + Send + Sync;
 
-pub(in crate::kv) struct Planes {
+pub(in crate::kv) struct DataPlanes {
     /// Whether the user has chosen the devices, so that one engine serves every address.
     is_unrestricted: bool,
     start: Arc<Start>,
     /// Held until an engine has started, even if its caller gives up.
     starting: Arc<tokio::sync::Mutex<()>>,
-    running: Arc<Mutex<HashMap<Network, Arc<Plane>>>>,
+    running: Arc<Mutex<HashMap<Network, Arc<DataPlane>>>>,
 }
 
-impl Planes {
+impl DataPlanes {
     /// Starts the first engine, unless it depends on whom the exchange will dial.
     pub async fn new<P: Place>(
         engine: Engine,
@@ -47,7 +47,7 @@ impl Planes {
         let planes = Self {
             is_unrestricted,
             start: Arc::new(move |network| {
-                Plane::start(engine.clone(), network, &name, &pool, heartbeat)
+                DataPlane::start(engine.clone(), network, &name, &pool, heartbeat)
             }),
             starting: Arc::default(),
             running: Arc::default(),
@@ -61,7 +61,7 @@ impl Planes {
     }
 
     /// The engine for a connection whose end here has the address `local`.
-    pub async fn at(&self, local: IpAddr) -> Result<Arc<Plane>> {
+    pub async fn at(&self, local: IpAddr) -> Result<Arc<DataPlane>> {
         match self.is_unrestricted {
             true => self.on(Network::Unrestricted).await,
             false => self.on(Network::of(local)?).await,
@@ -78,7 +78,7 @@ impl Planes {
         outcomes.into_iter().collect()
     }
 
-    async fn on(&self, network: Network) -> Result<Arc<Plane>> {
+    async fn on(&self, network: Network) -> Result<Arc<DataPlane>> {
         let find = || lock(&self.running).get(&network).cloned();
         if let Some(plane) = find() {
             return Ok(plane);
@@ -98,7 +98,7 @@ impl Planes {
         started.await
     }
 
-    fn all(&self) -> Vec<Arc<Plane>> {
+    fn all(&self) -> Vec<Arc<DataPlane>> {
         lock(&self.running).values().cloned().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! State that two sides meet on by name, whichever comes first.
+//! Named state that tasks wait on, made by whichever needs it first.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -6,50 +6,53 @@ use std::sync::{Arc, Mutex, Weak};
 use memory::engine::lock;
 use tokio::sync::watch;
 
-/// Named cells, each of which exists only while somebody holds it.
-pub(super) struct Board<T>(Arc<Cells<T>>);
+/// Named entries, each of which exists only while somebody holds it.
+pub(super) struct WatchMap<T>(Arc<Entries<T>>);
 
-pub(super) struct Cell<T> {
+pub(super) struct Watched<T> {
     name: String,
     state: watch::Sender<T>,
-    board: Weak<Cells<T>>,
+    map: Weak<Entries<T>>,
 }
 
-type Cells<T> = Mutex<HashMap<String, Weak<Cell<T>>>>;
+type Entries<T> = Mutex<HashMap<String, Weak<Watched<T>>>>;
 
-impl<T: Default> Board<T> {
+impl<T: Default> WatchMap<T> {
     pub fn new() -> Self {
         Self(Arc::default())
     }
 
-    pub fn enter(&self, name: &str) -> Arc<Cell<T>> {
-        let mut cells = lock(&self.0);
-        cells.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let cell = Arc::new(Cell {
-                name: name.into(),
-                state: watch::Sender::default(),
-                board: Arc::downgrade(&self.0),
-            });
-            cells.insert(name.into(), Arc::downgrade(&cell));
-            cell
-        })
+    pub fn enter(&self, name: &str) -> Arc<Watched<T>> {
+        let mut entries = lock(&self.0);
+        entries
+            .get(name)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                let entry = Arc::new(Watched {
+                    name: name.into(),
+                    state: watch::Sender::default(),
+                    map: Arc::downgrade(&self.0),
+                });
+                entries.insert(name.into(), Arc::downgrade(&entry));
+                entry
+            })
     }
 
-    pub fn cells(&self) -> Vec<Arc<Cell<T>>> {
+    pub fn entries(&self) -> Vec<Arc<Watched<T>>> {
         lock(&self.0).values().filter_map(Weak::upgrade).collect()
     }
 }
 
-impl<T> Cell<T> {
-    /// A cell that is on no board.
-    pub fn alone(name: String) -> Arc<Self>
+impl<T> Watched<T> {
+    /// An entry that is in no map.
+    pub fn detached(name: String) -> Arc<Self>
     where
         T: Default,
     {
         Arc::new(Self {
             name,
             state: watch::Sender::default(),
-            board: Weak::new(),
+            map: Weak::new(),
         })
     }
 
@@ -81,18 +84,18 @@ impl<T> Cell<T> {
     }
 }
 
-impl<T> Drop for Cell<T> {
+impl<T> Drop for Watched<T> {
     fn drop(&mut self) {
-        let Some(board) = self.board.upgrade() else {
+        let Some(map) = self.map.upgrade() else {
             return;
         };
-        let mut cells = lock(&board);
-        // A new cell may have taken the name since the last holder let go.
-        if cells
+        let mut entries = lock(&map);
+        // A new entry may have taken the name since the last holder let go.
+        if entries
             .get(&self.name)
-            .is_some_and(|cell| cell.strong_count() == 0)
+            .is_some_and(|entry| entry.strong_count() == 0)
         {
-            cells.remove(&self.name);
+            entries.remove(&self.name);
         }
     }
 }

@@ -1,0 +1,155 @@
+//! Notifications that wait for whoever asks for their key.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::limits::MAX_EARLY_NOTIFICATIONS;
+use super::link::Call;
+use super::observe;
+use super::watch_map::{OnDrop, WatchMap};
+
+/// A message that a peer [sent](super::Peer::notify) under a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notification {
+    sender: String,
+    data: Vec<u8>,
+}
+
+pub(super) struct NotificationQueue {
+    queues: WatchMap<KeyQueue>,
+    room: Semaphore,
+}
+
+#[derive(Default)]
+struct KeyQueue {
+    /// Dropping a notification's sender ends the task that keeps it.
+    notifications: VecDeque<(Notification, oneshot::Sender<()>)>,
+    /// Notifications that have been admitted, and whose confirmation has not left yet.
+    arriving: usize,
+    wanted: usize,
+    /// How many waits there have been.
+    asks: u64,
+}
+
+impl Notification {
+    /// The sender's name.
+    pub fn sender(&self) -> &str {
+        &self.sender
+    }
+
+    /// What it sent.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+impl KeyQueue {
+    fn is_wanted(&self) -> bool {
+        self.notifications.len() + self.arriving < self.wanted
+    }
+}
+
+impl NotificationQueue {
+    pub fn new() -> Self {
+        Self {
+            queues: WatchMap::new(),
+            room: Semaphore::new(MAX_EARLY_NOTIFICATIONS),
+        }
+    }
+
+    /// Accepts a notification when there is room or it is awaited, and keeps it until it is taken
+    /// or nobody has asked for its key for `lifetime`.
+    pub async fn keep(&self, mut call: Call, key: &str, data: Vec<u8>, lifetime: Duration) {
+        let queue = self.queues.enter(key);
+        let awaited = async {
+            loop {
+                queue.until(|queue| queue.is_wanted().then_some(())).await;
+                if queue
+                    .update(|queue| queue.is_wanted().then(|| queue.arriving += 1))
+                    .is_some()
+                {
+                    break;
+                }
+            }
+        };
+        let admitted = call.park(async {
+            tokio::select! {
+                biased;
+                () = awaited => Ok(None),
+                room = self.room.acquire() => {
+                    queue.update(|queue| queue.arriving += 1);
+                    Ok(room.ok())
+                }
+            }
+        });
+        let _room = match admitted.await {
+            Ok(room) => room,
+            Err(error) => return drop(call.refuse(error)),
+        };
+        let (sender, mut taken) = oneshot::channel();
+        let notification = Notification {
+            sender: call.link().peer.name.clone(),
+            data,
+        };
+        call.confirm().await;
+        let mut asks = queue.update(|queue| {
+            queue.arriving -= 1;
+            queue.notifications.push_back((notification, sender));
+            queue.asks
+        });
+
+        while tokio::time::timeout(lifetime, &mut taken).await.is_err() {
+            let expired = queue.update(|queue| {
+                // A notification far back in a queue that is being worked through has not been forgotten.
+                let expired =
+                    std::mem::replace(&mut asks, queue.asks) == queue.asks && queue.wanted == 0;
+                if expired {
+                    taken.close();
+                    queue
+                        .notifications
+                        .retain(|(_, sender)| !sender.is_closed());
+                }
+                expired
+            });
+            if expired {
+                tracing::warn!(
+                    key,
+                    "dropped a notification that nobody asked for in {lifetime:?}"
+                );
+                return observe::notification_expired();
+            }
+        }
+    }
+
+    /// Takes `count` notifications in one step, so a wait that is given up takes none.
+    pub async fn take(&self, key: &str, count: usize) -> Vec<Notification> {
+        let queue = self.queues.enter(key);
+        queue.update(|queue| {
+            queue.wanted += count;
+            queue.asks += 1;
+        });
+        let waiting = OnDrop(|| queue.update(|queue| queue.wanted -= count));
+        loop {
+            queue
+                .until(|queue| (queue.notifications.len() >= count).then_some(()))
+                .await;
+            let taken = queue.update(|queue| {
+                (queue.notifications.len() >= count).then(|| {
+                    // In the same step, or a full queue would admit as many again meanwhile.
+                    queue.wanted -= count;
+                    queue
+                        .notifications
+                        .drain(..count)
+                        .map(|(notification, _)| notification)
+                        .collect()
+                })
+            });
+            if let Some(notifications) = taken {
+                std::mem::forget(waiting);
+                return notifications;
+            }
+        }
+    }
+}
