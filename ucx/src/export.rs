@@ -10,7 +10,7 @@ use crate::future::Completion;
 use crate::registration::Registration;
 use crate::wire::{Descriptor, RegionKey};
 
-/// Leave for peers to reach a pool. Clones share it, and dropping the last one revokes it.
+/// Permission for peers to access a pool. Clones share it, and dropping the last one revokes it.
 ///
 /// The pool's memory lives until every holder has provably stopped using it.
 #[derive(Clone)]

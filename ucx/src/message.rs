@@ -10,7 +10,7 @@ use memory::engine::into_raw;
 use memory::{Buffer, BufferMut, Failure, Result};
 
 use crate::endpoint::Endpoint;
-use crate::engine::{Handle, Id, Received, Reception, Ticket};
+use crate::engine::{Handle, Id, ReceiveTicket, Received, Ticket};
 use crate::future::{Transfer, operation};
 use crate::wire::CONTROL_ID;
 use crate::worker::Worker;
@@ -29,7 +29,7 @@ pub struct Message<B = ()> {
 /// sender's later ones.
 #[must_use = "it does nothing unless awaited"]
 pub struct Receive {
-    ticket: Reception,
+    ticket: ReceiveTicket,
 }
 
 /// Resolves to the next message, in a buffer of the caller's.
@@ -171,7 +171,7 @@ impl<B> fmt::Debug for Message<B> {
 impl Receive {
     #[inline]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
-        let ticket = Reception::new(handle, from, id);
+        let ticket = ReceiveTicket::new(handle, from, id);
         Self { ticket }
     }
 }

@@ -81,7 +81,7 @@ impl Worker {
         let mut state = shared.lock();
         state.native.iter().for_each(native::Worker::open_ports);
         // The caller's requests will need progress.
-        (state.kick, state.lively) = (true, true);
+        (state.wake_driver, state.active) = (true, true);
         RawLock { shared, state }
     }
 

@@ -29,7 +29,7 @@ pub enum Path {
     Served,
 }
 
-/// Leave to reach a peer's pool through one endpoint. Clones share it.
+/// A remote key for a peer's pool, for use on one endpoint. Clones share it.
 ///
 /// It ends when the owner revokes the export, the endpoint ends, or the last clone is dropped.
 /// When the transfers in flight have then settled, the peer's memory is unmapped and it is told.
@@ -78,7 +78,7 @@ impl Endpoint {
     /// The path is the direct one if the pool can be mapped and both sides' `TLS` settings allow
     /// shared memory; else the native one on RDMA hardware; else the served one.
     ///
-    /// It fails with `Stale` if the export has been revoked or is of another life of the peer, and
+    /// It fails with `Stale` if the export has been revoked or is of another incarnation of the peer, and
     /// with the endpoint's error if that has ended.
     #[doc(alias = "ucp_ep_rkey_unpack", alias = "ucp_rkey_ptr")]
     pub fn import(&self, descriptor: &Descriptor) -> Import {

@@ -11,7 +11,7 @@ use memory::{Buffer, BufferMut, Failure, Result};
 use crate::endpoint::Endpoint;
 use crate::engine::{Filter, Handle, Id, Received, Ticket};
 use crate::future::{Transfer, operation};
-use crate::native::Label;
+use crate::native::TagInfo;
 use crate::worker::Worker;
 
 /// The tags that a receive or probe takes. A plain `u64` converts to exactly that tag.
@@ -24,7 +24,7 @@ pub struct Tags {
 /// A tagged message. `B` is the buffer that it was received into, and nothing after a probe.
 #[doc(alias = "ucp_tag_recv_info_t")]
 pub struct Tagged<B = ()> {
-    label: Label,
+    label: TagInfo,
     buffer: B,
 }
 
@@ -46,7 +46,7 @@ pub struct TagReceive<B> {
 /// Dropping the future loses nothing.
 #[must_use = "it does nothing unless awaited"]
 pub struct TagProbe {
-    ticket: Ticket<Label>,
+    ticket: Ticket<TagInfo>,
 }
 
 operation!(TagProbe);

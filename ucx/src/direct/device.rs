@@ -8,22 +8,22 @@ use memory::cuda::engine::{DeviceMapping, Extent};
 use memory::engine::{Deferred, Selection, defer};
 use memory::{Location, Result};
 
-use super::gate::Pass;
+use super::revocation::AccessToken;
 
 pub(super) struct GpuMapping {
     mapping: DeviceMapping,
     /// The cleanup thread unmaps, and drops this afterwards: CUDA leaves it undefined what happens
     /// if the owner frees its memory first.
-    _pass: Deferred<Arc<Pass>>,
+    _token: Deferred<Arc<AccessToken>>,
     warned: AtomicBool,
 }
 
 impl GpuMapping {
-    pub fn new(mapping: DeviceMapping, pass: &Arc<Pass>) -> Self {
-        let _pass = Deferred::new(pass.clone());
+    pub fn new(mapping: DeviceMapping, access: &Arc<AccessToken>) -> Self {
+        let _token = Deferred::new(access.clone());
         Self {
             mapping,
-            _pass,
+            _token,
             warned: AtomicBool::new(false),
         }
     }

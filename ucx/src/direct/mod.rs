@@ -1,8 +1,8 @@
 //! A peer's memory mapped into this process, and the means to copy to and from it.
 
 mod device;
-mod gate;
 mod host;
+mod revocation;
 mod threads;
 mod words;
 
@@ -16,9 +16,9 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use crate::wire::{Grant, Refusal, Share};
 use device::GpuMapping;
-pub(crate) use gate::Gate;
-use gate::Pass;
 use host::HostMapping;
+use revocation::AccessToken;
+pub(crate) use revocation::RevocationTable;
 pub(crate) use threads::{Job, Threads};
 
 /// Which way a transfer goes.
@@ -43,11 +43,11 @@ enum Mapping {
     Gpu(GpuMapping),
 }
 
-/// A mapping, with the owner's leave to use it.
+/// A mapping, with the owner's permission to use it.
 pub(crate) struct Direct {
     mapping: Mapping,
     /// Dropped last: its going tells the owner that the mapping has gone.
-    pass: Arc<Pass>,
+    access: Arc<AccessToken>,
 }
 
 /// How a peer on this host can map a pool, for as long as this lives.
@@ -84,15 +84,15 @@ impl Direct {
                  setting excludes shared memory",
             )
         };
-        let (gate, share) = grant.direct.as_ref().ok_or_else(not_offered)?;
-        let pass = Arc::new(Pass::open(gate, holder)?);
+        let (revocations, share) = grant.direct.as_ref().ok_or_else(not_offered)?;
+        let access = Arc::new(AccessToken::open(revocations, holder)?);
         let mapping = match share {
             Share::Host { memory, base } => Mapping::Host(HostMapping::open(grant, memory, *base)?),
             Share::Device(_) => {
-                Mapping::Gpu(GpuMapping::new(on_gpu.ok_or_else(not_offered)??, &pass))
+                Mapping::Gpu(GpuMapping::new(on_gpu.ok_or_else(not_offered)??, &access))
             }
         };
-        Ok(Self { mapping, pass })
+        Ok(Self { mapping, access })
     }
 
     /// Whether it can copy to and from memory at `local`.
@@ -129,7 +129,7 @@ impl Direct {
     /// Fails once the owner has revoked the export.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        match self.pass.is_valid() {
+        match self.access.is_valid() {
             true => Ok(()),
             false => Err(Refusal::Stale.error()),
         }

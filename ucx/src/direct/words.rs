@@ -28,7 +28,7 @@ impl Direct {
     /// # Safety
     /// `word` lies in the pool's layout and has the update's size, and the mapping is writable.
     pub unsafe fn atomic(&self, word: Segment, update: Update) -> Result<u64> {
-        let check = || self.pass.is_valid().then_some(()).ok_or(Refusal::Stale);
+        let check = || self.access.is_valid().then_some(()).ok_or(Refusal::Stale);
         let apply = || {
             let Mapping::Host(mapping) = &self.mapping else {
                 return Err(Refusal::Unsupported);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::Phase;
 use super::slab::Id;
 use super::state::{Claim, Entry, Operation, State, Step, Topic};
@@ -31,7 +31,7 @@ enum Stage {
     #[default]
     Drain,
     AwaitPeer,
-    Quieten,
+    AwaitIdle,
     Close,
     AwaitClose,
     /// The connection may have left the table.
@@ -46,7 +46,7 @@ impl State {
         };
         let error = Error::new(ErrorKind::Closed, "the endpoint has been closed");
         match connection.phase {
-            Phase::Connecting => return drop(self.lose(id, error)),
+            Phase::Connecting => return drop(self.fail_connection(id, error)),
             Phase::Open => {
                 let error = error.with_peer(&connection.label);
                 (connection.phase, connection.error) = (Phase::Draining, Some(error.clone()));
@@ -109,7 +109,7 @@ impl State {
         connection.cut_short = true;
         self.cut_short |= self.stop_by.is_some();
         let text = "the endpoint was closed before the operation had drained";
-        self.lose(id, Error::new(ErrorKind::Cancelled, text));
+        self.fail_connection(id, Error::new(ErrorKind::Cancelled, text));
     }
 
     pub fn take_goodbye(&mut self, id: Id, drained: bool) {
@@ -122,7 +122,7 @@ impl State {
         if connection.by_address && connection.uses_verbs() {
             connection.linger_until = Some(Instant::now() + LINGER);
         }
-        self.lose(
+        self.fail_connection(
             id,
             Error::new(ErrorKind::PeerLost, "the peer closed the connection"),
         );
@@ -132,14 +132,14 @@ impl State {
     pub fn end_soon(&mut self, operation: Id) {
         let entry = &self.operations[operation];
         if let (Some(connection), Some(error)) = (entry.connection, entry.error.clone()) {
-            self.lose(connection, error);
+            self.fail_connection(connection, error);
         }
     }
 
     /// Ends a connection and fails all that is on it. Returns the error that its operations get.
     /// This makes no native call.
     #[cold]
-    pub fn lose(&mut self, id: Id, error: Error) -> Error {
+    pub fn fail_connection(&mut self, id: Id, error: Error) -> Error {
         let connection = &mut self.connections[id];
         if connection.phase >= Phase::Ended {
             let first = connection.error.clone();
@@ -182,20 +182,20 @@ impl State {
 
     /// Tells those who wait on the connection, and has its closer look at it.
     pub fn run_closer(&mut self, id: Id) {
-        self.enrol_lookout();
+        self.promote_fast_receive();
         self.notify(Topic::Connection(id));
         if self.connections[id].closer.is_none() {
             let prepare = |closer: &mut Closer| {
                 (closer.connection, closer.stage, closer.said_goodbye) = (id, Stage::Drain, false);
             };
             // With a full table, the tick tries again.
-            let closer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare);
+            let closer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare);
             self.connections[id].closer = closer.ok();
         }
         if let Some(closer) = self.connections[id].closer {
             self.schedule(closer);
         }
-        self.kick = true;
+        self.wake_driver = true;
     }
 
     /// Whether a message in flight may have given its buffer's key to a peer that nothing can stop.
@@ -226,7 +226,7 @@ impl State {
                 self.watchers.remove(&Topic::Work(id));
                 self.forget_stream(id);
                 self.fences.remove(&id);
-                self.orphan_letters(id, !connection.claimed);
+                self.orphan_messages(id, !connection.claimed);
             }
         }
     }
@@ -288,7 +288,7 @@ impl Operation for Closer {
                     if connection.opened || connection.peer.is_some() {
                         self.say_goodbye(state, me, connection.drained);
                     }
-                    Stage::Quieten
+                    Stage::AwaitIdle
                 }
                 Stage::Drain if connection.work == 0 => {
                     let error = connection.error.clone().unwrap_or_else(State::stopped);
@@ -299,18 +299,18 @@ impl Operation for Closer {
                     }
                     Stage::AwaitPeer
                 }
-                Stage::AwaitPeer if ended => Stage::Quieten,
+                Stage::AwaitPeer if ended => Stage::AwaitIdle,
                 Stage::AwaitPeer if plain && idle => {
-                    state.lose(id, State::stopped());
-                    Stage::Quieten
+                    state.fail_connection(id, State::stopped());
+                    Stage::AwaitIdle
                 }
                 // Closing would complete the request, and the peer could still fetch its buffer.
-                Stage::Quieten if state.has_lent_a_buffer(id) => {
+                Stage::AwaitIdle if state.has_lent_a_buffer(id) => {
                     state.watch(me, Topic::Work(id));
                     return Ok(Step::Wait);
                 }
-                Stage::Quieten if !fragile && lingers != Some(true) => Stage::Close,
-                Stage::Quieten if !fragile || connection.requests == 0 => {
+                Stage::AwaitIdle if !fragile && lingers != Some(true) => Stage::Close,
+                Stage::AwaitIdle if !fragile || connection.requests == 0 => {
                     self.flush(state, me);
                     Stage::Close
                 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::{Connection, Phase};
 use super::slab::Id;
 use super::state::{Claim, Operation, State, Step, Topic};
@@ -126,7 +126,7 @@ impl State {
         let identity = endpoint.identity();
         let id = (self.connections).insert(Connection::new(endpoint, label, by_address, plain));
         self.by_identity.insert(identity, id);
-        self.kick = true;
+        self.wake_driver = true;
         Ok(id)
     }
 
@@ -152,9 +152,9 @@ impl State {
 
     fn open(&mut self, connection: Id, flush: bool) {
         let prepare = |open: &mut Open| *open = Open { connection, flush };
-        match self.insert(Ties::work(connection), Claim::Internal, &mut None, prepare) {
+        match self.insert(Scope::work(connection), Claim::Internal, &mut None, prepare) {
             Ok(operation) => self.schedule(operation),
-            Err(error) => drop(self.lose(connection, error)),
+            Err(error) => drop(self.fail_connection(connection, error)),
         }
     }
 

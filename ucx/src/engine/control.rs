@@ -2,7 +2,7 @@
 
 use memory::Result;
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::Phase;
 use super::slab::Id;
 use super::state::{Claim, Operation, State, Step};
@@ -33,7 +33,7 @@ impl State {
             outgoing.data.clear();
             outgoing.data.extend_from_slice(data);
         };
-        match self.insert(Ties::work(id), Claim::Internal, &mut None, prepare) {
+        match self.insert(Scope::work(id), Claim::Internal, &mut None, prepare) {
             Ok(operation) => {
                 self.connections[id].unsent += 1;
                 match first {
@@ -42,7 +42,7 @@ impl State {
                 }
             }
             // The peer would wait for the message for ever.
-            Err(error) => drop(self.lose(id, error)),
+            Err(error) => drop(self.fail_connection(id, error)),
         }
     }
 
@@ -58,10 +58,10 @@ impl State {
         let Some(id) = source else {
             return match (control, identity) {
                 (Control::Hello, Some(identity)) => {
-                    self.take_stranger(identity, Hello::from_bytes(data)?)
+                    self.take_unpaired_hello(identity, Hello::from_bytes(data)?)
                 }
                 (Control::Goodbye { .. }, Some(identity)) => {
-                    self.take_strangers_goodbye(identity);
+                    self.take_unpaired_goodbye(identity);
                     Ok(())
                 }
                 _ => Ok(()),

@@ -112,7 +112,7 @@ impl State {
     /// Whether the GPU has ended the copies of requests that will never complete. Call this only
     /// once UCX can start no more.
     pub fn gpu_has_drained(&self) -> bool {
-        !self.bound || self.strays.get_or_init(Drain::start).is_done()
+        !self.bound || self.orphaned_copies.get_or_init(Drain::start).is_done()
     }
 }
 

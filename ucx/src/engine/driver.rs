@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
-use super::state::{Chore, Shared};
+use super::state::{Deferred, Shared};
 use crate::native::exit;
 
 /// The shortest sleep, used where the wake-up descriptor cannot be relied on.
@@ -64,7 +64,7 @@ struct Pulse {
     ended: AtomicBool,
 }
 
-struct Doorbell(UnixStream);
+struct Wakeup(UnixStream);
 
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()> {
@@ -103,7 +103,9 @@ impl Driver {
     fn step(&mut self, waker: &Waker) -> Next {
         let mut guard = self.shared.lock();
         let state = &mut *guard;
-        state.chores.extend(state.sleeper.take().map(Chore::Waker));
+        state
+            .deferred
+            .extend(state.sleeper.take().map(Deferred::Waker));
         // While futures poll for themselves, arming would only slow them and their senders.
         let relieved = mem::replace(&mut self.busy_turns, state.busy_turns) != state.busy_turns;
         let worked = !relieved && state.turn();
@@ -119,7 +121,7 @@ impl Driver {
         if relieved {
             return Next::Sleep { until, armed };
         }
-        if mem::take(&mut state.lively) {
+        if mem::take(&mut state.active) {
             self.last_active = now;
         }
         if worked || self.armed_at.take().is_some_and(|since| now - since > NAP) {
@@ -146,7 +148,7 @@ impl Driver {
             // One more try at arming follows each nap.
             (until, self.fruitless) = (now + NAP, PATIENCE - 1);
         }
-        (state.sleeper, state.kick) = (Some(waker.clone()), false);
+        (state.sleeper, state.wake_driver) = (Some(waker.clone()), false);
         Next::Sleep { until, armed }
     }
 
@@ -160,10 +162,10 @@ impl Driver {
     }
 
     fn spawn(self, task: Arc<Pulse>) -> io::Result<Thread> {
-        let (bell, ear) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (wakeup, ear) = UnixStream::pair()?;
+        wakeup.set_nonblocking(true)?;
         ear.set_nonblocking(true)?;
-        let waker = Arc::new(Doorbell(bell)).into();
+        let waker = Arc::new(Wakeup(wakeup)).into();
         let builder = thread::Builder::new().name("ucx-driver".into());
         let spawned = builder.spawn(move || self.run(&task, &waker, &ear))?;
         Ok(spawned.thread().clone())
@@ -206,7 +208,7 @@ fn sleep(descriptors: [RawFd; 2], until: Instant) -> bool {
     descriptors[0].revents != 0
 }
 
-impl Wake for Doorbell {
+impl Wake for Wakeup {
     fn wake(self: Arc<Self>) {
         // A full socket is ringing already.
         if let Err(error) = (&self.0).write(&[0])

@@ -7,9 +7,9 @@ use memory::{Access, Error, ErrorKind, Location, Result};
 
 use super::records::{Discard, Export, Holder};
 use super::slab::Id;
-use super::state::{Chore, Shared, State, Topic};
+use super::state::{Deferred, Shared, State, Topic};
 use super::ticket::Ticket;
-use crate::direct::{Gate, Offer};
+use crate::direct::{Offer, RevocationTable};
 use crate::native::{Mapped, Status};
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey};
 
@@ -68,7 +68,7 @@ impl State {
             *handles -= 1;
             if *handles == 0 {
                 let mapped = self.registrations.remove(&pool).map(|(mapped, _)| mapped);
-                self.chores.extend(mapped.map(Chore::Mapped));
+                self.deferred.extend(mapped.map(Deferred::Mapped));
             }
         }
     }
@@ -94,8 +94,8 @@ impl State {
             self.log(move || tracing::warn!(%error, "peers cannot use the direct path"));
             None
         });
-        if self.gate.is_none() && offer.is_some() {
-            self.gate = Some(Gate::new()?);
+        if self.revocations.is_none() && offer.is_some() {
+            self.revocations = Some(RevocationTable::new()?);
         }
         let id = self.exports.insert(Export {
             descriptor: descriptor.clone(),
@@ -106,7 +106,7 @@ impl State {
             holders: 0,
             revoked: false,
             unfenced: false,
-            doubt: None,
+            revoke_error: None,
             owned: true,
         });
         Ok((id, descriptor))
@@ -137,15 +137,15 @@ impl State {
                     native: true,
                     discard: Discard::None,
                     leaving: false,
-                    landing: 0,
+                    gpu_writes: 0,
                 });
-                let offer = self.gate.as_ref().zip(export.offer.as_ref());
+                let offer = self.revocations.as_ref().zip(export.offer.as_ref());
                 let grant = Grant {
                     descriptor: export.descriptor.clone(),
                     regions: region_keys(export),
-                    direct: offer.map(|(gate, offer)| {
-                        gate.admit(holder.0);
-                        (gate.handle(), offer.share.clone())
+                    direct: offer.map(|(revocations, offer)| {
+                        revocations.admit(holder.0);
+                        (revocations.handle(), offer.share.clone())
                     }),
                 };
                 let holder = holder.0;
@@ -177,7 +177,7 @@ impl State {
 
     /// The last handle to the export has gone.
     pub fn disown_export(&mut self, id: Id) {
-        self.doubts.remove(&id);
+        self.revoke_errors.remove(&id);
         if let Some(export) = self.exports.get_mut(id) {
             export.owned = false;
         }
@@ -207,8 +207,8 @@ impl State {
         self.start_revoking(id);
         self.until(Topic::Export(id), id, |state, id| {
             match state.exports.get(id) {
-                Some(export) => export.doubt.clone().map(Err),
-                None => Some(state.doubts.get(&id).cloned().map_or(Ok(()), Err)),
+                Some(export) => export.revoke_error.clone().map(Err),
+                None => Some(state.revoke_errors.get(&id).cloned().map_or(Ok(()), Err)),
             }
         })
     }
@@ -237,20 +237,20 @@ impl State {
         // A TCP endpoint that was made by address goes on receiving after it has closed.
         let unfenced =
             connection.is_connectionless() || (connection.by_address && connection.uses(&["tcp"]));
-        let doubtful = unfenced && connection.peer_may_live();
+        let unproved = unfenced && connection.peer_may_live();
         let holders = (self.holders).select(|holder| holder.connection == id && holder.native);
         let needs_flush = discard == Discard::ByFlush && !holders.is_empty();
         for holder in holders {
             let holder = &mut self.holders[holder];
             holder.native = false;
             holder.discard = discard;
-            self.lively = true;
+            self.active = true;
             let export = &mut self.exports[holder.export];
             export.unfenced = true;
-            if doubtful {
+            if unproved {
                 let text = "a holder went silent on a transport whose access cannot be stopped: \
                             do not reuse the blocks that it could write";
-                export.doubt =
+                export.revoke_error =
                     Some(Error::new(ErrorKind::PeerLost, text).with_peer(&connection.label));
             }
         }
@@ -266,20 +266,21 @@ impl State {
             holder.discard = Discard::None;
             if status != Status::OK {
                 let text = "UCX did not confirm that a holder's access has ended";
-                self.exports[holder.export].doubt = Some(status.error(ErrorKind::PeerLost, text));
+                self.exports[holder.export].revoke_error =
+                    Some(status.error(ErrorKind::PeerLost, text));
             }
         }
-        self.kick = true;
+        self.wake_driver = true;
     }
 
     fn dismiss(&mut self, id: Id) {
         if !std::mem::replace(&mut self.holders[id].leaving, true) {
-            if let Some(gate) = &self.gate {
-                gate.shut(id.0);
+            if let Some(revocations) = &self.revocations {
+                revocations.revoke(id.0);
             }
             self.leaving.push(id);
         }
-        (self.kick, self.lively) = (true, true);
+        (self.wake_driver, self.active) = (true, true);
     }
 
     /// Forgets the dismissed holders whose access has provably ended.
@@ -290,7 +291,7 @@ impl State {
                 export,
                 native,
                 discard,
-                landing,
+                gpu_writes,
                 ..
             } = self.holders[id];
             let discarding = match discard {
@@ -299,7 +300,12 @@ impl State {
                 Discard::ByFlush => true,
             };
             let native = native || (discarding && self.native.is_some());
-            if native || landing > 0 || self.gate.as_ref().is_some_and(|gate| gate.is_inside(id.0))
+            if native
+                || gpu_writes > 0
+                || self
+                    .revocations
+                    .as_ref()
+                    .is_some_and(|revocations| revocations.is_mapped(id.0))
             {
                 index += 1;
                 continue;
@@ -317,7 +323,7 @@ impl State {
         for id in self.exports.select(|_| true) {
             let export = &mut self.exports[id];
             if std::mem::take(&mut export.holders) > 0 {
-                export.doubt.get_or_insert_with(Self::stopped);
+                export.revoke_error.get_or_insert_with(Self::stopped);
             }
             export.revoked = true;
             self.tidy_export(id);
@@ -330,8 +336,8 @@ impl State {
         if !export.revoked || export.holders > 0 {
             return;
         }
-        // Those who wait must see the doubt before the record goes.
-        if export.doubt.is_some() {
+        // Those who wait must see the error before the record goes.
+        if export.revoke_error.is_some() {
             for watcher in self
                 .watchers
                 .get(&Topic::Export(id))
@@ -342,16 +348,17 @@ impl State {
             }
         }
         if let Some(export) = self.exports.remove(id) {
-            if let Some(doubt) = export.doubt.filter(|_| export.owned) {
-                self.doubts.insert(id, doubt);
+            if let Some(revoke_error) = export.revoke_error.filter(|_| export.owned) {
+                self.revoke_errors.insert(id, revoke_error);
             }
             if export.unfenced {
-                self.chores.push(Chore::Other(Box::new(export.exposure)));
+                self.deferred
+                    .push(Deferred::Other(Box::new(export.exposure)));
             } else {
                 // The mapping holds the pool too, so this frees nothing under the lock.
                 export.exposure.release();
             }
-            self.chores.push(Chore::Mapped(export.mapped));
+            self.deferred.push(Deferred::Mapped(export.mapped));
         }
         self.notify(Topic::Export(id));
     }

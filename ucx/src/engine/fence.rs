@@ -13,28 +13,28 @@ use super::state::State;
 impl State {
     pub fn fence(&mut self, connection: Id) -> Result<()> {
         let idle = self.admit_on(connection)?.work == 0;
-        let line = self.fences.entry(connection).or_default();
-        if line.held.is_empty() {
+        let queue = self.fences.entry(connection).or_default();
+        if queue.held.is_empty() {
             let entries = self.operations.iter().take_while(|_| !idle);
             let running = entries
                 .filter(|(_, each)| each.connection == Some(connection) && each.key.is_some());
-            line.running = running.count();
+            queue.running = running.count();
         }
-        if line.running > 0 && line.held.back() != Some(&None) {
-            line.held.push_back(None);
+        if queue.running > 0 && queue.held.back() != Some(&None) {
+            queue.held.push_back(None);
         }
         Ok(())
     }
 
     #[inline]
     pub fn is_fenced(&self, connection: Option<Id>) -> bool {
-        let line = || self.fences.get(&connection?);
-        !self.fences.is_empty() && line().is_some_and(|line| !line.held.is_empty())
+        let queue = || self.fences.get(&connection?);
+        !self.fences.is_empty() && queue().is_some_and(|queue| !queue.held.is_empty())
     }
 
     /// Takes a new operation that has a key.
     #[inline]
-    pub fn join_line(&mut self, connection: Option<Id>, id: Id) {
+    pub fn enter_fence_queue(&mut self, connection: Option<Id>, id: Id) {
         if let Some(connection) = connection.filter(|_| self.is_fenced(connection)) {
             self.operations[id].fenced = true;
             self.fences
@@ -47,40 +47,40 @@ impl State {
 
     /// An operation that had a key has settled.
     #[inline]
-    pub fn leave_line(&mut self, connection: Option<Id>, id: Id) {
+    pub fn leave_fence_queue(&mut self, connection: Option<Id>, id: Id) {
         if let Some(connection) = connection.filter(|_| self.is_fenced(connection)) {
-            self.advance_line(connection, id);
+            self.advance_fence_queue(connection, id);
         }
     }
 
-    fn advance_line(&mut self, connection: Id, id: Id) {
-        let mut line = mem::take(self.fences.entry(connection).or_default());
+    fn advance_fence_queue(&mut self, connection: Id, id: Id) {
+        let mut queue = mem::take(self.fences.entry(connection).or_default());
         let entry = &self.operations[id];
-        let mut doomed = VecDeque::new();
+        let mut cancelled = VecDeque::new();
         if entry.fenced {
             // It has failed while it was held, so nothing may pass the next fence after it.
-            if let Some(place) = line.held.iter().position(|&each| each == Some(id)) {
-                line.held.remove(place);
-                let fence = line.held.range(place..).position(Option::is_none);
+            if let Some(place) = queue.held.iter().position(|&each| each == Some(id)) {
+                queue.held.remove(place);
+                let fence = queue.held.range(place..).position(Option::is_none);
                 if let Some(fence) = fence {
-                    doomed = line.held.split_off(place + fence);
+                    cancelled = queue.held.split_off(place + fence);
                 }
             }
         } else if entry.error.is_some() {
-            doomed = mem::take(&mut line.held);
+            cancelled = mem::take(&mut queue.held);
         } else {
-            line.running -= 1;
+            queue.running -= 1;
         }
-        while line.running == 0 && line.held.pop_front().is_some() {
-            while let Some(&Some(next)) = line.held.front() {
-                line.held.pop_front();
-                line.running += 1;
+        while queue.running == 0 && queue.held.pop_front().is_some() {
+            while let Some(&Some(next)) = queue.held.front() {
+                queue.held.pop_front();
+                queue.running += 1;
                 self.operations[next].fenced = false;
                 self.schedule(next);
             }
         }
-        self.fences.insert(connection, line);
-        for id in doomed.into_iter().flatten() {
+        self.fences.insert(connection, queue);
+        for id in cancelled.into_iter().flatten() {
             let text = "the operation was not started: one before its fence had failed";
             let error = self
                 .connection_error(connection)

@@ -2,7 +2,7 @@
 
 use memory::Result;
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::slab::Id;
 use super::state::{Claim, Entry, Operation, State, Step, Topic};
 use super::ticket::Ticket;
@@ -17,8 +17,8 @@ struct Flush {
 
 impl State {
     pub fn flush(&mut self, connection: Id) -> Ticket<()> {
-        let ties = self.admit_on(connection).map(|_| Ties::work(connection));
-        self.submit(ties, None, |flush: &mut Flush| {
+        let scope = self.admit_on(connection).map(|_| Scope::work(connection));
+        self.submit(scope, None, |flush: &mut Flush| {
             (flush.connection, flush.listed) = (connection, false);
         })
     }

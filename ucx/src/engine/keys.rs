@@ -7,7 +7,7 @@ use memory::{Error, ErrorKind, Location, Result};
 use super::device::no_cuda;
 use super::records::{Connection, GpuMap, Key, Route};
 use super::slab::Id;
-use super::state::{Chore, Shared, State, Topic};
+use super::state::{Deferred, Shared, State, Topic};
 use super::ticket::Ticket;
 use crate::direct::Direct;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey, Share};
@@ -95,7 +95,7 @@ impl State {
             |each: &RegionKey| Ok((each.address, unsafe { native.unpack(endpoint, &each.key) }?));
         let unpacked: Result<_, crate::native::Status> = regions.iter().map(unpack).collect();
         match (unpacked, native.failure(endpoint)) {
-            (_, Some(status)) => Err(self.lose(connection_id, status.request_error())),
+            (_, Some(status)) => Err(self.fail_connection(connection_id, status.request_error())),
             (Ok(keys), None) => {
                 self.keys[id].native = keys;
                 Ok(())
@@ -178,7 +178,8 @@ impl State {
         }
         key.native.clear();
         key.gpu_map = GpuMap::None;
-        self.chores.extend(key.direct.take().map(Chore::Direct));
+        self.deferred
+            .extend(key.direct.take().map(Deferred::Direct));
         let (connection, holder) = (key.connection, key.holder.take());
         if !key.owned {
             self.keys.remove(id);

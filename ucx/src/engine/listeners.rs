@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::{Listener, Request};
 use super::slab::Id;
 use super::state::{Operation, State, Step, Topic};
@@ -119,7 +119,7 @@ impl State {
     }
 
     pub fn next_request(&mut self, listener: Id) -> Ticket<(Id, SocketAddr)> {
-        self.submit(Ok(Ties::default()), None, |next: &mut NextRequest| {
+        self.submit(Ok(Scope::default()), None, |next: &mut NextRequest| {
             next.listener = listener;
         })
     }
@@ -138,7 +138,7 @@ impl State {
             self.listeners[request.listener]
                 .native
                 .reject(request.native);
-            self.kick = true;
+            self.wake_driver = true;
         }
     }
 }

@@ -9,15 +9,15 @@ use memory::{Error, ErrorKind, Result};
 
 use super::records::{Connection, Phase};
 use super::slab::Id;
-use super::state::{Chore, Claim, Entry, OPERATIONS, Operation, State, Step, Topic};
+use super::state::{Claim, Deferred, Entry, OPERATIONS, Operation, State, Step, Topic};
 use crate::native::{Completion, Status};
 
 /// The most boxes of one kind that are kept for reuse.
 const SPARES: usize = 4096;
 
-/// What an operation is tied to.
+/// The connection and key that an operation depends on.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Ties {
+pub(crate) struct Scope {
     /// It fails when this connection ends.
     pub connection: Option<Id>,
     /// Closing the connection waits for it, instead of failing it.
@@ -26,7 +26,7 @@ pub(crate) struct Ties {
     pub key: Option<Id>,
 }
 
-impl Ties {
+impl Scope {
     pub fn work(connection: Id) -> Self {
         Self {
             connection: Some(connection),
@@ -79,7 +79,7 @@ impl State {
     #[inline]
     pub fn insert<O: Operation + Default>(
         &mut self,
-        ties: Ties,
+        scope: Scope,
         claim: Claim,
         buffer: &mut Option<RawBuffer>,
         prepare: impl FnOnce(&mut O),
@@ -96,9 +96,9 @@ impl State {
             bytes: buffer.as_ref().map_or(0, RawBuffer::len),
             mapped,
             buffer,
-            connection: ties.connection,
-            is_work: ties.is_work,
-            key: ties.key,
+            connection: scope.connection,
+            is_work: scope.is_work,
+            key: scope.key,
             topic: None,
             outstanding: 0,
             on_gpu: false,
@@ -112,12 +112,12 @@ impl State {
             draining_since: None,
             held: None,
         });
-        if let Some(connection) = ties.connection.filter(|_| ties.is_work) {
+        if let Some(connection) = scope.connection.filter(|_| scope.is_work) {
             self.connections[connection].work += 1;
         }
-        if let Some(key) = ties.key {
+        if let Some(key) = scope.key {
             self.keys[key].users += 1;
-            self.join_line(ties.connection, id);
+            self.enter_fence_queue(scope.connection, id);
         }
         Ok(id)
     }
@@ -203,7 +203,7 @@ impl State {
         let entry = &mut self.operations[id];
         entry.outstanding -= 1;
         let is_callers = !matches!(entry.claim, Claim::Internal);
-        self.lively |= is_callers || entry.mapped.is_some();
+        self.active |= is_callers || entry.mapped.is_some();
         let status = (entry.operation.as_mut()).map_or(completion.status, |operation| {
             operation.completed(completion)
         });
@@ -230,7 +230,7 @@ impl State {
     pub fn report(&mut self, id: Id, error: Error) {
         match self.operations[id].connection {
             Some(connection) if error.kind() == ErrorKind::PeerLost => {
-                let error = self.lose(connection, error);
+                let error = self.fail_connection(connection, error);
                 self.fail(id, error);
             }
             _ => self.fail(id, error),
@@ -268,7 +268,7 @@ impl State {
         let error = Error::new(ErrorKind::PeerLost, text);
         record.undelivered.get_or_insert_with(|| error.clone());
         if record.phase < Phase::Ended {
-            self.lose(connection, error);
+            self.fail_connection(connection, error);
         }
     }
 
@@ -284,7 +284,7 @@ impl State {
     #[inline]
     fn wake(&mut self, id: Id) {
         if let Claim::Future(waker) = &mut self.operations[id].claim {
-            self.chores.extend(waker.take().map(Chore::Wake));
+            self.deferred.extend(waker.take().map(Deferred::Wake));
         }
     }
 
@@ -319,9 +319,10 @@ impl State {
         }
         let entry = &mut self.operations[id];
         let (connection, is_work, key) = (entry.connection.take(), entry.is_work, entry.key.take());
-        self.chores.extend(entry.mapped.take().map(Chore::Mapped));
+        self.deferred
+            .extend(entry.mapped.take().map(Deferred::Mapped));
         if let Some(key) = key {
-            self.leave_line(connection, id);
+            self.leave_fence_queue(connection, id);
             self.keys[key].users -= 1;
             self.tidy_key(key);
         }
@@ -333,7 +334,7 @@ impl State {
             }
         }
         if matches!(self.operations[id].claim, Claim::Future(_)) {
-            self.lively = true;
+            self.active = true;
             self.wake(id);
         } else {
             self.retire(id);
@@ -348,13 +349,15 @@ impl State {
         let unheard = entry.error.filter(|_| matches!(entry.claim, Claim::Nobody));
         match (entry.claim, entry.buffer) {
             (Claim::Failure(settler), Some(buffer)) => {
-                self.chores.push(Chore::Settle(settler, buffer));
+                self.deferred.push(Deferred::Settle(settler, buffer));
             }
-            (Claim::Failure(settler), None) => self.chores.push(Chore::Other(Box::new(settler))),
+            (Claim::Failure(settler), None) => {
+                self.deferred.push(Deferred::Other(Box::new(settler)))
+            }
             (claim, buffer) => {
-                self.chores.extend(buffer.map(Chore::Buffer));
+                self.deferred.extend(buffer.map(Deferred::Buffer));
                 if let Claim::Future(Some(waker)) = claim {
-                    self.chores.push(Chore::Waker(waker));
+                    self.deferred.push(Deferred::Waker(waker));
                 }
             }
         }

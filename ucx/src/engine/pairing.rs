@@ -9,7 +9,7 @@ use std::mem;
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::Phase;
 use super::slab::Id;
 use super::state::{Claim, Operation, State, Step};
@@ -74,19 +74,19 @@ impl State {
         Ok(id)
     }
 
-    pub fn take_stranger(&mut self, identity: usize, hello: Hello) -> Result<()> {
+    pub fn take_unpaired_hello(&mut self, identity: usize, hello: Hello) -> Result<()> {
         if !hello.address.is_empty() && hello.sequence < PAIRS {
             let prepare = |answer: &mut Answer| {
                 (answer.identity, answer.hello, answer.withdrawn) = (identity, Some(hello), false);
             };
-            let answer = self.insert(Ties::default(), Claim::Internal, &mut None, prepare)?;
+            let answer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare)?;
             self.schedule(answer);
         }
         Ok(())
     }
 
     /// Takes a goodbye on a stand-in. A greeting that is yet to be answered is in the ready queue.
-    pub fn take_strangers_goodbye(&mut self, identity: usize) {
+    pub fn take_unpaired_goodbye(&mut self, identity: usize) {
         for id in self.ready.clone() {
             self.with(id, |answer: &mut Answer, _| {
                 answer.withdrawn |= answer.identity == identity
@@ -128,7 +128,7 @@ impl State {
             }
         };
         self.take_hello(id, hello)
-            .map_err(|error| self.lose(id, error))?;
+            .map_err(|error| self.fail_connection(id, error))?;
         Ok(Step::Done)
     }
 

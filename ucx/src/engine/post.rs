@@ -76,7 +76,7 @@ impl State {
             self.connections[connection].requests += started;
         }
         self.requests += started;
-        self.kick = true;
+        self.wake_driver = true;
     }
 }
 

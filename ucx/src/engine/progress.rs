@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 
-use super::mailbox::Remote;
+use super::message_queue::Remote;
 use super::records::Phase;
 use super::slab::Id;
 use super::state::State;
@@ -27,7 +27,7 @@ impl State {
 
     #[inline]
     fn turn_of(&mut self, polls: usize) -> bool {
-        self.flush_riders();
+        self.flush_puts();
         let Some(mut native) = self.native.take() else {
             return false;
         };
@@ -48,9 +48,9 @@ impl State {
     pub fn spin(&mut self, contenders: &AtomicUsize, done: impl Fn(&Self) -> bool) {
         self.busy_turns += 1;
         for _ in 0..BUSY_TURNS {
-            // Chores, such as waking other tasks, need the lock to be released.
+            // Deferred work, such as waking other tasks, needs the lock to be released.
             if done(self)
-                || (self.turn_of(BUSY_POLLS) && !self.chores.is_empty())
+                || (self.turn_of(BUSY_POLLS) && !self.deferred.is_empty())
                 || contenders.load(Relaxed) > 0
             {
                 return;
@@ -63,7 +63,7 @@ impl State {
     pub fn gather(&mut self) {
         self.busy_turns += 1;
         for _ in 0..BUSY_TURNS {
-            if !self.turn() || !self.chores.is_empty() {
+            if !self.turn() || !self.deferred.is_empty() {
                 return;
             }
         }
@@ -82,7 +82,7 @@ impl State {
     #[inline(always)]
     pub fn is_behind(&self) -> bool {
         !self.ready.is_empty()
-            || !self.mailbox.unwanted.is_empty()
+            || !self.message_queue.unwanted.is_empty()
             || (self.native.as_ref()).is_some_and(|native| native.has_events())
     }
 
@@ -97,7 +97,7 @@ impl State {
             };
             if started.is_some_and(|started: Instant| started.elapsed() > HOLD) {
                 self.ready.push_front(id);
-                self.kick = true;
+                self.wake_driver = true;
                 return;
             }
             if let Some(entry) = self.operations.get_mut(id) {
@@ -110,7 +110,7 @@ impl State {
         }
         // Last, so that a sender hears why before its send completes.
         if let Some(native) = &self.native {
-            self.mailbox
+            self.message_queue
                 .unwanted
                 .drain(..)
                 .for_each(|remote| match remote {
@@ -126,14 +126,14 @@ impl State {
             Event::Failed { endpoint, status } => {
                 if let Some(&id) = self.by_identity.get(&endpoint) {
                     self.connections[id].broken = true;
-                    self.lose(
+                    self.fail_connection(
                         id,
                         status.error(ErrorKind::PeerLost, "the connection failed"),
                     );
                 }
             }
             Event::Requested { listener, request } => self.take_request(Id(listener), request),
-            Event::Arrived(parked) => parked.deliver(|arrival| self.arrive(arrival)),
+            Event::Arrived(deferred) => deferred.deliver(|arrival| self.arrive(arrival)),
             Event::Panicked => self.break_down(),
         }
     }
@@ -151,7 +151,7 @@ impl State {
         let is_control = arrival.id == CONTROL_ID && header_tag(arrival.header).is_none();
         let result = match arrival.body {
             Body::Rendezvous(data) if ended || is_control => {
-                self.mailbox.unwanted.push(Remote::Rendezvous(data));
+                self.message_queue.unwanted.push(Remote::Rendezvous(data));
                 Ok(())
             }
             _ if ended => Ok(()),
@@ -168,7 +168,7 @@ impl State {
     #[cold]
     fn refuse_peer(&mut self, source: Option<Id>, error: Error) {
         match source {
-            Some(connection) => drop(self.lose(connection, error)),
+            Some(connection) => drop(self.fail_connection(connection, error)),
             None => self
                 .log(move || tracing::warn!(%error, "dropped a message from an unknown endpoint")),
         }

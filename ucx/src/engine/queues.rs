@@ -5,11 +5,11 @@ use std::task::Waker;
 
 use super::slab::{Id, Map};
 
-pub(crate) type Fences = Map<Id, Line>;
+pub(crate) type Fences = Map<Id, FenceQueue>;
 
 /// The operations with a key on one connection. While nothing is `held`, they are not counted.
 #[derive(Default)]
-pub(crate) struct Line {
+pub(crate) struct FenceQueue {
     /// Those that are before the first fence.
     pub running: usize,
     /// Operations, and `None` for a fence, which is what it starts with.
@@ -27,13 +27,13 @@ pub(crate) struct Pipe {
     pub written: usize,
     pub peer_ended: bool,
     pub ended: bool,
-    pub handle: Tenure,
+    pub handle: StreamOwnership,
     pub reader: Option<Waker>,
     pub writer: Option<Waker>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Tenure {
+pub(crate) enum StreamOwnership {
     #[default]
     Unclaimed,
     Held,

@@ -13,8 +13,8 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use super::arrival::overflow;
 use super::device::gpu_of;
-use super::mailbox::{Letter, Payload, Received, Remote, Return, reserve};
-use super::operations::Ties;
+use super::message_queue::{Payload, QueuedMessage, Received, Remote, Return, reserve};
+use super::operations::Scope;
 use super::records::{Connection, Phase};
 use super::send::check_id;
 use super::slab::Id;
@@ -22,7 +22,7 @@ use super::state::{Claim, Operation, Shared, State, Step};
 use super::tag_queue::Filter;
 use super::target::{Target, gather, scatter};
 use super::ticket::{Output, Ticket};
-use crate::native::{Completion, Iov, Label, Local, Status};
+use crate::native::{Completion, Iov, Local, Status, TagInfo};
 use crate::wire::CONTROL_ID;
 
 /// A message from no connection counts as cut off below this many bytes a second.
@@ -41,7 +41,7 @@ enum Data {
     #[default]
     InMessage,
     Arriving,
-    /// In the landing if there is one, and otherwise in the buffer.
+    /// In `scratch` if there is one, and otherwise in the buffer.
     InTarget,
     Lost,
 }
@@ -49,16 +49,16 @@ enum Data {
 #[derive(Default)]
 pub(super) struct Receive {
     wanted: Wanted,
-    /// It waits in line, with this rank if the line is for tags.
+    /// It is queued, with this rank if the queue is for tags.
     waiting: Option<u64>,
     /// A tagged message that has matched, until its data is taken.
-    letter: Option<Letter>,
-    /// The letter does not fit, and goes once the caller has been told.
+    queued: Option<QueuedMessage>,
+    /// The message does not fit, and goes once the caller has been told.
     too_long: bool,
     message: Option<Received>,
     data: Data,
     /// Where the data goes if not to a buffer.
-    landing: Option<Vec<u8>>,
+    scratch: Option<Vec<u8>>,
     /// The marks in the target that the data had not overwritten at the last look.
     marks: usize,
     elements: Vec<Iov>,
@@ -71,7 +71,7 @@ impl Default for Wanted {
 }
 
 impl Shared {
-    /// The ticket of a lookout that has been enrolled.
+    /// The ticket of a fast receive that has been promoted to the table.
     pub(super) fn claim_receive(self: &Arc<Self>, id: Id) -> Ticket<Received> {
         Ticket::claim::<Receive>(self.clone(), id)
     }
@@ -85,8 +85,8 @@ impl State {
         id: u16,
         buffer: Option<RawBuffer>,
     ) -> Ticket<Received> {
-        self.enrol_lookout();
-        let ties = check_id(id).and_then(|()| {
+        self.promote_fast_receive();
+        let scope = check_id(id).and_then(|()| {
             if buffer
                 .as_ref()
                 .is_some_and(|buffer| buffer.location() != Location::Host)
@@ -96,33 +96,33 @@ impl State {
             }
             match wanted.map(|id| self.connections.get(id)) {
                 Some(None) => Err(Connection::gone()),
-                _ => Ok(Ties {
+                _ => Ok(Scope {
                     connection: wanted,
-                    ..Ties::default()
+                    ..Scope::default()
                 }),
             }
         });
-        self.submit(ties, buffer, |receive: &mut Receive| {
+        self.submit(scope, buffer, |receive: &mut Receive| {
             receive.prepare(Wanted::Active(wanted, id));
         })
     }
 
-    /// Gives the lookout the entry that it would have had all along.
-    pub(super) fn enrol(&mut self) {
-        let Some(lookout) = self.mailbox.lookout.take() else {
+    /// Gives the fast receive the entry that it would have had all along.
+    pub(super) fn promote(&mut self) {
+        let Some(fast_receive) = self.message_queue.fast_receive.take() else {
             return;
         };
-        let (me, arrived) = (lookout.operation, lookout.message.is_some());
-        let ties = Ties {
-            connection: lookout.wanted,
-            ..Ties::default()
+        let (me, arrived) = (fast_receive.operation, fast_receive.message.is_some());
+        let scope = Scope {
+            connection: fast_receive.wanted,
+            ..Scope::default()
         };
         self.operations.unhold(me);
         let prepare = |receive: &mut Receive| {
-            receive.prepare(Wanted::Active(lookout.wanted, lookout.id));
-            receive.message = lookout.message;
+            receive.prepare(Wanted::Active(fast_receive.wanted, fast_receive.id));
+            receive.message = fast_receive.message;
         };
-        let inserted = self.insert(ties, Claim::Future(None), &mut None, prepare);
+        let inserted = self.insert(scope, Claim::Future(None), &mut None, prepare);
         assert!(inserted.is_ok_and(|id| id == me), "its id was held");
         self.operations[me].done = arrived;
         self.step(me);
@@ -130,7 +130,7 @@ impl State {
 
     /// Looks, on the driver's tick, at the messages whose data is on its way.
     pub fn watch_fetches(&mut self, now: Instant) {
-        let mut fetches = mem::take(&mut self.mailbox.fetches);
+        let mut fetches = mem::take(&mut self.message_queue.fetches);
         fetches.retain(|&(id, started)| {
             let watch = |receive: &mut Receive, state: &mut State| {
                 receive.watch(state, id, now.saturating_duration_since(started))
@@ -145,8 +145,8 @@ impl State {
             }
             cut_off.is_some()
         });
-        fetches.append(&mut self.mailbox.fetches);
-        self.mailbox.fetches = fetches;
+        fetches.append(&mut self.message_queue.fetches);
+        self.message_queue.fetches = fetches;
     }
 }
 
@@ -158,7 +158,7 @@ impl Receive {
     }
 
     pub fn has_matched(&self) -> bool {
-        self.letter.is_some() || self.message.is_some()
+        self.queued.is_some() || self.message.is_some()
     }
 
     pub fn tag_endpoint(&self) -> Option<Id> {
@@ -168,9 +168,9 @@ impl Receive {
         }
     }
 
-    pub fn take_letter(&mut self, state: &mut State, me: Id, letter: Letter) {
+    pub fn take_message(&mut self, state: &mut State, me: Id, queued: QueuedMessage) {
         self.stop_waiting(state, me);
-        self.letter = Some(letter);
+        self.queued = Some(queued);
     }
 
     /// Takes an eager message. If there is a buffer, the data is `data` and not in the message.
@@ -183,13 +183,13 @@ impl Receive {
         self.message = Some(message);
     }
 
-    fn next_letter(&mut self, state: &mut State) -> Option<Letter> {
+    fn next_message(&mut self, state: &mut State) -> Option<QueuedMessage> {
         match self.wanted {
-            Wanted::Active(source, id) => state.mailbox.pop(source, id),
-            Wanted::Tagged(_) if self.letter.is_some() || self.waiting.is_some() => {
-                self.letter.take()
+            Wanted::Active(source, id) => state.message_queue.pop(source, id),
+            Wanted::Tagged(_) if self.queued.is_some() || self.waiting.is_some() => {
+                self.queued.take()
             }
-            Wanted::Tagged(filter) => state.tags.pop(filter, &state.mailbox.returns),
+            Wanted::Tagged(filter) => state.tags.pop(filter, &state.message_queue.returns),
         }
     }
 
@@ -198,7 +198,7 @@ impl Receive {
             Wanted::Tagged(filter) => state.check_tag_wait(filter)?,
             Wanted::Active(Some(id), _) => state.connection_error(id).map_or(Ok(()), Err)?,
             Wanted::Active(None, _) if state.stop_by.is_some() => return Err(State::stopped()),
-            Wanted::Active(None, _) if mem::take(&mut state.mailbox.overflowed) => {
+            Wanted::Active(None, _) if mem::take(&mut state.message_queue.overflowed) => {
                 return Err(overflow(state.settings.receive_queue));
             }
             Wanted::Active(None, _) => {}
@@ -206,7 +206,7 @@ impl Receive {
         if self.waiting.is_none() {
             self.waiting = Some(match self.wanted {
                 Wanted::Active(source, id) => {
-                    state.mailbox.wait(source, id, me);
+                    state.message_queue.wait(source, id, me);
                     u64::default()
                 }
                 Wanted::Tagged(filter) => {
@@ -218,47 +218,47 @@ impl Receive {
         Ok(Step::Wait)
     }
 
-    /// Leaves the line, and lets the next in it see what is queued.
+    /// Leaves the queue of receivers, and lets the next see what is queued.
     #[inline]
     fn stop_waiting(&mut self, state: &mut State, me: Id) {
         match (self.waiting.take(), self.wanted) {
             (None, _) => {}
             (Some(rank), Wanted::Tagged(_)) => state.tags.stop_waiting(rank),
             (Some(_), Wanted::Active(source, id)) => {
-                state.mailbox.stop_waiting(source, id, me);
-                if state.mailbox.has_letters(source, id) {
+                state.message_queue.stop_waiting(source, id, me);
+                if state.message_queue.has_messages(source, id) {
                     state.offer(source, id, false);
                 }
             }
         }
     }
 
-    /// Keeps a letter whose data it cannot take now.
-    fn put_off(&mut self, state: &mut State, letter: Letter) {
+    /// Keeps a message whose data it cannot take now.
+    fn put_off(&mut self, state: &mut State, queued: QueuedMessage) {
         match self.wanted {
-            Wanted::Active(..) => state.mailbox.push(letter, true),
-            Wanted::Tagged(_) => self.letter = Some(letter),
+            Wanted::Active(..) => state.message_queue.push(queued, true),
+            Wanted::Tagged(_) => self.queued = Some(queued),
         }
     }
 
-    /// Makes sure that the letter has somewhere to go.
-    fn make_room(&mut self, state: &State, me: Id, letter: &Letter) -> Result<()> {
-        let (entry, len) = (&state.operations[me], letter.message.len);
+    /// Makes sure that the message has somewhere to go.
+    fn make_room(&mut self, state: &State, me: Id, queued: &QueuedMessage) -> Result<()> {
+        let (entry, len) = (&state.operations[me], queued.message.len);
         if entry.buffer.is_some() && entry.bytes < len {
             let room = entry.bytes;
             let text = match self.wanted {
                 Wanted::Active(..) => "the next message has".to_owned(),
                 Wanted::Tagged(_) => {
                     self.too_long = true;
-                    let Label { tag, .. } = letter.message.label();
+                    let TagInfo { tag, .. } = queued.message.label();
                     format!("dropped a message with tag {tag:#x}: it has")
                 }
             };
             let text = format!("{text} {len} bytes, and the buffer {room}");
             return Err(Error::new(ErrorKind::OutOfRange, text));
         }
-        if entry.buffer.is_none() && letter.remote.is_some() {
-            reserve(self.landing.insert(Vec::new()), len)?;
+        if entry.buffer.is_none() && queued.remote.is_some() {
+            reserve(self.scratch.insert(Vec::new()), len)?;
         }
         Ok(())
     }
@@ -272,7 +272,7 @@ impl Receive {
         let data = message.data.as_slice();
         if buffer.location() == Location::Host {
             scatter(buffer, 0, data, data.len());
-            state.mailbox.recycle(mem::take(&mut message.data));
+            state.message_queue.recycle(mem::take(&mut message.data));
             self.data = Data::InTarget;
         } else if let Some(gpu) = gpu_of(buffer)?.filter(|_| !data.is_empty()) {
             let source = Extent::of_spans(Location::Host, [(data.as_ptr().cast_mut(), data.len())]);
@@ -290,9 +290,9 @@ impl Receive {
         let (entry, native) = (&state.operations[me], state.native.as_ref());
         let native = native.ok_or_else(State::stopped)?;
         // SAFETY: the target has room for `len` bytes, which nothing else uses yet.
-        self.marks = unsafe { Target::new(&mut self.landing, &entry.buffer, len).mark() };
-        let target = match &mut self.landing {
-            Some(landing) => Local::new(landing.as_mut_ptr(), len, Location::Host),
+        self.marks = unsafe { Target::new(&mut self.scratch, &entry.buffer, len).mark() };
+        let target = match &mut self.scratch {
+            Some(scratch) => Local::new(scratch.as_mut_ptr(), len, Location::Host),
             None => entry.whole(len, &mut self.elements),
         };
         // SAFETY: the target has room, and the table holds it until the request ends.
@@ -304,7 +304,7 @@ impl Receive {
         };
         self.data = posted.status().map_or(Data::Arriving, Data::after);
         if self.data == Data::Arriving && (self.marks > 0 || source.is_none()) {
-            state.mailbox.fetches.push((me, Instant::now()));
+            state.message_queue.fetches.push((me, Instant::now()));
         }
         if let Some(source) = source {
             state.tie(me, source);
@@ -332,7 +332,7 @@ impl Receive {
             // The message went with its sender, which must not fail a wait for any other peer's.
             Data::Lost => {
                 self.message = None;
-                self.landing = None;
+                self.scratch = None;
                 self.data = Data::InMessage;
                 Ok(Step::Again)
             }
@@ -349,7 +349,7 @@ impl Receive {
         };
         let connection = state.connections.get_mut(source)?;
         if !connection.heard {
-            let target = Target::new(&mut self.landing, &state.operations[me].buffer, message.len);
+            let target = Target::new(&mut self.scratch, &state.operations[me].buffer, message.len);
             // SAFETY: `fetch` marked it.
             let marks = unsafe { target.marks_left() };
             if mem::replace(&mut self.marks, marks) != marks {
@@ -363,7 +363,7 @@ impl Receive {
     fn promise_return(&self, state: &mut State, me: Id) {
         let Some(message) = &self.message else { return };
         let ended = |id| (state.connections.get(id)).is_none_or(|each| each.phase >= Phase::Ended);
-        let returns = &mut state.mailbox.returns;
+        let returns = &mut state.message_queue.returns;
         if !message.source.is_some_and(ended) && returns.iter().all(|each| each.receiver != me) {
             returns.push(Return {
                 receiver: me,
@@ -376,18 +376,18 @@ impl Receive {
 
     /// Copies the data out of the buffer, which goes back to its owner.
     fn copy_out(&mut self, state: &mut State, me: Id, len: usize) -> Result<()> {
-        let (buffer, landing) = (
+        let (buffer, scratch) = (
             state.operations[me].buffer(),
-            self.landing.insert(Vec::new()),
+            self.scratch.insert(Vec::new()),
         );
-        reserve(landing, len)?;
+        reserve(scratch, len)?;
         let Some(gpu) = gpu_of(buffer)?.filter(|_| len > 0) else {
             // SAFETY: the landing has room.
-            unsafe { gather(buffer, landing.as_mut_ptr(), len) };
+            unsafe { gather(buffer, scratch.as_mut_ptr(), len) };
             return Ok(());
         };
         let source = Extent::of_buffer(gpu.ordinal(), buffer, 0..len);
-        let target = Extent::of_spans(Location::Host, [(landing.as_mut_ptr(), len)]);
+        let target = Extent::of_spans(Location::Host, [(scratch.as_mut_ptr(), len)]);
         // SAFETY: the table holds the buffer and the landing until the operation has settled.
         unsafe { state.copy_on_gpu(me, &gpu, source, target) }?;
         self.promise_return(state, me);
@@ -396,8 +396,8 @@ impl Receive {
 
     #[cold]
     fn give_back(&mut self, state: &mut State, me: Id) {
-        if let Some(letter) = self.letter.take_if(|_| !self.too_long) {
-            state.give_back(letter);
+        if let Some(queued) = self.queued.take_if(|_| !self.too_long) {
+            state.give_back(queued);
         }
         if let Some(message) = self.message.take() {
             if self.data == Data::InMessage {
@@ -425,33 +425,33 @@ impl Operation for Receive {
         if self.message.is_some() {
             return self.await_anonymous(state);
         }
-        let Some(mut letter) = self.next_letter(state) else {
+        let Some(mut queued) = self.next_message(state) else {
             return self.wait(state, me);
         };
-        if letter.remote.is_some() {
+        if queued.remote.is_some() {
             let ended = |id| {
                 state
                     .connections
                     .get(id)
                     .is_none_or(|it| it.phase >= Phase::Ended)
             };
-            if letter.message.source.is_some_and(ended) {
-                state.discard(letter);
+            if queued.message.source.is_some_and(ended) {
+                state.discard(queued);
                 return Ok(Step::Again);
             }
             if state.native.is_none() {
-                self.put_off(state, letter);
+                self.put_off(state, queued);
                 return Ok(Step::Again);
             }
         }
-        if let Err(error) = self.make_room(state, me, &letter) {
-            self.put_off(state, letter);
+        if let Err(error) = self.make_room(state, me, &queued) {
+            self.put_off(state, queued);
             return Err(error);
         }
         self.stop_waiting(state, me);
-        state.discharge(&mut letter);
-        self.message = Some(letter.message);
-        match letter.remote {
+        state.discharge(&mut queued);
+        self.message = Some(queued.message);
+        match queued.remote {
             Some(remote) => self.fetch(state, me, remote),
             None => self.fill(state, me).map(|()| Step::Done),
         }
@@ -497,24 +497,24 @@ impl Operation for Receive {
         // A sender's goodbye can be taken before the completion of its last message.
         let is_loss = |error: &mut Error| error.kind() == ErrorKind::PeerLost;
         if matches!(entry.claim, Claim::Future(_))
-            && self.landing.is_some() == entry.buffer.is_none()
+            && self.scratch.is_some() == entry.buffer.is_none()
             && entry.error.take_if(is_loss).is_some()
         {
             return state.stop_expecting_return(me);
         }
-        if self.landing.is_none() && self.copy_out(state, me, message.len).is_err() {
+        if self.scratch.is_none() && self.copy_out(state, me, message.len).is_err() {
             self.data = Data::Lost;
         }
     }
 
     fn finish(&mut self, state: &mut State, me: Id) {
         self.stop_waiting(state, me);
-        if let (Some(mut landing), Some(message), Data::InTarget) =
-            (self.landing.take(), &mut self.message, self.data)
+        if let (Some(mut scratch), Some(message), Data::InTarget) =
+            (self.scratch.take(), &mut self.message, self.data)
         {
             // SAFETY: a request or a copy has filled this much of the vector's capacity.
-            unsafe { landing.set_len(message.len) };
-            message.data = Payload::Heap(landing);
+            unsafe { scratch.set_len(message.len) };
+            message.data = Payload::Heap(scratch);
             self.data = Data::InMessage;
         }
         if state.operations[me].error.is_some() {
@@ -524,8 +524,8 @@ impl Operation for Receive {
 
     fn retire(&mut self, state: &mut State) {
         self.too_long = false;
-        if let Some(letter) = self.letter.take() {
-            state.discard(letter);
+        if let Some(queued) = self.queued.take() {
+            state.discard(queued);
         }
     }
 }

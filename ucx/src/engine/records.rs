@@ -124,7 +124,7 @@ pub(crate) struct Connection {
     /// Control messages that wait to be posted.
     pub unsent: usize,
     /// Native puts that no flush follows yet, and the number that one in flight does.
-    pub riders: Vec<Id>,
+    pub unflushed_puts: Vec<Id>,
     pub flushing: usize,
     /// Reads being served to the peer.
     pub serving: usize,
@@ -186,7 +186,7 @@ pub(crate) struct Export {
     /// An access may yet arrive, from a peer that will never say that it has stopped.
     pub unfenced: bool,
     /// Why revoking it proves nothing.
-    pub doubt: Option<Error>,
+    pub revoke_error: Option<Error>,
     /// Some handle can still ask for its revocation.
     pub owned: bool,
 }
@@ -203,7 +203,7 @@ pub(crate) struct Holder {
     /// Its access has been withdrawn, and it is kept until that is proved.
     pub leaving: bool,
     /// Its served writes that a GPU has yet to finish.
-    pub landing: usize,
+    pub gpu_writes: usize,
 }
 
 /// How far UCX is with destroying the transports of a holder's connection. A forced close returns
@@ -274,7 +274,7 @@ impl Connection {
             work_watched: false,
             requests: 0,
             unsent: 0,
-            riders: Vec::new(),
+            unflushed_puts: Vec::new(),
             flushing: 0,
             serving: 0,
             unconfirmed: None,

@@ -3,8 +3,8 @@
 use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::mailbox::cost;
-use super::operations::Ties;
+use super::message_queue::cost;
+use super::operations::Scope;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::ticket::Ticket;
@@ -29,7 +29,7 @@ struct Send {
 enum Stage {
     #[default]
     Unsent,
-    /// It waits in line for credit.
+    /// It is queued for credit.
     Blocked,
     /// UCX has it, and will deliver it even if the operation times out.
     Posted,
@@ -68,7 +68,8 @@ impl State {
         buffer: RawBuffer,
     ) -> Ticket<()> {
         // One of UCX's own tagged messages to this very worker arrives with no progress.
-        self.kick |= self.tags.is_awaited() && self.connections.get(to).is_some_and(|it| it.plain);
+        self.wake_driver |=
+            self.tags.is_awaited() && self.connections.get(to).is_some_and(|it| it.plain);
         match synchronous {
             true => self.start_send(to, (CONTROL_ID, true), &tag_header(tag), buffer),
             false => self.send_message(to, CONTROL_ID, &tag_header(tag), buffer),
@@ -95,7 +96,7 @@ impl State {
         if let Err(error) = admitted.and_then(|()| self.operations.reserve()) {
             return self.refuse_send(to, error, Some(buffer));
         }
-        self.submit(Ok(Ties::work(to)), Some(buffer), |send: &mut Send| {
+        self.submit(Ok(Scope::work(to)), Some(buffer), |send: &mut Send| {
             send.connection = to;
             send.id = id;
             send.synchronous = synchronous;
@@ -137,11 +138,11 @@ impl State {
             None => Ok(false),
             Some(Ok(())) => {
                 self.spend(to, cost(header.len(), len));
-                self.lively = true;
+                self.active = true;
                 Ok(true)
             }
             Some(Err(status)) => Err(match status.request_error() {
-                error if error.kind() == ErrorKind::PeerLost => self.lose(to, error),
+                error if error.kind() == ErrorKind::PeerLost => self.fail_connection(to, error),
                 error => error,
             }),
         }

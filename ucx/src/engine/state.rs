@@ -16,12 +16,12 @@ use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
-use super::mailbox::Mailbox;
+use super::message_queue::MessageQueue;
 use super::queues::{Fences, Streams};
 use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
 use super::slab::{Id, Map, Slab};
 use super::tag_queue::Tags;
-use crate::direct::{Direct, Gate, Threads};
+use crate::direct::{Direct, RevocationTable, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit, log};
 use crate::wire::Address;
 
@@ -34,7 +34,7 @@ pub(crate) const OPERATIONS: usize = 1 << 20;
 /// One kind of request, as a state machine that the table drives under the lock.
 ///
 /// The value is boxed, so UCX may point into it, and reused, so vectors in it keep their capacity.
-/// `me` is its id in the table. It must drop nothing that can run user code: see [`Chore`].
+/// `me` is its id in the table. It must drop nothing that can run user code: see [`Deferred`].
 pub(crate) trait Operation: Any + Send {
     /// Does a bounded amount of work. It is called when the operation starts, after each
     /// completion and whenever it is scheduled, until it is `Done` or has failed. An error of kind
@@ -161,7 +161,7 @@ pub(crate) enum Claim {
 
 /// What is put off until the lock is released, because it can run user code or take long.
 #[allow(dead_code)] // Most payloads are here only to be dropped.
-pub(crate) enum Chore {
+pub(crate) enum Deferred {
     Wake(Waker),
     Waker(Waker),
     Settle(Settler, RawBuffer),
@@ -186,13 +186,13 @@ pub(crate) struct State {
     pub spare: Vec<(TypeId, Vec<Box<dyn Operation>>)>,
     pub ready: VecDeque<Id>,
     pub watchers: Map<Topic, Vec<Id>>,
-    pub chores: Vec<Chore>,
+    pub deferred: Vec<Deferred>,
     /// Native requests in flight.
     pub requests: usize,
     pub quarantine: Quarantine,
 
     pub connections: Slab<Connection>,
-    /// The connections that may have riders.
+    /// The connections that may have unflushed puts.
     pub owed_flushes: Vec<Id>,
     pub by_identity: Map<usize, Id>,
     /// The number of endpoints ever made to each worker's address.
@@ -204,25 +204,25 @@ pub(crate) struct State {
     pub keys: Slab<Key>,
     pub exports: Slab<Export>,
     /// Why revoking proved nothing, for the exports that have left the table but have a handle.
-    pub doubts: Map<Id, Error>,
+    pub revoke_errors: Map<Id, Error>,
     pub holders: Slab<Holder>,
     pub leaving: Vec<Id>,
-    pub gate: Option<Gate>,
-    pub mailbox: Mailbox,
+    pub revocations: Option<RevocationTable>,
+    pub message_queue: MessageQueue,
     pub tags: Tags,
     pub fences: Fences,
     pub streams: Streams,
     pub threads: Threads,
     /// The GPU's context is current on the thread that holds the lock.
     pub bound: bool,
-    pub strays: OnceCell<Drain>,
+    pub orphaned_copies: OnceCell<Drain>,
 
     /// Wakes the driver, while it sleeps.
     pub sleeper: Option<Waker>,
     /// The driver has something new to look at.
-    pub kick: bool,
+    pub wake_driver: bool,
     /// Something has happened that more is likely to follow.
-    pub lively: bool,
+    pub active: bool,
     /// How often the native worker has been progressed.
     pub turns: u64,
     /// The turns that futures have taken in busy-poll mode.
@@ -246,7 +246,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
 }
 
-/// The lock. Releasing it first runs what became ready, and then does the chores.
+/// The lock. Releasing it first runs what became ready, and then runs what was deferred.
 pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>, Option<Bound>);
 
 impl Shared {
@@ -274,7 +274,7 @@ impl Shared {
                 spare: Vec::new(),
                 ready: VecDeque::new(),
                 watchers: Map::default(),
-                chores: Vec::new(),
+                deferred: Vec::new(),
                 requests: 0,
                 quarantine: Quarantine::new(settings.quarantine_limit),
                 connections: Slab::new("endpoints", 1 << 16),
@@ -286,20 +286,20 @@ impl Shared {
                 registrations: Map::default(),
                 keys: Slab::new("remote keys", 1 << 20),
                 exports: Slab::new("exports", 1 << 20),
-                doubts: Map::default(),
-                holders: Slab::new("holders", Gate::HOLDERS),
+                revoke_errors: Map::default(),
+                holders: Slab::new("holders", RevocationTable::HOLDERS),
                 leaving: Vec::new(),
-                gate: None,
-                mailbox: Mailbox::default(),
+                revocations: None,
+                message_queue: MessageQueue::default(),
                 tags: Tags::default(),
                 fences: Fences::default(),
                 streams: Streams::default(),
                 threads: Threads::new(settings.copy_threads),
                 bound: false,
-                strays: OnceCell::new(),
+                orphaned_copies: OnceCell::new(),
                 sleeper: None,
-                kick: false,
-                lively: false,
+                wake_driver: false,
+                active: false,
                 turns: 0,
                 busy_turns: 0,
                 last_tick: Instant::now(),
@@ -340,7 +340,7 @@ impl State {
     /// Emits a `tracing` event once the lock is released, since a subscriber is user code.
     #[cold]
     pub fn log(&mut self, emit: impl FnOnce() + Send + 'static) {
-        self.chores.push(Chore::Log(Box::new(emit)));
+        self.deferred.push(Deferred::Log(Box::new(emit)));
     }
 }
 
@@ -371,8 +371,8 @@ impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let state = unsafe { ManuallyDrop::take(&mut self.0) };
-        let has_chores = !state.chores.is_empty() || log::is_pending();
-        if state.is_behind() || state.kick || has_chores || self.1.is_some() {
+        let has_deferred = !state.deferred.is_empty() || log::is_pending();
+        if state.is_behind() || state.wake_driver || has_deferred || self.1.is_some() {
             self.release(state);
         }
     }
@@ -385,31 +385,31 @@ impl Guard<'_> {
         if log::is_pending() {
             state.log(log::flush);
         }
-        if mem::take(&mut state.kick)
+        if mem::take(&mut state.wake_driver)
             && let Some(driver) = state.sleeper.take()
         {
-            state.chores.push(Chore::Wake(driver));
+            state.deferred.push(Deferred::Wake(driver));
         }
-        if !state.chores.is_empty() {
-            do_chores(state);
+        if !state.deferred.is_empty() {
+            run_deferred(state);
         }
     }
 }
 
-fn do_chores(mut state: MutexGuard<'_, State>) {
+fn run_deferred(mut state: MutexGuard<'_, State>) {
     // The vectors go round between the worker and its threads, so none is allocated anew.
-    thread_local!(static SPARE: Cell<Vec<Chore>> = const { Cell::new(Vec::new()) });
+    thread_local!(static SPARE: Cell<Vec<Deferred>> = const { Cell::new(Vec::new()) });
     let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-    let mut chores = mem::replace(&mut state.chores, spare);
+    let mut deferred = mem::replace(&mut state.deferred, spare);
     drop(state);
-    for chore in chores.drain(..) {
+    for action in deferred.drain(..) {
         // A panic in user code has been reported, and must not stop the worker.
-        let _ = catch_unwind(AssertUnwindSafe(|| match chore {
-            Chore::Wake(waker) => waker.wake(),
-            Chore::Settle(settler, buffer) => settler.settle(buffer),
-            Chore::Log(emit) => emit(),
+        let _ = catch_unwind(AssertUnwindSafe(|| match action {
+            Deferred::Wake(waker) => waker.wake(),
+            Deferred::Settle(settler, buffer) => settler.settle(buffer),
+            Deferred::Log(emit) => emit(),
             other => drop(other),
         }));
     }
-    let _ = SPARE.try_with(|spare| spare.set(chores));
+    let _ = SPARE.try_with(|spare| spare.set(deferred));
 }

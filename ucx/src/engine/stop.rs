@@ -9,7 +9,7 @@ use memory::{Error, ErrorKind, Result};
 
 use super::records::Phase;
 use super::slab::Id;
-use super::state::{Chore, Claim, Entry, Operation, Shared, State, Step, Topic};
+use super::state::{Claim, Deferred, Entry, Operation, Shared, State, Step, Topic};
 use super::ticket::Ticket;
 use crate::direct::Threads;
 use crate::native::Pause;
@@ -62,7 +62,7 @@ impl State {
     pub fn break_down(&mut self) {
         let text = "the worker has shut down after a panic, which is a bug in xferguard";
         for connection in self.connections.select(|_| true) {
-            self.lose(connection, Error::new(ErrorKind::Closed, text));
+            self.fail_connection(connection, Error::new(ErrorKind::Closed, text));
         }
         self.log(move || tracing::error!("{text}"));
         self.stop(Duration::ZERO);
@@ -90,7 +90,7 @@ impl State {
         for operation in waits_on_nothing {
             self.fail(operation, Self::stopped());
         }
-        (self.kick, self.lively) = (true, true);
+        (self.wake_driver, self.active) = (true, true);
     }
 
     /// Destroys a stopping worker once its endpoints have closed and its operations have settled.
@@ -132,7 +132,7 @@ impl State {
             let lease = entry.buffer.as_ref().and_then(RawBuffer::lease);
             let mapped = lease.and_then(|(pool, _)| self.registration(pool));
             mapped
-                .map(|mapped| self.chores.push(Chore::Mapped(mapped)))
+                .map(|mapped| self.deferred.push(Deferred::Mapped(mapped)))
                 .is_some()
         })
     }
@@ -195,9 +195,9 @@ impl State {
             mem::take(&mut self.registrations),
             mem::take(&mut self.spare),
             mem::replace(&mut self.threads, Threads::new(0)),
-            self.gate.take(),
+            self.revocations.take(),
         );
         // Before the tasks that wait for the shutdown are woken.
-        self.chores.insert(0, Chore::Other(Box::new(left)));
+        self.deferred.insert(0, Deferred::Other(Box::new(left)));
     }
 }

@@ -9,11 +9,11 @@ use std::task::{Poll, Waker};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Ties;
-use super::queues::{Pipe, Tenure};
+use super::operations::Scope;
+use super::queues::{Pipe, StreamOwnership};
 use super::records::Connection;
 use super::slab::Id;
-use super::state::{Chore, Claim, Operation, State, Step};
+use super::state::{Claim, Deferred, Operation, State, Step};
 use crate::native::Local;
 use crate::wire::{Control, Service};
 
@@ -30,7 +30,7 @@ struct Chunk {
 }
 
 impl Pipe {
-    fn push(&mut self, data: &[u8], limit: usize, chores: &mut Vec<Chore>) -> Result<()> {
+    fn push(&mut self, data: &[u8], limit: usize, deferred: &mut Vec<Deferred>) -> Result<()> {
         if self.inbound.len() + data.len() > limit {
             let text = format!(
                 "the peer sent more than {limit} bytes of stream ahead of its reader: read sooner, \
@@ -38,10 +38,10 @@ impl Pipe {
             );
             return Err(Error::new(ErrorKind::LimitReached, text));
         }
-        if self.handle != Tenure::Dropped {
+        if self.handle != StreamOwnership::Dropped {
             self.inbound.extend(data);
         }
-        chores.extend(self.reader.take().map(Chore::Wake));
+        deferred.extend(self.reader.take().map(Deferred::Wake));
         Ok(())
     }
 }
@@ -50,11 +50,11 @@ impl State {
     pub fn claim_stream(&mut self, id: Id) -> Result<()> {
         self.connections.get(id).ok_or_else(Connection::gone)?;
         let pipe = self.streams.entry(id).or_default();
-        if pipe.handle != Tenure::Unclaimed {
+        if pipe.handle != StreamOwnership::Unclaimed {
             let text = "an endpoint has one stream, which has been taken";
             return Err(Error::new(ErrorKind::Busy, text));
         }
-        pipe.handle = Tenure::Held;
+        pipe.handle = StreamOwnership::Held;
         // What a plain peer sent before its endpoint was made here is announced by no progress.
         self.drain_streams();
         Ok(())
@@ -65,10 +65,10 @@ impl State {
         let _ = self.end_stream(id);
         let pipe = self.pipe(id);
         let unread = mem::take(&mut pipe.inbound).len();
-        pipe.handle = Tenure::Dropped;
+        pipe.handle = StreamOwnership::Dropped;
         let wakers = [pipe.reader.take(), pipe.writer.take()];
-        self.chores
-            .extend(wakers.into_iter().flatten().map(Chore::Waker));
+        self.deferred
+            .extend(wakers.into_iter().flatten().map(Deferred::Waker));
         self.credit_stream(id, unread);
         if self.connections.get(id).is_none() {
             self.forget_stream(id);
@@ -124,7 +124,7 @@ impl State {
         };
         if plain {
             let chunk = self.insert(
-                Ties::work(id),
+                Scope::work(id),
                 Claim::Internal,
                 &mut None,
                 |chunk: &mut Chunk| {
@@ -139,7 +139,7 @@ impl State {
             pipe.written += data.len();
             self.send_control(id, Control::Service(Service::Stream), data);
         }
-        self.lively = true;
+        self.active = true;
         Poll::Ready(self.connection_error(id).map_or(Ok(data.len()), Err))
     }
 
@@ -154,11 +154,11 @@ impl State {
     }
 
     pub fn take_stream_data(&mut self, id: Id, data: &[u8]) -> Result<()> {
-        self.lively = true;
+        self.active = true;
         let pipe = self.streams.entry(id).or_default();
         pipe.peer_ended |= data.is_empty();
-        pipe.push(data, WINDOW, &mut self.chores)?;
-        if pipe.handle == Tenure::Dropped {
+        pipe.push(data, WINDOW, &mut self.deferred)?;
+        if pipe.handle == StreamOwnership::Dropped {
             self.credit_stream(id, data.len());
         }
         Ok(())
@@ -167,7 +167,7 @@ impl State {
     pub fn take_stream_credit(&mut self, id: Id, bytes: usize) {
         if let Some(pipe) = self.streams.get_mut(&id) {
             pipe.written = pipe.written.saturating_sub(bytes);
-            self.chores.extend(pipe.writer.take().map(Chore::Wake));
+            self.deferred.extend(pipe.writer.take().map(Deferred::Wake));
         }
     }
 
@@ -187,13 +187,13 @@ impl State {
                     self.streams.entry(id).or_default(),
                     self.settings.receive_queue,
                 );
-                let pushed = pipe.push(data, limit.max(WINDOW), &mut self.chores);
+                let pushed = pipe.push(data, limit.max(WINDOW), &mut self.deferred);
                 overflowed.extend(pushed.err().map(|error| (id, error)));
-                self.lively = true;
+                self.active = true;
             }
         });
         for (id, error) in overflowed {
-            self.lose(id, error);
+            self.fail_connection(id, error);
         }
     }
 
@@ -201,8 +201,8 @@ impl State {
     pub fn wake_stream(&mut self, id: Id) {
         if let Some(pipe) = self.streams.get_mut(&id) {
             let wakers = [pipe.reader.take(), pipe.writer.take()];
-            self.chores
-                .extend(wakers.into_iter().flatten().map(Chore::Wake));
+            self.deferred
+                .extend(wakers.into_iter().flatten().map(Deferred::Wake));
         }
     }
 
@@ -211,7 +211,7 @@ impl State {
         if self
             .streams
             .get(&id)
-            .is_some_and(|pipe| pipe.handle != Tenure::Held)
+            .is_some_and(|pipe| pipe.handle != StreamOwnership::Held)
         {
             self.streams.remove(&id);
         }
@@ -237,10 +237,10 @@ impl State {
         slot: fn(&mut Pipe) -> &mut Option<Waker>,
     ) -> Poll<T> {
         if self.settings.busy_poll {
-            self.chores.push(Chore::Wake(waker.clone()));
+            self.deferred.push(Deferred::Wake(waker.clone()));
         } else {
             let old = slot(self.pipe(id)).replace(waker.clone());
-            self.chores.extend(old.map(Chore::Waker));
+            self.deferred.extend(old.map(Deferred::Waker));
         }
         Poll::Pending
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::mailbox::{Letter, Return};
+use super::message_queue::{QueuedMessage, Return};
 use super::slab::Id;
 
 /// Which messages are wanted, and the endpoint whose end fails the wait.
@@ -16,7 +16,7 @@ pub(crate) struct Filter {
 #[derive(Default)]
 pub(crate) struct Tags {
     /// By their numbers.
-    letters: BTreeMap<u64, Letter>,
+    messages: BTreeMap<u64, QueuedMessage>,
     /// The tag and number of each.
     numbers: BTreeSet<(u64, u64)>,
     /// By rank: the lowest is served first.
@@ -26,7 +26,7 @@ pub(crate) struct Tags {
     masked: BTreeSet<u64>,
     joined: u64,
     pub probes: Vec<Id>,
-    /// A letter from no connection was dropped, and no receiver has been told.
+    /// A message from no connection was dropped, and no receiver has been told.
     pub overflowed: bool,
     /// A plain peer has been lost, so part of a message may be queued.
     pub wary: bool,
@@ -43,47 +43,47 @@ impl Filter {
 }
 
 impl Tags {
-    pub fn push(&mut self, letter: Letter) {
-        let number = letter.message.number;
-        self.numbers.insert((letter.message.tag(), number));
-        self.letters.insert(number, letter);
+    pub fn push(&mut self, queued: QueuedMessage) {
+        let number = queued.message.number;
+        self.numbers.insert((queued.message.tag(), number));
+        self.messages.insert(number, queued);
     }
 
-    /// The oldest letter for `filter` that would not overtake one of `returns`.
-    pub fn peek(&self, filter: Filter, returns: &[Return]) -> Option<&Letter> {
-        let is_next = |letter: &&Letter| {
+    /// The oldest message for `filter` that would not overtake one of `returns`.
+    pub fn peek(&self, filter: Filter, returns: &[Return]) -> Option<&QueuedMessage> {
+        let is_next = |queued: &&QueuedMessage| {
             !returns.iter().any(|each| {
-                each.source == letter.message.source
+                each.source == queued.message.source
                     && each.tag.is_some_and(|tag| filter.takes(tag))
             })
         };
         if filter.is_exact() {
             let numbers = self.numbers.range((filter.tag, 0)..=(filter.tag, u64::MAX));
             numbers
-                .map(|(_, number)| &self.letters[number])
+                .map(|(_, number)| &self.messages[number])
                 .find(is_next)
         } else {
-            let letters = self.letters.values();
-            letters
-                .filter(|letter| filter.takes(letter.message.tag()))
+            let messages = self.messages.values();
+            messages
+                .filter(|queued| filter.takes(queued.message.tag()))
                 .find(is_next)
         }
     }
 
-    pub fn pop(&mut self, filter: Filter, returns: &[Return]) -> Option<Letter> {
+    pub fn pop(&mut self, filter: Filter, returns: &[Return]) -> Option<QueuedMessage> {
         let message = &self.peek(filter, returns)?.message;
         let (tag, number) = (message.tag(), message.number);
         self.numbers.remove(&(tag, number));
-        self.letters.remove(&number)
+        self.messages.remove(&number)
     }
 
-    /// Takes out the letters that are `wanted`.
-    pub fn remove(&mut self, wanted: impl Fn(&Letter) -> bool) -> Vec<Letter> {
+    /// Takes out the messages that are `wanted`.
+    pub fn remove(&mut self, wanted: impl Fn(&QueuedMessage) -> bool) -> Vec<QueuedMessage> {
         let mut removed = Vec::new();
         self.numbers.retain(|(_, number)| {
-            let leaves = wanted(&self.letters[number]);
+            let leaves = wanted(&self.messages[number]);
             if leaves {
-                removed.extend(self.letters.remove(number));
+                removed.extend(self.messages.remove(number));
             }
             !leaves
         });

@@ -8,42 +8,42 @@ use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Result};
 
 use super::arrival::overflow;
-use super::mailbox::{Letter, Received, Remote};
-use super::operations::Ties;
+use super::message_queue::{QueuedMessage, Received, Remote};
+use super::operations::Scope;
 use super::receive::{Receive, Wanted};
 use super::records::Phase;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::tag_queue::Filter;
 use super::ticket::{Output, Ticket};
-use crate::native::Label;
+use crate::native::TagInfo;
 use crate::wire::{CONTROL_ID, tag_header};
 
 #[derive(Default)]
 struct Probe {
     filter: Filter,
     waiting: bool,
-    found: Label,
+    found: TagInfo,
 }
 
 impl State {
     /// Receives into `buffer`, which is writable, or into a vector of the message's size.
     #[inline]
     pub fn tag_receive(&mut self, filter: Filter, buffer: Option<RawBuffer>) -> Ticket<Received> {
-        let admitted = self.admit().map(|()| Ties::default());
+        let admitted = self.admit().map(|()| Scope::default());
         self.submit(admitted, buffer, |receive: &mut Receive| {
             receive.prepare(Wanted::Tagged(filter));
         })
     }
 
-    pub fn tag_probe(&mut self, filter: Filter) -> Ticket<Label> {
-        let admitted = self.admit().map(|()| Ties::default());
+    pub fn tag_probe(&mut self, filter: Filter) -> Ticket<TagInfo> {
+        let admitted = self.admit().map(|()| Scope::default());
         self.submit(admitted, None, |probe: &mut Probe| probe.filter = filter)
     }
 
-    pub fn try_tag_probe(&mut self, filter: Filter) -> Option<Label> {
+    pub fn try_tag_probe(&mut self, filter: Filter) -> Option<TagInfo> {
         self.drain_tags();
-        let message = &self.tags.peek(filter, &self.mailbox.returns)?.message;
+        let message = &self.tags.peek(filter, &self.message_queue.returns)?.message;
         Some(message.label())
     }
 
@@ -59,63 +59,63 @@ impl State {
     #[inline]
     pub fn drain_tags(&mut self) {
         while let Some((label, data)) = self.native.as_ref().and_then(|each| each.next_tagged()) {
-            self.lively = true;
-            let mut letter = Letter {
-                message: self.mailbox.announce(CONTROL_ID, None, label.len),
+            self.active = true;
+            let mut queued = QueuedMessage {
+                message: self.message_queue.announce(CONTROL_ID, None, label.len),
                 remote: Some(Remote::Tagged(data)),
             };
-            let header = &mut letter.message.header;
-            let stored = self.mailbox.store(&tag_header(label.tag), header);
+            let header = &mut queued.message.header;
+            let stored = self.message_queue.store(&tag_header(label.tag), header);
             let awaited = self.tags.receiver(label.tag).is_some();
-            match stored.and_then(|()| self.charge(&mut letter)) {
-                Err(error) if !awaited => self.refuse_plain_peers(letter, &error),
-                _ => self.file_tagged(letter),
+            match stored.and_then(|()| self.charge(&mut queued)) {
+                Err(error) if !awaited => self.refuse_plain_peers(queued, &error),
+                _ => self.enqueue_tagged(queued),
             }
         }
     }
 
-    /// Any of them may have sent the letter that does not fit.
+    /// Any of them may have sent the message that does not fit.
     #[cold]
-    fn refuse_plain_peers(&mut self, letter: Letter, error: &Error) {
-        self.discard(letter);
+    fn refuse_plain_peers(&mut self, queued: QueuedMessage, error: &Error) {
+        self.discard(queued);
         self.tags.overflowed = true;
         for id in (self.connections).select(|each| each.plain && each.phase < Phase::Ended) {
-            self.lose(id, error.clone());
+            self.fail_connection(id, error.clone());
         }
     }
 
-    /// Gives a letter to its receiver, or queues it.
-    pub(super) fn file_tagged(&mut self, letter: Letter) {
-        let may_overtake = !self.mailbox.returns.is_empty();
-        match self.tags.receiver(letter.message.tag()) {
-            Some(receiver) if !may_overtake => self.assign(receiver, letter),
+    /// Gives a message to its receiver, or queues it.
+    pub(super) fn enqueue_tagged(&mut self, queued: QueuedMessage) {
+        let may_overtake = !self.message_queue.returns.is_empty();
+        match self.tags.receiver(queued.message.tag()) {
+            Some(receiver) if !may_overtake => self.assign(receiver, queued),
             Some(_) => {
-                self.tags.push(letter);
+                self.tags.push(queued);
                 self.match_tags();
             }
             None => {
-                self.tags.push(letter);
+                self.tags.push(queued);
                 self.run_probes();
             }
         }
     }
 
-    /// Gives each receiver the queued letter that it was held back from, if there is one.
+    /// Gives each receiver the queued message that it was held back from, if there is one.
     pub(super) fn match_tags(&mut self) {
         let mut next = 0;
         while let Some((rank, receiver, filter)) = self.tags.receiver_from(next) {
             next = rank + 1;
-            if let Some(letter) = self.tags.pop(filter, &self.mailbox.returns) {
-                self.assign(receiver, letter);
+            if let Some(queued) = self.tags.pop(filter, &self.message_queue.returns) {
+                self.assign(receiver, queued);
             }
         }
         self.run_probes();
     }
 
-    fn assign(&mut self, receiver: Id, letter: Letter) {
-        let at_once = letter.remote.is_none() || self.native.is_some();
+    fn assign(&mut self, receiver: Id, queued: QueuedMessage) {
+        let at_once = queued.remote.is_none() || self.native.is_some();
         self.with(receiver, |receive: &mut Receive, state| {
-            receive.take_letter(state, receiver, letter);
+            receive.take_message(state, receiver, queued);
         });
         match at_once {
             true => self.step(receiver),
@@ -178,8 +178,8 @@ impl Operation for Probe {
     }
 }
 
-impl Output<Label> for Probe {
-    fn output(&mut self) -> Label {
+impl Output<TagInfo> for Probe {
+    fn output(&mut self) -> TagInfo {
         self.found
     }
 }

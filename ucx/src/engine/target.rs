@@ -10,16 +10,16 @@ use memory::engine::{Copier, RawBuffer};
 const STRIDE: usize = 64 << 10;
 
 pub(super) struct Target<'a> {
-    landing: Option<*mut u8>,
+    scratch: Option<*mut u8>,
     buffer: Option<&'a RawBuffer>,
     len: usize,
 }
 
 impl<'a> Target<'a> {
     /// The first `len` bytes of the landing's capacity if there is one, or else of the buffer.
-    pub fn new(landing: &mut Option<Vec<u8>>, buffer: &'a Option<RawBuffer>, len: usize) -> Self {
+    pub fn new(scratch: &mut Option<Vec<u8>>, buffer: &'a Option<RawBuffer>, len: usize) -> Self {
         Self {
-            landing: landing.as_mut().map(Vec::as_mut_ptr),
+            scratch: scratch.as_mut().map(Vec::as_mut_ptr),
             buffer: (buffer.as_ref()).filter(|buffer| buffer.location() == Location::Host),
             len,
         }
@@ -47,7 +47,7 @@ impl<'a> Target<'a> {
     fn marks(&self) -> impl Iterator<Item = (*mut u8, u8)> {
         (1..self.len.div_ceil(STRIDE)).map_while(|index| {
             let offset = index * STRIDE;
-            let place = match (self.landing, self.buffer) {
+            let place = match (self.scratch, self.buffer) {
                 (Some(start), _) => start.wrapping_add(offset),
                 (None, buffer) => buffer?.address(buffer?.segments(offset..offset + 1).next()?),
             };

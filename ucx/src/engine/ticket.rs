@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use memory::engine::{RawBuffer, Returned, failure, from_raw, settlement};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
-use super::operations::{Ties, downcast};
+use super::operations::{Scope, downcast};
 use super::slab::Id;
-use super::state::{Chore, Claim, Operation, Shared, State};
+use super::state::{Claim, Deferred, Operation, Shared, State};
 
 /// Resolves to an operation's output `T`, and its buffer if it had one.
 pub(crate) struct Ticket<T>(Inner<T>);
@@ -44,18 +44,18 @@ impl State {
     #[inline]
     pub fn submit<T, O: Output<T> + Default>(
         &mut self,
-        admitted: Result<Ties>,
+        admitted: Result<Scope>,
         mut buffer: Option<RawBuffer>,
         prepare: impl FnOnce(&mut O),
     ) -> Ticket<T> {
         let claim = Claim::Future(None);
         let shared = self.shared.upgrade().expect("the caller holds the worker");
-        let admitted = admitted.and_then(|ties| self.admit_operation().map(|()| ties));
-        match admitted.and_then(|ties| self.insert(ties, claim, &mut buffer, prepare)) {
+        let admitted = admitted.and_then(|scope| self.admit_operation().map(|()| scope));
+        match admitted.and_then(|scope| self.insert(scope, claim, &mut buffer, prepare)) {
             Ok(id) => {
                 self.step(id);
-                self.kick |= !self.operations[id].settled;
-                self.lively = true;
+                self.wake_driver |= !self.operations[id].settled;
+                self.active = true;
                 Ticket::claim::<O>(shared, id)
             }
             Err(error) => Ticket::ready(Err(error), buffer),
@@ -193,7 +193,7 @@ impl<T> Ticket<T> {
                     .is_some_and(|old| old.will_wake(context.waker()))
             {
                 let old = waker.replace(context.waker().clone());
-                state.chores.extend(old.map(Chore::Waker));
+                state.deferred.extend(old.map(Deferred::Waker));
             }
             return Poll::Pending;
         };
@@ -230,7 +230,7 @@ impl State {
     pub(super) fn abandon(&mut self, id: Id) {
         let entry = &mut self.operations[id];
         if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
-            self.chores.push(Chore::Waker(waker));
+            self.deferred.push(Deferred::Waker(waker));
         }
         if entry.settled && (entry.operation.as_ref()).is_some_and(|each| each.holds_a_message()) {
             // It fails after all, and so gives the message back.

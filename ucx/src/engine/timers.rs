@@ -32,12 +32,12 @@ impl State {
         self.wake_at(deadline);
     }
 
-    /// Has the timers run no later than `deadline`.
+    /// Makes the timers run no later than `deadline`.
     pub fn wake_at(&mut self, deadline: Option<Instant>) {
         if let Some(deadline) = deadline
             && self.next_deadline.is_none_or(|next| deadline < next)
         {
-            self.kick |= deadline < self.next_timer();
+            self.wake_driver |= deadline < self.next_timer();
             self.next_deadline = Some(deadline);
         }
     }
@@ -88,7 +88,7 @@ impl State {
                 }
                 self.confirm_writes(id);
                 // Time that this process spent stopped or starved is not the peer's silence.
-                self.beat(id, elapsed.min(period * 2));
+                self.keepalive(id, elapsed.min(period * 2));
             }
         }
     }
@@ -122,7 +122,7 @@ impl State {
     }
 
     /// UCX never notices a frozen peer, so a quiet one is asked for a sign of life.
-    fn beat(&mut self, id: Id, elapsed: Duration) {
+    fn keepalive(&mut self, id: Id, elapsed: Duration) {
         let connection = &mut self.connections[id];
         let connecting = connection.phase == Phase::Connecting;
         if connection.phase >= Phase::Ended || (connection.plain && !connecting) {
@@ -148,7 +148,7 @@ impl State {
                 let text = format!("the peer has not answered heartbeats for {limit:?}");
                 Error::new(ErrorKind::PeerLost, text)
             };
-            self.lose(id, error);
+            self.fail_connection(id, error);
         } else if connection.silence >= self.settings.heartbeat_interval
             && !connecting
             && !mem::replace(&mut connection.pinged, true)

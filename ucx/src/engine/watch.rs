@@ -2,7 +2,7 @@
 
 use memory::Result;
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::slab::Id;
 use super::state::{Operation, State, Step, Topic};
 use super::ticket::Ticket;
@@ -19,10 +19,10 @@ impl State {
         if let Some(result) = check(self, subject) {
             return Ticket::ready(result, None);
         }
-        let ties = (!self.destroyed)
-            .then(Ties::default)
+        let scope = (!self.destroyed)
+            .then(Scope::default)
             .ok_or_else(Self::stopped);
-        self.submit(ties, None, |watch: &mut Watch| {
+        self.submit(scope, None, |watch: &mut Watch| {
             watch.0 = Some((topic, subject, check));
         })
     }

@@ -39,7 +39,7 @@ pub(crate) struct Rendezvous {
 unsafe impl Send for Rendezvous {}
 
 /// A message that a loopback endpoint delivered inside the call that sent it.
-pub(crate) struct Parked {
+pub(crate) struct DeferredMessage {
     id: u16,
     source: Option<usize>,
     header: Vec<u8>,
@@ -56,7 +56,7 @@ pub(super) enum Note {
         listener: u64,
         request: ucp_conn_request_h,
     },
-    Arrived(Box<Parked>),
+    Arrived(Box<DeferredMessage>),
     Panicked,
 }
 
@@ -70,12 +70,12 @@ pub(super) struct Inbox {
 }
 
 /// The argument of a callback that needs more than the inbox.
-pub(super) struct Route {
+pub(super) struct CallbackArg {
     pub inbox: *const Inbox,
     pub token: u64,
 }
 
-impl Parked {
+impl DeferredMessage {
     pub fn deliver(self, handler: impl FnOnce(Arrival<'_>)) {
         let eager;
         handler(Arrival {
@@ -96,7 +96,7 @@ impl Parked {
 impl Inbox {
     fn arrive(&self, arrival: Arrival<'_>) {
         let Some(mut handler) = self.handler.take() else {
-            let parked = Box::new(Parked {
+            let deferred = Box::new(DeferredMessage {
                 id: arrival.id,
                 source: arrival.source,
                 header: arrival.header.to_vec(),
@@ -105,7 +105,7 @@ impl Inbox {
                     Body::Rendezvous(rendezvous) => Err(rendezvous),
                 },
             });
-            return self.notes.borrow_mut().push_back(Note::Arrived(parked));
+            return self.notes.borrow_mut().push_back(Note::Arrived(deferred));
         };
         // SAFETY: `Worker::progress` lends the handler for the call that this one is inside, and
         // taking it out of the cell keeps the borrow unique.
@@ -150,15 +150,15 @@ pub(super) unsafe extern "C" fn on_failed(inbox: *mut c_void, ep: ucp_ep_h, stat
         .push((ep.addr(), Status(status)));
 }
 
-pub(super) unsafe extern "C" fn on_requested(request: ucp_conn_request_h, route: *mut c_void) {
+pub(super) unsafe extern "C" fn on_requested(request: ucp_conn_request_h, argument: *mut c_void) {
     // SAFETY: a listener owns its route, and the route's inbox outlives the worker.
-    let (inbox, listener) = unsafe { follow(route) };
+    let (inbox, listener) = unsafe { follow(argument) };
     let note = Note::Requested { listener, request };
     inbox.notes.borrow_mut().push_back(note);
 }
 
 pub(super) unsafe extern "C" fn on_message(
-    route: *mut c_void,
+    argument: *mut c_void,
     header: *const c_void,
     header_len: usize,
     data: *mut c_void,
@@ -167,7 +167,7 @@ pub(super) unsafe extern "C" fn on_message(
 ) -> ucs_status_t {
     // SAFETY: the worker owns its routes, and UCX's arguments are valid for this call.
     let ((inbox, id), header, param) =
-        unsafe { (follow(route), bytes(header, header_len), &*param) };
+        unsafe { (follow(argument), bytes(header, header_len), &*param) };
     let has = |flag: u32| param.recv_attr & u64::from(flag) != 0;
     let (body, status) = if has(UCP_AM_RECV_ATTR_FLAG_RNDV) {
         let descriptor = data;
@@ -188,11 +188,11 @@ pub(super) unsafe extern "C" fn on_message(
     status
 }
 
-unsafe fn follow<'a>(route: *mut c_void) -> (&'a Inbox, u64) {
+unsafe fn follow<'a>(argument: *mut c_void) -> (&'a Inbox, u64) {
     // SAFETY: the caller passes a live route.
     unsafe {
-        let route = &*route.cast::<Route>();
-        (&*route.inbox, route.token)
+        let argument = &*argument.cast::<CallbackArg>();
+        (&*argument.inbox, argument.token)
     }
 }
 

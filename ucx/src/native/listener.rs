@@ -7,7 +7,7 @@ use std::rc::Rc;
 use memory::Result;
 use ucx_sys::*;
 
-use super::inbox::{Route, on_requested};
+use super::inbox::{CallbackArg, on_requested};
 use super::socket::{CSocketAddr, accepted_on, from_c};
 use super::status::Status;
 use super::worker::{RawRequest, Worker};
@@ -18,7 +18,7 @@ pub(crate) struct Listener {
     ucx: &'static Library,
     pub raw: ucp_listener_h,
     pub address: SocketAddr,
-    _route: Rc<Route>,
+    _argument: Rc<CallbackArg>,
 }
 
 /// A `ucp_conn_request_h`, which must be accepted or rejected.
@@ -37,14 +37,17 @@ impl Listener {
     pub fn new(worker: &Worker, address: SocketAddr, token: u64) -> Result<Self> {
         let ucx = worker.ucx;
         let inbox = Rc::as_ptr(&worker.inbox);
-        let (route, socket) = (Rc::new(Route { inbox, token }), CSocketAddr::new(address));
+        let (argument, socket) = (
+            Rc::new(CallbackArg { inbox, token }),
+            CSocketAddr::new(address),
+        );
         let fields = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
         let params = ucp_listener_params_t {
             field_mask: fields.into(),
             sockaddr: socket.as_ucs(),
             conn_handler: ucp_listener_conn_handler_t {
                 cb: Some(on_requested),
-                arg: Rc::as_ptr(&route).cast_mut().cast(),
+                arg: Rc::as_ptr(&argument).cast_mut().cast(),
             },
             ..Default::default()
         };
@@ -56,7 +59,7 @@ impl Listener {
             ucx,
             raw,
             address,
-            _route: route,
+            _argument: argument,
         };
         let mut attr = ucp_listener_attr_t {
             field_mask: UCP_LISTENER_ATTR_FIELD_SOCKADDR.into(),

@@ -35,5 +35,5 @@ pub(crate) use memory::{Mapped, Rkey};
 pub(crate) use request::{Iov, Local, Posted};
 pub(crate) use sgl::{List, mlx5_takes_lists};
 pub(crate) use status::Status;
-pub(crate) use tag::{Label, TagMessage};
+pub(crate) use tag::{TagInfo, TagMessage};
 pub(crate) use worker::{Completion, Event, RawRequest, Worker};

@@ -12,7 +12,7 @@ use super::worker::Worker;
 
 /// The tag and size of a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Label {
+pub(crate) struct TagInfo {
     pub tag: u64,
     pub len: usize,
 }
@@ -86,12 +86,12 @@ impl Worker {
 
     /// Takes the oldest message out of UCX's queue.
     #[inline]
-    pub fn next_tagged(&self) -> Option<(Label, TagMessage)> {
+    pub fn next_tagged(&self) -> Option<(TagInfo, TagMessage)> {
         let mut info = ucp_tag_recv_info_t::default();
         // SAFETY: the worker is live.
         let raw = unsafe { (self.ucx.ucp_tag_probe_nb)(self.raw, 0, 0, 1, &mut info) };
         let (tag, len) = (info.sender_tag, info.length);
-        (!raw.is_null()).then_some((Label { tag, len }, TagMessage { raw }))
+        (!raw.is_null()).then_some((TagInfo { tag, len }, TagMessage { raw }))
     }
 
     /// It never ends if the rest of an eager message never comes.

@@ -12,7 +12,7 @@ use memory::{Error, Result};
 use ucx_sys::*;
 
 use super::context::Context;
-use super::inbox::{Handler, Inbox, Note, Parked, Route, on_message};
+use super::inbox::{CallbackArg, DeferredMessage, Handler, Inbox, Note, on_message};
 use super::status::Status;
 use super::unpinned::packed_datatype;
 
@@ -22,7 +22,7 @@ pub(crate) struct Worker {
     pub raw: ucp_worker_h,
     // `Rc` and `Vec`, unlike `Box`, may move while C holds pointers to their contents.
     pub(super) inbox: Rc<Inbox>,
-    routes: Vec<Route>,
+    arguments: Vec<CallbackArg>,
     ports: RefCell<LocalPorts>,
     /// The datatype of `Local::packed`.
     pub(super) packed: ucp_datatype_t,
@@ -47,7 +47,7 @@ pub(crate) enum Event {
         listener: u64,
         request: RawRequest,
     },
-    Arrived(Box<Parked>),
+    Arrived(Box<DeferredMessage>),
     /// The handler of a message has panicked.
     Panicked,
 }
@@ -93,14 +93,14 @@ impl Worker {
         let (status, ports) = LocalPorts::of(create);
         Status(status).check("cannot create a worker")?;
         let inbox = Rc::<Inbox>::default();
-        let route = |id: u16| Route {
+        let argument = |id: u16| CallbackArg {
             inbox: Rc::as_ptr(&inbox),
             token: id.into(),
         };
         let worker = Self {
             ucx,
             raw,
-            routes: (0..=last_id).map(route).collect(),
+            arguments: (0..=last_id).map(argument).collect(),
             inbox,
             ports: ports.into(),
             packed,
@@ -109,17 +109,17 @@ impl Worker {
             fault: None.into(),
         };
         // From the top, so that UCX sizes its table once.
-        for route in worker.routes.iter().rev() {
+        for argument in worker.arguments.iter().rev() {
             let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
                 | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
                 | UCP_AM_HANDLER_PARAM_FIELD_CB
                 | UCP_AM_HANDLER_PARAM_FIELD_ARG;
             let params = ucp_am_handler_param_t {
                 field_mask: fields.into(),
-                id: route.token as _,
+                id: argument.token as _,
                 flags: UCP_AM_FLAG_WHOLE_MSG,
                 cb: Some(on_message),
-                arg: ptr::from_ref(route).cast_mut().cast(),
+                arg: ptr::from_ref(argument).cast_mut().cast(),
             };
             // SAFETY: the route is dropped after the worker is destroyed.
             Status(unsafe { (ucx.ucp_worker_set_am_recv_handler)(raw, &params) })
@@ -221,7 +221,7 @@ impl Worker {
                 listener,
                 request: RawRequest(request),
             },
-            Note::Arrived(parked) => Event::Arrived(parked),
+            Note::Arrived(deferred) => Event::Arrived(deferred),
             Note::Panicked => Event::Panicked,
         })
     }

@@ -27,7 +27,7 @@ fn a_panic_while_a_message_is_taken_ends_the_worker() {
     let back = back.wait().unwrap();
     // A receiver that is not in the table makes the handler panic.
     let mut state = rig.reader.handle.shared.lock();
-    state.mailbox.wait(None, 7, Id(u64::MAX));
+    state.message_queue.wait(None, 7, Id(u64::MAX));
     drop(state);
     back.send(7, vec![0]).wait().unwrap();
     let error = endpoint.lost().timeout(PATIENCE).wait();

@@ -36,7 +36,7 @@ const GRANT: Format = Format {
     limit: 16 << 20,
 };
 
-/// How to reach one life of a worker, in a form that can travel by any means.
+/// How to reach one incarnation of a worker, in a form that can travel by any means.
 #[derive(Clone, PartialEq, Eq)]
 #[doc(alias = "ucp_address_t")]
 pub struct Address {
@@ -45,7 +45,7 @@ pub struct Address {
     protocol: u16,
 }
 
-/// Names one export of one life of a worker, in a form that can travel by any means.
+/// Names one export of one incarnation of a worker, in a form that can travel by any means.
 ///
 /// It holds no key or address. The owner hands those out when a peer imports it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ pub(crate) struct Hello {
 pub(crate) struct Grant {
     pub descriptor: Descriptor,
     pub regions: Vec<RegionKey>,
-    /// The owner's gate and its memory, if a process on its host may map them.
+    /// The owner's revocation table and its memory, if a process on its host may map them.
     pub direct: Option<(ShareHandle, Share)>,
 }
 
@@ -242,18 +242,18 @@ impl Grant {
             for region in &self.regions {
                 writer.u64(region.address).bytes(&region.key);
             }
-            let Some((gate, share)) = &self.direct else {
+            let Some((revocations, share)) = &self.direct else {
                 writer.u8(0);
                 return;
             };
             match share {
                 Share::Host { memory, base } => {
-                    gate.encode(writer.u8(1));
+                    revocations.encode(writer.u8(1));
                     memory.encode(writer);
                     writer.u64(*base);
                 }
                 Share::Device(handle) => {
-                    gate.encode(writer.u8(2));
+                    revocations.encode(writer.u8(2));
                     handle.encode(writer);
                 }
             }
@@ -275,14 +275,14 @@ impl Grant {
         let direct = match reader.u8()? {
             0 => None,
             1 => {
-                let gate = ShareHandle::decode(&mut reader)?;
+                let revocations = ShareHandle::decode(&mut reader)?;
                 let (memory, base) = (ShareHandle::decode(&mut reader)?, reader.u64()?);
-                Some((gate, Share::Host { memory, base }))
+                Some((revocations, Share::Host { memory, base }))
             }
             2 => {
-                let gate = ShareHandle::decode(&mut reader)?;
+                let revocations = ShareHandle::decode(&mut reader)?;
                 let handle = DeviceHandle::decode(&descriptor.layout, &mut reader)?;
-                Some((gate, Share::Device(handle)))
+                Some((revocations, Share::Device(handle)))
             }
             // A way of mapping that this build lacks leaves the other paths.
             _ => {

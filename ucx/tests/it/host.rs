@@ -62,7 +62,7 @@ fn our_descriptors_are_closed_on_exec() {
             }
             polls += usize::from(target.contains("eventpoll") && closes);
         }
-        // The pool, the gate, and each worker's doorbell and copy of the wake-up descriptor.
+        // The pool, the revocation table, and each worker's two wake-up descriptors.
         assert!(ours >= 6 && polls >= 2, "{ours} {polls}");
     });
 }

@@ -4,7 +4,7 @@ use memory::engine::Segment;
 use memory::{Error, ErrorKind, Location, Result};
 
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::records::Route;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
@@ -37,9 +37,9 @@ impl State {
         word: Segment,
         update: Update,
     ) -> Ticket<u64> {
-        let admitted = self.admit_atomic(connection, key).map(|()| Ties {
+        let admitted = self.admit_atomic(connection, key).map(|()| Scope {
             key: Some(key),
-            ..Ties::work(connection)
+            ..Scope::work(connection)
         });
         self.submit(admitted, None, |atomic: &mut Atomic| {
             (atomic.connection, atomic.key, atomic.update) = (connection, key, update);
@@ -66,7 +66,7 @@ impl State {
                 holder,
                 update,
             } => {
-                self.lively = true;
+                self.active = true;
                 let (value, refusal) =
                     match self.serve_atomic(from, Id(holder), update, SegmentList::parse(data)?) {
                         Ok(value) => (value, None),

@@ -8,9 +8,9 @@ use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Result};
 
 use crate::direct::{Batch, Direct, Direction, Job};
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
-use crate::engine::state::{Chore, Guard, Operation, Shared, State, Step};
+use crate::engine::state::{Deferred, Guard, Operation, Shared, State, Step};
 use crate::engine::ticket::Ticket;
 
 /// A transfer whose outstanding requests are pieces with the copy threads.
@@ -35,16 +35,16 @@ struct Work {
 /// As for [`Shared::transfer`], and the key has a mapping that reaches the buffer.
 pub(super) unsafe fn start(
     mut state: Guard<'_>,
-    ties: Ties,
+    scope: Scope,
     direction: Direction,
     buffer: RawBuffer,
     remote: &Selection,
 ) -> Ticket<()> {
-    let direct = ties.key.and_then(|key| state.keys[key].direct.clone());
+    let direct = scope.key.and_then(|key| state.keys[key].direct.clone());
     let direct = direct.expect("the key has a mapping");
     if direct.needs_gpu(buffer.location()) {
         // SAFETY: the caller's promise.
-        return unsafe { state.start_kernel(ties, direction, buffer, (direct, remote.clone())) };
+        return unsafe { state.start_kernel(scope, direction, buffer, (direct, remote.clone())) };
     }
     let local = &buffer;
     let batch = Batch {
@@ -52,7 +52,7 @@ pub(super) unsafe fn start(
         local,
         remote,
     };
-    let held = || state.is_fenced(ties.connection).then_some(remote.len());
+    let held = || state.is_fenced(scope.connection).then_some(remote.len());
     let Some(piece) = direct
         .piece_bytes(batch, state.settings.copy_threads)
         .or_else(held)
@@ -62,7 +62,7 @@ pub(super) unsafe fn start(
         let result = unsafe { direct.copy(batch, 0..remote.len()) };
         return Ticket::ready(result, Some(buffer));
     };
-    state.submit(Ok(ties), Some(buffer), |threaded: &mut Threaded| {
+    state.submit(Ok(scope), Some(buffer), |threaded: &mut Threaded| {
         (threaded.piece, threaded.posted) = (piece, 0);
         let work = threaded.work();
         (work.direction, work.remote) = (direction, Some((direct, remote.clone())));
@@ -111,8 +111,8 @@ impl Operation for Threaded {
             state.operations[me].buffer = Some(buffer);
         }
         state
-            .chores
-            .extend(work.remote.map(|(direct, _)| Chore::Direct(direct)));
+            .deferred
+            .extend(work.remote.map(|(direct, _)| Deferred::Direct(direct)));
     }
 }
 

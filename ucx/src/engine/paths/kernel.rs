@@ -7,9 +7,9 @@ use memory::cuda::engine::Extent;
 use memory::engine::{RawBuffer, Selection};
 
 use crate::direct::{Direct, Direction};
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
-use crate::engine::state::{Chore, Operation, State, Step};
+use crate::engine::state::{Deferred, Operation, State, Step};
 use crate::engine::ticket::Ticket;
 
 #[derive(Default)]
@@ -24,12 +24,12 @@ impl State {
     /// As for `Shared::transfer`, and `direct` is the key's mapping.
     pub(super) unsafe fn start_kernel(
         &mut self,
-        ties: Ties,
+        scope: Scope,
         direction: Direction,
         buffer: RawBuffer,
         remote: (Arc<Direct>, Selection),
     ) -> Ticket<()> {
-        self.submit(Ok(ties), Some(buffer), |kernel: &mut Kernel| {
+        self.submit(Ok(scope), Some(buffer), |kernel: &mut Kernel| {
             (kernel.direction, kernel.remote, kernel.launched) = (direction, Some(remote), false);
         })
     }
@@ -58,8 +58,10 @@ impl Operation for Kernel {
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {
-        state
-            .chores
-            .extend(self.remote.take().map(|(direct, _)| Chore::Direct(direct)));
+        state.deferred.extend(
+            self.remote
+                .take()
+                .map(|(direct, _)| Deferred::Direct(direct)),
+        );
     }
 }

@@ -4,7 +4,7 @@ use memory::Result;
 use memory::engine::{RawBuffer, Selection};
 
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::records::Phase;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
@@ -43,11 +43,11 @@ impl State {
 
     pub(super) fn start_list(
         &mut self,
-        ties: Ties,
+        scope: Scope,
         buffer: RawBuffer,
         remote: &Selection,
     ) -> Ticket<()> {
-        self.submit(Ok(ties), Some(buffer), |put: &mut ListPut| {
+        self.submit(Ok(scope), Some(buffer), |put: &mut ListPut| {
             (put.remote, put.posted, put.flushed) = (Some(remote.clone()), 0, false);
         })
     }

@@ -1,20 +1,20 @@
 //! Gets and puts, on whichever of the three paths their key takes.
 
+mod am_initiator;
+mod am_responder;
 mod atomic;
 mod direct;
 mod fragment;
+mod gpu_write;
 mod kernel;
-mod landing;
 mod list;
 mod native;
-mod serve;
-mod served;
 mod staging;
 
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::operations::Ties;
+use super::operations::Scope;
 use super::records::Route;
 use super::slab::Id;
 use super::state::{Shared, State};
@@ -35,21 +35,21 @@ impl Shared {
         remote: &Selection,
     ) -> Ticket<()> {
         let mut state = self.lock();
-        let ties = Ties {
+        let scope = Scope {
             key: Some(key),
-            ..Ties::work(connection)
+            ..Scope::work(connection)
         };
         let pool = buffer.lease().map(|(pool, _)| pool);
         match state.route(connection, key, buffer.location(), pool) {
             // UCX lets an empty request succeed on a failed endpoint, so none is made.
             Ok(_) if buffer.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
-            Ok(Route::Direct) => unsafe { direct::start(state, ties, direction, buffer, remote) },
+            Ok(Route::Direct) => unsafe { direct::start(state, scope, direction, buffer, remote) },
             Ok(Route::Native) if state.takes_list(connection, direction, &buffer, remote) => {
-                state.start_list(ties, buffer, remote)
+                state.start_list(scope, buffer, remote)
             }
-            Ok(Route::Native) => state.start_native(ties, direction, buffer, remote),
-            Ok(Route::Served) => state.start_served(ties, direction, buffer, remote),
+            Ok(Route::Native) => state.start_native(scope, direction, buffer, remote),
+            Ok(Route::Served) => state.start_served(scope, direction, buffer, remote),
             Err(error) => Ticket::ready(Err(error), Some(buffer)),
         }
     }

@@ -8,7 +8,7 @@ use memory::engine::{Copier, RawBuffer, Selection};
 use memory::{Location, Result};
 
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::post::WORTH_PINNING;
 use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
@@ -33,9 +33,9 @@ struct Native {
     direction: Direction,
     remote: Option<Selection>,
     posted: usize,
-    landing: Landing,
+    flush_state: FlushState,
     /// The earlier puts that this one's flush covers.
-    riders: Vec<Id>,
+    unflushed_puts: Vec<Id>,
     /// A step of a transfer whose buffer cannot be pinned goes through this.
     bounce: Vec<u8>,
     /// The bytes of the buffer that the requests in flight have in `bounce`.
@@ -44,11 +44,11 @@ struct Native {
 
 /// How a put that has been posted learns that it has arrived.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Landing {
+enum FlushState {
     #[default]
     Undecided,
     /// It waits for a later put's flush.
-    Riding,
+    Shared,
     /// It must make a flush now.
     Due,
     Flushing,
@@ -59,12 +59,14 @@ impl State {
     /// Flushes the puts that no later one has come to flush. It runs before each progress, so
     /// sharing a flush delays none by more than that.
     #[inline]
-    pub fn flush_riders(&mut self) {
+    pub fn flush_puts(&mut self) {
         while let Some(connection) = self.owed_flushes.pop() {
             while let Some(last) =
-                (self.connections.get_mut(connection)).and_then(|each| each.riders.pop())
+                (self.connections.get_mut(connection)).and_then(|each| each.unflushed_puts.pop())
             {
-                self.with(last, |put: &mut Native, _| put.landing = Landing::Due);
+                self.with(last, |put: &mut Native, _| {
+                    put.flush_state = FlushState::Due
+                });
                 self.step(last);
             }
         }
@@ -89,14 +91,14 @@ impl State {
     #[inline]
     pub(super) fn start_native(
         &mut self,
-        ties: Ties,
+        scope: Scope,
         direction: Direction,
         buffer: RawBuffer,
         remote: &Selection,
     ) -> Ticket<()> {
-        self.submit(Ok(ties), Some(buffer), |native: &mut Native| {
+        self.submit(Ok(scope), Some(buffer), |native: &mut Native| {
             (native.direction, native.remote) = (direction, Some(remote.clone()));
-            (native.posted, native.landing) = (0, Landing::Undecided);
+            (native.posted, native.flush_state) = (0, FlushState::Undecided);
             native.bounced = None;
         })
     }
@@ -196,24 +198,25 @@ impl Native {
             .connection
             .ok_or_else(Connection::gone)?;
         let connection = &mut state.connections[id];
-        // No flush covers over half of the puts in flight, so the line never runs empty.
-        let can_ride =
-            || connection.riders.len() + 1 < connection.flushing && connection.uses(&["tcp"]);
-        match self.landing {
-            Landing::Riding => Ok(Step::Wait),
-            Landing::Flushing | Landing::Arrived => Ok(Step::Done),
-            Landing::Undecided if can_ride() => {
-                if connection.riders.is_empty() {
+        // No flush covers over half of the puts in flight, so the pipeline never runs empty.
+        let can_ride = || {
+            connection.unflushed_puts.len() + 1 < connection.flushing && connection.uses(&["tcp"])
+        };
+        match self.flush_state {
+            FlushState::Shared => Ok(Step::Wait),
+            FlushState::Flushing | FlushState::Arrived => Ok(Step::Done),
+            FlushState::Undecided if can_ride() => {
+                if connection.unflushed_puts.is_empty() {
                     state.owed_flushes.push(id);
                 }
-                connection.riders.push(me);
-                (self.landing, state.kick) = (Landing::Riding, true);
+                connection.unflushed_puts.push(me);
+                (self.flush_state, state.wake_driver) = (FlushState::Shared, true);
                 Ok(Step::Wait)
             }
-            Landing::Undecided | Landing::Due => {
-                self.riders.append(&mut connection.riders);
-                connection.flushing += self.riders.len() + 1;
-                self.landing = Landing::Flushing;
+            FlushState::Undecided | FlushState::Due => {
+                self.unflushed_puts.append(&mut connection.unflushed_puts);
+                connection.flushing += self.unflushed_puts.len() + 1;
+                self.flush_state = FlushState::Flushing;
                 state.post(me, |post| post.flush()).map(|_| Step::Done)
             }
         }
@@ -252,7 +255,7 @@ impl Operation for Native {
     fn abort(&mut self, state: &mut State, me: Id) {
         // The owner must not hear that the key is released while part of a put is on its way.
         let open = |id: Id| state.connections[id].phase < Phase::Ended;
-        let flushed = matches!(self.landing, Landing::Flushing | Landing::Arrived);
+        let flushed = matches!(self.flush_state, FlushState::Flushing | FlushState::Arrived);
         let unflushed = self.direction == Direction::Put && self.posted > 0 && !flushed;
         if unflushed && state.operations[me].connection.is_some_and(open) {
             let _ = state.post(me, |post| post.flush());
@@ -265,18 +268,18 @@ impl Operation for Native {
             self.bounce = Vec::new();
         }
         let entry = &state.operations[me];
-        let (Landing::Flushing, Some(id)) = (self.landing, entry.connection) else {
+        let (FlushState::Flushing, Some(id)) = (self.flush_state, entry.connection) else {
             return;
         };
         // The flush of a put that failed, even by its own deadline, vouches for no other.
-        let landing = match entry.error {
-            None => Landing::Arrived,
-            Some(_) => Landing::Due,
+        let flush_state = match entry.error {
+            None => FlushState::Arrived,
+            Some(_) => FlushState::Due,
         };
-        state.connections[id].flushing -= self.riders.len() + 1;
-        for rider in self.riders.drain(..) {
-            state.with(rider, |put: &mut Native, _| put.landing = landing);
-            state.schedule(rider);
+        state.connections[id].flushing -= self.unflushed_puts.len() + 1;
+        for earlier in self.unflushed_puts.drain(..) {
+            state.with(earlier, |put: &mut Native, _| put.flush_state = flush_state);
+            state.schedule(earlier);
         }
     }
 }

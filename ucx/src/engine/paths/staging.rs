@@ -7,7 +7,7 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use crate::direct::Direction;
 use crate::engine::slab::Id;
-use crate::engine::state::{Chore, State, Step};
+use crate::engine::state::{Deferred, State, Step};
 
 /// The initiator's side. While the transfer runs, its entry's buffer is the host copy.
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl StagedLease {
     pub fn restore(&mut self, state: &mut State, me: Id) {
         if let Some(lease) = std::mem::take(self).lease {
             let staged = state.operations[me].buffer.replace(lease);
-            state.chores.extend(staged.map(Chore::Buffer));
+            state.deferred.extend(staged.map(Deferred::Buffer));
         }
     }
 

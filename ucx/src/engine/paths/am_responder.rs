@@ -8,7 +8,7 @@ use memory::{Location, Result};
 use super::fragment::{self, Fragment};
 use super::staging::{StagedSegments, pool_of};
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
 use crate::engine::state::{Claim, Operation, State, Step};
 use crate::native::Mapped;
@@ -105,11 +105,11 @@ impl State {
             Err(refusal) => refusal,
             Ok(_) if self.connections[from].serving == READS => Refusal::Overloaded,
             Ok(mapped) => {
-                match self.insert(Ties::work(from), Claim::Internal, &mut None, prepare) {
+                match self.insert(Scope::work(from), Claim::Internal, &mut None, prepare) {
                     Ok(id) => {
                         self.operations[id].mapped = Some(mapped);
                         self.connections[from].serving += 1;
-                        self.lively = true;
+                        self.active = true;
                         return self.schedule(id);
                     }
                     Err(_) => Refusal::Overloaded,
@@ -127,13 +127,13 @@ impl State {
         segments: SegmentList<'_>,
         data: &[u8],
     ) {
-        self.lively = true;
+        self.active = true;
         let pool = match self.authorise(from, holder, Direction::Put, segments) {
             Ok(mapped) if segments.bytes() == data.len() => {
                 if mapped.pool().location() != Location::Host {
                     let (names, mapped) = ((from, ticket, holder), mapped.clone());
                     // SAFETY: the write has just been authorised.
-                    return unsafe { self.land_on_gpu(names, mapped, segments, data) };
+                    return unsafe { self.write_to_gpu(names, mapped, segments, data) };
                 }
                 mapped.pool()
             }

@@ -7,7 +7,7 @@ use memory::engine::Segment;
 
 use super::staging::StagedSegments;
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
 use crate::engine::state::{Claim, Operation, State, Step};
 use crate::native::Mapped;
@@ -17,7 +17,7 @@ use crate::wire::{Refusal, SegmentList};
 const FRAGMENTS: usize = 1 << 14;
 
 #[derive(Default)]
-struct Landing {
+struct GpuWrite {
     connection: Id,
     holder: Id,
     ticket: u64,
@@ -29,7 +29,7 @@ struct Landing {
 impl State {
     /// # Safety
     /// The segments are inside `mapped`, which `holder` may write, and add up to `data`'s length.
-    pub(super) unsafe fn land_on_gpu(
+    pub(super) unsafe fn write_to_gpu(
         &mut self,
         (from, ticket, holder): (Id, u64, Id),
         mapped: Arc<Mapped>,
@@ -40,8 +40,8 @@ impl State {
         if self.connections[from].error.is_some() {
             return;
         }
-        let prepare = |landing: &mut Landing| {
-            *landing = Landing {
+        let prepare = |write: &mut GpuWrite| {
+            *write = GpuWrite {
                 connection: from,
                 holder,
                 ticket,
@@ -50,18 +50,18 @@ impl State {
                 launched: false,
             }
         };
-        if self.holders[holder].landing < FRAGMENTS
-            && let Ok(id) = self.insert(Ties::work(from), Claim::Internal, &mut None, prepare)
+        if self.holders[holder].gpu_writes < FRAGMENTS
+            && let Ok(id) = self.insert(Scope::work(from), Claim::Internal, &mut None, prepare)
         {
             self.operations[id].mapped = Some(mapped);
-            self.holders[holder].landing += 1;
+            self.holders[holder].gpu_writes += 1;
             return self.schedule(id);
         }
         self.answer_request(from, ticket, data.len(), Some(Refusal::Overloaded));
     }
 }
 
-impl Operation for Landing {
+impl Operation for GpuWrite {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         if state.operations[me].outstanding > 0 {
             return Ok(Step::Wait);
@@ -71,7 +71,7 @@ impl Operation for Landing {
             return Ok(Step::Done);
         }
         let segments = self.segments.iter().copied();
-        // SAFETY: `land_on_gpu`'s caller vouched for the segments.
+        // SAFETY: `write_to_gpu`'s caller vouched for the segments.
         unsafe { self.staged.copy(state, me, Direction::Put, segments) }.map(|()| Step::Wait)
     }
 
@@ -81,8 +81,8 @@ impl Operation for Landing {
 
     fn finish(&mut self, state: &mut State, _me: Id) {
         // The holder stays until now, so that a revocation waits for the write.
-        state.holders[self.holder].landing -= 1;
-        state.kick |= state.holders[self.holder].leaving;
+        state.holders[self.holder].gpu_writes -= 1;
+        state.wake_driver |= state.holders[self.holder].leaving;
         *self = Self::default();
     }
 }

@@ -1,6 +1,6 @@
 //! How an owner withdraws a mapping, and learns that it has gone, with no help from its holder.
 //!
-//! A worker's gate is shared memory with one generation word for each holder. The word is the
+//! A worker's revocation table is shared memory with one generation word for each holder. The word is the
 //! holder's name while it may copy, and 0 afterwards. The holder keeps a kernel lock on that word
 //! for as long as it has the pool mapped. It locks before it first reads the word, and the owner
 //! clears the word before it asks about the lock, so one of them always sees the other.
@@ -11,11 +11,11 @@ use memory::engine::{ShareHandle, SharedMemory};
 use memory::{Error, ErrorKind, Result};
 
 /// The owner's side.
-pub(crate) struct Gate(SharedMemory);
+pub(crate) struct RevocationTable(SharedMemory);
 
 /// A holder's side.
-pub(super) struct Pass {
-    gate: SharedMemory,
+pub(super) struct AccessToken {
+    table: SharedMemory,
     holder: u64,
 }
 
@@ -24,14 +24,14 @@ fn offset(holder: u64) -> usize {
     holder as u32 as usize * size_of::<u64>()
 }
 
-fn word(gate: &SharedMemory, holder: u64) -> &AtomicU64 {
-    assert!(offset(holder) + size_of::<u64>() <= gate.size());
+fn word(table: &SharedMemory, holder: u64) -> &AtomicU64 {
+    assert!(offset(holder) + size_of::<u64>() <= table.size());
     // SAFETY: the word is aligned and inside the mapping, and every process uses it atomically.
     // A relaxed load of this size is allowed on read-only memory.
-    unsafe { gate.start().add(offset(holder)).cast().as_ref() }
+    unsafe { table.start().add(offset(holder)).cast().as_ref() }
 }
 
-impl Gate {
+impl RevocationTable {
     /// The most keys that a worker's peers can hold at once.
     pub const HOLDERS: usize = 1 << 16;
 
@@ -47,33 +47,33 @@ impl Gate {
         word(&self.0, holder).store(holder, Ordering::SeqCst);
     }
 
-    pub fn shut(&self, holder: u64) {
+    pub fn revoke(&self, holder: u64) {
         word(&self.0, holder).store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }
 
     /// Whether a live process still has a mapping as `holder`.
-    pub fn is_inside(&self, holder: u64) -> bool {
+    pub fn is_mapped(&self, holder: u64) -> bool {
         self.0.is_held(offset(holder))
     }
 }
 
-impl Pass {
-    pub fn open(gate: &ShareHandle, holder: u64) -> Result<Self> {
-        let gate = SharedMemory::open_holding(gate, offset(holder))?;
-        if offset(holder) + size_of::<u64>() > gate.size() {
+impl AccessToken {
+    pub fn open(table: &ShareHandle, holder: u64) -> Result<Self> {
+        let table = SharedMemory::open_holding(table, offset(holder))?;
+        if offset(holder) + size_of::<u64>() > table.size() {
             return Err(Error::new(
                 ErrorKind::Malformed,
-                "the owner's gate is too small",
+                "the owner's revocation table is too small",
             ));
         }
-        Ok(Self { gate, holder })
+        Ok(Self { table, holder })
     }
 
     /// Ordered after every access before it, and before every access after it.
     pub fn is_valid(&self) -> bool {
         fence(Ordering::SeqCst);
-        let word = word(&self.gate, self.holder).load(Ordering::Relaxed);
+        let word = word(&self.table, self.holder).load(Ordering::Relaxed);
         fence(Ordering::Acquire);
         word == self.holder
     }

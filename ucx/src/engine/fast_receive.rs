@@ -1,7 +1,7 @@
 //! A receive that waits outside the table.
 //!
 //! A busy-polling future needs no waker, and an entry costs more than a short message's whole trip
-//! over shared memory. So the latest receive only reserves its id. It is enrolled in the table as
+//! over shared memory. So the latest receive only reserves its id. It is promoted to the table as
 //! soon as anything happens but the arrival of its eager message, and no caller can tell.
 
 use std::mem;
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use memory::Result;
 
-use super::mailbox::{Lookout, Received};
+use super::message_queue::{FastReceive, Received};
 use super::slab::Id;
 use super::state::{Shared, State};
 use super::stop::Handle;
@@ -19,29 +19,29 @@ use super::ticket::Ticket;
 use crate::wire::CONTROL_ID;
 
 /// A future's claim on a message that needs no buffer. Dropping it leaves the message queued.
-pub(crate) struct Reception {
+pub(crate) struct ReceiveTicket {
     handle: Option<Arc<Handle>>,
     stage: Stage,
 }
 
 enum Stage {
     Arrived(Received),
-    /// It began as the lookout, and may have been enrolled since.
-    Looking(Id),
-    Enrolled(Ticket<Received>),
+    /// It began as the fast receive, and may have been promoted since.
+    Fast(Id),
+    InTable(Ticket<Received>),
     Spent,
 }
 
-impl Reception {
+impl ReceiveTicket {
     #[inline]
     pub fn new(handle: &Arc<Handle>, wanted: Option<Id>, id: u16) -> Self {
         let handle = handle.clone();
         let mut state = handle.shared.lock();
         let stage = match state.take_queued(wanted, id) {
             Some(message) => Stage::Arrived(message),
-            None => match state.post_lookout(wanted, id) {
-                Some(operation) => Stage::Looking(operation),
-                None => Stage::Enrolled(state.receive(wanted, id, None)),
+            None => match state.post_fast_receive(wanted, id) {
+                Some(operation) => Stage::Fast(operation),
+                None => Stage::InTable(state.receive(wanted, id, None)),
             },
         };
         drop(state);
@@ -59,12 +59,12 @@ impl Reception {
 
     fn visit(&self, visit: impl FnOnce(&mut State, Id)) {
         match (&self.stage, &self.handle) {
-            (&Stage::Looking(id), Some(handle)) => {
+            (&Stage::Fast(id), Some(handle)) => {
                 let mut state = handle.shared.lock();
-                state.enrol_lookout();
+                state.promote_fast_receive();
                 visit(&mut state, id);
             }
-            (Stage::Enrolled(ticket), _) => ticket.visit(visit),
+            (Stage::InTable(ticket), _) => ticket.visit(visit),
             _ => {}
         }
     }
@@ -72,17 +72,17 @@ impl Reception {
     /// The message, and the handle that this was made with.
     #[inline]
     pub fn poll(&mut self, context: &Context<'_>) -> Poll<Result<(Received, Arc<Handle>)>> {
-        if let (&Stage::Looking(id), Some(handle)) = (&self.stage, &self.handle) {
-            match handle.shared.look(id) {
+        if let (&Stage::Fast(id), Some(handle)) = (&self.stage, &self.handle) {
+            match handle.shared.poll_fast_receive(id) {
                 Poll::Ready(Some(message)) => return Poll::Ready(Ok(self.end(message))),
-                Poll::Ready(None) => self.stage = Stage::Enrolled(handle.shared.claim_receive(id)),
+                Poll::Ready(None) => self.stage = Stage::InTable(handle.shared.claim_receive(id)),
                 Poll::Pending => {
                     context.waker().wake_by_ref();
                     return Poll::Pending;
                 }
             }
         }
-        if let Stage::Enrolled(ticket) = &mut self.stage {
+        if let Stage::InTable(ticket) = &mut self.stage {
             return ticket.poll(context).map_ok(|message| self.end(message));
         }
         match mem::replace(&mut self.stage, Stage::Spent) {
@@ -99,17 +99,17 @@ impl Reception {
     fn abandon(&mut self, shared: &Shared) {
         match mem::replace(&mut self.stage, Stage::Spent) {
             Stage::Arrived(message) => shared.lock().give_back(message.into()),
-            Stage::Looking(id) => {
+            Stage::Fast(id) => {
                 let mut state = shared.lock();
-                state.enrol_lookout();
+                state.promote_fast_receive();
                 state.abandon(id);
             }
-            Stage::Enrolled(_) | Stage::Spent => {}
+            Stage::InTable(_) | Stage::Spent => {}
         }
     }
 }
 
-impl Drop for Reception {
+impl Drop for ReceiveTicket {
     #[inline]
     fn drop(&mut self) {
         if let Some(handle) = self.handle.take() {
@@ -119,74 +119,83 @@ impl Drop for Reception {
 }
 
 impl Shared {
-    /// Polls for the lookout's message. `None` means that `operation` has been enrolled.
+    /// Polls for the fast receive's message. `None` means that `operation` has been promoted to the table.
     #[inline]
-    fn look(&self, operation: Id) -> Poll<Option<Received>> {
+    fn poll_fast_receive(&self, operation: Id) -> Poll<Option<Received>> {
         let mut guard = self.lock();
         let state = &mut *guard;
-        let is_mine = |lookout: &Lookout| lookout.operation == operation;
+        let is_mine = |fast_receive: &FastReceive| fast_receive.operation == operation;
         state.spin(&self.contenders, |state| {
-            let lookout = state.mailbox.lookout.as_ref();
-            lookout.is_none_or(|lookout| !is_mine(lookout) || lookout.message.is_some())
+            let fast_receive = state.message_queue.fast_receive.as_ref();
+            fast_receive
+                .is_none_or(|fast_receive| !is_mine(fast_receive) || fast_receive.message.is_some())
         });
-        let Some(lookout) = state.mailbox.lookout.as_mut().filter(|each| is_mine(each)) else {
+        let Some(fast_receive) = state
+            .message_queue
+            .fast_receive
+            .as_mut()
+            .filter(|each| is_mine(each))
+        else {
             return Poll::Ready(None);
         };
-        if let Some(message) = lookout.message.take() {
-            state.mailbox.lookout = None;
+        if let Some(message) = fast_receive.message.take() {
+            state.message_queue.fast_receive = None;
             state.operations.unhold(operation);
             return Poll::Ready(Some(message));
         }
-        if state.stop_by.is_none() && !state.mailbox.overflowed {
+        if state.stop_by.is_none() && !state.message_queue.overflowed {
             return Poll::Pending;
         }
-        state.enrol_lookout();
+        state.promote_fast_receive();
         Poll::Ready(None)
     }
 }
 
 impl State {
-    /// Makes a receive the lookout, if it has only to wait and is first in its line.
+    /// Starts a receive outside the table, if nothing is queued for it and no other receive is ahead.
     #[inline]
-    fn post_lookout(&mut self, wanted: Option<Id>, id: u16) -> Option<Id> {
-        self.enrol_lookout();
+    fn post_fast_receive(&mut self, wanted: Option<Id>, id: u16) -> Option<Id> {
+        self.promote_fast_receive();
         let is_open = |id: Id| (self.connections.get(id)).is_some_and(|each| each.error.is_none());
         if !self.settings.busy_poll
             || id >= CONTROL_ID
             || !wanted.is_none_or(is_open)
-            || self.mailbox.is_awaited(wanted, id)
-            || self.mailbox.has_letters(wanted, id)
+            || self.message_queue.is_awaited(wanted, id)
+            || self.message_queue.has_messages(wanted, id)
         {
             return None;
         }
         let operation = self.operations.hold().ok()?;
-        self.mailbox.lookout = Some(Lookout {
+        self.message_queue.fast_receive = Some(FastReceive {
             operation,
             wanted,
             id,
             message: None,
         });
-        self.kick |= self.sleeper.is_some();
+        self.wake_driver |= self.sleeper.is_some();
         Some(operation)
     }
 
-    /// Whether the lookout is next for such a message.
+    /// Whether the fast receive is next for such a message.
     #[inline]
-    pub(super) fn is_for_lookout(&self, source: Option<Id>, id: u16) -> bool {
-        self.mailbox.lookout.as_ref().is_some_and(|lookout| {
-            let is_next = match lookout.wanted {
-                None => source.is_none() || !self.mailbox.is_awaited(source, id),
-                wanted => wanted == source,
-            };
-            lookout.id == id && lookout.message.is_none() && is_next
-        })
+    pub(super) fn is_for_fast_receive(&self, source: Option<Id>, id: u16) -> bool {
+        self.message_queue
+            .fast_receive
+            .as_ref()
+            .is_some_and(|fast_receive| {
+                let is_next = match fast_receive.wanted {
+                    None => source.is_none() || !self.message_queue.is_awaited(source, id),
+                    wanted => wanted == source,
+                };
+                fast_receive.id == id && fast_receive.message.is_none() && is_next
+            })
     }
 
-    /// Puts the lookout, if there is one, in the table.
+    /// Puts the fast receive, if there is one, in the table.
     #[inline]
-    pub fn enrol_lookout(&mut self) {
-        if self.mailbox.lookout.is_some() {
-            self.enrol();
+    pub fn promote_fast_receive(&mut self) {
+        if self.message_queue.fast_receive.is_some() {
+            self.promote();
         }
     }
 }

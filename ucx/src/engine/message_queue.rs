@@ -6,14 +6,14 @@ use std::time::Instant;
 use memory::{Error, ErrorKind, Result};
 
 use super::slab::{Id, Map};
-use crate::native::{Label, Rendezvous, TagMessage};
+use crate::native::{Rendezvous, TagInfo, TagMessage};
 use crate::wire::header_tag;
 
 /// What a queued message costs beyond its bytes.
 const OVERHEAD: usize = 128;
 /// UCX does not say whether it holds a plain peer's tagged data. By default it holds no more.
 const LARGEST_EAGER: usize = 256 << 10;
-/// Any more, and moving a letter would take a call to `memcpy`.
+/// Any more, and moving a message would take a call to `memcpy`.
 const INLINE: usize = 30;
 const SPARES: usize = 64;
 const SPARE_BYTES: usize = 256 << 10;
@@ -25,7 +25,7 @@ pub(crate) enum Payload {
 }
 
 /// A message that has arrived, though a rendezvous' data has not.
-pub(crate) struct Letter {
+pub(crate) struct QueuedMessage {
     pub message: Received,
     pub remote: Option<Remote>,
 }
@@ -60,9 +60,9 @@ pub(crate) struct Received {
     pub len: usize,
 }
 
-/// The receive that waits outside the table: see `lookout`.
-pub(crate) struct Lookout {
-    /// The id that it has if it is enrolled.
+/// The receive that waits outside the table: see `fast_receive`.
+pub(crate) struct FastReceive {
+    /// The id that it has if it is promoted.
     pub operation: Id,
     pub wanted: Option<Id>,
     pub id: u16,
@@ -70,19 +70,19 @@ pub(crate) struct Lookout {
 }
 
 #[derive(Default)]
-pub(crate) struct Mailbox {
-    letters: Queues,
-    /// For each id, the senders that may have letters, in the order that they are served.
+pub(crate) struct MessageQueue {
+    messages: Queues,
+    /// For each id, the senders that may have messages, in the order that they are served.
     senders: Map<u16, VecDeque<Option<Id>>>,
     /// By the sender wanted, or `None` for any, and message id.
     receivers: Map<(Option<Id>, u16), VecDeque<Id>>,
-    /// The number of those.
+    /// How many receivers there are.
     waiting: usize,
-    pub lookout: Option<Lookout>,
+    pub fast_receive: Option<FastReceive>,
     spare: Vec<Vec<u8>>,
-    /// The cost of the letters that belong to no connection.
+    /// The cost of the messages that belong to no connection.
     pub stray: usize,
-    /// Such a letter was dropped, and no receiver has been told.
+    /// Such a message was dropped, and no receiver has been told.
     pub overflowed: bool,
     /// Data to decline once progress has returned.
     pub unwanted: Vec<Remote>,
@@ -106,7 +106,7 @@ struct Queues {
 
 #[derive(Default)]
 struct Queue {
-    letters: VecDeque<Letter>,
+    messages: VecDeque<QueuedMessage>,
     listed: bool,
 }
 
@@ -141,13 +141,13 @@ impl Received {
     }
 
     #[inline]
-    pub fn label(&self) -> Label {
+    pub fn label(&self) -> TagInfo {
         let (tag, len) = (self.tag(), self.len);
-        Label { tag, len }
+        TagInfo { tag, len }
     }
 }
 
-impl Letter {
+impl QueuedMessage {
     /// What it takes of the queue.
     #[inline]
     pub fn cost(&self) -> usize {
@@ -161,7 +161,7 @@ impl Letter {
     }
 }
 
-impl From<Received> for Letter {
+impl From<Received> for QueuedMessage {
     fn from(message: Received) -> Self {
         let remote = None;
         Self { message, remote }
@@ -182,7 +182,7 @@ pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
     })
 }
 
-/// Whether an earlier letter is yet to be given back to a queue.
+/// Whether an earlier message is yet to be given back to a queue.
 #[inline(always)]
 fn awaits(returns: &[Return], key: Key) -> bool {
     returns.iter().any(|each| (each.source, each.id) == key)
@@ -224,19 +224,19 @@ impl Queues {
         place
     }
 
-    /// Removes a sender's queues, and returns their letters.
-    fn remove(&mut self, source: Option<Id>) -> Vec<Letter> {
+    /// Removes a sender's queues, and returns their messages.
+    fn remove(&mut self, source: Option<Id>) -> Vec<QueuedMessage> {
         self.last = None;
         let places = self.places.extract_if(|key, _| key.0 == source);
-        let letters = places.flat_map(|(_, place)| {
+        let messages = places.flat_map(|(_, place)| {
             self.unused.push(place);
-            std::mem::take(&mut self.queues[place]).letters
+            std::mem::take(&mut self.queues[place]).messages
         });
-        letters.collect()
+        messages.collect()
     }
 }
 
-impl Mailbox {
+impl MessageQueue {
     /// The next message to arrive, with no header or data yet.
     #[inline(always)]
     pub fn announce(&mut self, id: u16, source: Option<Id>, len: usize) -> Received {
@@ -283,77 +283,77 @@ impl Mailbox {
         }
     }
 
-    /// Queues a letter, before all that came later if it has been `returned`.
+    /// Queues a message, before all that came later if it has been `returned`.
     #[inline(always)]
-    pub fn push(&mut self, letter: Letter, returned: bool) {
-        let Received { id, source, .. } = letter.message;
-        let queue = self.letters.get_or_add((source, id));
-        let is_later = |other: &Letter| other.message.number > letter.message.number;
-        match returned.then(|| queue.letters.iter().position(is_later)) {
-            Some(Some(place)) => queue.letters.insert(place, letter),
-            _ => queue.letters.push_back(letter),
+    pub fn push(&mut self, queued: QueuedMessage, returned: bool) {
+        let Received { id, source, .. } = queued.message;
+        let queue = self.messages.get_or_add((source, id));
+        let is_later = |other: &QueuedMessage| other.message.number > queued.message.number;
+        match returned.then(|| queue.messages.iter().position(is_later)) {
+            Some(Some(place)) => queue.messages.insert(place, queued),
+            _ => queue.messages.push_back(queued),
         }
         if !std::mem::replace(&mut queue.listed, true) {
             self.senders.entry(id).or_default().push_back(source);
         }
     }
 
-    /// Gives a sender whose letters were held back its turn again.
+    /// Gives a sender whose messages were held back its turn again.
     pub fn list(&mut self, source: Option<Id>, id: u16) {
-        if let Some(queue) = self.letters.get((source, id))
+        if let Some(queue) = self.messages.get((source, id))
             && !std::mem::replace(&mut queue.listed, true)
         {
             self.senders.entry(id).or_default().push_back(source);
         }
     }
 
-    /// The next letter from `wanted`, or from each sender in turn.
+    /// The next message from `wanted`, or from each sender in turn.
     #[inline(always)]
-    pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<Letter> {
+    pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<QueuedMessage> {
         match wanted {
             Some(_) if awaits(&self.returns, (wanted, id)) => None,
-            Some(_) => self.letters.get((wanted, id))?.letters.pop_front(),
+            Some(_) => self.messages.get((wanted, id))?.messages.pop_front(),
             None => self.pop_any(id),
         }
     }
 
-    fn pop_any(&mut self, id: u16) -> Option<Letter> {
+    fn pop_any(&mut self, id: u16) -> Option<QueuedMessage> {
         let senders = self.senders.get_mut(&id)?;
         loop {
             let sender = senders.pop_front()?;
-            let Some(queue) = self.letters.get((sender, id)) else {
+            let Some(queue) = self.messages.get((sender, id)) else {
                 continue;
             };
             if awaits(&self.returns, (sender, id)) {
                 queue.listed = false;
                 continue;
             }
-            let letter = queue.letters.pop_front();
-            queue.listed = !queue.letters.is_empty();
+            let queued = queue.messages.pop_front();
+            queue.listed = !queue.messages.is_empty();
             if queue.listed {
                 senders.push_back(sender);
             }
-            if letter.is_some() {
-                return letter;
+            if queued.is_some() {
+                return queued;
             }
         }
     }
 
-    /// Undoes the latest [`pop`](Self::pop), so that the letter's sender keeps its turn.
-    pub fn unpop(&mut self, wanted: Option<Id>, letter: Letter) {
-        let id = letter.message.id;
-        self.push(letter, true);
+    /// Undoes the latest [`pop`](Self::pop), so that the message's sender keeps its turn.
+    pub fn unpop(&mut self, wanted: Option<Id>, queued: QueuedMessage) {
+        let id = queued.message.id;
+        self.push(queued, true);
         if let (None, Some(senders)) = (wanted, self.senders.get_mut(&id)) {
             senders.rotate_right(1);
         }
     }
 
-    /// Whether [`pop`](Self::pop) may find a letter.
+    /// Whether [`pop`](Self::pop) may find a message.
     #[inline]
-    pub fn has_letters(&mut self, wanted: Option<Id>, id: u16) -> bool {
+    pub fn has_messages(&mut self, wanted: Option<Id>, id: u16) -> bool {
         match wanted {
             Some(_) => {
-                (self.letters.get((wanted, id))).is_some_and(|each| !each.letters.is_empty())
+                (self.messages.get((wanted, id))).is_some_and(|each| !each.messages.is_empty())
             }
             None => self
                 .senders
@@ -401,28 +401,28 @@ impl Mailbox {
         self.receivers.get(&(wanted, id))?.front().copied()
     }
 
-    /// Takes out the letters from `source` whose data is still with it.
-    pub fn remove_rendezvous(&mut self, source: Option<Id>) -> Vec<Letter> {
-        let (Queues { places, queues, .. }, mut removed) = (&mut self.letters, Vec::new());
+    /// Takes out the messages from `source` whose data is still with it.
+    pub fn remove_rendezvous(&mut self, source: Option<Id>) -> Vec<QueuedMessage> {
+        let (Queues { places, queues, .. }, mut removed) = (&mut self.messages, Vec::new());
         for (_, &place) in places.iter().filter(|(key, _)| key.0 == source) {
-            for letter in std::mem::take(&mut queues[place].letters) {
-                match letter.remote {
-                    Some(_) => removed.push(letter),
-                    None => queues[place].letters.push_back(letter),
+            for queued in std::mem::take(&mut queues[place].messages) {
+                match queued.remote {
+                    Some(_) => removed.push(queued),
+                    None => queues[place].messages.push_back(queued),
                 }
             }
         }
         removed
     }
 
-    /// Forgets a connection, and returns its letters.
-    pub fn remove(&mut self, source: Id) -> Vec<Letter> {
+    /// Forgets a connection, and returns its messages.
+    pub fn remove(&mut self, source: Id) -> Vec<QueuedMessage> {
         let source = Some(source);
         let lines = self.receivers.extract_if(|key, _| key.0 == source);
         self.waiting -= lines.map(|(_, line)| line.len()).sum::<usize>();
         for senders in self.senders.values_mut() {
             senders.retain(|&sender| sender != source);
         }
-        self.letters.remove(source)
+        self.messages.remove(source)
     }
 }

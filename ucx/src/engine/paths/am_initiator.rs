@@ -6,7 +6,7 @@ use memory::{Error, ErrorKind, Result};
 use super::fragment::{self, Fragment};
 use super::staging::StagedLease;
 use crate::direct::Direction;
-use crate::engine::operations::Ties;
+use crate::engine::operations::Scope;
 use crate::engine::records::{Connection, Phase};
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
@@ -41,14 +41,14 @@ struct Served {
 impl State {
     pub(super) fn start_served(
         &mut self,
-        ties: Ties,
+        scope: Scope,
         direction: Direction,
         buffer: RawBuffer,
         remote: &Selection,
     ) -> Ticket<()> {
-        let key = ties.key.map(|key| &self.keys[key]);
+        let key = scope.key.map(|key| &self.keys[key]);
         let names = key.and_then(|key| Some((key.connection, key.holder?)));
-        let admitted = names.map(|_| ties).ok_or_else(Connection::gone);
+        let admitted = names.map(|_| scope).ok_or_else(Connection::gone);
         self.submit(admitted, Some(buffer), |served: &mut Served| {
             (served.connection, served.holder) = names.unwrap_or_default();
             (served.direction, served.remote) = (direction, Some(remote.clone()));
@@ -70,7 +70,7 @@ impl State {
         whole: bool,
         data: &[u8],
     ) -> Result<()> {
-        self.lively = true;
+        self.active = true;
         let taken = self.with(id, |served: &mut Served, state| {
             let end = offset.saturating_add(data.len() as u64);
             if served.connection != from
