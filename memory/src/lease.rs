@@ -105,7 +105,7 @@ macro_rules! lease_buffer {
             }
 
             fn ready(&self) -> impl Future<Output = Result<()>> + Send {
-                self.raw.gates().clone().opened()
+                self.raw.dependencies().clone().opened()
             }
         }
 
@@ -151,7 +151,7 @@ macro_rules! readable {
             ///
             /// Cancel safe: it only waits.
             pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<V, P> {
-                self.raw.gates().clone().opened()
+                self.raw.dependencies().clone().opened()
             }
         }
 

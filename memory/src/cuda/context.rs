@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::driver::{CAPTURE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status, driver};
 use super::info::DeviceInfo;
 use crate::error::{ErrorKind, Result};
-use crate::raw::exit::{self, Visit};
+use crate::raw::exit::{self, DriverCallGuard};
 
 /// The primary context of a GPU, which the CUDA runtime, cudarc, UCX and NIXL use too. It is
 /// never released.
@@ -22,7 +22,7 @@ pub(super) struct Context {
 pub struct Bound {
     driver: &'static Driver,
     capture_mode: u32,
-    _visit: Visit,
+    _call: DriverCallGuard,
     on_one_thread: PhantomData<*const ()>,
 }
 
@@ -50,7 +50,7 @@ impl Context {
     }
 
     pub fn bind(&self) -> Result<Bound> {
-        let (driver, _visit) = (self.driver, Visit::begin()?);
+        let (driver, _call) = (self.driver, DriverCallGuard::begin()?);
         // SAFETY: the context is retained for good.
         let status = unsafe { (driver.cuCtxPushCurrent_v2)(self.handle) };
         driver.check(status, "use the GPU's context")?;
@@ -62,7 +62,7 @@ impl Context {
         Ok(Bound {
             driver,
             capture_mode,
-            _visit,
+            _call,
             on_one_thread: PhantomData,
         })
     }

@@ -11,8 +11,8 @@ use crate::error::Result;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Device, Location, Visibility};
 use crate::raw::cleanup::Deferred;
+use crate::raw::dependency::{Action, Dependency};
 use crate::raw::exit::Guarded;
-use crate::raw::gate::{Action, Gate};
 use crate::raw::raw_lease::RawLease;
 use crate::split::Piece;
 
@@ -29,7 +29,7 @@ struct Recorded {
     _owner: Deferred<Box<dyn Send + Sync>>,
 }
 
-struct EventGate {
+struct EventDependency {
     event: Event,
     gpu: Gpu,
 }
@@ -56,7 +56,7 @@ impl fmt::Debug for Event {
     }
 }
 
-impl Gate for EventGate {
+impl Dependency for EventDependency {
     fn is_open(&self) -> Result<bool> {
         let (event, context) = (&self.event.0, &self.gpu.0.context);
         if event.happened.load(Ordering::Acquire) {
@@ -101,7 +101,7 @@ impl<V: Visibility> Piece<V, Device> {
 
 fn wait_for(lease: &mut RawLease, event: &Event) -> Result<()> {
     if let Location::Cuda(ordinal) = lease.pool().location() {
-        lease.add_gate(Arc::new(EventGate {
+        lease.add_dependency(Arc::new(EventDependency {
             event: event.clone(),
             gpu: Gpu::new(ordinal)?,
         }));

@@ -11,10 +11,10 @@ use crate::raw::selection::Selection;
 
 /// The addresses of one side of a copy on a GPU, used up from the front. It keeps nothing alive.
 #[derive(Debug)]
-pub struct Extent(pub(super) Reach);
+pub struct Extent(pub(super) Addressing);
 
 #[derive(Debug)]
-pub(super) enum Reach {
+pub(super) enum Addressing {
     Kernel(Addressable),
     /// Host memory that a kernel cannot address, which goes through a staging buffer.
     Pageable(Spans),
@@ -69,7 +69,7 @@ impl Extent {
             ))
         });
         match blocks {
-            Some(blocks) => Self(Reach::Kernel(blocks)),
+            Some(blocks) => Self(Addressing::Kernel(blocks)),
             None => Self::of_spans(
                 Location::Host,
                 (buffer.segments(range)).map(|segment| (buffer.address(segment), segment.len)),
@@ -88,8 +88,8 @@ impl Extent {
         let len = last_first.iter().map(|span| span.len()).sum();
         let spans = Spans { last_first, len };
         Self(match location {
-            Location::Host => Reach::Pageable(spans),
-            Location::Cuda(gpu) => Reach::Kernel(Addressable {
+            Location::Host => Addressing::Pageable(spans),
+            Location::Cuda(gpu) => Addressing::Kernel(Addressable {
                 gpu,
                 on_host: false,
                 form: Form::Listed(spans),
@@ -100,8 +100,8 @@ impl Extent {
     /// The bytes that are left to copy.
     pub(super) fn len(&self) -> usize {
         match &self.0 {
-            Reach::Pageable(spans) => spans.len,
-            Reach::Kernel(side) => match &side.form {
+            Addressing::Pageable(spans) => spans.len,
+            Addressing::Kernel(side) => match &side.form {
                 Form::Blocks(blocks) => blocks.range.len(),
                 Form::Listed(spans) => spans.len,
             },

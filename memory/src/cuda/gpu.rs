@@ -3,8 +3,8 @@ use std::sync::{Arc, Mutex};
 
 use super::allocation::{Allocation, Pinned, device_region};
 use super::context::{Bound, Context};
-use super::extent::{Extent, Reach};
-use super::lane::{Job, Lane};
+use super::copy_engine::{CopyEngine, Job};
+use super::extent::{Addressing, Extent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
@@ -23,7 +23,7 @@ static OPEN: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
 /// caller. Copies, transfers and drops never wait for the GPU on the caller's thread, and every
 /// call leaves that thread's current context as it was.
 #[derive(Clone)]
-pub struct Gpu(pub(super) Arc<Lane>);
+pub struct Gpu(pub(super) Arc<CopyEngine>);
 
 impl Gpu {
     /// Opens the GPU with this ordinal. The first call for it compiles the copy kernel and starts
@@ -48,7 +48,7 @@ impl Gpu {
         if let Some(gpu) = find() {
             return Ok(gpu);
         }
-        let gpu = Self(Lane::start(Context::retain(ordinal)?)?);
+        let gpu = Self(CopyEngine::start(Context::retain(ordinal)?)?);
         lock(&OPEN).push(gpu.clone());
         Ok(gpu)
     }
@@ -134,7 +134,7 @@ pub unsafe fn start_copy(
         ));
     }
     for side in [&source, &target] {
-        if let Reach::Kernel(blocks) = &side.0
+        if let Addressing::Kernel(blocks) = &side.0
             && blocks.gpu != gpu.ordinal()
         {
             return Err(Error::new(

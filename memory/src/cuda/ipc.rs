@@ -10,7 +10,7 @@ use std::{fmt, fs};
 
 use super::context::Context;
 use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
-use super::extent::{Addressable, Extent, Reach};
+use super::extent::{Addressable, Addressing, Extent};
 use super::gpu::Gpu;
 use super::info::devices;
 use crate::error::{Error, ErrorKind, Result};
@@ -161,7 +161,7 @@ impl DeviceMapping {
         assert_eq!(&self.layout, selection.layout());
         let View { gpu, regions, .. } = self.view(location)?;
         let blocks = Addressable::blocks(gpu.ordinal(), false, regions.clone(), selection, range);
-        Ok(Extent(Reach::Kernel(blocks)))
+        Ok(Extent(Addressing::Kernel(blocks)))
     }
 
     fn view(&self, location: Location) -> Result<&View> {

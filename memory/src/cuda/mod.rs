@@ -19,6 +19,7 @@
 mod allocation;
 mod context;
 mod copy;
+mod copy_engine;
 mod drain;
 mod driver;
 mod event;
@@ -28,7 +29,6 @@ mod info;
 #[cfg(feature = "cuda")]
 mod interop;
 mod ipc;
-mod lane;
 mod plan;
 mod slot;
 mod transport;

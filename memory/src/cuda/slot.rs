@@ -6,7 +6,7 @@ use std::ptr;
 use super::allocation::{Allocation, Staging};
 use super::context::{Context, Stream};
 use super::driver::Handle;
-use super::extent::{Addressable, Extent, Reach};
+use super::extent::{Addressable, Addressing, Extent};
 use super::plan::{BLOCK_THREADS, Plan, TABLE_BYTES, Table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
@@ -68,12 +68,12 @@ impl Slot {
     pub unsafe fn launch(&mut self, source: &mut Extent, target: &mut Extent) -> Result<()> {
         self.staged = 0;
         match (&mut source.0, &mut target.0) {
-            (Reach::Kernel(source), Reach::Kernel(target)) => {
+            (Addressing::Kernel(source), Addressing::Kernel(target)) => {
                 let len = source.next_launch().min(target.next_launch());
                 // SAFETY: the caller's promise.
                 unsafe { self.run(source, target, len) }
             }
-            (Reach::Pageable(source), Reach::Kernel(target)) => {
+            (Addressing::Pageable(source), Addressing::Kernel(target)) => {
                 let len = target.next_launch().min(STAGING_BYTES);
                 // SAFETY: the caller vouches for the source, and the staging buffer holds `len`.
                 source.take(len, |offset, start, len| unsafe {
@@ -82,14 +82,14 @@ impl Slot {
                 // SAFETY: the caller's promise.
                 unsafe { self.run(&mut self.staging_blocks()?, target, len) }
             }
-            (Reach::Kernel(source), Reach::Pageable(_)) => {
+            (Addressing::Kernel(source), Addressing::Pageable(_)) => {
                 let len = source.next_launch().min(STAGING_BYTES);
                 // SAFETY: the caller's promise.
                 unsafe { self.run(source, &mut self.staging_blocks()?, len)? };
                 self.staged = len;
                 Ok(())
             }
-            (Reach::Pageable(_), Reach::Pageable(_)) => Err(Error::new(
+            (Addressing::Pageable(_), Addressing::Pageable(_)) => Err(Error::new(
                 ErrorKind::InvalidInput,
                 "neither side of the copy is memory that the GPU can address",
             )),
@@ -104,7 +104,7 @@ impl Slot {
         if !self.stream.is_idle()? {
             return Ok(false);
         }
-        if let Reach::Pageable(target) = &mut target.0 {
+        if let Addressing::Pageable(target) = &mut target.0 {
             // SAFETY: `launch`'s caller vouched for the target, and the kernel has ended.
             target.take(self.staged, |offset, start, len| unsafe {
                 Copier::cached().copy(start, self.staging.start.add(offset), len)

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::sync::mpsc::{SendError, Sender, channel};
 use std::thread;
 
-use super::gate::Action;
+use super::dependency::Action;
 
 /// A value that is dropped on the cleanup thread.
 #[derive(Debug)]

@@ -14,23 +14,23 @@ const PATIENCE: Duration = Duration::from_secs(2);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
-/// Leave to call the driver, which `exit` waits for.
-pub(crate) struct Visit(());
+/// Marks a call of the CUDA driver, which `exit` waits for.
+pub(crate) struct DriverCallGuard(());
 
 /// Another's value whose destructor calls the driver. Once `exit` has begun, it is not dropped.
 pub(crate) struct Guarded<T>(Option<T>);
 
 /// Runs `release`, which may call the driver. Once `exit` has begun, it leaks what that holds.
 pub(crate) fn unless_exiting(release: impl FnOnce()) {
-    match Visit::begin() {
-        Ok(_visit) => release(),
+    match DriverCallGuard::begin() {
+        Ok(_call) => release(),
         Err(_) => std::mem::forget(release),
     }
 }
 
 /// Call this after the driver has started: exit handlers run last first.
 pub(crate) fn watch() {
-    extern "C" fn wait_for_visits() {
+    extern "C" fn wait_for_calls() {
         EXITING.store(true, SeqCst);
         let deadline = Instant::now() + PATIENCE;
         while INSIDE.load(SeqCst) > 0 && Instant::now() < deadline {
@@ -38,21 +38,21 @@ pub(crate) fn watch() {
         }
     }
     // SAFETY: the handler is a plain function, and this library is never unloaded.
-    unsafe { libc::atexit(wait_for_visits) };
+    unsafe { libc::atexit(wait_for_calls) };
 }
 
-impl Visit {
+impl DriverCallGuard {
     pub fn begin() -> Result<Self> {
         INSIDE.fetch_add(1, SeqCst);
-        let visit = Self(());
+        let call = Self(());
         if EXITING.load(SeqCst) {
             return Err(Error::new(ErrorKind::Closed, "the process is exiting"));
         }
-        Ok(visit)
+        Ok(call)
     }
 }
 
-impl Drop for Visit {
+impl Drop for DriverCallGuard {
     fn drop(&mut self) {
         INSIDE.fetch_sub(1, SeqCst);
     }

@@ -3,10 +3,10 @@
 pub(crate) mod budget;
 pub(crate) mod cleanup;
 pub(crate) mod copy;
+pub(crate) mod dependency;
 pub(crate) mod descriptors;
 pub(crate) mod disjoint;
 pub(crate) mod exit;
-pub(crate) mod gate;
 pub(crate) mod mapping;
 pub(crate) mod pinning;
 pub(crate) mod quarantine;

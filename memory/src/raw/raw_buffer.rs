@@ -86,7 +86,7 @@ impl RawBuffer {
     #[inline]
     pub fn is_ready(&self) -> Result<bool> {
         match &self.0 {
-            Kind::Lease(lease) => lease.gates().are_open(),
+            Kind::Lease(lease) => lease.dependencies().are_open(),
             _ => Ok(true),
         }
     }
@@ -95,7 +95,7 @@ impl RawBuffer {
     /// at some time, `action` runs on the GPU's thread and never inside this call.
     pub fn when_ready(&self, action: impl FnOnce() + Send + 'static) {
         match &self.0 {
-            Kind::Lease(lease) => lease.gates().clone().then(Box::new(action)),
+            Kind::Lease(lease) => lease.dependencies().clone().then(Box::new(action)),
             _ => action(),
         }
     }

@@ -3,7 +3,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::copy::Copier;
-use super::gate::{Gate, Gates};
+use super::dependency::{Dependencies, Dependency};
 use super::raw_pool::RawPool;
 use super::segments::Segment;
 use super::selection::{Ids, Selection};
@@ -18,7 +18,7 @@ pub(crate) struct RawLease(Box<Inner>);
 #[derive(Clone)]
 struct Inner {
     selection: Selection,
-    gates: Gates,
+    dependencies: Dependencies,
     hold: Arc<Hold>,
     /// Dropped after `hold`, so whoever it wakes finds this clone's share of the blocks gone.
     companion: Option<Arc<dyn Send + Sync>>,
@@ -46,7 +46,7 @@ impl RawLease {
         });
         Ok(Self(Box::new(Inner {
             selection,
-            gates: Gates::default(),
+            dependencies: Dependencies::default(),
             hold,
             companion: None,
         })))
@@ -72,13 +72,13 @@ impl RawLease {
     }
 
     #[inline]
-    pub fn gates(&self) -> &Gates {
-        &self.0.gates
+    pub fn dependencies(&self) -> &Dependencies {
+        &self.0.dependencies
     }
 
-    /// Makes transfers of this clone, and of clones made from it, wait for `gate`.
-    pub fn add_gate(&mut self, gate: Arc<dyn Gate>) {
-        self.0.gates.add(gate);
+    /// Makes transfers of this clone, and of clones made from it, wait for `dependency`.
+    pub fn add_dependency(&mut self, dependency: Arc<dyn Dependency>) {
+        self.0.dependencies.add(dependency);
     }
 
     pub fn downgrade(&self) {
@@ -162,9 +162,9 @@ impl fmt::Debug for RawLease {
 impl Drop for Inner {
     fn drop(&mut self) {
         // A kernel still uses the blocks, so their next holder must not get them yet.
-        if !matches!(self.gates.are_open(), Ok(true)) {
+        if !matches!(self.dependencies.are_open(), Ok(true)) {
             let held = (self.hold.clone(), self.companion.take());
-            std::mem::take(&mut self.gates).then(Box::new(move || drop(held)));
+            std::mem::take(&mut self.dependencies).then(Box::new(move || drop(held)));
         }
     }
 }

@@ -9,29 +9,30 @@ use crate::error::Result;
 pub(crate) type Action = Box<dyn FnOnce() + Send>;
 
 /// Something that happens once.
-pub(crate) trait Gate: Send + Sync {
+pub(crate) trait Dependency: Send + Sync {
     /// Whether it has happened. This never blocks. An error means that it never will.
     fn is_open(&self) -> Result<bool>;
 
-    /// Runs `action` on another thread once the gate has opened or failed.
+    /// Runs `action` on another thread once it has happened or failed.
     fn then(self: Arc<Self>, action: Action);
 }
 
-/// The gates of one lease.
+/// The dependencies of one lease.
 #[derive(Clone, Default)]
-pub(crate) struct Gates(Vec<Arc<dyn Gate>>);
+pub(crate) struct Dependencies(Vec<Arc<dyn Dependency>>);
 
-impl Gates {
-    pub fn add(&mut self, gate: Arc<dyn Gate>) {
-        self.0.retain(|gate| !matches!(gate.is_open(), Ok(true)));
-        self.0.push(gate);
+impl Dependencies {
+    pub fn add(&mut self, dependency: Arc<dyn Dependency>) {
+        self.0
+            .retain(|dependency| !matches!(dependency.is_open(), Ok(true)));
+        self.0.push(dependency);
     }
 
     #[inline]
     pub fn are_open(&self) -> Result<bool> {
         self.0
             .iter()
-            .try_fold(true, |open, gate| Ok(open && gate.is_open()?))
+            .try_fold(true, |open, dependency| Ok(open && dependency.is_open()?))
     }
 
     pub async fn opened(self) -> Result<()> {
@@ -52,10 +53,10 @@ impl Gates {
         .await
     }
 
-    /// Runs `action` once every gate has opened or failed: here if there are none.
+    /// Runs `action` once every dependency has happened or failed: here if there are none.
     pub fn then(mut self, action: Action) {
         match self.0.pop() {
-            Some(gate) => gate.then(Box::new(move || self.then(action))),
+            Some(dependency) => dependency.then(Box::new(move || self.then(action))),
             None => action(),
         }
     }

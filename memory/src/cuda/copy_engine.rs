@@ -9,10 +9,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::context::Context;
-use super::extent::{Extent, Reach};
+use super::extent::{Addressing, Extent};
 use super::slot::{Slot, load_kernel};
 use crate::error::{Error, ErrorKind, Result};
-use crate::raw::gate::{Action, Gate};
+use crate::raw::dependency::{Action, Dependency};
 use crate::raw::sync::lock;
 
 /// The launches that run at once.
@@ -23,7 +23,7 @@ const MAX_QUEUED: usize = 1 << 16;
 const SPIN: Duration = Duration::from_micros(500);
 const MAX_SLEEP: Duration = Duration::from_millis(1);
 
-pub(super) struct Lane {
+pub(super) struct CopyEngine {
     pub context: Context,
     inbox: Mutex<Inbox>,
     arrived: Condvar,
@@ -40,7 +40,7 @@ struct Inbox {
     idle: Vec<Slot>,
     queued: VecDeque<Job>,
     running: Vec<Running>,
-    watched: Vec<(Arc<dyn Gate>, Action)>,
+    watched: Vec<(Arc<dyn Dependency>, Action)>,
 }
 
 struct Running {
@@ -49,14 +49,14 @@ struct Running {
     launched: Result<()>,
 }
 
-impl Lane {
-    /// Starts a lane that lasts as long as the process.
+impl CopyEngine {
+    /// Starts an engine that lasts as long as the process.
     pub fn start(context: Context) -> Result<Arc<Self>> {
         let kernel = load_kernel(context)?;
         let idle = (0..SLOTS)
             .map(|_| Slot::new(context, kernel))
             .collect::<Result<_>>()?;
-        let lane = Arc::new(Self {
+        let copy_engine = Arc::new(Self {
             context,
             inbox: Mutex::new(Inbox {
                 idle,
@@ -64,15 +64,15 @@ impl Lane {
             }),
             arrived: Condvar::new(),
         });
-        let own = lane.clone();
+        let own = copy_engine.clone();
         thread::Builder::new()
             .name(format!("xferguard-gpu{}", context.ordinal))
             .spawn(move || own.run())
             .map_err(|error| Error::io("cannot start the GPU's thread", error))?;
-        Ok(lane)
+        Ok(copy_engine)
     }
 
-    /// Starts a copy. Its `done` is called on the lane's thread, unless this fails.
+    /// Starts a copy. Its `done` is called on the engine's thread, unless this fails.
     ///
     /// # Safety
     /// The extents are of one size and on this GPU or the host, and stay valid until `done`.
@@ -85,9 +85,9 @@ impl Lane {
             ));
         }
         // A launch on an idle stream only enqueues, and doing it here hides the time that the
-        // lane's thread takes to wake. Staging is real work, and stays on that thread.
+        // engine's thread takes to wake. Staging is real work, and stays on that thread.
         if inbox.queued.is_empty()
-            && matches!(job.source.0, Reach::Kernel(_))
+            && matches!(job.source.0, Addressing::Kernel(_))
             && let Some(slot) = inbox.idle.pop()
         {
             drop(inbox);
@@ -101,9 +101,9 @@ impl Lane {
         Ok(())
     }
 
-    /// Runs `action` on the lane's thread once `gate` has opened or failed.
-    pub fn watch(&self, gate: Arc<dyn Gate>, action: Action) {
-        lock(&self.inbox).watched.push((gate, action));
+    /// Runs `action` on the engine's thread once `dependency` has happened or failed.
+    pub fn watch(&self, dependency: Arc<dyn Dependency>, action: Action) {
+        lock(&self.inbox).watched.push((dependency, action));
         self.arrived.notify_one();
     }
 
@@ -139,7 +139,9 @@ impl Lane {
                     None => index += 1,
                 }
             }
-            for (_, action) in watched.extract_if(.., |(gate, _)| gate.is_open().unwrap_or(true)) {
+            for (_, action) in
+                watched.extract_if(.., |(dependency, _)| dependency.is_open().unwrap_or(true))
+            {
                 shielded(action);
                 changed = true;
             }
@@ -203,7 +205,7 @@ impl Running {
     }
 }
 
-/// Wakers and destructors are the application's code, and the lane must outlive their panics.
+/// Wakers and destructors are the application's code, and the engine must outlive their panics.
 fn shielded(call: impl FnOnce()) {
     let _ = catch_unwind(AssertUnwindSafe(call));
 }
