@@ -9,16 +9,16 @@ use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{Quarantine, check_locked_memory, lock, raw_pool};
 use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility};
 
-use crate::desk::Start;
 use crate::driver::{Driver, Running};
 use crate::engine::Connected;
 use crate::exit::Build;
 use crate::format::envelope::{MAX_NAME, Metadata, is_name, place};
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::info::{Backend, MemoryKind};
 use crate::notifications::Notifications;
 use crate::operation::{Completion, deadline};
 use crate::peer::Peer;
+use crate::queues::Op;
 use crate::registration::{Export, Registration};
 use crate::remote::RemoteKey;
 use crate::settings::Settings;
@@ -317,7 +317,7 @@ impl Agent {
         alias = "nixl_capi_agent_make_connection"
     )]
     pub fn connect(&self, metadata: &Metadata) -> Completion<Peer> {
-        self.start_connect(Ok(Start::Connect(metadata.clone())))
+        self.start_connect(Ok(Op::Connect(metadata.clone())))
     }
 
     /// Connects to a plain NIXL agent, such as Python's, from NIXL's own metadata.
@@ -330,10 +330,10 @@ impl Agent {
     /// A NIXL agent made `metadata`, and it has not been altered: it has no checksum, and UCX parses
     /// the addresses and keys in it with no checks.
     pub unsafe fn connect_raw(&self, metadata: &[u8]) -> Completion<Peer> {
-        self.start_connect(Blob::parse(metadata).map(Start::ConnectPlain))
+        self.start_connect(RawMetadata::parse(metadata).map(Op::ConnectPlain))
     }
 
-    fn start_connect(&self, start: Result<Start>) -> Completion<Peer> {
+    fn start_connect(&self, start: Result<Op>) -> Completion<Peer> {
         let running = self.running.clone();
         let backend = self
             .metadata()
@@ -367,12 +367,12 @@ impl Agent {
     /// The notifications of all peers. Every such stream takes from one queue.
     #[doc(alias = "nixl_capi_get_notifs")]
     pub fn notifications(&self) -> Notifications {
-        Notifications::new(self.running.desk.clone())
+        Notifications::new(self.running.queues.clone())
     }
 
     /// How many notifications were dropped because 256 MiB of them were waiting.
     pub fn dropped_notifications(&self) -> u64 {
-        lock(&self.running.desk.inbox).dropped
+        lock(&self.running.queues.inbox).dropped
     }
 
     /// A view of the regions of `keys`, in order, for a GPU kernel that uses NIXL's device API.
@@ -385,7 +385,7 @@ impl Agent {
 
     /// The buffers whose operations have failed but which a transport may still use.
     pub fn quarantined(&self) -> Quarantined {
-        self.running.desk.quarantine.usage()
+        self.running.queues.quarantine.usage()
     }
 
     /// Closes every connection, lets them drain for up to `limit`, and destroys the native agent,
@@ -395,7 +395,7 @@ impl Agent {
     #[doc(alias = "nixl_capi_destroy_agent")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
         let end = deadline(limit);
-        let start = |running: &Running| Completion::start(running, 0, Start::Shutdown(end));
+        let start = |running: &Running| Completion::start(running, 0, Op::Shutdown(end));
         let main = start(&self.running);
         match &self.storage {
             Some(storage) => main.and(start(storage).watched(end + STORAGE_PATIENCE)),

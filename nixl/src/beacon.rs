@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use crate::doorbell::owned;
+use crate::wakeup::owned;
 
 const NAME: &std::ffi::CStr = c"nixl-agent";
 

@@ -12,15 +12,15 @@ enum State {
     Exiting,
 }
 
-/// Locals are destroyed newest first, so this goes just before the table that was made just before it.
-struct Herald;
+/// Made right after the plugin's table. Locals are destroyed newest first, so it is dropped before that.
+struct ThreadExitGuard;
 
 thread_local! {
     static STATE: Cell<State> = const { Cell::new(State::New) };
-    static HERALD: Herald = const { Herald };
+    static EXIT_GUARD: ThreadExitGuard = const { ThreadExitGuard };
 }
 
-impl Drop for Herald {
+impl Drop for ThreadExitGuard {
     fn drop(&mut self) {
         STATE.set(State::Exiting);
     }
@@ -31,7 +31,7 @@ impl Drop for Herald {
 pub(crate) fn may_call(make_table: impl FnOnce() -> bool) -> bool {
     let state = STATE.get();
     if state == State::New && make_table() {
-        HERALD.with(|_| STATE.set(State::Known));
+        EXIT_GUARD.with(|_| STATE.set(State::Known));
     }
     state != State::Exiting
 }

@@ -13,7 +13,7 @@ use crate::info::Transport;
 pub(crate) struct Connection {
     pub(crate) id: u64,
     pub(crate) name: String,
-    /// What NIXL calls the peer. No two lives share one, so an old life that still has
+    /// What NIXL calls the peer. No two incarnations share one, so an old incarnation that still has
     /// transfers in flight, or whose metadata failed to load, never stands in a new one's way.
     pub(crate) alias: CString,
     /// `None` for a plain NIXL agent and for storage.

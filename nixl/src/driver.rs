@@ -13,29 +13,29 @@ use memory::engine::{Quarantine, Returned, check_descriptors, lock};
 use memory::{Error, ErrorKind, Result};
 
 use crate::caller;
+use crate::completions::{Outcome, Ticket, Value};
 use crate::connection::shut_down;
-use crate::desk::{Adjust, Command, Desk, Start};
-use crate::doorbell::Doorbell;
 use crate::engine::{Deferred, Engine};
 use crate::exit::{self, Seize};
+use crate::queues::{Command, Op, OpUpdate, Queues};
 use crate::settings::Settings;
-use crate::slots::{Outcome, Ticket, Value};
+use crate::wakeup::Wakeup;
 
 /// How long the thread goes on polling after work, and a caller for its own small transfer.
 const SPIN: Duration = Duration::from_micros(100);
 /// Long enough for a caller's small transfer, or an idle turn of the thread, to end.
 const HANDOVER: Duration = Duration::from_micros(30);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-/// The longest sleep when arrivals ring the doorbell, with something to wait for and without, and
+/// The longest sleep when arrivals wake the thread, with something to wait for and without, and
 /// when they may not ring it.
 const TICK: Duration = Duration::from_millis(20);
 const IDLE_TICK: Duration = Duration::from_millis(100);
-const DEAF_TICK: Duration = Duration::from_millis(4);
+const CALLER_POLLING_TICK: Duration = Duration::from_millis(4);
 /// The longest sleep while callers are driving, since they may take traffic off the sockets.
-const WATCHFUL_TICK: Duration = Duration::from_millis(1);
+const SHORT_TICK: Duration = Duration::from_millis(1);
 
 pub(crate) struct Driver {
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) queues: Arc<Queues>,
     /// The GPU of the first device pool, whose context is current while the engine is locked.
     pub(crate) gpu: OnceLock<Gpu>,
     /// `None` once the agent is destroyed.
@@ -50,8 +50,8 @@ pub(crate) struct Driver {
     /// Since the last turn a caller has called NIXL, or has been polling it.
     visited: AtomicBool,
     assisted: AtomicBool,
-    /// The thread will look again within `WATCHFUL_TICK`.
-    watchful: AtomicBool,
+    /// The thread will look again within `SHORT_TICK`.
+    short_tick: AtomicBool,
 }
 
 /// The engine, locked. What it has deferred is done once it is unlocked.
@@ -64,9 +64,9 @@ pub(crate) struct Locked<'a> {
 impl Driver {
     pub(crate) fn start(settings: Settings, quarantine: Quarantine) -> Result<Arc<Self>> {
         check_descriptors()?;
-        let doorbell = Doorbell::new()
+        let wakeup = Wakeup::new()
             .map_err(|error| Error::io("could not make the agent's descriptors", error))?;
-        let desk = Arc::new(Desk::new(doorbell, quarantine));
+        let queues = Arc::new(Queues::new(wakeup, quarantine));
         let busy_poll = settings.busy_poll;
         let (hand_over, handed) = mpsc::channel::<Arc<Self>>();
         let body = move || {
@@ -80,9 +80,9 @@ impl Driver {
         let spare = spawned.and_then(|_| thread::Builder::new().spawn(|| ()));
         let spare = spare.map_err(|error| Error::io("could not start the agent's threads", error));
         _ = spare?.join();
-        let engine = Engine::new(settings, desk.clone());
+        let engine = Engine::new(settings, queues.clone());
         let driver = Arc::new(Self {
-            desk,
+            queues,
             gpu: OnceLock::new(),
             engine: Mutex::new(Some(engine?)),
             contenders: AtomicUsize::new(0),
@@ -91,7 +91,7 @@ impl Driver {
             spare: Mutex::default(),
             visited: AtomicBool::new(false),
             assisted: AtomicBool::new(false),
-            watchful: AtomicBool::new(false),
+            short_tick: AtomicBool::new(false),
         });
         exit::register(Arc::<Self>::downgrade(&driver));
         _ = hand_over.send(driver.clone());
@@ -135,7 +135,7 @@ impl Driver {
     fn lock_for_turn(&self) -> MutexGuard<'_, Option<Engine>> {
         let mut since = None;
         while self.contenders.load(Relaxed) > 0
-            && since.get_or_insert_with(Instant::now).elapsed() < WATCHFUL_TICK
+            && since.get_or_insert_with(Instant::now).elapsed() < SHORT_TICK
         {
             thread::yield_now();
         }
@@ -167,7 +167,7 @@ impl Driver {
     #[inline]
     fn visit<'a>(&'a self, mut guard: MutexGuard<'a, Option<Engine>>) -> Option<Locked<'a>> {
         let engine = guard.as_mut()?;
-        caller::may_call(|| engine.greet_thread()).then_some(())?;
+        caller::may_call(|| engine.init_thread_state()).then_some(())?;
         self.visited.store(true, Relaxed);
         Some(Locked {
             driver: self,
@@ -185,13 +185,13 @@ impl Driver {
     #[inline]
     pub(crate) fn submit(&self, command: Command, light: bool) {
         if light
-            && !self.desk.queued.load(Relaxed)
+            && !self.queues.queued.load(Relaxed)
             && let Some(mut engine) = self.try_lock()
-            && !self.desk.queued.load(Relaxed)
+            && !self.queues.queued.load(Relaxed)
         {
             return engine.handle(command);
         }
-        if let Some(command) = self.desk.push(command) {
+        if let Some(command) = self.queues.push(command) {
             self.reject(command);
         }
     }
@@ -201,17 +201,17 @@ impl Driver {
         let deadline = Instant::now() + SPIN;
         self.assisted.store(true, Relaxed);
         loop {
-            let trouble = self
+            let failure_cause = self
                 .try_lock()
                 .is_some_and(|mut engine| engine.assist(connection));
-            if done() || trouble || Instant::now() >= deadline {
+            if done() || failure_cause || Instant::now() >= deadline {
                 return;
             }
         }
     }
 
     pub(crate) fn complete(&self, ticket: Ticket, outcome: Outcome) {
-        let completed = lock(&self.desk.slots).complete(ticket, outcome);
+        let completed = lock(&self.queues.completions).complete(ticket, outcome);
         run(completed.map_or_else(
             |unwanted| Some(Deferred::Outcome(unwanted)),
             |waker| waker.map(Deferred::Wake),
@@ -221,17 +221,15 @@ impl Driver {
     /// Answers a command that came after the agent's end.
     fn reject(&self, command: Command) {
         let (ticket, result, value) = match command {
-            Command::Start(ticket, Start::Transfer(order)) => (
+            Command::Start(ticket, Op::Transfer(order)) => (
                 ticket,
                 Err(order.key.connection.ended()),
                 Value::Buffer(Returned::Now(order.buffer)),
             ),
-            Command::Start(ticket, Start::Shutdown(_) | Start::Close(_)) => {
-                (ticket, Ok(()), Value::None)
-            }
+            Command::Start(ticket, Op::Shutdown(_) | Op::Close(_)) => (ticket, Ok(()), Value::None),
             Command::Start(ticket, _) => (ticket, Err(shut_down()), Value::None),
-            Command::Adjust(_, ticket, Adjust::Notify(..)) => {
-                let Some(outcome) = lock(&self.desk.slots).resume(ticket) else {
+            Command::Update(_, ticket, OpUpdate::Notify(..)) => {
+                let Some(outcome) = lock(&self.queues.completions).resume(ticket) else {
                     return;
                 };
                 (ticket, outcome.result.and(Err(shut_down())), outcome.value)
@@ -242,10 +240,10 @@ impl Driver {
     }
 
     fn run(&self, busy_poll: bool) {
-        let (desk, start) = (&*self.desk, Instant::now());
+        let (queues, start) = (&*self.queues, Instant::now());
         let (mut worked, mut heard, mut visited) = (start, start, start);
         loop {
-            let traffic = desk.doorbell.take_traffic();
+            let traffic = queues.wakeup.take_traffic();
             let mut engine = Locked {
                 driver: self,
                 guard: Some(self.lock_for_turn()),
@@ -256,35 +254,35 @@ impl Driver {
             if self.visited.swap(false, Relaxed) {
                 visited = now;
             }
-            let watchful = now < visited + TICK;
-            self.watchful.store(watchful, Relaxed);
+            let short_tick = now < visited + TICK;
+            self.short_tick.store(short_tick, Relaxed);
             engine.unlock();
             if turn.finished {
                 return;
             }
 
             // A lone arrival, such as a heartbeat, is no reason to expect another.
-            if turn.active || (traffic && now < heard + WATCHFUL_TICK) {
+            if turn.active || (traffic && now < heard + SHORT_TICK) {
                 worked = now;
             }
             if traffic {
                 heard = now;
             }
             // A caller that polls is faster without a second thread reaching for the lock.
-            let yields = self.assisted.swap(false, Relaxed) & !desk.wanted.swap(false, Relaxed)
+            let yields = self.assisted.swap(false, Relaxed) & !queues.wanted.swap(false, Relaxed)
                 && !turn.active;
             if !yields && (busy_poll || now < worked + SPIN) {
                 thread::yield_now();
                 continue;
             }
-            let tick = if watchful {
-                WATCHFUL_TICK
+            let tick = if short_tick {
+                SHORT_TICK
             } else if hears && turn.busy {
                 TICK
             } else if hears {
                 IDLE_TICK
             } else {
-                DEAF_TICK
+                CALLER_POLLING_TICK
             };
             let backing_off = !yields && (turn.busy || !hears);
             let nap = if backing_off {
@@ -292,8 +290,8 @@ impl Driver {
             } else {
                 tick
             };
-            desk.deaf.store(yields, Relaxed);
-            desk.doorbell.sleep(
+            queues.caller_polling.store(yields, Relaxed);
+            queues.wakeup.sleep(
                 turn.due
                     .map_or(nap, |due| nap.min(due.saturating_duration_since(now))),
                 !yields,
@@ -307,12 +305,12 @@ impl Driver {
         drop((engine, bound));
         let (deferred, shutdowns) = destroyed.ok().flatten().unwrap_or_default();
         run(deferred);
-        let commands = lock(&self.desk.commands).take();
+        let commands = lock(&self.queues.commands).take();
         commands
             .into_iter()
             .flatten()
             .for_each(|command| self.reject(command));
-        let mut inbox = lock(&self.desk.inbox);
+        let mut inbox = lock(&self.queues.inbox);
         inbox.closed = true;
         let waiters = mem::take(&mut inbox.waiters);
         drop(inbox);
@@ -320,7 +318,7 @@ impl Driver {
         shutdowns
             .into_iter()
             .for_each(|(ticket, outcome)| self.complete(ticket, outcome));
-        let wakers = lock(&self.desk.slots).fail_all();
+        let wakers = lock(&self.queues.completions).fail_all();
         run(wakers.into_iter().map(Deferred::Wake));
     }
 }
@@ -373,10 +371,10 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.guard.is_some() {
-            let needs_thread = self.is_dirty() || !self.driver.watchful.load(Relaxed);
+            let needs_thread = self.is_dirty() || !self.driver.short_tick.load(Relaxed);
             self.unlock();
             if needs_thread {
-                self.driver.desk.doorbell.ring();
+                self.driver.queues.wakeup.wake();
             }
         }
     }
@@ -409,7 +407,7 @@ pub(crate) struct Running(pub(crate) Arc<Driver>);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.desk.push(Command::Stop);
+        self.0.queues.push(Command::Stop);
     }
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io, process};
 
-use crate::doorbell::owned;
+use crate::wakeup::owned;
 
 /// Names a process, for another that shares its kernel and PID namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,31 +27,30 @@
 mod agent;
 mod beacon;
 mod caller;
+mod completions;
 mod connection;
-mod desk;
-mod doorbell;
 mod driver;
 mod engine;
-mod exchange;
 mod exit;
 mod format;
 mod host;
 mod inbox;
 mod info;
+mod metadata;
 mod native;
 mod notifications;
 mod operation;
 mod peer;
 mod prepared;
+mod queues;
 mod registration;
 mod remote;
 mod settings;
-mod slots;
 mod storage;
 mod view;
+mod wakeup;
 
 pub use agent::{Agent, AgentBuilder};
-pub use exchange::{Announcement, Directory, DirectoryRequest, MetadataListener};
 pub use format::envelope::{Descriptor, Metadata};
 #[cfg(fuzzing)]
 #[doc(hidden)]
@@ -59,6 +58,7 @@ pub use format::fuzz::{fuzz, fuzz_seeds};
 pub use inbox::Notification;
 pub use info::{Backend, Cost, Library, MemoryKind, Telemetry, Transport, Version};
 pub use memory::user::*;
+pub use metadata::{Announcement, Directory, DirectoryRequest, MetadataListener};
 /// The raw bindings, for the pointers that `as_raw` methods give.
 pub use nixl_sys as sys;
 pub use notifications::Notifications;

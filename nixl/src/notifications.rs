@@ -10,8 +10,8 @@ use std::task::{Context, Poll};
 use futures_core::Stream;
 use memory::engine::lock;
 
-use crate::desk::{Command, Desk};
 use crate::inbox::{Notification, Sender, WINDOW, cost};
+use crate::queues::{Command, Queues};
 
 /// A peer is told of room each time this much has been consumed.
 const CREDIT_STEP: u64 = WINDOW / 4;
@@ -22,15 +22,15 @@ const CREDIT_STEP: u64 = WINDOW / 4;
 /// 256 MiB in all, arrivals are [dropped and counted](crate::Agent::dropped_notifications), and a
 /// sender of this crate is disconnected so that it knows.
 pub struct Notifications {
-    desk: Arc<Desk>,
+    queues: Arc<Queues>,
     id: u64,
 }
 
 impl Notifications {
-    pub(crate) fn new(desk: Arc<Desk>) -> Self {
+    pub(crate) fn new(queues: Arc<Queues>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
-            desk,
+            queues,
             id: NEXT_ID.fetch_add(1, Relaxed),
         }
     }
@@ -46,7 +46,7 @@ impl Notifications {
 
     /// The next notification, if one has arrived.
     pub fn try_receive(&mut self) -> Option<Notification> {
-        let notification = lock(&self.desk.inbox).pop();
+        let notification = lock(&self.queues.inbox).pop();
         notification.inspect(|notification| self.consume(notification))
     }
 
@@ -55,7 +55,7 @@ impl Notifications {
             let cost = cost(notification.bytes.len());
             let before = connection.consumed.fetch_add(cost, Relaxed);
             if before / CREDIT_STEP != (before + cost) / CREDIT_STEP {
-                self.desk.push(Command::Credit(connection.id));
+                self.queues.push(Command::Credit(connection.id));
             }
         }
     }
@@ -66,7 +66,7 @@ impl Stream for Notifications {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Notification>> {
         let waker = context.waker().clone();
-        let mut inbox = lock(&self.desk.inbox);
+        let mut inbox = lock(&self.queues.inbox);
         let next = inbox.pop();
         if next.is_some() || inbox.closed {
             drop(inbox);
@@ -75,9 +75,9 @@ impl Stream for Notifications {
         let replaced = inbox.forget_waiter(self.id);
         inbox.waiters.push((self.id, waker));
         drop((inbox, replaced));
-        self.desk.wanted.store(true, Relaxed);
-        if self.desk.deaf.load(Relaxed) {
-            self.desk.doorbell.ring();
+        self.queues.wanted.store(true, Relaxed);
+        if self.queues.caller_polling.load(Relaxed) {
+            self.queues.wakeup.wake();
         }
         Poll::Pending
     }
@@ -85,7 +85,7 @@ impl Stream for Notifications {
 
 impl Drop for Notifications {
     fn drop(&mut self) {
-        let waker = lock(&self.desk.inbox).forget_waiter(self.id);
+        let waker = lock(&self.queues.inbox).forget_waiter(self.id);
         drop(waker);
     }
 }

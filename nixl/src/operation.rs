@@ -13,12 +13,12 @@ use bytes::Bytes;
 use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
+use crate::completions::{Outcome, Ticket, Value};
 use crate::connection::shut_down;
-use crate::desk::{Adjust, Command, How, Key, Order, Start};
 use crate::driver::Driver;
 use crate::engine::SMALL;
 use crate::native::Direction;
-use crate::slots::{Outcome, Ticket, Value};
+use crate::queues::{Command, Key, Op, OpUpdate, TransferKind, TransferRequest};
 
 /// A READ, WRITE or pull that is under way. It resolves to the buffer that it took.
 ///
@@ -79,7 +79,7 @@ struct Claim {
 impl Claim {
     #[inline]
     fn open(driver: &Arc<Driver>, connection: u64) -> (Self, Ticket) {
-        let ticket = lock(&driver.desk.slots).open();
+        let ticket = lock(&driver.queues.completions).open();
         (
             Self {
                 driver: driver.clone(),
@@ -94,11 +94,11 @@ impl Claim {
         )
     }
 
-    fn adjust(&self, adjust: Adjust) {
+    fn update(&self, update: OpUpdate) {
         if let Some(ticket) = self.ticket {
-            let light = !matches!(&adjust, Adjust::Notify(bytes, _) if bytes.len() > SMALL);
+            let light = !matches!(&update, OpUpdate::Notify(bytes, _) if bytes.len() > SMALL);
             self.driver
-                .submit(Command::Adjust(self.connection, ticket, adjust), light);
+                .submit(Command::Update(self.connection, ticket, update), light);
         }
     }
 
@@ -106,9 +106,9 @@ impl Claim {
         let deadline = *self.deadline.insert(deadline(limit));
         if self
             .ticket
-            .is_some_and(|ticket| !lock(&self.driver.desk.slots).is_ready(ticket))
+            .is_some_and(|ticket| !lock(&self.driver.queues.completions).is_ready(ticket))
         {
-            self.adjust(Adjust::Deadline(deadline));
+            self.update(OpUpdate::Deadline(deadline));
         }
     }
 
@@ -117,7 +117,7 @@ impl Claim {
         let ticket = self
             .ticket
             .expect("a future was polled after it had resolved");
-        let outcome = lock(&self.driver.desk.slots).take(ticket, &mut waker)?;
+        let outcome = lock(&self.driver.queues.completions).take(ticket, &mut waker)?;
         self.ticket = None;
         Some(outcome)
     }
@@ -129,7 +129,7 @@ impl Claim {
                 return Poll::Ready(outcome);
             }
             if let (true, Some(ticket)) = (self.small, self.ticket) {
-                let slots = &self.driver.desk.slots;
+                let slots = &self.driver.queues.completions;
                 self.driver
                     .assist(self.connection, || lock(slots).is_ready(ticket));
             }
@@ -138,8 +138,8 @@ impl Claim {
             return Poll::Ready(outcome);
         }
         if !mem::replace(&mut self.polled, true) {
-            self.driver.desk.wanted.store(true, Relaxed);
-            self.driver.desk.doorbell.ring();
+            self.driver.queues.wanted.store(true, Relaxed);
+            self.driver.queues.wakeup.wake();
         }
         Poll::Pending
     }
@@ -151,9 +151,9 @@ impl Drop for Claim {
         let Some(ticket) = self.ticket else { return };
         let mut waker = None;
         let delivers = self.delivers.then_some(self.connection);
-        let outcome = lock(&self.driver.desk.slots).abandon(ticket, delivers, &mut waker);
+        let outcome = lock(&self.driver.queues.completions).abandon(ticket, delivers, &mut waker);
         if outcome.is_none_or(|outcome| self.delivers && outcome.result.is_err()) {
-            self.adjust(Adjust::Abandon);
+            self.update(OpUpdate::Abandon);
         }
     }
 }
@@ -168,14 +168,14 @@ impl<B: Buffer> Transfer<B> {
     #[inline]
     pub(crate) fn start(
         driver: &Arc<Driver>,
-        how: How,
+        how: TransferKind,
         buffer: B,
         key: Arc<Key>,
         remote: Selection,
         check: impl FnOnce(&Key, &RawBuffer) -> Result<()>,
     ) -> Self {
         let (mut claim, ticket) = Claim::open(driver, key.connection.id);
-        claim.delivers = matches!(how, How::Native(Direction::Write)) && key.is_memory();
+        claim.delivers = matches!(how, TransferKind::Native(Direction::Write)) && key.is_memory();
         let buffer = into_raw(buffer);
         match check(&key, &buffer) {
             Ok(()) => {
@@ -183,7 +183,7 @@ impl<B: Buffer> Transfer<B> {
                 driver.submit(
                     Command::Start(
                         ticket,
-                        Start::Transfer(Order {
+                        Op::Transfer(TransferRequest {
                             how,
                             buffer,
                             key,
@@ -227,16 +227,16 @@ impl<B> Transfer<B> {
         if let (Some(ticket), false) = (self.claim.ticket, mem::replace(&mut self.notifies, true)) {
             let bytes = Bytes::copy_from_slice(bytes.as_ref());
             self.claim.delivers = true;
-            lock(&self.claim.driver.desk.slots).hold(ticket);
+            lock(&self.claim.driver.queues.completions).hold(ticket);
             self.claim
-                .adjust(Adjust::Notify(bytes, self.claim.deadline));
+                .update(OpUpdate::Notify(bytes, self.claim.deadline));
         }
         self
     }
 
     /// Stops it as a timeout would, with a `Cancelled` error, unless it has finished by then.
     pub fn cancel(&self) {
-        self.claim.adjust(Adjust::Cancel);
+        self.claim.update(OpUpdate::Cancel);
     }
 }
 
@@ -260,7 +260,7 @@ impl<B: Buffer> Future for Transfer<B> {
 }
 
 impl Completion {
-    pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Start) -> Self {
+    pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Op) -> Self {
         Self::start_then(driver, connection, Ok(start), |_| Some(()))
     }
 
@@ -279,7 +279,7 @@ impl Completion {
         let watch = move || {
             let limit = deadline.saturating_duration_since(Instant::now());
             if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)
-                && !lock(&driver.desk.slots).is_ready(ticket)
+                && !lock(&driver.queues.completions).is_ready(ticket)
             {
                 let message = "storage has not finished: the agent ends once it has";
                 let result = Err(Error::new(ErrorKind::TimedOut, message));
@@ -313,14 +313,14 @@ impl<T> Completion<T> {
     pub(crate) fn start_then(
         driver: &Arc<Driver>,
         connection: u64,
-        start: Result<Start>,
+        start: Result<Op>,
         finish: impl FnOnce(Value) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
         let (mut claim, ticket) = Claim::open(driver, connection);
-        claim.delivers = matches!(start, Ok(Start::Notify(..)));
+        claim.delivers = matches!(start, Ok(Op::Notify(..)));
         match start {
             Ok(start) => {
-                let light = matches!(&start, Start::Notify(_, bytes) if bytes.len() <= SMALL);
+                let light = matches!(&start, Op::Notify(_, bytes) if bytes.len() <= SMALL);
                 driver.submit(Command::Start(ticket, start), light);
             }
             Err(error) => driver.complete(

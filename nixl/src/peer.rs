@@ -11,17 +11,17 @@ use memory::{
 };
 
 use crate::connection::Connection;
-use crate::desk::{How, Key, Start, Token};
 use crate::driver::Running;
 use crate::format::envelope::Descriptor;
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::info::Transport;
 use crate::native::Direction;
 use crate::operation::{Completion, Lost, Transfer};
 use crate::prepared::Prepared;
+use crate::queues::{Key, Op, Token, TransferKind};
 use crate::remote::{RemoteBlocks, RemoteKey};
 
-/// A connection to one life of another agent.
+/// A connection to one incarnation of another agent.
 ///
 /// Its first error ends it, and every later call reports that error: connect again. Dropping the
 /// last clone [closes](Self::close) it, for both sides, without waiting.
@@ -80,12 +80,12 @@ impl Peer {
         self.0.connection.error.get().cloned()
     }
 
-    /// Asks the peer for the keys of one of its exports. One that is revoked, or that an earlier life
+    /// Asks the peer for the keys of one of its exports. One that is revoked, or that an earlier incarnation
     /// of the peer made, is `Stale`; another agent's is a `Mismatch`.
     pub fn import(&self, descriptor: &Descriptor) -> Completion<RemoteKey> {
         let connection = &self.0.connection;
         let start = if connection.incarnation == Some(descriptor.incarnation) {
-            Ok(Start::Import(connection.clone(), descriptor.export))
+            Ok(Op::Import(connection.clone(), descriptor.export))
         } else if connection.incarnation.is_some() && connection.name == descriptor.owner {
             Err(connection.error(
                 ErrorKind::Stale,
@@ -137,10 +137,10 @@ impl Peer {
     ///
     /// # Safety
     ///
-    /// As for [`Agent::connect_raw`](crate::Agent::connect_raw), and `metadata` is of the life of the
+    /// As for [`Agent::connect_raw`](crate::Agent::connect_raw), and `metadata` is of the incarnation of the
     /// peer that this is connected to.
     pub unsafe fn load_raw(&self, metadata: &[u8]) -> Result<()> {
-        let blob = Blob::parse(metadata)?;
+        let blob = RawMetadata::parse(metadata)?;
         if blob.name != self.name() {
             return Err(self.0.connection.error(
                 ErrorKind::Mismatch,
@@ -180,7 +180,7 @@ impl Peer {
     #[inline]
     pub fn read<B: BufferMut>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
         self.start(
-            How::Native(Direction::Read),
+            TransferKind::Native(Direction::Read),
             Direction::Read,
             buffer,
             blocks,
@@ -199,7 +199,7 @@ impl Peer {
     #[inline]
     pub fn write<B: Buffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
         self.start(
-            How::Native(Direction::Write),
+            TransferKind::Native(Direction::Write),
             Direction::Write,
             buffer,
             blocks,
@@ -218,7 +218,7 @@ impl Peer {
     /// }
     /// ```
     pub fn pull<B: ExposedBuffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
-        self.start(How::Pull, Direction::Read, buffer, blocks)
+        self.start(TransferKind::Pull, Direction::Read, buffer, blocks)
     }
 
     /// Builds a READ of `blocks` into a lease once, to post many times. Where UCX would emulate it,
@@ -251,7 +251,7 @@ impl Peer {
     /// tells when that is, and neither this nor a close waits.
     #[doc(alias = "nixl_capi_gen_notif")]
     pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Completion {
-        self.operate(Start::Notify(
+        self.operate(Op::Notify(
             self.0.connection.clone(),
             Bytes::copy_from_slice(bytes.as_ref()),
         ))
@@ -260,7 +260,7 @@ impl Peer {
     /// Resolves when the connection ends, idle or not: with `PeerLost` if the peer has died, closed
     /// it or fallen silent, and with `Closed` if this side closed it.
     pub fn lost(&self) -> Lost {
-        Lost(self.operate(Start::Lost(self.0.connection.clone())))
+        Lost(self.operate(Op::Lost(self.0.connection.clone())))
     }
 
     /// Refuses new work, drains, and resolves once the peer has done the same or is proved gone.
@@ -269,7 +269,7 @@ impl Peer {
     /// `Cancelled` and this with `TimedOut`. Closing twice is harmless.
     #[doc(alias = "nixl_capi_invalidate_remote_md")]
     pub fn close(&self) -> Completion {
-        self.operate(Start::Close(self.0.connection.clone()))
+        self.operate(Op::Close(self.0.connection.clone()))
     }
 
     /// The name by which the native agent knows this connection. It is not the peer's own.
@@ -277,14 +277,14 @@ impl Peer {
         &self.0.connection.alias
     }
 
-    fn operate(&self, start: Start) -> Completion {
+    fn operate(&self, start: Op) -> Completion {
         Completion::start(&self.0.running, self.0.connection.id, start)
     }
 
     #[inline]
     fn start<B: Buffer>(
         &self,
-        how: How,
+        how: TransferKind,
         direction: Direction,
         buffer: B,
         blocks: RemoteBlocks,

@@ -9,11 +9,11 @@ use std::time::Duration;
 use memory::engine::{from_raw, into_raw};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
-use crate::desk::{How, Key, Token};
 use crate::driver::Running;
 use crate::info::{Cost, Telemetry};
 use crate::native::Direction;
 use crate::operation::Transfer;
+use crate::queues::{Key, Token, TransferKind};
 use crate::remote::RemoteBlocks;
 
 /// A READ or WRITE with its native requests built, and the lease that it moves.
@@ -101,7 +101,7 @@ impl<B: Buffer> Prepared<B> {
         let RemoteBlocks { key, selection } = blocks.clone();
         let transfer = Transfer::start(
             running,
-            How::Prepared(plan.clone()),
+            TransferKind::Prepared(plan.clone()),
             self.buffer,
             key,
             selection,

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use memory::engine::raw_pool;
 use memory::{Access, Exposed, Host, Place, Pool, Private, Result, Visibility};
 
-use crate::desk::{Resource, Start, Token};
 use crate::driver::Running;
 use crate::format::envelope::Descriptor;
 use crate::info::Domains;
 use crate::operation::Completion;
+use crate::queues::{Op, Resource, Token};
 use crate::view::MemoryView;
 
 /// A pool that is registered with an agent. It dereferences to the pool.
@@ -97,7 +97,7 @@ impl<P: Place> Registration<Exposed, P> {
         Ok(Export(Arc::new(Offer {
             descriptor,
             plain: AtomicBool::new(false),
-            _token: running.desk.token(Resource::Export(export)),
+            _token: running.queues.token(Resource::Export(export)),
             registration: self.held.clone(),
         })))
     }
@@ -119,7 +119,7 @@ impl Export {
         Completion::start(
             &self.0.registration.running,
             0,
-            Start::Revoke {
+            Op::Revoke {
                 export: self.0.descriptor.export,
                 plain: self.0.plain.load(Relaxed),
             },

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use memory::engine::Selection;
 use memory::{Access, Layout, Location, Place, Result, Visibility, Window};
 
-use crate::desk::Key;
 use crate::info::{MemoryKind, Transport};
+use crate::queues::Key;
 use crate::registration::Registration;
 
 /// A pool that a peer has exported, as one connection has imported it.

@@ -30,7 +30,7 @@ pub(crate) struct Settings {
 }
 
 /// This backend's handshake carries the sender's own name, and is answered once for each name. So a
-/// peer must be loaded under just that name, which no other life may have had, and never unloaded.
+/// peer must be loaded under just that name, which no other incarnation may have had, and never unloaded.
 pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
 
 /// What `UCX_TLS` may call a transport that has RDMA.

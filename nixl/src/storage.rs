@@ -10,13 +10,13 @@ use std::sync::Arc;
 use memory::engine::Selection;
 use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Location, Result};
 
-use crate::desk::{How, Key};
 use crate::driver::Running;
 use crate::engine::StoreSpec;
 use crate::format::envelope::place;
 use crate::info::{Backend, MemoryKind};
 use crate::native::Direction;
 use crate::operation::Transfer;
+use crate::queues::{Key, TransferKind};
 
 /// Storage for [`Agent::register_storage`](crate::Agent::register_storage).
 #[derive(Debug)]
@@ -208,7 +208,7 @@ impl Storage {
         };
         Transfer::start(
             &self.0.running,
-            How::Native(direction),
+            TransferKind::Native(direction),
             buffer,
             key,
             selection,

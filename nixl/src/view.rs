@@ -4,8 +4,8 @@ use std::fmt;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::desk::Token;
 use crate::driver::Running;
+use crate::queues::Token;
 
 /// A list of memory in the form that NIXL's device API takes inside a GPU kernel.
 ///

@@ -11,18 +11,18 @@ use memory::engine::{RawBuffer, into_raw};
 
 use super::context::Context;
 use crate::info::MemoryKind;
-use crate::native::Span;
+use crate::native::Desc;
 
 /// Registered memory for one request at a time. It is dropped only by `release`, or after the agent.
 pub(super) struct Bounce {
     pub(super) buffer: RawBuffer,
-    pub(super) span: Span,
+    pub(super) span: Desc,
 }
 
 impl Bounce {
     pub(super) fn new(cx: &mut Context, len: usize) -> Result<Self> {
         let mut bytes = vec![0; len];
-        let span = Span {
+        let span = Desc {
             address: bytes.as_mut_ptr().expose_provenance(),
             len,
             device: cx.next_id(),

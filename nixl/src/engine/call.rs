@@ -7,9 +7,9 @@ use memory::engine::{Held, RawBuffer, Returned, Settler, settlement};
 use memory::{Error, ErrorKind, Result};
 
 use super::context::{Context, Deferred};
+use crate::completions::{Ticket, Value};
 use crate::connection::Connection;
-use crate::desk::Adjust;
-use crate::slots::{Ticket, Value};
+use crate::queues::OpUpdate;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -29,7 +29,7 @@ pub(super) struct Call {
 }
 
 /// A notification that waits for room in the peer's window.
-pub(super) struct Note {
+pub(super) struct PendingNotif {
     pub(super) call: Call,
     pub(super) bytes: Bytes,
     /// The buffer of the transfer that it announces.
@@ -54,15 +54,15 @@ impl Call {
         self.error.get_or_insert_with(|| error.clone());
     }
 
-    pub(super) fn adjust(&mut self, cx: &mut Context, adjust: Adjust) {
-        match adjust {
-            Adjust::Deadline(deadline) => self.deadline = Some(deadline),
-            Adjust::Notify(bytes, _) => self.notice = Some(bytes),
-            Adjust::Cancel => self.fail(&Error::new(
+    pub(super) fn update(&mut self, cx: &mut Context, update: OpUpdate) {
+        match update {
+            OpUpdate::Deadline(deadline) => self.deadline = Some(deadline),
+            OpUpdate::Notify(bytes, _) => self.notice = Some(bytes),
+            OpUpdate::Cancel => self.fail(&Error::new(
                 ErrorKind::Cancelled,
                 "the operation was cancelled",
             )),
-            Adjust::Abandon => {
+            OpUpdate::Abandon => {
                 cx.now = Instant::now();
                 self.abandoned = Some((cx.now, cx.now + WARNING_INTERVAL));
             }
@@ -110,7 +110,7 @@ impl Call {
     pub(super) fn report(&mut self, cx: &mut Context, bytes: usize) {
         if let (Some(error), None) = (&self.error, &self.reported) {
             let (settler, pending) = settlement();
-            self.reported = Some((settler, cx.desk.quarantine.hold(bytes)));
+            self.reported = Some((settler, cx.queues.quarantine.hold(bytes)));
             cx.complete(
                 self.ticket,
                 Err(error.clone()),
@@ -135,7 +135,7 @@ impl Call {
         cx: &mut Context,
         result: Result<()>,
         buffer: RawBuffer,
-    ) -> Option<Note> {
+    ) -> Option<PendingNotif> {
         if self.reported.is_some() {
             cx.deferred.push(self.into_settlement(buffer));
             return None;
@@ -143,7 +143,7 @@ impl Call {
         let value = Value::Buffer(Returned::Now(buffer));
         match self.notice.take() {
             Some(bytes) if result.is_ok() => {
-                return Some(Note {
+                return Some(PendingNotif {
                     call: self,
                     bytes,
                     value,

@@ -11,16 +11,16 @@ use memory::{Error, ErrorKind, Result};
 
 use super::Engine;
 use super::call::Call;
-use super::line::Line;
 use super::link::{Link, Want};
+use super::remote_agent::RemoteAgent;
+use crate::completions::{Ticket, Value};
 use crate::connection::{Connection, shut_down};
 use crate::format::control::{self, Frame, Message};
 use crate::format::envelope::Metadata;
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::inbox::{Notification, Sender};
 use crate::native::c_string;
 use crate::settings::unique_name;
-use crate::slots::{Ticket, Value};
 
 const MAX_SPARES: usize = 64;
 
@@ -30,7 +30,7 @@ impl Engine {
         if let Err(error) = running.and(metadata.check_protocol()) {
             return self.cx.complete(call.ticket, Err(error), Value::None);
         }
-        // An earlier life that has died unnoticed should be known as such from here on.
+        // An earlier incarnation that has died unnoticed should be known as such from here on.
         for link in self
             .links
             .values_mut()
@@ -45,7 +45,7 @@ impl Engine {
             let id = self.open(metadata)?;
             self.with_link(id, |link, cx| {
                 link.greeted = true;
-                link.line.send(cx, Message::Hello(own));
+                link.remote_agent.send(cx, Message::Hello(own));
             });
             Ok(id)
         });
@@ -61,18 +61,18 @@ impl Engine {
         }
     }
 
-    pub(super) fn connect_plain(&mut self, ticket: Ticket, blob: Blob) {
+    pub(super) fn connect_plain(&mut self, ticket: Ticket, blob: RawMetadata) {
         let id = self.metadata().and_then(|own| {
             let backend = &own.0.backend;
             let Some((_, address)) = blob.addresses.iter().find(|(name, _)| name == backend) else {
                 let message = format!("the metadata has no address for the {backend} backend: ask for it with connection information");
                 return Err(Error::new(ErrorKind::Mismatch, message).with_peer(&blob.name));
             };
-            let mut line = self.new_line(&blob.name, None)?;
+            let mut remote_agent = self.new_remote_agent(&blob.name, None)?;
             let entries: Vec<_> = blob.entries.iter().filter(|entry| *entry.backend == **backend).cloned().collect();
             // SAFETY: the caller of `Agent::connect_raw` vouches for the address and the keys.
-            let opened = unsafe { line.open(&self.cx, backend, address).and_then(|()| line.load(&mut self.cx, entries)) };
-            self.adopt(line, None, opened.map(drop))
+            let opened = unsafe { remote_agent.open(&self.cx, backend, address).and_then(|()| remote_agent.load(&mut self.cx, entries)) };
+            self.adopt(remote_agent, None, opened.map(drop))
         });
         self.await_connection(Call::new(ticket), id);
     }
@@ -95,7 +95,7 @@ impl Engine {
             );
             return Err(Error::new(ErrorKind::Mismatch, message).with_peer(&peer.name));
         }
-        let mut line = self.new_line(&peer.name, Some(peer.incarnation))?;
+        let mut remote_agent = self.new_remote_agent(&peer.name, Some(peer.incarnation))?;
         let spare = self
             .spares
             .iter()
@@ -105,7 +105,7 @@ impl Engine {
             if spare.is_reusable() {
                 let alias = spare.connection.alias.to_string_lossy();
                 spare.connection = connection(
-                    line.connection.id,
+                    remote_agent.connection.id,
                     &peer.name,
                     &alias,
                     Some(peer.incarnation),
@@ -113,26 +113,26 @@ impl Engine {
                 spare.watch_process(&own.0, peer);
                 return self.adopt(spare, Some(metadata), Ok(()));
             }
-            // SAFETY: a spare line has no transfer, request or view.
+            // SAFETY: a spare remote agent has no transfer, request or view.
             unsafe { spare.unload(&self.cx) };
         }
-        line.watch_process(&own.0, peer);
-        line.check_process();
-        if let Some(cause) = line.trouble() {
-            return Err(line.connection.error(ErrorKind::PeerLost, cause));
+        remote_agent.watch_process(&own.0, peer);
+        remote_agent.check_process();
+        if let Some(cause) = remote_agent.failure_cause() {
+            return Err(remote_agent.connection.error(ErrorKind::PeerLost, cause));
         }
         // SAFETY: an agent of this crate sealed the address, and its checksum has been verified.
-        let opened = unsafe { line.open(&self.cx, &peer.backend, &peer.address) };
-        let opened = opened.and_then(|()| line.load_pool(&mut self.cx, &peer.anchor));
-        self.adopt(line, Some(metadata), opened.map(drop))
+        let opened = unsafe { remote_agent.open(&self.cx, &peer.backend, &peer.address) };
+        let opened = opened.and_then(|()| remote_agent.load_pool(&mut self.cx, &peer.probe_buffer));
+        self.adopt(remote_agent, Some(metadata), opened.map(drop))
     }
 
-    fn new_line(&mut self, name: &str, incarnation: Option<u64>) -> Result<Line> {
+    fn new_remote_agent(&mut self, name: &str, incarnation: Option<u64>) -> Result<RemoteAgent> {
         let limit = self.cx.settings.max_peers;
         if self
             .links
             .values()
-            .filter(|link| link.line.storage.is_none())
+            .filter(|link| link.remote_agent.storage.is_none())
             .count()
             >= limit
         {
@@ -149,16 +149,24 @@ impl Engine {
             (true, None) => name.to_owned(),
             (false, _) => format!("{}#{id}", name.escape_debug()),
         };
-        Ok(Line::new(connection(id, name, &alias, incarnation)?))
+        Ok(RemoteAgent::new(connection(id, name, &alias, incarnation)?))
     }
 
-    fn adopt(&mut self, line: Line, peer: Option<Metadata>, opened: Result<()>) -> Result<u64> {
+    fn adopt(
+        &mut self,
+        remote_agent: RemoteAgent,
+        peer: Option<Metadata>,
+        opened: Result<()>,
+    ) -> Result<u64> {
         self.cx.now = Instant::now();
-        let (id, link) = (line.connection.id, Link::new(&self.cx, line, peer));
+        let (id, link) = (
+            remote_agent.connection.id,
+            Link::new(&self.cx, remote_agent, peer),
+        );
         match opened {
             Ok(()) => _ = self.links.insert(id, link),
             // SAFETY: it has never had a transfer.
-            Err(_) => unsafe { link.line.unload(&self.cx) },
+            Err(_) => unsafe { link.remote_agent.unload(&self.cx) },
         }
         self.cx.dirty = true;
         opened.map(|()| id)
@@ -167,7 +175,7 @@ impl Engine {
     /// Removes the connections that have ended.
     ///
     /// NIXL closes an endpoint gracefully, and UCX then keeps its socket for as long as the peer
-    /// lives. So a sound line is kept for the next connection to that peer, which would otherwise
+    /// lives. So a sound remote agent is kept for the next connection to that peer, which would otherwise
     /// cost another socket.
     pub(super) fn sweep(&mut self) {
         self.relay_goodbyes();
@@ -176,19 +184,19 @@ impl Engine {
             let Some(link) = self.links.remove(&id) else {
                 continue;
             };
-            let mut line = Some(link.into_line(&mut self.cx));
-            if let Some(spare) = line.take_if(|line| line.is_reusable()) {
+            let mut remote_agent = Some(link.into_remote_agent(&mut self.cx));
+            if let Some(spare) = remote_agent.take_if(|remote_agent| remote_agent.is_reusable()) {
                 self.spares.push_front(spare);
-                line = self.spares.remove(MAX_SPARES);
+                remote_agent = self.spares.remove(MAX_SPARES);
             }
-            if let Some(line) = line {
+            if let Some(remote_agent) = remote_agent {
                 // SAFETY: its goodbye was said with no job or view left, and its plans are released.
-                unsafe { line.unload(&self.cx) };
+                unsafe { remote_agent.unload(&self.cx) };
             }
         }
     }
 
-    /// A peer that lives on after its line has failed holds our memory until it hears a goodbye.
+    /// A peer that lives on after its endpoint has failed holds our memory until it hears a goodbye.
     fn relay_goodbyes(&mut self) {
         let stranded = self
             .links
@@ -198,11 +206,11 @@ impl Engine {
             let carrier = self.find(link.connection().incarnation?, |other| {
                 other.established && other.is_open()
             })?;
-            Some((carrier, (link.connection().id, link.line.session)))
+            Some((carrier, (link.connection().id, link.remote_agent.session)))
         });
         for (carrier, sessions) in carriers.collect::<Vec<_>>() {
             self.with_link(carrier, |link, cx| {
-                link.line.send_for(cx, sessions, Message::Severed)
+                link.remote_agent.send_for(cx, sessions, Message::Severed)
             });
             self.with_link(sessions.0, |link, _| link.relayed = true);
         }
@@ -214,7 +222,7 @@ impl Engine {
         let Some(mut arrived) = self.arrived.take() else {
             return;
         };
-        mem::swap(&mut arrived, &mut self.cx.notices);
+        mem::swap(&mut arrived, &mut self.cx.notif_map);
         arrived.drain(|sender, bytes| self.dispatch(sender, bytes));
         self.arrived = Some(arrived);
     }
@@ -237,8 +245,9 @@ impl Engine {
             Ok(frame) if Some(frame.to.incarnation) == own => frame,
             Ok(_) => {
                 let sender = sender.to_owned();
-                let emit =
-                    move || tracing::debug!(?sender, "ignoring a message for an earlier life");
+                let emit = move || {
+                    tracing::debug!(?sender, "ignoring a message for an earlier incarnation")
+                };
                 return self.cx.log(emit);
             }
             Err(error) => {
@@ -249,7 +258,7 @@ impl Engine {
                 });
             }
         };
-        let bound = |link: &Link| link.line.session == from.session;
+        let bound = |link: &Link| link.remote_agent.session == from.session;
         match message {
             Message::Hello(metadata)
                 if metadata.incarnation() == from.incarnation
@@ -258,14 +267,14 @@ impl Engine {
             {
                 // If both sides connect at once, each takes the other's greeting for its own.
                 let waiting =
-                    |link: &Link| bound(link) || (link.line.session == 0 && link.is_open());
+                    |link: &Link| bound(link) || (link.remote_agent.session == 0 && link.is_open());
                 match self
                     .find(from.incarnation, waiting)
                     .map(Ok)
                     .unwrap_or_else(|| self.open(metadata))
                 {
                     Ok(id) => self.with_link(id, |link, cx| {
-                        link.line.session = from.session;
+                        link.remote_agent.session = from.session;
                         link.heartbeat(cx);
                     }),
                     Err(error) => self
@@ -278,7 +287,7 @@ impl Engine {
             Message::Goodbye if to.session == 0 => {
                 let id = self.find(from.incarnation, bound).unwrap_or(0);
                 self.with_link(id, |link, cx| match link.greeted && !link.established {
-                    true => link.line.session = 0,
+                    true => link.remote_agent.session = 0,
                     false => link.on_goodbye(cx),
                 });
             }
@@ -290,7 +299,7 @@ impl Engine {
         }
     }
 
-    /// The newest connection to this life of a peer that meets `condition`.
+    /// The newest connection to this incarnation of a peer that meets `condition`.
     fn find(&self, incarnation: u64, condition: impl Fn(&Link) -> bool) -> Option<u64> {
         let mut links = self
             .links

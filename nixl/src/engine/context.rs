@@ -11,24 +11,24 @@ use memory::{Error, Result};
 use super::registry::Registry;
 use super::store::Queue;
 use crate::beacon::Beacon;
-use crate::desk::Desk;
+use crate::completions::{Outcome, Ticket, Value};
 use crate::format::envelope::Metadata;
 use crate::inbox::Notification;
 use crate::info::MemoryKind;
-use crate::native::{self, List, Notices, Options, Span};
+use crate::native::{self, Desc, List, NotifMap, Options};
+use crate::queues::Queues;
 use crate::settings::{LIBFABRIC, Settings};
-use crate::slots::{Outcome, Ticket, Value};
 
 pub(super) struct Context {
     /// First, so that it is destroyed before the memory that it has registered.
     pub(super) native: native::Agent,
-    pub(super) desk: Arc<Desk>,
+    pub(super) queues: Arc<Queues>,
     pub(super) settings: Settings,
     /// `None` if no backend reaches other agents.
     pub(super) network: Option<Network>,
     pub(super) registry: Registry,
     pub(super) lists: Lists,
-    pub(super) notices: Notices,
+    pub(super) notif_map: NotifMap,
     /// Scratch space for an outgoing message, and for a pull's selections.
     pub(super) frame: Vec<u8>,
     pub(super) selections: Vec<u8>,
@@ -38,7 +38,7 @@ pub(super) struct Context {
     /// The bytes of large transfers that may yet be posted before the lock is given up.
     pub(super) budget: usize,
     /// One for each backend, in their order.
-    pub(super) queues: Vec<Queue>,
+    pub(super) storage_queues: Vec<Queue>,
     /// Work was done, so more is likely to follow.
     pub(super) active: bool,
     /// Something has changed that only the slow pass acts on.
@@ -49,7 +49,7 @@ pub(super) struct Context {
 pub(super) struct Network {
     pub(super) metadata: Metadata,
     pub(super) options: Option<Options>,
-    pub(super) anchor: Span,
+    pub(super) probe_buffer: Desc,
     pub(super) is_ucx: bool,
     /// The host has an RDMA device, so registering memory may pin it for writing.
     pub(super) pins: bool,
@@ -71,7 +71,7 @@ pub(crate) enum Deferred {
 pub(super) struct Lists([Vec<List>; 2]);
 
 /// A buffer that NIXL or a peer may be using. If the engine loses track of it, it leaks.
-pub(super) struct Custody(mem::ManuallyDrop<RawBuffer>);
+pub(super) struct InFlightBuffer(mem::ManuallyDrop<RawBuffer>);
 
 impl Context {
     /// A number that this engine gives out once.
@@ -91,13 +91,13 @@ impl Context {
 
     pub(super) fn progress(&mut self) {
         if self.network.is_some() {
-            self.native.progress(&mut self.notices);
+            self.native.progress(&mut self.notif_map);
         }
     }
 
     #[inline]
     pub(super) fn complete(&mut self, ticket: Ticket, result: Result<()>, value: Value) {
-        match lock(&self.desk.slots).complete(ticket, Outcome { result, value }) {
+        match lock(&self.queues.completions).complete(ticket, Outcome { result, value }) {
             Ok(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
             Err(unwanted) => {
                 self.dirty |= unwanted.result.is_err();
@@ -118,7 +118,7 @@ impl Context {
     }
 
     pub(super) fn deliver(&mut self, notification: Notification) -> bool {
-        let mut inbox = lock(&self.desk.inbox);
+        let mut inbox = lock(&self.queues.inbox);
         let queued = inbox.push(notification);
         self.deferred.extend(
             inbox
@@ -194,7 +194,7 @@ impl Lists {
     }
 }
 
-impl Custody {
+impl InFlightBuffer {
     pub(super) fn new(buffer: RawBuffer) -> Self {
         Self(mem::ManuallyDrop::new(buffer))
     }

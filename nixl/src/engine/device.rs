@@ -8,14 +8,14 @@ use memory::cuda::engine::{DeviceShare, Drain};
 use memory::engine::{RawBuffer, RawPool};
 
 use super::context::Context;
-use crate::desk::Desk;
-use crate::format::envelope::{Card, Keys};
+use crate::format::envelope::{AgentInfo, Keys};
+use crate::queues::Queues;
 
 /// The copies that NIXL leaves running on the GPU when it gives up on a request.
 #[derive(Default)]
-pub(super) struct Strays(OnceCell<Drain>);
+pub(super) struct OrphanedCopies(OnceCell<Drain>);
 
-impl Strays {
+impl OrphanedCopies {
     /// Whether they have ended. Call this only once NIXL can start no more.
     pub(super) fn have_ended(&self) -> bool {
         self.0.get_or_init(Drain::start).is_done()
@@ -24,10 +24,10 @@ impl Strays {
 
 /// Has the agent's thread look again when a buffer's CUDA events have happened.
 #[inline]
-pub(super) fn wake_when_ready(desk: &Arc<Desk>, buffer: &RawBuffer) {
+pub(super) fn wake_when_ready(queues: &Arc<Queues>, buffer: &RawBuffer) {
     if matches!(buffer.is_ready(), Ok(false)) {
-        let desk = desk.clone();
-        buffer.when_ready(move || desk.doorbell.ring());
+        let queues = queues.clone();
+        buffer.when_ready(move || queues.wakeup.wake());
     }
 }
 
@@ -39,7 +39,7 @@ pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
 }
 
 /// Whether CUDA IPC carries transfers between a peer's pool and GPU memory here.
-pub(super) fn uses_cuda_ipc(cx: &Context, peer: Option<&Card>, keys: &Keys) -> bool {
+pub(super) fn uses_cuda_ipc(cx: &Context, peer: Option<&AgentInfo>, keys: &Keys) -> bool {
     let own = cx
         .network
         .as_ref()

@@ -14,15 +14,15 @@ use memory::{Error, Location, Result};
 use self::storage::Evidence;
 use super::bounce::Bounce;
 use super::call::Call;
-use super::context::{Context, Custody};
-use super::device::Strays;
-use super::line::Line;
-use crate::desk::{Key, Token};
+use super::context::{Context, InFlightBuffer};
+use super::device::OrphanedCopies;
+use super::remote_agent::RemoteAgent;
 use crate::format::control::Verdict;
 use crate::format::envelope::place;
 use crate::host;
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Direction, Request, Span, Status};
+use crate::native::{Desc, Direction, Request, Status};
+use crate::queues::{Key, Token};
 
 /// The largest transfer that a caller's thread posts and polls itself.
 pub(crate) const SMALL: usize = 64 << 10;
@@ -46,12 +46,12 @@ pub(super) struct Job {
     fence: Option<u64>,
     /// Whether a request's success needs confirming.
     doubtful: bool,
-    strays: Strays,
+    orphaned_copies: OrphanedCopies,
     evidence: Evidence,
 }
 
 pub(super) enum Client {
-    Caller(Call, Custody, Hold),
+    Caller(Call, InFlightBuffer, RegistrationGuard),
     /// The peer, for whom this writes an export.
     Peer {
         pull: u64,
@@ -62,13 +62,13 @@ pub(super) enum Client {
 }
 
 /// What keeps a caller's buffer registered.
-pub(super) enum Hold {
+pub(super) enum RegistrationGuard {
     Pool(u64),
     /// The buffer is in no pool. Each element has a device number to itself, counted from `first`,
     /// since NIXL would confuse two registrations of the same bytes.
     Loose {
         first: u64,
-        spans: Vec<Span>,
+        spans: Vec<Desc>,
     },
     /// It cannot be registered, so each slot of the window sends copies.
     Copied(Box<[Option<Bounce>; WINDOW]>),
@@ -91,12 +91,12 @@ struct Flight {
     weight: usize,
 }
 
-impl Hold {
+impl RegistrationGuard {
     pub(super) fn take(
         cx: &mut Context,
         buffer: &RawBuffer,
         direction: Direction,
-        line: &Line,
+        remote_agent: &RemoteAgent,
     ) -> Result<Self> {
         if let Some((pool, _)) = buffer.lease() {
             return cx
@@ -105,7 +105,7 @@ impl Hold {
                 .map(|_| Self::Pool(pool.id()));
         }
         let first = cx.next_id();
-        let span = |segment: Segment| Span {
+        let span = |segment: Segment| Desc {
             address: buffer.address(segment).expose_provenance(),
             len: segment.len,
             device: first + segment.region as u64,
@@ -116,12 +116,12 @@ impl Hold {
         };
         cx.serial = last.device;
         let pins = cx.network.as_ref().is_some_and(|network| network.pins);
-        let may_copy = pins && direction == Direction::Write && line.storage.is_none();
+        let may_copy = pins && direction == Direction::Write && remote_agent.storage.is_none();
         // Asking first saves the errors that UCX and NIXL would print.
         if may_copy && spans.iter().any(|span| host::is_read_only(span.address)) {
             return Ok(Self::Copied(Box::default()));
         }
-        // SAFETY: the job has custody of the buffer until it has released this hold.
+        // SAFETY: the job owns the buffer until it has released this guard.
         match unsafe { cx.native.register(MemoryKind::Dram, &spans, &[], None) } {
             Ok(()) => Ok(Self::Loose { first, spans }),
             Err(_) if may_copy => Ok(Self::Copied(Box::default())),
@@ -170,7 +170,7 @@ impl Job {
             flights: [const { None }; WINDOW],
             fence: None,
             doubtful: false,
-            strays: Strays::default(),
+            orphaned_copies: OrphanedCopies::default(),
             evidence: Evidence::default(),
         }
     }
@@ -213,17 +213,18 @@ impl Job {
 
     /// Whether NIXL has let go of the memory and nothing more is to be posted.
     #[inline]
-    pub(super) fn has_settled(&self, line: &Line) -> bool {
+    pub(super) fn has_settled(&self, remote_agent: &RemoteAgent) -> bool {
         (self.posted == self.len() || self.is_stopped())
             && self.flights.iter().all(Option::is_none)
             && self.fence.is_none_or(|probe| {
-                line.has_flushed(probe) && (!self.uses_gpu() || self.strays.have_ended())
+                remote_agent.has_flushed(probe)
+                    && (!self.uses_gpu() || self.orphaned_copies.have_ended())
             })
     }
 
     fn uses_gpu(&self) -> bool {
         let local = match &self.client {
-            Client::Caller(_, custody, _) => custody.buffer().location(),
+            Client::Caller(_, in_flight, _) => in_flight.buffer().location(),
             Client::Peer { source, .. } => source.0.location(),
         };
         local != Location::Host || self.key.kind == MemoryKind::Vram
@@ -232,10 +233,10 @@ impl Job {
     /// Whether the CUDA events that the caller's lease waits for have happened.
     #[inline]
     fn is_ready(&mut self) -> bool {
-        let Client::Caller(call, custody, _) = &mut self.client else {
+        let Client::Caller(call, in_flight, _) = &mut self.client else {
             return true;
         };
-        custody.buffer().is_ready().unwrap_or_else(|error| {
+        in_flight.buffer().is_ready().unwrap_or_else(|error| {
             call.fail(&error);
             false
         })
@@ -243,40 +244,51 @@ impl Job {
 
     /// Collects the requests that have ended, and posts one more if there is room.
     #[inline]
-    pub(super) fn advance(&mut self, cx: &mut Context, line: &mut Line, load: &mut usize) {
-        if let Some(store) = &line.storage {
-            return self.advance_storage(cx, line, store, load);
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut Context,
+        remote_agent: &mut RemoteAgent,
+        load: &mut usize,
+    ) {
+        if let Some(store) = &remote_agent.storage {
+            return self.advance_storage(cx, remote_agent, store, load);
         }
         for slot in 0..WINDOW {
             if let Some(flight) = self.flights[slot].take() {
                 let status = cx.native.status(self.request_of(&flight));
-                self.land(cx, line, load, slot, flight, status);
+                self.land(cx, remote_agent, load, slot, flight, status);
             }
         }
         if self.posted < self.len()
             && !self.is_stopped()
-            && line.trouble().is_none()
+            && remote_agent.failure_cause().is_none()
             && self.is_ready()
             && (self.len() <= SMALL || (cx.budget > 0 && *load < LINE_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
-            self.post(cx, line, load, slot);
+            self.post(cx, remote_agent, load, slot);
         }
         if self.has_succeeded() && self.flights.iter().all(Option::is_none) {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
             // succeed on an endpoint that has failed with puts unsent.
             let doubtful = mem::take(&mut self.doubtful);
-            line.confirm();
+            remote_agent.confirm();
             if doubtful {
-                line.check(cx);
+                remote_agent.check(cx);
             }
-            if (doubtful || line.may_use_cma()) && line.trouble().is_some() {
-                (self.fence, cx.dirty) = (Some(line.probes + 1), true);
+            if (doubtful || remote_agent.may_use_cma()) && remote_agent.failure_cause().is_some() {
+                (self.fence, cx.dirty) = (Some(remote_agent.probes + 1), true);
             }
         }
     }
 
-    fn post(&mut self, cx: &mut Context, line: &mut Line, load: &mut usize, slot: usize) {
+    fn post(
+        &mut self,
+        cx: &mut Context,
+        remote_agent: &mut RemoteAgent,
+        load: &mut usize,
+        slot: usize,
+    ) {
         let made = match &self.plan {
             Some((_, plan)) => Ok((
                 Err(self.requests),
@@ -284,17 +296,20 @@ impl Job {
                 self.len() > SMALL,
             )),
             None => self
-                .next_request(cx, line)
+                .next_request(cx, remote_agent)
                 .map(|(request, bytes, count)| (Ok(request), bytes, count > 1)),
         };
         let (request, bytes, several) = match made {
             Ok(made) => made,
             Err(error) => {
-                return self.stop(&error.with_peer(&line.connection.name), Verdict::Failed);
+                return self.stop(
+                    &error.with_peer(&remote_agent.connection.name),
+                    Verdict::Failed,
+                );
             }
         };
         let remote_put = self.direction == Direction::Write
-            && (line.connection.transport() != Transport::Cma || self.uses_gpu());
+            && (remote_agent.connection.transport() != Transport::Cma || self.uses_gpu());
         self.doubtful |= several || remote_put;
         let flight = Flight {
             request,
@@ -308,13 +323,17 @@ impl Job {
         // SAFETY: the request is idle. The job holds the memory and its registration, and its link
         // keeps the peer loaded, until `has_settled`.
         let status = unsafe { cx.native.post(self.request_of(&flight)) };
-        self.land(cx, line, load, slot, flight, status);
+        self.land(cx, remote_agent, load, slot, flight, status);
     }
 
-    fn next_request(&mut self, cx: &mut Context, line: &Line) -> Result<(Request, usize, usize)> {
+    fn next_request(
+        &mut self,
+        cx: &mut Context,
+        remote_agent: &RemoteAgent,
+    ) -> Result<(Request, usize, usize)> {
         let range = self.posted..self.len();
-        let far = Far {
-            line,
+        let far = RemoteSide {
+            remote_agent,
             key: &self.key,
             direction: self.direction,
             segments: self.remote.segments(range.clone()),
@@ -324,7 +343,7 @@ impl Job {
                 source: (pool, selection),
                 ..
             } => far.request_for_pool(cx, pool, selection.segments(range)),
-            Client::Caller(_, custody, Hold::Copied(bounces)) => {
+            Client::Caller(_, in_flight, RegistrationGuard::Copied(bounces)) => {
                 let len = range.len().min(CHUNK_BYTES);
                 let slot = self.flights.iter().position(Option::is_none);
                 let bounce = match &mut bounces[slot.expect("the request has a slot")] {
@@ -335,14 +354,14 @@ impl Job {
                 let locate = |segment| (buffer.address(segment), span.device);
                 let made = far.request(cx, MemoryKind::Dram, buffer.segments(0..len), locate)?;
                 // SAFETY: the slot's last request has ended, and the buffer is in no pool.
-                unsafe { bounce.fill(custody.buffer(), range.start..range.start + made.1) };
+                unsafe { bounce.fill(in_flight.buffer(), range.start..range.start + made.1) };
                 Ok(made)
             }
-            Client::Caller(_, custody, hold) => {
-                let buffer = custody.buffer();
+            Client::Caller(_, in_flight, hold) => {
+                let buffer = in_flight.buffer();
                 let (kind, device) = place(buffer.location());
                 far.request(cx, kind, buffer.segments(range), |segment| match &*hold {
-                    Hold::Loose { first, .. } => {
+                    RegistrationGuard::Loose { first, .. } => {
                         (buffer.address(segment), *first + segment.region as u64)
                     }
                     _ => (buffer.address(segment), device),
@@ -355,7 +374,7 @@ impl Job {
     fn land(
         &mut self,
         cx: &mut Context,
-        line: &mut Line,
+        remote_agent: &mut RemoteAgent,
         load: &mut usize,
         slot: usize,
         flight: Flight,
@@ -366,7 +385,8 @@ impl Job {
             Status::Done => {}
             // NIXL abandons the descriptors before the one that failed, in flight or not.
             Status::Failed(_) => {
-                (self.fence, line.faulty, cx.dirty) = (Some(line.probes + 1), true, true)
+                (self.fence, remote_agent.faulty, cx.dirty) =
+                    (Some(remote_agent.probes + 1), true, true)
             }
         }
         *load -= flight.weight;
@@ -403,14 +423,14 @@ impl Job {
 }
 
 /// The far side of what is left of a transfer.
-pub(super) struct Far<'a> {
-    pub(super) line: &'a Line,
+pub(super) struct RemoteSide<'a> {
+    pub(super) remote_agent: &'a RemoteAgent,
     pub(super) key: &'a Key,
     pub(super) direction: Direction,
     pub(super) segments: Segments<'a>,
 }
 
-impl<'a> Far<'a> {
+impl<'a> RemoteSide<'a> {
     pub(super) fn request_for_pool(
         self,
         cx: &mut Context,
@@ -433,8 +453,8 @@ impl<'a> Far<'a> {
         // A GPU copies after the post has returned, and is slowed by small pieces.
         let on_device = (kind, self.key.kind) == (MemoryKind::Vram, MemoryKind::Vram)
             && self.key.transport.is_one_sided();
-        let store = self.line.storage.as_ref();
-        let queue = store.map(|store| cx.queues[store.backend]);
+        let store = self.remote_agent.storage.as_ref();
+        let queue = store.map(|store| cx.storage_queues[store.backend]);
         // An object moves in one request.
         let room = if on_device || self.key.kind == MemoryKind::Object {
             usize::MAX
@@ -447,13 +467,13 @@ impl<'a> Far<'a> {
         for (near, far) in near.pair(self.segments) {
             let len = near.len.min(room - bytes);
             let (address, device) = locate(near);
-            local.push(Span {
+            local.push(Desc {
                 address: address.expose_provenance(),
                 len,
                 device,
             })?;
             let (start, device) = self.key.regions[far.region];
-            remote.push(Span {
+            remote.push(Desc {
                 address: start + far.offset,
                 len,
                 device,
@@ -475,7 +495,7 @@ impl<'a> Far<'a> {
             self.direction,
             local,
             remote,
-            &self.line.connection.alias,
+            &self.remote_agent.connection.alias,
             options,
         )?;
         Ok((request, bytes, count))

@@ -30,7 +30,7 @@ struct Lane {
 impl Lanes {
     /// Reads `ucp_ep_print_info`'s text. One lane that cannot be read leaves all unknown.
     pub(super) fn parse(description: &str) -> Self {
-        let lines = description.lines().filter(|line| line.contains(" lane["));
+        let lines = description.lines().filter(|row| row.contains(" lane["));
         let mut lanes: Vec<_> = Option::from_iter(lines.map(Lane::parse)).unwrap_or_default();
         lanes.sort_by_key(|lane| lane.rank.unwrap_or(u32::MAX));
         Self(lanes)
@@ -78,12 +78,12 @@ impl Lanes {
 
 impl Lane {
     /// As in `lane[1]:  2:rc_mlx5/mlx5_0:1.0 md[3]  -> md[5]/ib/sysdev[1] seg 8256 rma_bw#0 am`.
-    fn parse(line: &str) -> Option<Self> {
+    fn parse(row: &str) -> Option<Self> {
         let number = |text: &str, after: &str| {
             let rest = text.split_once(after)?.1;
             rest.split([']', ' ']).next()?.parse().ok()
         };
-        let (near, far) = line.split_once("]:")?.1.split_once("->")?;
+        let (near, far) = row.split_once("]:")?.1.split_once("->")?;
         Some(Self {
             transport: near.split_once(':')?.1.split_once('/')?.0.to_owned(),
             local_domain: number(near, "md[")?,

@@ -9,10 +9,10 @@ mod context;
 mod device;
 mod job;
 mod lanes;
-mod life;
-mod line;
+mod lifecycle;
 mod link;
 mod registry;
+mod remote_agent;
 mod resources;
 mod sockets;
 mod store;
@@ -24,16 +24,16 @@ use std::time::{Duration, Instant};
 use memory::engine::lock;
 use memory::{Error, ErrorKind};
 
-use self::call::{Call, Note};
+use self::call::{Call, PendingNotif};
 use self::context::Context;
-use self::line::Line;
 use self::link::{Link, Want, earlier};
+use self::remote_agent::RemoteAgent;
 use self::resources::Viewed;
+use crate::completions::{Ticket, Value};
 use crate::connection::shut_down;
-use crate::desk::{Adjust, Command, How, Resource, Start};
 use crate::info::Backend;
-use crate::native::Notices;
-use crate::slots::{Ticket, Value};
+use crate::native::NotifMap;
+use crate::queues::{Command, Op, OpUpdate, Resource, TransferKind};
 
 pub(crate) use self::context::Deferred;
 pub(crate) use self::job::SMALL;
@@ -43,29 +43,29 @@ pub(crate) use self::resources::StoreSpec;
 /// The bytes of large transfers that one turn posts.
 const TURN_BYTES: usize = 4 << 20;
 const TURN_COMMANDS: usize = 256;
-const TEND_INTERVAL: Duration = Duration::from_millis(1);
+const TICK_INTERVAL: Duration = Duration::from_millis(1);
 const LONGEST_REST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Engine {
     cx: Context,
     links: BTreeMap<u64, Link>,
-    /// The lines of connections that ended well, the newest first.
-    spares: VecDeque<Line>,
+    /// The remote agents of connections that ended well, the newest first.
+    spares: VecDeque<RemoteAgent>,
     /// The connection that has first call on the next turn's budget.
     cursor: u64,
     /// The notifications being handled, while NIXL adds new ones to the context's.
-    arrived: Option<Notices>,
+    arrived: Option<NotifMap>,
     views: BTreeMap<u64, Viewed>,
     /// Callers that wait for an export's end, or with `None` for the agent's.
     waits: Vec<(Call, Option<u64>)>,
     stopping: Option<Instant>,
     /// Storage was still at work at the deadline of the shutdown.
     storage_overran: bool,
-    tended: Instant,
+    last_tick: Instant,
     /// The slow pass visits every operation, so it waits until then, and leaves them time to move.
     rested: Instant,
     due: Option<Instant>,
-    /// Whether arrivals ring the doorbell.
+    /// Whether arrivals wake the thread.
     pub(crate) hears_traffic: bool,
     pub(crate) backends: Vec<Backend>,
 }
@@ -84,7 +84,7 @@ impl Engine {
         self.cx.now = Instant::now();
         self.cx.active = false;
         for _ in 0..TURN_COMMANDS {
-            let Some(command) = self.cx.desk.pop() else {
+            let Some(command) = self.cx.queues.pop() else {
                 break;
             };
             self.handle(command);
@@ -105,12 +105,12 @@ impl Engine {
         }
         (self.cursor, self.cx.budget) = (next.unwrap_or(cursor), 0);
         let is_due = self.cx.dirty
-            || self.cx.now >= self.tended + TEND_INTERVAL
+            || self.cx.now >= self.last_tick + TICK_INTERVAL
             || self.due.is_some_and(|due| due <= self.cx.now);
         if is_due && self.cx.now >= self.rested {
-            self.tend();
-            let cost = self.tended.elapsed();
-            self.rested = self.tended + cost + (3 * cost).min(LONGEST_REST);
+            self.on_tick();
+            let cost = self.last_tick.elapsed();
+            self.rested = self.last_tick + cost + (3 * cost).min(LONGEST_REST);
         }
         Turn {
             active: self.cx.active || self.cx.dirty,
@@ -162,33 +162,33 @@ impl Engine {
     pub(crate) fn handle(&mut self, command: Command) {
         let cx = &mut self.cx;
         match command {
-            Command::Start(ticket, Start::Transfer(order)) => {
+            Command::Start(ticket, Op::Transfer(order)) => {
                 match self.links.get_mut(&order.key.connection.id) {
                     Some(link) => link.start(cx, ticket, order),
-                    None if matches!(order.how, How::Prepared(_)) => {
+                    None if matches!(order.how, TransferKind::Prepared(_)) => {
                         cx.refuse(ticket, order.key.connection.outlived(), order.buffer)
                     }
                     None => cx.refuse(ticket, order.key.connection.ended(), order.buffer),
                 }
             }
             Command::Start(ticket, start) => self.start(ticket, start),
-            Command::Adjust(connection, ticket, adjust) => self.adjust(connection, ticket, adjust),
+            Command::Update(connection, ticket, update) => self.update(connection, ticket, update),
             Command::Release(resource) => self.release(resource),
             Command::Credit(id) => self.with_link(id, Link::credit),
             Command::Stop => self.stop(Instant::now() + self.cx.settings.drain),
         }
     }
 
-    fn start(&mut self, ticket: Ticket, start: Start) {
+    fn start(&mut self, ticket: Ticket, start: Op) {
         self.fail_undelivered();
         let cx = &mut self.cx;
         let connection = match start {
-            Start::ConnectPlain(_) if self.stopping.is_some() => {
+            Op::ConnectPlain(_) if self.stopping.is_some() => {
                 return cx.complete(ticket, Err(shut_down()), Value::None);
             }
-            Start::Connect(metadata) => return self.connect(Call::new(ticket), metadata),
-            Start::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
-            Start::Revoke { export, plain } => {
+            Op::Connect(metadata) => return self.connect(Call::new(ticket), metadata),
+            Op::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
+            Op::Revoke { export, plain } => {
                 let plain = plain
                     || cx
                         .registry
@@ -202,70 +202,70 @@ impl Engine {
                 }
                 return self.waits.push((call, Some(export)));
             }
-            Start::Shutdown(deadline) => {
+            Op::Shutdown(deadline) => {
                 self.stop(deadline);
                 return self.waits.push((Call::new(ticket), None));
             }
-            Start::Transfer(_) => unreachable!("`handle` starts transfers"),
-            Start::Notify(ref connection, _)
-            | Start::Import(ref connection, _)
-            | Start::Lost(ref connection)
-            | Start::Close(ref connection) => connection.clone(),
+            Op::Transfer(_) => unreachable!("`handle` starts transfers"),
+            Op::Notify(ref connection, _)
+            | Op::Import(ref connection, _)
+            | Op::Lost(ref connection)
+            | Op::Close(ref connection) => connection.clone(),
         };
         match (self.links.get_mut(&connection.id), start) {
-            (Some(link), Start::Notify(_, bytes)) if link.is_open() => link.queue_note(
+            (Some(link), Op::Notify(_, bytes)) if link.is_open() => link.queue_notif(
                 cx,
-                Note {
+                PendingNotif {
                     call: Call::new(ticket),
                     bytes,
                     value: Value::None,
                 },
             ),
-            (Some(link), Start::Import(_, export)) => link.import(cx, ticket, export),
-            (Some(link), Start::Lost(_)) => link.wait(cx, Call::new(ticket), Want::Lost),
-            (Some(link), Start::Close(_)) => {
+            (Some(link), Op::Import(_, export)) => link.import(cx, ticket, export),
+            (Some(link), Op::Lost(_)) => link.wait(cx, Call::new(ticket), Want::Lost),
+            (Some(link), Op::Close(_)) => {
                 link.close(cx, None);
                 link.wait(cx, Call::new(ticket), Want::Closed);
             }
-            (None, Start::Close(_)) => cx.complete(ticket, connection.closed(), Value::None),
+            (None, Op::Close(_)) => cx.complete(ticket, connection.closed(), Value::None),
             _ => cx.complete(ticket, Err(connection.ended()), Value::None),
         }
     }
 
-    fn adjust(&mut self, connection: u64, ticket: Ticket, adjust: Adjust) {
+    fn update(&mut self, connection: u64, ticket: Ticket, update: OpUpdate) {
         let cx = &mut self.cx;
-        match adjust {
-            Adjust::Deadline(deadline) => self.due = earlier(self.due, Some(deadline)),
-            Adjust::Cancel | Adjust::Abandon => cx.dirty = true,
-            Adjust::Notify(ref bytes, deadline) => {
+        match update {
+            OpUpdate::Deadline(deadline) => self.due = earlier(self.due, Some(deadline)),
+            OpUpdate::Cancel | OpUpdate::Abandon => cx.dirty = true,
+            OpUpdate::Notify(ref bytes, deadline) => {
                 // The transfer may have ended before its notification was asked for.
-                let outcome = lock(&cx.desk.slots).resume(ticket);
+                let outcome = lock(&cx.queues.completions).resume(ticket);
                 if let Some(outcome) = outcome {
-                    let mut note = Note {
+                    let mut notif = PendingNotif {
                         call: Call::new(ticket),
                         bytes: bytes.clone(),
                         value: outcome.value,
                     };
                     deadline
                         .into_iter()
-                        .for_each(|deadline| note.call.adjust(cx, Adjust::Deadline(deadline)));
+                        .for_each(|deadline| notif.call.update(cx, OpUpdate::Deadline(deadline)));
                     return match (outcome.result, self.links.get_mut(&connection)) {
-                        (Ok(()), Some(link)) => link.queue_note(cx, note),
+                        (Ok(()), Some(link)) => link.queue_notif(cx, notif),
                         (Ok(()), None) => cx.complete(
                             ticket,
                             Err(Error::new(
                                 ErrorKind::PeerLost,
                                 "the connection ended before the notification was sent",
                             )),
-                            note.value,
+                            notif.value,
                         ),
-                        (error, _) => cx.complete(ticket, error, note.value),
+                        (error, _) => cx.complete(ticket, error, notif.value),
                     };
                 }
             }
         }
         // The search for an operation that has ended would visit all the others.
-        if !lock(&cx.desk.slots).is_pending(ticket) {
+        if !lock(&cx.queues.completions).is_pending(ticket) {
             return;
         }
         let ids = if connection == 0 {
@@ -276,14 +276,14 @@ impl Engine {
         let left = self
             .links
             .range_mut(ids)
-            .try_fold(adjust, |adjust, (_, link)| link.adjust(cx, ticket, adjust));
-        if let (Some(adjust), Some((call, _))) = (
+            .try_fold(update, |update, (_, link)| link.update(cx, ticket, update));
+        if let (Some(update), Some((call, _))) = (
             left,
             self.waits
                 .iter_mut()
                 .find(|(call, _)| call.ticket == ticket),
         ) {
-            call.adjust(cx, adjust);
+            call.update(cx, update);
         }
     }
 
@@ -335,13 +335,13 @@ impl Engine {
     }
 
     fn fail_undelivered(&mut self) {
-        let undelivered = mem::take(&mut lock(&self.cx.desk.slots).undelivered);
+        let undelivered = mem::take(&mut lock(&self.cx.queues.completions).undelivered);
         for (connection, error) in undelivered {
             self.with_link(connection, |link, cx| link.fail_undelivered(cx, &error));
         }
     }
 
-    fn tend(&mut self) {
+    fn on_tick(&mut self) {
         self.fail_undelivered();
         let cx = &mut self.cx;
         for error in cx.native.failures.take() {
@@ -349,7 +349,7 @@ impl Engine {
         }
         cx.now = Instant::now();
         cx.dirty = false;
-        self.tended = cx.now;
+        self.last_tick = cx.now;
         self.due = self.stopping.filter(|&deadline| deadline > cx.now);
         while let Some(target) = cx.registry.ended.pop() {
             self.links
@@ -357,7 +357,7 @@ impl Engine {
                 .for_each(|link| link.forget_target(cx, target));
         }
         for link in self.links.values_mut() {
-            self.due = earlier(self.due, Some(link.tend(cx)));
+            self.due = earlier(self.due, Some(link.on_tick(cx)));
         }
         self.fail_undelivered();
         self.reconnect();

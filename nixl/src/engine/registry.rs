@@ -7,9 +7,9 @@ use memory::engine::{Exposure, RawBuffer, RawPool, random_id};
 use memory::{Access, Error, ErrorKind, Location, Result};
 
 use crate::format::envelope::{Keys, place};
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::info::Domains;
-use crate::native::{self, Span};
+use crate::native::{self, Desc};
 
 #[derive(Default)]
 pub(super) struct Registry {
@@ -150,11 +150,11 @@ impl Registry {
     }
 }
 
-pub(super) fn spans(pool: &RawPool) -> Vec<Span> {
+pub(super) fn spans(pool: &RawPool) -> Vec<Desc> {
     let device = place(pool.location()).1;
     let regions = pool.regions().iter();
     regions
-        .map(|region| Span {
+        .map(|region| Desc {
             address: region.start.as_ptr().expose_provenance(),
             len: region.len,
             device,
@@ -165,7 +165,7 @@ pub(super) fn spans(pool: &RawPool) -> Vec<Span> {
 /// The keys of one registered pool. NIXL's full metadata would give away every registration.
 pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Result<Keys> {
     let spans = spans(pool);
-    let blob = Blob::parse(&native.partial_metadata(place(pool.location()).0, &spans)?)?;
+    let blob = RawMetadata::parse(&native.partial_metadata(place(pool.location()).0, &spans)?)?;
     let entries = blob
         .entries
         .into_iter()

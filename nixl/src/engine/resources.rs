@@ -9,16 +9,16 @@ use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 use super::Engine;
 use super::connect::connection;
 use super::context::Context;
-use super::line::Line;
 use super::link::Link;
 use super::registry;
+use super::remote_agent::RemoteAgent;
 use super::store::Store;
 use crate::connection::{Connection, shut_down};
-use crate::desk::{Key, Resource, Token};
 use crate::format::envelope::{Metadata, place};
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::info::{Backend, Cost, Domains, MemoryKind, Telemetry, Transport};
-use crate::native::{self, Direction, Span, View, c_string};
+use crate::native::{self, Desc, Direction, View, c_string};
+use crate::queues::{Key, Resource, Token};
 
 /// A memory view, and what it keeps registered or loaded.
 pub(super) struct Viewed {
@@ -45,13 +45,15 @@ impl Engine {
 
     /// Has the UCX plugin make its state for the calling thread, as it does for any request.
     #[cold]
-    pub(crate) fn greet_thread(&mut self) -> bool {
+    pub(crate) fn init_thread_state(&mut self) -> bool {
         let cx = &mut self.cx;
         let Some(network) = cx.network.as_ref().filter(|network| network.is_ucx) else {
             return false;
         };
         let (local, remote) = cx.lists.cleared(MemoryKind::Dram, MemoryKind::Dram);
-        let filled = local.push(network.anchor).and(remote.push(network.anchor));
+        let filled = local
+            .push(network.probe_buffer)
+            .and(remote.push(network.probe_buffer));
         let request = filled
             .and(c_string(&cx.settings.native_name()))
             .and_then(|name| {
@@ -87,7 +89,7 @@ impl Engine {
         self.check_running()?;
         let domains = self.cx.registry.register(&self.cx.native, pool)?;
         let resource = Resource::Registration { pool: pool.id() };
-        Ok((self.cx.desk.token(resource), domains))
+        Ok((self.cx.queues.token(resource), domains))
     }
 
     pub(crate) fn export(&mut self, pool: &RawPool, access: Access) -> Result<u64> {
@@ -126,7 +128,7 @@ impl Engine {
         }
         entries.sort_by_key(|entry| (entry.kind.code(), entry.span.device, entry.span.address));
         entries.dedup();
-        Ok(Blob {
+        Ok(RawMetadata {
             name: self.cx.settings.native_name(),
             addresses: vec![(own.backend.clone(), own.address.clone())],
             entries,
@@ -140,13 +142,13 @@ impl Engine {
     pub(crate) unsafe fn load_plain(
         &mut self,
         connection: &Connection,
-        mut blob: Blob,
+        mut blob: RawMetadata,
     ) -> Result<()> {
         let backend = self.metadata()?.0.backend.clone();
         let (link, cx) = self.open_link(connection)?;
         blob.entries.retain(|entry| *entry.backend == backend);
         // SAFETY: the caller's promise.
-        let loaded = unsafe { link.line.load(cx, blob.entries) };
+        let loaded = unsafe { link.remote_agent.load(cx, blob.entries) };
         link.check(cx);
         loaded.map(drop)
     }
@@ -158,9 +160,13 @@ impl Engine {
         location: Location,
         addresses: &[usize],
     ) -> Result<Key> {
-        let (line, kind) = (&self.open_link(connection)?.0.line, place(location).0);
+        let (remote_agent, kind) = (
+            &self.open_link(connection)?.0.remote_agent,
+            place(location).0,
+        );
         let region = |&address: &usize| {
-            line.find(kind, address, layout.region_bytes())
+            remote_agent
+                .find(kind, address, layout.region_bytes())
                 .ok_or_else(|| {
                     let message = format!(
                         "the peer's metadata has no {kind} range with {} bytes at {address:#x}",
@@ -197,7 +203,7 @@ impl Engine {
     ) -> Result<Token> {
         let (link, cx) = self.open_link(&key.connection)?;
         let plan = link.prepare(cx, direction, local, key, remote)?;
-        Ok(cx.desk.token(Resource::Plan {
+        Ok(cx.queues.token(Resource::Plan {
             connection: key.connection.id,
             plan,
         }))
@@ -282,7 +288,7 @@ impl Engine {
         } = spec;
         let (index, options) = self.backend_for(kind, backend)?;
         let id = self.cx.next_id();
-        let span = Span {
+        let span = Desc {
             address: 0,
             len,
             device: device.unwrap_or(id),
@@ -290,7 +296,7 @@ impl Engine {
         let mut stores = self
             .links
             .values()
-            .filter_map(|link| link.line.storage.as_ref());
+            .filter_map(|link| link.remote_agent.storage.as_ref());
         if stores.any(|store| (store.kind, store.span.device) == (kind, span.device)) {
             return Err(Error::new(
                 ErrorKind::Busy,
@@ -303,21 +309,21 @@ impl Engine {
         } else {
             &[]
         };
-        // SAFETY: the line keeps the file open until it deregisters it, and the other kinds are names.
+        // SAFETY: the remote agent keeps the file open until it deregisters it, and the other kinds are names.
         unsafe {
             self.cx
                 .native
                 .register(kind, &[span], label, Some(&options))
         }?;
-        let mut line = Line::new(connection.clone());
-        line.storage = Some(Store {
+        let mut remote_agent = RemoteAgent::new(connection.clone());
+        remote_agent.storage = Some(Store {
             kind,
             span,
             options,
             backend: index,
             file,
         });
-        let mut link = Link::new(&self.cx, line, None);
+        let mut link = Link::new(&self.cx, remote_agent, None);
         link.handles = 1;
         self.links.insert(id, link);
         let key = Key {
@@ -331,7 +337,7 @@ impl Engine {
             guarded: false,
             access,
             regions: Box::new([(0, span.device)]),
-            _token: Some(self.cx.desk.token(Resource::Connection(id)).into()),
+            _token: Some(self.cx.queues.token(Resource::Connection(id)).into()),
         };
         Ok((key, self.backends[index].clone()))
     }
@@ -365,7 +371,7 @@ impl Engine {
             link.check(cx);
             link.admit(cx, key)?;
             // NIXL would wait, without end, for the endpoint to connect.
-            if link.line.flushed == 0 {
+            if link.remote_agent.flushed == 0 {
                 return Err(key.connection.error(
                     ErrorKind::Busy,
                     "the connection is still being set up: try again",
@@ -375,7 +381,7 @@ impl Engine {
             spans.extend(key.regions.iter().map(|&(address, device)| {
                 (
                     &*key.connection.alias,
-                    Span {
+                    Desc {
                         address,
                         len,
                         device,
@@ -412,7 +418,7 @@ impl Engine {
     fn keep_view(&mut self, viewed: Viewed) -> (Token, usize) {
         let (id, address) = (self.cx.next_id(), viewed.view.0.expose_provenance());
         self.views.insert(id, viewed);
-        (self.cx.desk.token(Resource::View(id)), address)
+        (self.cx.queues.token(Resource::View(id)), address)
     }
 
     pub(super) fn release_view(&mut self, id: u64) {

@@ -87,7 +87,7 @@ impl Sockets {
 /// The descriptors in an epoll set.
 fn members(set: RawFd) -> io::Result<Vec<RawFd>> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{set}"))?;
-    let entries = info.lines().filter_map(|line| line.strip_prefix("tfd:"));
+    let entries = info.lines().filter_map(|row| row.strip_prefix("tfd:"));
     let fds = entries.filter_map(|entry| entry.split_whitespace().next()?.parse().ok());
     Ok(fds.collect())
 }

@@ -8,11 +8,11 @@ use memory::{Error, ErrorKind, Result};
 
 use super::job::{CHUNK_BYTES, CHUNK_DESCRIPTORS};
 use crate::info::{Backend, MemoryKind};
-use crate::native::{Options, Span};
+use crate::native::{Desc, Options};
 
 pub(super) struct Store {
     pub(super) kind: MemoryKind,
-    pub(super) span: Span,
+    pub(super) span: Desc,
     pub(super) options: Options,
     /// The index of its backend, and of that one's `Queue`.
     pub(super) backend: usize,

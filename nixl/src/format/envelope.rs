@@ -9,7 +9,7 @@ use memory::{Access, Error, Layout, Location, Result};
 use super::serdes::Entry;
 use crate::host::Identity;
 use crate::info::{Domains, MemoryKind};
-use crate::native::Span;
+use crate::native::Desc;
 
 pub(crate) const MAX_NAME: usize = 255;
 /// The version of the control messages. Metadata has that of its agent, which answers no other.
@@ -27,14 +27,14 @@ const DESCRIPTOR: Format = Format {
     limit: 1 << 10,
 };
 
-/// What another agent needs to [`connect`](crate::Agent::connect) to one life of this one.
+/// What another agent needs to [`connect`](crate::Agent::connect) to one incarnation of this one.
 ///
 /// It names none of the agent's pools.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Metadata(pub(crate) Arc<Card>);
+pub struct Metadata(pub(crate) Arc<AgentInfo>);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Card {
+pub(crate) struct AgentInfo {
     pub(crate) protocol: u16,
     pub(crate) name: String,
     pub(crate) incarnation: u64,
@@ -47,7 +47,7 @@ pub(crate) struct Card {
     pub(crate) address: Vec<u8>,
     /// Scratch memory that is never read or written. NIXL reveals an endpoint's state only
     /// through a request, and a request must name memory.
-    pub(crate) anchor: Keys,
+    pub(crate) probe_buffer: Keys,
 }
 
 /// Names an [`Export`](crate::Export), for a peer to [`import`](crate::Peer::import).
@@ -92,7 +92,7 @@ impl Metadata {
         };
         let (protocol, mut reader) = open(1).or_else(|_: Error| open(PROTOCOL))?;
         let reader = &mut reader;
-        let card = Card {
+        let info = AgentInfo {
             protocol,
             name: name(reader)?,
             incarnation: reader.u64()?,
@@ -106,18 +106,18 @@ impl Metadata {
             tcp_segment: reader.u32()?,
             backend: name(reader)?,
             address: reader.bytes()?.to_vec(),
-            anchor: Keys::read(reader)?,
+            probe_buffer: Keys::read(reader)?,
         };
-        if card.address.is_empty() {
+        if info.address.is_empty() {
             return Err(reader.malformed("its address is empty"));
         }
         reader.finish()?;
-        Ok(Self(Arc::new(card)))
+        Ok(Self(Arc::new(info)))
     }
 
     /// The envelope, to send by any means.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Card {
+        let AgentInfo {
             protocol,
             name,
             incarnation,
@@ -126,7 +126,7 @@ impl Metadata {
             tcp_segment,
             backend,
             address,
-            anchor,
+            probe_buffer,
         } = &*self.0;
         let version = *protocol;
         Format {
@@ -143,7 +143,7 @@ impl Metadata {
                 .u8(process.offers_cma.into())
                 .u32(*heartbeat)
                 .u32(*tcp_segment);
-            anchor.write(writer.bytes(backend.as_bytes()).bytes(address));
+            probe_buffer.write(writer.bytes(backend.as_bytes()).bytes(address));
         })
     }
 
@@ -157,7 +157,7 @@ impl Metadata {
         &self.0.name
     }
 
-    /// The random number that tells this life of the agent from others of the same name.
+    /// The random number that tells this incarnation of the agent from others of the same name.
     pub fn incarnation(&self) -> u64 {
         self.0.incarnation
     }
@@ -261,7 +261,7 @@ impl Keys {
         let entry = |(address, key): &(usize, Vec<u8>)| Entry {
             backend: backend.clone(),
             kind,
-            span: Span {
+            span: Desc {
                 address: *address,
                 len,
                 device,

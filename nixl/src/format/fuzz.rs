@@ -7,9 +7,9 @@ use memory::engine::wire::{Reader, Writer};
 use memory::{Access, Layout, Location};
 
 use super::control::{End, Frame, Message, Verdict};
-use super::envelope::{Card, Descriptor, Keys, Metadata};
-use super::exchange;
-use super::serdes::Blob;
+use super::envelope::{AgentInfo, Descriptor, Keys, Metadata};
+use super::metadata;
+use super::serdes::RawMetadata;
 use crate::host::Identity;
 
 /// Gives `bytes` to every parser. It panics only on a bug.
@@ -28,10 +28,10 @@ pub fn fuzz(bytes: &[u8]) {
     }
     control(bytes);
     raw_metadata(bytes);
-    if let Ok(Some((command, len))) = exchange::Command::parse(bytes) {
+    if let Ok(Some((command, len))) = metadata::Command::parse(bytes) {
         assert_eq!(command.to_bytes(), bytes[..len]);
     }
-    _ = exchange::etcd_entries(bytes);
+    _ = metadata::etcd_entries(bytes);
 }
 
 /// The metadata, the descriptor, each control message in the order of its kind, a listener's frame,
@@ -44,7 +44,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         mappable: false,
         regions: vec![(0x1000, b"key".to_vec())],
     };
-    let metadata = Metadata(Arc::new(Card {
+    let metadata = Metadata(Arc::new(AgentInfo {
         protocol: super::envelope::PROTOCOL,
         name: "a".into(),
         incarnation: 0x11,
@@ -58,7 +58,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         tcp_segment: 64 << 10,
         backend: "UCX".into(),
         address: b"addr".to_vec(),
-        anchor: keys(),
+        probe_buffer: keys(),
     }));
     let descriptor = Descriptor {
         owner: "a".into(),
@@ -127,11 +127,11 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Frame { from, to, message }.write(&mut bytes);
         seeds.push(bytes);
     }
-    seeds.push(exchange::Command::Load(b"blob").to_bytes());
+    seeds.push(metadata::Command::Load(b"blob").to_bytes());
     seeds.push(b"HTTP/1.0 200 OK\r\n\r\n{\"header\":{},\"kvs\":[{\"value\":\"YQ==\"}]}".to_vec());
     let addresses = vec![("UCX".into(), b"addr".to_vec())];
     seeds.push(
-        Blob {
+        RawMetadata {
             name: "a".into(),
             addresses,
             entries: keys().entries("UCX"),
@@ -166,7 +166,7 @@ fn control(bytes: &[u8]) {
 
 /// Parses NIXL's own metadata.
 fn raw_metadata(bytes: &[u8]) {
-    if let Ok(blob) = Blob::parse(bytes) {
-        assert_eq!(Blob::parse(&blob.to_bytes()).ok(), Some(blob));
+    if let Ok(blob) = RawMetadata::parse(bytes) {
+        assert_eq!(RawMetadata::parse(&blob.to_bytes()).ok(), Some(blob));
     }
 }

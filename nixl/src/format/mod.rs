@@ -2,9 +2,9 @@
 
 pub(crate) mod control;
 pub(crate) mod envelope;
-pub(crate) mod exchange;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
+pub(crate) mod metadata;
 pub(crate) mod serdes;
 #[cfg(test)]
 mod tests;

@@ -8,13 +8,13 @@ use memory::Result;
 use memory::engine::wire::{Reader, Writer};
 
 use crate::info::MemoryKind;
-use crate::native::Span;
+use crate::native::Desc;
 
 pub(crate) const MAX_BYTES: usize = 64 << 20;
 const MAGIC: &[u8] = b"nixlSerDes|";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Blob {
+pub(crate) struct RawMetadata {
     pub(crate) name: String,
     /// Each backend's name and address.
     pub(crate) addresses: Vec<(String, Vec<u8>)>,
@@ -26,11 +26,11 @@ pub(crate) struct Blob {
 pub(crate) struct Entry {
     pub(crate) backend: std::sync::Arc<str>,
     pub(crate) kind: MemoryKind,
-    pub(crate) span: Span,
+    pub(crate) span: Desc,
     pub(crate) key: Vec<u8>,
 }
 
-impl Blob {
+impl RawMetadata {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let reader = &mut Reader::new("NIXL metadata", bytes);
         if bytes.len() > MAX_BYTES {
@@ -69,7 +69,7 @@ impl Blob {
             .ok_or_else(|| reader.malformed("a kind of memory is unknown"))?;
         for _ in 0..number(reader, "n")? {
             let mut entry = Reader::new("NIXL metadata", field(reader, "")?);
-            let span = Span {
+            let span = Desc {
                 address: entry.usize()?,
                 len: entry.usize()?,
                 device: entry.u64()?,

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::control::{Frame, MAGIC};
 use super::envelope::{Descriptor, Keys, Metadata};
 use super::fuzz::{fuzz, fuzz_seeds};
-use super::serdes::Blob;
+use super::serdes::RawMetadata;
 
 #[test]
 fn every_truncation_and_bit_flip_of_an_envelope_is_refused() {
@@ -47,11 +47,14 @@ fn a_later_version_is_unsupported() {
 #[test]
 fn raw_metadata_with_broken_framing_is_malformed() {
     let good = fuzz_seeds().pop().unwrap();
-    assert_eq!(Blob::parse(&good).unwrap().to_bytes(), good);
+    assert_eq!(RawMetadata::parse(&good).unwrap().to_bytes(), good);
     let mut huge = good.clone();
     huge[16..24].copy_from_slice(&(u64::MAX - 8).to_le_bytes());
     for bad in (0..good.len()).map(|len| &good[..len]).chain([&huge[..]]) {
-        assert_eq!(Blob::parse(bad).unwrap_err().kind(), ErrorKind::Malformed);
+        assert_eq!(
+            RawMetadata::parse(bad).unwrap_err().kind(),
+            ErrorKind::Malformed
+        );
     }
 }
 

@@ -12,7 +12,7 @@ use memory::Result;
 use nixl_sys as sys;
 
 use super::lists::{Answers, Kinds, Params, Regions, Strings};
-use super::{Lib, Notices, Options, Span, c_string, call, fetch, raw};
+use super::{Desc, Lib, NotifMap, Options, c_string, call, fetch, raw};
 use crate::exit;
 use crate::info::{Backend, MemoryKind};
 
@@ -146,7 +146,7 @@ impl Agent {
     pub(crate) unsafe fn register(
         &self,
         kind: MemoryKind,
-        spans: &[Span],
+        spans: &[Desc],
         label: &[u8],
         options: Option<&Options>,
     ) -> Result<()> {
@@ -166,7 +166,7 @@ impl Agent {
     pub(crate) unsafe fn deregister(
         &self,
         kind: MemoryKind,
-        spans: &[Span],
+        spans: &[Desc],
         options: Option<&Options>,
     ) {
         let result = Regions::new(self.lib, kind, spans, &[]).and_then(|list| {
@@ -195,7 +195,7 @@ impl Agent {
     }
 
     /// The keys of these registered spans alone, or with no spans the agent's addresses alone.
-    pub(crate) fn partial_metadata(&self, kind: MemoryKind, spans: &[Span]) -> Result<Vec<u8>> {
+    pub(crate) fn partial_metadata(&self, kind: MemoryKind, spans: &[Desc]) -> Result<Vec<u8>> {
         let list = Regions::new(self.lib, kind, spans, &[])?;
         let (mut data, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the handles are live. On success `data` is `len` bytes from `malloc`.
@@ -280,10 +280,10 @@ impl Agent {
         }
     }
 
-    /// Runs the transports until they are idle, and adds what has arrived to `notices`.
-    pub(crate) fn progress(&self, notices: &mut Notices) {
+    /// Runs the transports until they are idle, and adds what has arrived to `notif_map`.
+    pub(crate) fn progress(&self, notif_map: &mut NotifMap) {
         // SAFETY: the handles are live. A backend's failure shows in its own transfers.
-        unsafe { (self.lib.nixl_capi_get_notifs)(self.raw, notices.raw, ptr::null_mut()) };
+        unsafe { (self.lib.nixl_capi_get_notifs)(self.raw, notif_map.raw, ptr::null_mut()) };
     }
 }
 
@@ -293,7 +293,7 @@ impl Query {
         kind: MemoryKind,
         label: &[u8],
     ) -> Result<Option<BTreeMap<String, String>>> {
-        let span = Span {
+        let span = Desc {
             address: 0,
             len: 0,
             device: 0,

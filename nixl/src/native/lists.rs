@@ -12,7 +12,7 @@ use crate::info::MemoryKind;
 
 /// What NIXL calls a descriptor. In storage, the address is an offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Span {
+pub(crate) struct Desc {
     pub(crate) address: usize,
     pub(crate) len: usize,
     pub(crate) device: u64,
@@ -56,7 +56,7 @@ owned!(
 );
 owned!(
     /// Notifications that have arrived, by sender.
-    Notices, nixl_capi_notif_map_t, nixl_capi_destroy_notif_map
+    NotifMap, nixl_capi_notif_map_t, nixl_capi_destroy_notif_map
 );
 owned!(Params, nixl_capi_params_t, nixl_capi_destroy_params);
 owned!(
@@ -90,8 +90,8 @@ impl List {
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, span: Span) -> Result<()> {
-        let Span {
+    pub(crate) fn push(&mut self, span: Desc) -> Result<()> {
+        let Desc {
             address,
             len,
             device,
@@ -108,12 +108,12 @@ impl List {
 
 impl Regions {
     /// `label` is what a storage backend calls the thing: a path or an object's key.
-    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[Span], label: &[u8]) -> Result<Self> {
+    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[Desc], label: &[u8]) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
         let raw = unsafe { fetch!(lib, nixl_capi_create_reg_dlist(kind.code())) }?;
         let list = Self { lib, raw };
         let (text, text_len) = (label.as_ptr().cast(), label.len());
-        for &Span {
+        for &Desc {
             address,
             len,
             device,
@@ -132,13 +132,13 @@ impl Regions {
 }
 
 impl RemoteList {
-    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[(&CStr, Span)]) -> Result<Self> {
+    pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[(&CStr, Desc)]) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
         let raw = unsafe { fetch!(lib, nixl_capi_create_remote_dlist(kind.code())) }?;
         let list = Self { lib, raw };
         for &(
             agent,
-            Span {
+            Desc {
                 address,
                 len,
                 device,
@@ -173,7 +173,7 @@ impl Options {
     }
 }
 
-impl Notices {
+impl NotifMap {
     pub(crate) fn new(lib: Lib) -> Result<Self> {
         // SAFETY: the call has no preconditions.
         let raw = unsafe { fetch!(lib, nixl_capi_create_notif_map()) }?;

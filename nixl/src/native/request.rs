@@ -8,7 +8,7 @@ use memory::{Error, Result};
 use nixl_sys as sys;
 
 use super::lists::RemoteList;
-use super::{Agent, List, Options, Span, call, failure, fetch, raw};
+use super::{Agent, Desc, List, Options, call, failure, fetch, raw};
 use crate::info::{Cost, MemoryKind, Telemetry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ impl Agent {
     pub(crate) fn remote_view(
         &self,
         kind: MemoryKind,
-        spans: &[(&CStr, Span)],
+        spans: &[(&CStr, Desc)],
         options: Option<&Options>,
     ) -> Result<View> {
         let list = RemoteList::new(self.lib, kind, spans)?;

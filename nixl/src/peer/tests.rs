@@ -64,7 +64,7 @@ fn a_new_key_for_a_loaded_range_leaves_the_connection_whole() {
         pool.lease_all().unwrap().fill(5);
         let export = owner.register(&pool).unwrap().export(Access::Read).unwrap();
         let metadata = owner.raw_metadata([&export]).unwrap();
-        let mut padded = Blob::parse(&metadata).unwrap();
+        let mut padded = RawMetadata::parse(&metadata).unwrap();
         padded.entries[0].key.push(0);
         // SAFETY: NIXL made the metadata, UCX reads no further than a key's own end, and the export lasts.
         let (peer, remote) = unsafe {

@@ -9,9 +9,9 @@ use std::mem;
 use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
 use memory::{Access, Error, ErrorKind, Layout, Pool, Result};
 
-use super::{CHUNK_BYTES, Client, Far, Flight, Job, LINE_BYTES, SMALL, WINDOW};
+use super::{CHUNK_BYTES, Client, Flight, Job, LINE_BYTES, RemoteSide, SMALL, WINDOW};
 use crate::engine::context::Context;
-use crate::engine::line::Line;
+use crate::engine::remote_agent::RemoteAgent;
 use crate::engine::store::{FileStatus, Store};
 use crate::format::control::Verdict;
 use crate::info::MemoryKind;
@@ -44,7 +44,7 @@ impl Job {
     pub(super) fn advance_storage(
         &mut self,
         cx: &mut Context,
-        line: &Line,
+        remote_agent: &RemoteAgent,
         store: &Store,
         load: &mut usize,
     ) {
@@ -63,10 +63,10 @@ impl Job {
             cx.budget = cx.budget.saturating_sub(copied);
             cx.active = true;
         } else if *load < LINE_BYTES
-            && cx.queues[store.backend].room > 0
+            && cx.storage_queues[store.backend].room > 0
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
-            let (request, bytes) = match self.next_stored(cx, line, store) {
+            let (request, bytes) = match self.next_stored(cx, remote_agent, store) {
                 Ok(made) => made,
                 Err(error) => return self.give_up(cx, error),
             };
@@ -76,7 +76,7 @@ impl Job {
             };
             self.posted += bytes;
             *load += flight.weight;
-            cx.queues[store.backend].room -= 1;
+            cx.storage_queues[store.backend].room -= 1;
             cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
             cx.active = true;
             // SAFETY: the request is new. The job holds the buffer and its registration, the
@@ -89,14 +89,14 @@ impl Job {
     fn next_stored(
         &mut self,
         cx: &mut Context,
-        line: &Line,
+        remote_agent: &RemoteAgent,
         store: &Store,
     ) -> Result<(Request, usize)> {
         self.check_file(store)?;
         let made = if self.reads_object() && self.buffer().contiguous().is_none() {
-            self.scratch_request(cx, line)
+            self.scratch_request(cx, remote_agent)
         } else {
-            self.next_request(cx, line)
+            self.next_request(cx, remote_agent)
         };
         let (request, bytes, _) = made?;
         if self.reads_object() {
@@ -109,14 +109,14 @@ impl Job {
     fn scratch_request(
         &mut self,
         cx: &mut Context,
-        line: &Line,
+        remote_agent: &RemoteAgent,
     ) -> Result<(Request, usize, usize)> {
         let (layout, all) = (Layout::paged(1, self.len()), 0..self.len());
         let selection = Selection::all(&layout)?;
         let pool = raw_pool(&Pool::new(layout)?).clone();
         cx.registry.register(&cx.native, &pool)?;
-        let far = Far {
-            line,
+        let far = RemoteSide {
+            remote_agent,
             key: &self.key,
             direction: self.direction,
             segments: self.remote.segments(all.clone()),
@@ -143,10 +143,10 @@ impl Job {
             Status::Failed(error) => Err(error),
         };
         *load -= flight.weight;
-        cx.queues[store.backend].room += 1;
+        cx.storage_queues[store.backend].room += 1;
         cx.active = true;
         if let Err(error) = &result
-            && !cx.queues[store.backend].drains
+            && !cx.storage_queues[store.backend].drains
         {
             // The backend's queue may point to the request still, so that stays for good.
             self.fence = Some(u64::MAX);
@@ -270,7 +270,7 @@ impl Job {
 
     fn buffer(&self) -> &RawBuffer {
         match &self.client {
-            Client::Caller(_, custody, _) => custody.buffer(),
+            Client::Caller(_, in_flight, _) => in_flight.buffer(),
             Client::Peer { .. } => unreachable!("no peer pulls from storage"),
         }
     }

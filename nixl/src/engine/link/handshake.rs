@@ -26,7 +26,8 @@ impl Link {
     pub(in crate::engine) fn join(&mut self, cx: &mut Context, call: Call) {
         if self.established {
             self.handshake.pings += 1;
-            self.line.send(cx, Message::Ping(self.handshake.pings));
+            self.remote_agent
+                .send(cx, Message::Ping(self.handshake.pings));
         }
         let ping = Some(self.handshake.pings);
         self.wait(cx, call, Want::Connected { ping });
@@ -51,17 +52,19 @@ impl Link {
 
     /// A flush ends only once every lane is connected, and so has the socket that it will keep.
     pub(super) fn say_ready(&mut self, cx: &mut Context) {
-        let connected = self.line.flushed > 0 || !self.line.can_probe();
+        let connected = self.remote_agent.flushed > 0 || !self.remote_agent.can_probe();
         let Some(network) = cx.network.as_ref().filter(|_| connected) else {
             return;
         };
         let beacon = network.beacon.fd();
-        let sets = match self.line.lanes.may_use_tcp() {
+        let sets = match self.remote_agent.lanes.may_use_tcp() {
             true => &cx.native.socket_sets[..],
             false => &[],
         };
         match sockets::fingerprints(sets) {
-            Ok(sockets) => self.line.send(cx, Message::Ready { beacon, sockets }),
+            Ok(sockets) => self
+                .remote_agent
+                .send(cx, Message::Ready { beacon, sockets }),
             Err(error) => self.refuse(cx, &error),
         }
         self.handshake.said_ready = true;
@@ -69,7 +72,7 @@ impl Link {
 
     pub(super) fn on_ready(&mut self, cx: &mut Context, beacon: RawFd, sockets: &[u64]) {
         if let Some(peer) = &self.peer
-            && let Err(error) = self.line.on_ready(cx, &peer.0, beacon, sockets)
+            && let Err(error) = self.remote_agent.on_ready(cx, &peer.0, beacon, sockets)
         {
             self.refuse(cx, &error);
         }

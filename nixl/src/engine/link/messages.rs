@@ -8,20 +8,20 @@ use bytes::Bytes;
 use memory::{Access, ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
-use crate::desk::{Key, Resource, Token};
-use crate::engine::call::{Call, Note};
+use crate::completions::{Ticket, Value};
+use crate::engine::call::{Call, PendingNotif};
 use crate::engine::context::Context;
 use crate::engine::device;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
 use crate::inbox::{self, Notification, Sender};
 use crate::info::{Domains, Transport};
-use crate::slots::{Ticket, Value};
+use crate::queues::{Key, Resource, Token};
 
 /// The most keys that one peer holds at a time.
 const MAX_GRANTS: usize = 1 << 16;
 /// The most bytes of notifications that wait for one peer.
-const MAX_NOTED: usize = 1 << 30;
+const MAX_NOTIF_BYTES: usize = 1 << 30;
 
 impl Link {
     /// The message is addressed to this very connection, so the peer knows of it.
@@ -32,15 +32,15 @@ impl Link {
         message: Message<'_>,
     ) {
         if !self.established {
-            (self.established, self.line.session, cx.dirty) = (true, session, true);
+            (self.established, self.remote_agent.session, cx.dirty) = (true, session, true);
             if let Some(peer) = self.peer.clone() {
-                self.line.classify(cx, &peer.0);
+                self.remote_agent.classify(cx, &peer.0);
                 self.compare_segments(cx, peer.0.tcp_segment);
                 self.check_puts(cx);
             }
             self.heartbeat(cx);
         }
-        if session != self.line.session {
+        if session != self.remote_agent.session {
             return;
         }
         self.missed = 0;
@@ -49,11 +49,11 @@ impl Link {
             Message::Hello(_) => {}
             Message::Heartbeat { consumed } => {
                 self.credited = self.credited.max(consumed);
-                self.send_notes(cx);
+                self.send_notifs(cx);
             }
             Message::Goodbye => self.on_goodbye(cx),
-            // What it wrote before its line failed may still be on its way.
-            Message::Severed if self.line.has_unknown_sockets() => {
+            // What it wrote before its endpoint failed may still be on its way.
+            Message::Severed if self.remote_agent.has_unknown_sockets() => {
                 self.abort(
                     cx,
                     ErrorKind::PeerLost,
@@ -61,11 +61,13 @@ impl Link {
                 );
             }
             Message::Severed => {
-                self.line.cut_sockets();
+                self.remote_agent.cut_sockets();
                 self.on_goodbye(cx);
             }
             Message::Ready { beacon, sockets } => self.on_ready(cx, beacon, &sockets),
-            Message::Ping(number) if self.is_open() => self.line.send(cx, Message::Pong(number)),
+            Message::Ping(number) if self.is_open() => {
+                self.remote_agent.send(cx, Message::Pong(number))
+            }
             // Our goodbye will answer it.
             Message::Ping(_) => {}
             Message::Pong(number) => {
@@ -110,7 +112,7 @@ impl Link {
                 selections,
             } => {
                 if let Err(verdict) = self.serve(cx, pull, key, target, selections) {
-                    self.line.send(cx, Message::Done { pull, verdict });
+                    self.remote_agent.send(cx, Message::Done { pull, verdict });
                 }
             }
             Message::Cancel { pull } => {
@@ -123,7 +125,7 @@ impl Link {
     /// The side with the larger TCP segment would overrun the other's buffer.
     fn compare_segments(&mut self, cx: &mut Context, theirs: u32) {
         let ours = (cx.network.as_ref()).map_or(theirs, |network| network.metadata.0.tcp_segment);
-        if ours != theirs && self.line.lanes.may_use_tcp() {
+        if ours != theirs && self.remote_agent.lanes.may_use_tcp() {
             let cause = format!(
                 "TCP_RX_SEG_SIZE is {ours} bytes here and {theirs} there: set the same on both sides"
             );
@@ -155,7 +157,7 @@ impl Link {
     pub(in crate::engine) fn import(&mut self, cx: &mut Context, ticket: Ticket, export: u64) {
         let key = cx.next_id();
         if self.is_open() {
-            self.line.send(cx, Message::Import { key, export });
+            self.remote_agent.send(cx, Message::Import { key, export });
         }
         self.wait(cx, Call::new(ticket), Want::Key(key));
     }
@@ -182,14 +184,14 @@ impl Link {
             }
             None => Message::Revoke { key },
         };
-        self.line.send(cx, answer);
+        self.remote_agent.send(cx, answer);
     }
 
     fn on_grant(&mut self, cx: &mut Context, id: u64, access: Access, keys: &Keys) {
         let Some(ticket) = self.take_import(id) else {
             return;
         };
-        let token = cx.desk.token(Resource::Key {
+        let token = cx.queues.token(Resource::Key {
             connection: self.connection().id,
             key: id,
         });
@@ -209,21 +211,21 @@ impl Link {
         token: Option<Token>,
     ) -> Result<Arc<Key>> {
         let regions = if self.is_open() {
-            self.line.load_pool(cx, keys)
+            self.remote_agent.load_pool(cx, keys)
         } else {
             Err(self.connection().ended())
         };
-        self.heed_line(cx);
+        self.check_endpoint(cx);
         let connection = self.connection().clone();
         let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
         let peer = self.peer.as_ref().map(|peer| &*peer.0);
         Ok(Arc::new(Key {
             transport: match device::uses_cuda_ipc(cx, peer, keys) {
                 true => Transport::CudaIpc,
-                false => self.line.transport_to(cx, keys),
+                false => self.remote_agent.transport_to(cx, keys),
             },
             rdma: match cx.settings.has_default_protocols() {
-                true => self.line.lanes.rdma_domains(keys),
+                true => self.remote_agent.lanes.rdma_domains(keys),
                 false => Domains::NONE,
             },
             connection,
@@ -273,7 +275,7 @@ impl Link {
             let in_use =
                 self.pinned.contains(&key) || self.jobs.iter().any(|job| job.key.id == key);
             if !in_use && !self.said_goodbye {
-                self.line.send(cx, Message::Release { key });
+                self.remote_agent.send(cx, Message::Release { key });
             }
             in_use
         });
@@ -283,102 +285,111 @@ impl Link {
     pub(in crate::engine) fn revoke(&mut self, cx: &mut Context, id: u64) {
         self.stop_serving(cx, Verdict::Stale, |_, export| export == id);
         for (&key, _) in self.grants.iter().filter(|&(_, &export)| export == id) {
-            self.line.send(cx, Message::Revoke { key });
+            self.remote_agent.send(cx, Message::Revoke { key });
         }
     }
 
-    pub(in crate::engine) fn queue_note(&mut self, cx: &mut Context, mut note: Note) {
+    pub(in crate::engine) fn queue_notif(&mut self, cx: &mut Context, mut notif: PendingNotif) {
         let connection = self.connection();
-        if note.bytes.len() > Notification::MAX_BYTES {
-            note.call.fail(&connection.error(
+        if notif.bytes.len() > Notification::MAX_BYTES {
+            notif.call.fail(&connection.error(
                 ErrorKind::LimitReached,
                 "a notification holds at most 1 MiB",
             ));
-        } else if self.line.storage.is_some() {
-            note.call
+        } else if self.remote_agent.storage.is_some() {
+            notif
+                .call
                 .fail(&connection.error(ErrorKind::Unsupported, "storage takes no notifications"));
-        } else if self.notes.len() >= MAX_OPERATIONS {
-            note.call.fail(&too_many(connection));
-        } else if self.noted + note.bytes.len() > MAX_NOTED {
+        } else if self.notifs.len() >= MAX_OPERATIONS {
+            notif.call.fail(&too_many(connection));
+        } else if self.notif_bytes + notif.bytes.len() > MAX_NOTIF_BYTES {
             let cause = "1 GiB of notifications is waiting for this peer: await some first";
-            note.call
+            notif
+                .call
                 .fail(&connection.error(ErrorKind::LimitReached, cause));
         } else if self.aborted || self.said_goodbye {
-            note.call.fail(&connection.ended());
+            notif.call.fail(&connection.ended());
         }
-        match note.call.error {
-            Some(error) => cx.complete(note.call.ticket, Err(error), note.value),
+        match notif.call.error {
+            Some(error) => cx.complete(notif.call.ticket, Err(error), notif.value),
             None => {
-                self.noted += note.bytes.len();
-                note.call.outlast_drain();
-                self.notes.push_back(note);
-                self.send_notes(cx);
+                self.notif_bytes += notif.bytes.len();
+                notif.call.outlast_drain();
+                self.notifs.push_back(notif);
+                self.send_notifs(cx);
             }
         }
     }
 
     /// Sends notifications, in order, while the peer's window has room.
-    fn send_notes(&mut self, cx: &mut Context) {
-        while let Some(note) = self.notes.front().filter(|note| note.call.error.is_none()) {
-            let sent = self.sent + inbox::cost(note.bytes.len());
-            let has_window = self.peer.is_some() || self.line.can_probe();
+    fn send_notifs(&mut self, cx: &mut Context) {
+        while let Some(notif) = self
+            .notifs
+            .front()
+            .filter(|notif| notif.call.error.is_none())
+        {
+            let sent = self.sent + inbox::cost(notif.bytes.len());
+            let has_window = self.peer.is_some() || self.remote_agent.can_probe();
             if has_window && sent > self.credited.saturating_add(inbox::WINDOW) {
                 cx.dirty |= self.peer.is_none() && self.flushing.is_none();
                 return;
             }
             self.sent = sent;
             match self.peer {
-                Some(_) => self.line.send(cx, Message::Notify(&note.bytes)),
-                None => self.line.send_plain(cx, &note.bytes),
+                Some(_) => self.remote_agent.send(cx, Message::Notify(&notif.bytes)),
+                None => self.remote_agent.send_plain(cx, &notif.bytes),
             }
-            if self.line.trouble().is_some() {
-                return self.heed_line(cx);
+            if self.remote_agent.failure_cause().is_some() {
+                return self.check_endpoint(cx);
             }
-            if let Some(note) = self.notes.pop_front() {
-                self.noted -= note.bytes.len();
-                cx.complete(note.call.ticket, Ok(()), note.value);
+            if let Some(notif) = self.notifs.pop_front() {
+                self.notif_bytes -= notif.bytes.len();
+                cx.complete(notif.call.ticket, Ok(()), notif.value);
             }
             cx.active = true;
         }
     }
 
-    pub(super) fn tend_notes(&mut self, cx: &mut Context) -> Option<Instant> {
+    pub(super) fn tick_notifs(&mut self, cx: &mut Context) -> Option<Instant> {
         let mut next = None;
-        for _ in 0..self.notes.len() {
-            let Some(mut note) = self.notes.pop_front() else {
+        for _ in 0..self.notifs.len() {
+            let Some(mut notif) = self.notifs.pop_front() else {
                 break;
             };
             next = earlier(
                 next,
-                note.call
-                    .expire(cx, Some(&self.line.connection), "notification"),
+                notif
+                    .call
+                    .expire(cx, Some(&self.remote_agent.connection), "notification"),
             );
-            match note.call.error {
+            match notif.call.error {
                 Some(error) => {
-                    self.noted -= note.bytes.len();
-                    cx.complete(note.call.ticket, Err(error), note.value);
+                    self.notif_bytes -= notif.bytes.len();
+                    cx.complete(notif.call.ticket, Err(error), notif.value);
                 }
-                None => self.notes.push_back(note),
+                None => self.notifs.push_back(notif),
             }
         }
-        if self.has_unflushed_notes() && !self.aborted && !(self.notes.is_empty() && self.is_open())
+        if self.has_unflushed_notifs()
+            && !self.aborted
+            && !(self.notifs.is_empty() && self.is_open())
         {
-            self.flush_notes(cx);
+            self.flush_notifs(cx);
         }
-        self.send_notes(cx);
+        self.send_notifs(cx);
         next
     }
 
     /// Whether a plain peer has been sent notifications that may not have left this process.
-    pub(super) fn has_unflushed_notes(&self) -> bool {
-        self.peer.is_none() && self.line.can_probe() && self.credited < self.sent
+    pub(super) fn has_unflushed_notifs(&self) -> bool {
+        self.peer.is_none() && self.remote_agent.can_probe() && self.credited < self.sent
     }
 
-    fn flush_notes(&mut self, cx: &mut Context) {
-        let next = (self.line.probes + 1, self.sent);
+    fn flush_notifs(&mut self, cx: &mut Context) {
+        let next = (self.remote_agent.probes + 1, self.sent);
         let (probe, sent) = *self.flushing.get_or_insert(next);
         self.check(cx);
-        if self.line.flushed >= probe {
+        if self.remote_agent.flushed >= probe {
             (self.credited, self.flushing, cx.dirty) = (sent, None, true);
         }
     }

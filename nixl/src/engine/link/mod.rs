@@ -21,16 +21,16 @@ use memory::{Error, ErrorKind};
 use self::handshake::Handshake;
 use self::pull::Pull;
 use self::staged::Stage;
-use super::call::{Call, Note};
-use super::context::{Context, Custody};
+use super::call::{Call, PendingNotif};
+use super::context::{Context, InFlightBuffer};
 use super::job::{Client, Job, Plan};
-use super::line::Line;
+use super::remote_agent::RemoteAgent;
 use super::sockets::Sockets;
+use crate::completions::{Ticket, Value};
 use crate::connection::Connection;
-use crate::desk::{Adjust, Key, Resource, Token};
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::Metadata;
-use crate::slots::{Ticket, Value};
+use crate::queues::{Key, OpUpdate, Resource, Token};
 
 /// The most operations of one connection, in each direction.
 const MAX_OPERATIONS: usize = 1 << 16;
@@ -41,7 +41,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 pub(crate) struct Connected(pub(crate) Arc<Connection>, pub(crate) Token);
 
 pub(super) struct Link {
-    pub(super) line: Line,
+    pub(super) remote_agent: RemoteAgent,
     /// `None` for a plain NIXL agent and for storage, which hear no control message.
     pub(super) peer: Option<Metadata>,
     /// Whether this side began the connection, and whether the peer is known to have it too.
@@ -57,9 +57,9 @@ pub(super) struct Link {
     load: usize,
     pulls: VecDeque<Pull>,
     stage: Stage,
-    notes: VecDeque<Note>,
+    notifs: VecDeque<PendingNotif>,
     /// The bytes of those.
-    noted: usize,
+    notif_bytes: usize,
     waits: Vec<(Call, Want)>,
     last_found: search::Place,
     pub(super) plans: BTreeMap<u64, Plan>,
@@ -85,9 +85,9 @@ pub(super) struct Link {
     flushing: Option<(u64, u64)>,
 
     interval: Duration,
-    next_pulse: Instant,
+    next_heartbeat: Instant,
     next_check: Instant,
-    /// Counted in our own pulses, so that time in which this process was frozen is not the peer's.
+    /// Counted in our own heartbeats, so that time in which this process was frozen is not the peer's.
     missed: u32,
 
     drain_deadline: Option<Instant>,
@@ -110,7 +110,7 @@ pub(super) enum Want {
 }
 
 impl Link {
-    pub(super) fn new(cx: &Context, line: Line, peer: Option<Metadata>) -> Self {
+    pub(super) fn new(cx: &Context, remote_agent: RemoteAgent, peer: Option<Metadata>) -> Self {
         let wanted = peer
             .as_ref()
             .map(|peer| Duration::from_millis(peer.0.heartbeat.max(1).into()));
@@ -118,7 +118,7 @@ impl Link {
             wanted.min(cx.settings.heartbeat)
         });
         Self {
-            line,
+            remote_agent,
             peer,
             greeted: false,
             established: false,
@@ -129,8 +129,8 @@ impl Link {
             load: 0,
             pulls: VecDeque::new(),
             stage: Stage::default(),
-            notes: VecDeque::new(),
-            noted: 0,
+            notifs: VecDeque::new(),
+            notif_bytes: 0,
             waits: Vec::new(),
             last_found: (0, 0),
             plans: BTreeMap::new(),
@@ -145,7 +145,7 @@ impl Link {
             reported: 0,
             flushing: None,
             interval,
-            next_pulse: next_pulse(cx, interval),
+            next_heartbeat: next_heartbeat(cx, interval),
             next_check: cx.now,
             missed: 0,
             drain_deadline: None,
@@ -157,7 +157,7 @@ impl Link {
     }
 
     pub(super) fn connection(&self) -> &Arc<Connection> {
-        &self.line.connection
+        &self.remote_agent.connection
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -173,7 +173,7 @@ impl Link {
 
     /// Whether an operation waits for a message of the peer's.
     fn awaits_peer(&self) -> bool {
-        !(self.pulls.is_empty() && self.stage.reads.is_empty() && self.notes.is_empty())
+        !(self.pulls.is_empty() && self.stage.reads.is_empty() && self.notifs.is_empty())
     }
 
     pub(super) fn has_jobs(&self) -> bool {
@@ -181,7 +181,7 @@ impl Link {
     }
 
     pub(super) fn awaits_storage(&self) -> bool {
-        self.line.storage.is_some() && self.load > 0
+        self.remote_agent.storage.is_some() && self.load > 0
     }
 
     pub(super) fn wait(&mut self, cx: &mut Context, call: Call, want: Want) {
@@ -190,17 +190,17 @@ impl Link {
         cx.dirty = true;
     }
 
-    /// Gives `adjust` back if the operation is not here.
-    pub(super) fn adjust(
+    /// Gives `update` back if the operation is not here.
+    pub(super) fn update(
         &mut self,
         cx: &mut Context,
         ticket: Ticket,
-        adjust: Adjust,
-    ) -> Option<Adjust> {
+        update: OpUpdate,
+    ) -> Option<OpUpdate> {
         let Some(call) = self.find(ticket) else {
-            return Some(adjust);
+            return Some(update);
         };
-        call.adjust(cx, adjust);
+        call.update(cx, update);
         None
     }
 
@@ -257,43 +257,43 @@ impl Link {
             .reads
             .iter_mut()
             .for_each(|read| read.call.fail(&error));
-        self.notes
+        self.notifs
             .iter_mut()
-            .for_each(|note| note.call.fail(&error));
+            .for_each(|notif| notif.call.fail(&error));
     }
 
     #[inline]
-    fn heed_line(&mut self, cx: &mut Context) {
-        if let Some(cause) = self.line.trouble() {
+    fn check_endpoint(&mut self, cx: &mut Context) {
+        if let Some(cause) = self.remote_agent.failure_cause() {
             self.abort(cx, ErrorKind::PeerLost, cause);
         }
     }
 
     /// Checks the peer now, whatever the timers say.
     pub(super) fn check(&mut self, cx: &mut Context) {
-        self.line.check_process();
-        self.line.check(cx);
+        self.remote_agent.check_process();
+        self.remote_agent.check(cx);
         self.next_check = cx.now + CHECK_INTERVAL;
-        self.heed_line(cx);
+        self.check_endpoint(cx);
     }
 
     /// The slow pass: timers, errors and the steps of ending. Returns when it is next due.
-    pub(super) fn tend(&mut self, cx: &mut Context) -> Instant {
-        let pulse = self.next_pulse <= cx.now;
-        if pulse {
-            self.pulse(cx);
+    pub(super) fn on_tick(&mut self, cx: &mut Context) -> Instant {
+        let is_due = self.next_heartbeat <= cx.now;
+        if is_due {
+            self.on_heartbeat(cx);
         }
         let greeting = self.peer.is_none() && !self.established;
         let due = self.next_check <= cx.now && self.is_busy();
-        if due || greeting || self.owes_ready() || (self.line.faulty && !self.aborted) {
+        if due || greeting || self.owes_ready() || (self.remote_agent.faulty && !self.aborted) {
             self.check(cx);
         }
-        self.heed_line(cx);
+        self.check_endpoint(cx);
         if self.owes_ready() {
             self.say_ready(cx);
         }
         if greeting {
-            self.established = self.line.flushed > 0 || !self.line.can_probe();
+            self.established = self.remote_agent.flushed > 0 || !self.remote_agent.can_probe();
         }
         if self
             .drain_deadline
@@ -306,11 +306,11 @@ impl Link {
             );
         }
         let deadlines = [
-            self.tend_jobs(cx),
-            self.tend_pulls(cx),
-            self.tend_reads(cx),
-            self.tend_notes(cx),
-            self.tend_waits(cx),
+            self.tick_jobs(cx),
+            self.tick_pulls(cx),
+            self.tick_reads(cx),
+            self.tick_notifs(cx),
+            self.tick_waits(cx),
         ];
         self.return_keys(cx);
         if !self.is_open() {
@@ -319,22 +319,22 @@ impl Link {
         deadlines
             .into_iter()
             .flatten()
-            .fold(self.next_pulse, Instant::min)
+            .fold(self.next_heartbeat, Instant::min)
     }
 
-    fn pulse(&mut self, cx: &mut Context) {
-        self.next_pulse = next_pulse(cx, self.interval);
+    fn on_heartbeat(&mut self, cx: &mut Context) {
+        self.next_heartbeat = next_heartbeat(cx, self.interval);
         if self.peer.is_none() {
             return self.check(cx);
         }
-        self.line.check_process();
+        self.remote_agent.check_process();
         self.missed = self.missed.saturating_add(1);
         let silence = cx.settings.silence;
         // On a slow link, heartbeats wait behind the data.
         let is_moving = |sockets: &Sockets| sockets.have_received_within(silence);
         if self.interval.saturating_mul(self.missed - 1) >= silence
             && !self.aborted
-            && !self.line.sockets.as_ref().is_some_and(is_moving)
+            && !self.remote_agent.sockets.as_ref().is_some_and(is_moving)
         {
             let cause =
                 format!("the peer has been silent for {silence:?}: it is frozen or cut off");
@@ -347,7 +347,7 @@ impl Link {
 
     pub(super) fn heartbeat(&mut self, cx: &mut Context) {
         self.reported = self.connection().consumed.load(Relaxed);
-        self.line.send(
+        self.remote_agent.send(
             cx,
             Message::Heartbeat {
                 consumed: self.reported,
@@ -355,11 +355,11 @@ impl Link {
         );
     }
 
-    fn tend_waits(&mut self, cx: &mut Context) -> Option<Instant> {
+    fn tick_waits(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
         while let Some(&(_, want)) = self.waits.get(index) {
             let is_ready = matches!(want, Want::Connected { ping } if self.is_ready(ping));
-            let (call, connection) = (&mut self.waits[index].0, &self.line.connection);
+            let (call, connection) = (&mut self.waits[index].0, &self.remote_agent.connection);
             let what = match want {
                 Want::Connected { .. } => "connect",
                 Want::Key(_) => "import",
@@ -399,7 +399,7 @@ impl Link {
             let mut value = Value::None;
             match want {
                 Want::Connected { .. } if result.is_ok() => {
-                    let token = cx.desk.token(Resource::Connection(self.connection().id));
+                    let token = cx.queues.token(Resource::Connection(self.connection().id));
                     value = Value::Handle(Box::new(Connected(self.connection().clone(), token)));
                 }
                 Want::Connected { .. } => self.drop_handle(cx),
@@ -412,10 +412,10 @@ impl Link {
     }
 
     fn wind_down(&mut self, cx: &mut Context) {
-        let drained = self.aborted || !(self.awaits_peer() || self.has_unflushed_notes());
+        let drained = self.aborted || !(self.awaits_peer() || self.has_unflushed_notifs());
         if !self.said_goodbye && drained && self.jobs.is_empty() && self.pinned.is_empty() {
             self.said_goodbye = true;
-            self.line.send(cx, Message::Goodbye);
+            self.remote_agent.send(cx, Message::Goodbye);
         }
         if self.has_let_go() {
             self.settle_pulls(cx);
@@ -429,14 +429,14 @@ impl Link {
     /// Whether the peer can no longer reach any memory of ours through this connection.
     fn has_let_go(&self) -> bool {
         let is_draining = self
-            .line
+            .remote_agent
             .sockets
             .as_ref()
             .is_some_and(Sockets::are_draining);
         (self.heard_goodbye && !is_draining)
             || self.peer.is_none()
             || !self.established
-            || self.line.is_gone()
+            || self.remote_agent.is_gone()
     }
 
     /// Whether NIXL may forget the peer. Doing so earlier would hide transfers, not stop them.
@@ -444,36 +444,39 @@ impl Link {
         self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go()
     }
 
-    /// Whether its line has failed, so that the peer may not have had its goodbye.
+    /// Whether its endpoint has failed, so that the peer may not have had its goodbye.
     pub(super) fn has_stranded_goodbye(&self) -> bool {
-        self.said_goodbye && self.established && !self.relayed && self.line.trouble().is_some()
+        self.said_goodbye
+            && self.established
+            && !self.relayed
+            && self.remote_agent.failure_cause().is_some()
     }
 
     /// Releases the prepared requests, and answers whoever still waits.
-    pub(super) fn into_line(mut self, cx: &mut Context) -> Line {
-        self.line.park();
+    pub(super) fn into_remote_agent(mut self, cx: &mut Context) -> RemoteAgent {
+        self.remote_agent.park();
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
         }
         for (call, want) in self.waits.drain(..) {
             let result = if want == Want::Closed {
-                self.line.connection.closed()
+                self.remote_agent.connection.closed()
             } else {
-                Err(self.line.connection.ended())
+                Err(self.remote_agent.connection.ended())
             };
             cx.complete(call.ticket, result, Value::None);
         }
-        self.line
+        self.remote_agent
     }
 
     /// Reports every operation as failed and releases its requests, before the agent is destroyed.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
         self.close(cx, Some(cx.now));
-        self.tend(cx);
+        self.on_tick(cx);
         self.stage.abandon();
-        self.line.release_probe(cx);
+        self.remote_agent.release_probe(cx);
         // A storage backend's queue points to its requests in flight, so those are never freed.
-        if self.line.storage.is_none() {
+        if self.remote_agent.storage.is_none() {
             self.jobs
                 .iter_mut()
                 .for_each(|job| job.release_requests(cx));
@@ -485,27 +488,30 @@ impl Link {
 
     /// The operations whose buffers settle with the agent's destruction. A storage backend's
     /// requests, and a peer's `cma` writes, can outlive that.
-    pub(super) fn into_remains(self) -> impl Iterator<Item = (Call, Custody)> {
-        let (stops_jobs, stops_pulls) = (self.line.storage.is_none(), !self.line.may_use_cma());
+    pub(super) fn into_remains(self) -> impl Iterator<Item = (Call, InFlightBuffer)> {
+        let (stops_jobs, stops_pulls) = (
+            self.remote_agent.storage.is_none(),
+            !self.remote_agent.may_use_cma(),
+        );
         let jobs = self
             .jobs
             .into_iter()
             .filter(move |_| stops_jobs)
             .filter_map(|job| match job.client {
-                Client::Caller(call, custody, _) => Some((call, custody)),
+                Client::Caller(call, in_flight, _) => Some((call, in_flight)),
                 Client::Peer { .. } => None,
             });
         jobs.chain(
             self.pulls
                 .into_iter()
                 .filter(move |_| stops_pulls)
-                .map(|pull| (pull.call, pull.custody)),
+                .map(|pull| (pull.call, pull.in_flight)),
         )
     }
 }
 
-/// Pulses fall on a grid, so that many peers cost one wake-up.
-fn next_pulse(cx: &Context, interval: Duration) -> Instant {
+/// Heartbeats fall on a grid, so that many peers cost one wake-up.
+fn next_heartbeat(cx: &Context, interval: Duration) -> Instant {
     let into = cx.now.saturating_duration_since(cx.epoch).as_nanos() % interval.as_nanos();
     cx.now + interval - Duration::from_nanos(into as u64)
 }

@@ -8,15 +8,15 @@ use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, earlier};
-use crate::desk::Key;
+use crate::completions::Ticket;
 use crate::engine::call::Call;
-use crate::engine::context::{Context, Custody};
+use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device;
 use crate::engine::job::{Client, Job};
 use crate::engine::registry;
 use crate::format::control::{Message, Verdict};
 use crate::native::Direction;
-use crate::slots::Ticket;
+use crate::queues::Key;
 
 /// The most bytes in a request. A scattered block takes four on each side.
 const MAX_REQUEST: usize = 64 << 20;
@@ -25,7 +25,7 @@ const EVENT_POLL: Duration = Duration::from_micros(250);
 
 pub(super) struct Pull {
     pub(super) call: Call,
-    pub(super) custody: Custody,
+    pub(super) in_flight: InFlightBuffer,
     id: u64,
     pool: u64,
     cancelled: bool,
@@ -50,7 +50,7 @@ impl Link {
         match requested {
             Ok((id, pool)) => self.pulls.push_back(Pull {
                 call: Call::new(ticket),
-                custody: Custody::new(buffer),
+                in_flight: InFlightBuffer::new(buffer),
                 id,
                 pool,
                 cancelled: false,
@@ -98,12 +98,12 @@ impl Link {
             let mut keys = registry::keys(&cx.native, backend, pool)
                 .inspect_err(|_| cx.release_pool(pool.id()))?;
             keys.mappable = device::is_mappable(cx, pool);
-            self.line.send(cx, Message::Target { target, keys });
+            self.remote_agent.send(cx, Message::Target { target, keys });
             self.announced.insert(target);
         }
         let selections = std::mem::take(&mut cx.selections);
         let pull = cx.next_id();
-        self.line.send(
+        self.remote_agent.send(
             cx,
             Message::Pull {
                 pull,
@@ -117,7 +117,7 @@ impl Link {
         Ok(pull)
     }
 
-    pub(super) fn tend_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
+    pub(super) fn tick_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
         if self.has_let_go() {
             self.settle_pulls(cx);
         }
@@ -125,12 +125,14 @@ impl Link {
         for pull in &mut self.pulls {
             next = earlier(
                 next,
-                pull.call.expire(cx, Some(&self.line.connection), "pull"),
+                pull.call
+                    .expire(cx, Some(&self.remote_agent.connection), "pull"),
             );
             if pull.call.error.is_some() && !pull.cancelled && pull.unsent.is_none() {
                 pull.cancelled = true;
-                self.line.send(cx, Message::Cancel { pull: pull.id });
-                pull.call.report(cx, pull.custody.buffer().len());
+                self.remote_agent
+                    .send(cx, Message::Cancel { pull: pull.id });
+                pull.call.report(cx, pull.in_flight.buffer().len());
             }
         }
         next
@@ -147,7 +149,7 @@ impl Link {
                 self.pulls.push_back(pull);
                 continue;
             };
-            let buffer = pull.custody.buffer();
+            let buffer = pull.in_flight.buffer();
             let sent = match pull
                 .call
                 .error
@@ -203,9 +205,9 @@ impl Link {
     fn settle_pull(&mut self, cx: &mut Context, pull: Pull, result: Result<()>) {
         cx.release_pool(pull.pool);
         // SAFETY: only the owner knew of the buffer, and no write of its can land any more.
-        let buffer = unsafe { pull.custody.settled() };
-        if let Some(note) = pull.call.settle(cx, result, buffer) {
-            self.queue_note(cx, note);
+        let buffer = unsafe { pull.in_flight.settled() };
+        if let Some(notif) = pull.call.settle(cx, result, buffer) {
+            self.queue_notif(cx, notif);
         }
     }
 
@@ -285,7 +287,7 @@ impl Link {
     /// Tells the peer of targets whose registration has ended.
     pub(in crate::engine) fn forget_target(&mut self, cx: &mut Context, target: u64) {
         if self.announced.remove(&target) && self.is_open() {
-            self.line.send(cx, Message::Forget { target });
+            self.remote_agent.send(cx, Message::Forget { target });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Finds a connection's operation by its ticket.
 
 use super::Link;
+use crate::completions::Ticket;
 use crate::engine::call::Call;
-use crate::slots::Ticket;
 
 impl Link {
     /// Callers adjust an operation just after starting it, or many in a row as they drop a
@@ -12,7 +12,7 @@ impl Link {
             self.jobs.len(),
             self.pulls.len(),
             self.stage.reads.len(),
-            self.notes.len(),
+            self.notifs.len(),
             self.waits.len(),
         ];
         let place = places(lens, self.last_found).find(|&place| {
@@ -28,7 +28,7 @@ impl Link {
             0 => self.jobs[index].call(),
             1 => Some(&mut self.pulls[index].call),
             2 => Some(&mut self.stage.reads[index].call),
-            3 => Some(&mut self.notes[index].call),
+            3 => Some(&mut self.notifs[index].call),
             _ => Some(&mut self.waits[index].0),
         }
     }
@@ -39,11 +39,11 @@ pub(super) type Place = (usize, usize);
 
 /// Every place in queues of these lengths: the newest of each, and then outwards from `near`.
 fn places(lens: [usize; 5], near: Place) -> impl Iterator<Item = Place> {
-    let queues = (0..lens.len()).map(move |step| (near.0 + step) % lens.len());
-    let newest = queues
+    let storage_queues = (0..lens.len()).map(move |step| (near.0 + step) % lens.len());
+    let newest = storage_queues
         .clone()
         .filter_map(move |queue| Some((queue, lens[queue].checked_sub(1)?)));
-    newest.chain(queues.flat_map(move |queue| {
+    newest.chain(storage_queues.flat_map(move |queue| {
         let (len, start) = (lens[queue], near.1.min(lens[queue]));
         (0..len)
             .flat_map(move |step| [Some(start + step), start.checked_sub(step + 1)])

@@ -13,10 +13,10 @@ use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
 use memory::{ErrorKind, Layout, Location, Pool, Result};
 
 use super::{Link, earlier};
-use crate::desk::Key;
+use crate::completions::Ticket;
 use crate::engine::call::Call;
 use crate::engine::context::Context;
-use crate::slots::Ticket;
+use crate::queues::Key;
 
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 256 << 10;
@@ -187,10 +187,10 @@ impl Link {
         self.fill_slots(cx);
     }
 
-    pub(super) fn tend_reads(&mut self, cx: &mut Context) -> Option<Instant> {
+    pub(super) fn tick_reads(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
         while let Some(read) = self.stage.reads.get_mut(index) {
-            let connection = Some(&*self.line.connection);
+            let connection = Some(&*self.remote_agent.connection);
             next = earlier(next, read.call.expire(cx, connection, "transfer"));
             if read.call.error.is_none() {
                 index += 1;
@@ -205,8 +205,8 @@ impl Link {
     fn finish_read(&mut self, cx: &mut Context, read: Read) {
         let Read { call, buffer, .. } = read;
         let unfinished = call.error.clone().filter(|_| read.copied < buffer.len());
-        if let Some(note) = call.settle(cx, unfinished.map_or(Ok(()), Err), buffer) {
-            self.queue_note(cx, note);
+        if let Some(notif) = call.settle(cx, unfinished.map_or(Ok(()), Err), buffer) {
+            self.queue_notif(cx, notif);
         }
     }
 }

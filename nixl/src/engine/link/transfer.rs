@@ -6,46 +6,51 @@ use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, earlier, too_many};
-use crate::desk::{How, Key, Order, Resource, Token};
+use crate::completions::Ticket;
 use crate::engine::call::Call;
-use crate::engine::context::{Context, Custody};
+use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device::wake_when_ready;
-use crate::engine::job::{Client, Far, Hold, Job, Plan};
+use crate::engine::job::{Client, Job, Plan, RegistrationGuard, RemoteSide};
 use crate::format::control::{Message, Verdict};
 use crate::info::Cost;
 use crate::native::Direction;
-use crate::slots::Ticket;
+use crate::queues::{Key, Resource, Token, TransferKind, TransferRequest};
 
 /// The jobs at the front of the queue that may have requests in flight.
 const ACTIVE_JOBS: usize = 64;
 
 impl Link {
     #[inline]
-    pub(in crate::engine) fn start(&mut self, cx: &mut Context, ticket: Ticket, order: Order) {
-        let Order {
+    pub(in crate::engine) fn start(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        order: TransferRequest,
+    ) {
+        let TransferRequest {
             how,
             buffer,
             key,
             remote,
         } = order;
-        wake_when_ready(&cx.desk, &buffer);
+        wake_when_ready(&cx.queues, &buffer);
         let staged = key.guarded && {
             let domains = cx.registry.domains(&buffer);
             !key.transport_with(buffer.location(), domains)
                 .is_one_sided()
         };
         let taken = match how {
-            How::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
-            How::Native(Direction::Read) if staged && buffer.lease().is_none() => self
+            TransferKind::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
+            TransferKind::Native(Direction::Read) if staged && buffer.lease().is_none() => self
                 .admit(cx, &key)
-                .map(|()| (Direction::Read, Hold::None, None)),
-            How::Native(direction) => self
+                .map(|()| (Direction::Read, RegistrationGuard::None, None)),
+            TransferKind::Native(direction) => self
                 .admit(cx, &key)
-                .and_then(|()| Hold::take(cx, &buffer, direction, &self.line))
+                .and_then(|()| RegistrationGuard::take(cx, &buffer, direction, &self.remote_agent))
                 .map(|hold| (direction, hold, None)),
-            How::Prepared(token) => self
+            TransferKind::Prepared(token) => self
                 .take_plan(cx, &key, &token, &buffer)
-                .map(|plan| (plan.direction, Hold::None, Some((token, plan)))),
+                .map(|plan| (plan.direction, RegistrationGuard::None, Some((token, plan)))),
         };
         let (direction, hold, plan) = match taken {
             Ok(taken) => taken,
@@ -58,16 +63,16 @@ impl Link {
             unsafe { hold.release(cx) };
             return self.start_staged(cx, ticket, buffer, key, remote);
         }
-        let client = Client::Caller(Call::new(ticket), Custody::new(buffer), hold);
+        let client = Client::Caller(Call::new(ticket), InFlightBuffer::new(buffer), hold);
         let mut job = Job::new(client, direction, key, remote);
         job.plan = plan;
         if self.jobs.len() < ACTIVE_JOBS {
-            job.advance(cx, &mut self.line, &mut self.load);
+            job.advance(cx, &mut self.remote_agent, &mut self.load);
         }
-        if job.has_settled(&self.line) && job.has_succeeded() {
+        if job.has_settled(&self.remote_agent) && job.has_succeeded() {
             return self.finish(cx, job);
         }
-        if self.line.trouble().is_some() {
+        if self.remote_agent.failure_cause().is_some() {
             self.check(cx);
             let connection = self.connection();
             let error = if job.plan.is_some() {
@@ -93,17 +98,17 @@ impl Link {
         if self.jobs.len() + self.pulls.len() + self.stage.reads.len() >= MAX_OPERATIONS {
             return Err(too_many(connection));
         }
-        cx.desk.quarantine.admit()
+        cx.queues.quarantine.admit()
     }
 
     /// The fast pass.
     pub(in crate::engine) fn advance(&mut self, cx: &mut Context) {
         let mut index = 0;
         while index < self.jobs.len().min(ACTIVE_JOBS) {
-            self.jobs[index].advance(cx, &mut self.line, &mut self.load);
+            self.jobs[index].advance(cx, &mut self.remote_agent, &mut self.load);
             // A failure waits for the slow pass, which finds out what to call it.
             let job = &self.jobs[index];
-            if job.has_settled(&self.line) && job.has_succeeded() {
+            if job.has_settled(&self.remote_agent) && job.has_succeeded() {
                 self.finish_at(cx, index);
             } else {
                 index += 1;
@@ -111,19 +116,19 @@ impl Link {
         }
     }
 
-    pub(super) fn tend_jobs(&mut self, cx: &mut Context) -> Option<Instant> {
+    pub(super) fn tick_jobs(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
         while let Some(job) = self.jobs.get_mut(index) {
             if let Some(call) = job.call() {
                 next = earlier(
                     next,
-                    call.expire(cx, Some(&self.line.connection), "transfer"),
+                    call.expire(cx, Some(&self.remote_agent.connection), "transfer"),
                 );
             }
             if self.aborted {
-                job.advance(cx, &mut self.line, &mut self.load);
+                job.advance(cx, &mut self.remote_agent, &mut self.load);
             }
-            if job.has_settled(&self.line) {
+            if job.has_settled(&self.remote_agent) {
                 self.finish_at(cx, index);
                 continue;
             }
@@ -151,11 +156,11 @@ impl Link {
             self.plans.insert(plan_id(&token), plan);
         }
         match job.client {
-            Client::Caller(call, custody, hold) => {
+            Client::Caller(call, in_flight, hold) => {
                 // SAFETY: the job has settled.
                 let buffer = unsafe {
                     hold.release(cx);
-                    custody.settled()
+                    in_flight.settled()
                 };
                 let result = if succeeded {
                     Ok(())
@@ -165,8 +170,8 @@ impl Link {
                         .clone()
                         .unwrap_or_else(|| self.connection().ended()))
                 };
-                if let Some(note) = call.settle(cx, result, buffer) {
-                    self.queue_note(cx, note);
+                if let Some(notif) = call.settle(cx, result, buffer) {
+                    self.queue_notif(cx, notif);
                 }
             }
             Client::Peer {
@@ -180,7 +185,7 @@ impl Link {
                 } else {
                     verdict.unwrap_or(Verdict::Failed)
                 };
-                self.line.send(cx, Message::Done { pull, verdict });
+                self.remote_agent.send(cx, Message::Done { pull, verdict });
                 // While the export still keeps the pool, so that no user code runs here.
                 drop(source);
                 cx.release_export(export);
@@ -206,8 +211,8 @@ impl Link {
         };
         let (mut done, mut result) = (0, Ok(()));
         while done < local.len() && result.is_ok() {
-            let far = Far {
-                line: &self.line,
+            let far = RemoteSide {
+                remote_agent: &self.remote_agent,
                 key,
                 direction,
                 segments: remote.segments(done..local.len()),

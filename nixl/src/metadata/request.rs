@@ -12,7 +12,7 @@ use std::{fmt, thread};
 use memory::engine::lock;
 use memory::{Error, ErrorKind, Result};
 
-use crate::format::exchange::MAX_BYTES;
+use crate::format::metadata::MAX_BYTES;
 use crate::operation::deadline;
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(30);

@@ -30,7 +30,7 @@ pub(crate) enum Value {
 /// Whatever leaves a slot may run user code when dropped or woken, so it is handed to the caller,
 /// who does that after unlocking.
 #[derive(Default)]
-pub(crate) struct Slots {
+pub(crate) struct CompletionTable {
     slots: Vec<Slot>,
     free: Vec<u32>,
     /// The errors of deliveries that nobody saw, each with its connection.
@@ -67,7 +67,7 @@ impl Value {
     }
 }
 
-impl Slots {
+impl CompletionTable {
     pub(crate) fn open(&mut self) -> Ticket {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
@@ -93,7 +93,7 @@ impl Slots {
                 Ok(slot.waker.take())
             }
             Some(&mut Slot { delivers, .. }) => {
-                self.note_unseen(delivers, &outcome);
+                self.record_unseen(delivers, &outcome);
                 self.close(ticket);
                 Err(outcome)
             }
@@ -101,7 +101,7 @@ impl Slots {
         }
     }
 
-    fn note_unseen(&mut self, delivers: Option<u64>, outcome: &Outcome) {
+    fn record_unseen(&mut self, delivers: Option<u64>, outcome: &Outcome) {
         use ErrorKind::{Cancelled, Closed, PeerLost, Stale};
         // These are what the user or the peer has asked for, or the connection's own end.
         if let (Some(connection), Err(error)) = (delivers, &outcome.result)
@@ -144,7 +144,7 @@ impl Slots {
         slot.abandoned = true;
         slot.delivers = delivers;
         let outcome = self.take(ticket, waker)?;
-        self.note_unseen(delivers, &outcome);
+        self.record_unseen(delivers, &outcome);
         Some(outcome)
     }
 

@@ -1,4 +1,4 @@
-//! The counter between handles and the engine: commands go in, and outcomes come out.
+//! The queues between handles and the engine: commands go in, and completions come out.
 //!
 //! Its locks are held for moments and never over a native call, so an executor can always take
 //! them, however long the engine is busy.
@@ -13,45 +13,45 @@ use bytes::Bytes;
 use memory::engine::{Quarantine, RawBuffer, Selection, lock};
 use memory::{Access, ErrorKind, Layout, Location, Result};
 
+use crate::completions::{CompletionTable, Ticket};
 use crate::connection::Connection;
-use crate::doorbell::Doorbell;
 use crate::format::envelope::Metadata;
-use crate::format::serdes::Blob;
+use crate::format::serdes::RawMetadata;
 use crate::inbox::Inbox;
 use crate::info::{Domains, MemoryKind, Transport};
 use crate::native::Direction;
-use crate::slots::{Slots, Ticket};
+use crate::wakeup::Wakeup;
 
-pub(crate) struct Desk {
+pub(crate) struct Queues {
     /// `None` once the engine has stopped.
     pub(crate) commands: Mutex<Option<VecDeque<Command>>>,
     /// Whether `commands` may be non-empty.
     pub(crate) queued: AtomicBool,
-    pub(crate) slots: Mutex<Slots>,
+    pub(crate) completions: Mutex<CompletionTable>,
     pub(crate) inbox: Mutex<Inbox>,
-    pub(crate) doorbell: Doorbell,
+    pub(crate) wakeup: Wakeup,
     pub(crate) quarantine: Quarantine,
     /// A task has gone to sleep and relies on the agent's thread.
     pub(crate) wanted: AtomicBool,
     /// The agent's thread is ignoring traffic, because a caller is polling inline.
-    pub(crate) deaf: AtomicBool,
+    pub(crate) caller_polling: AtomicBool,
 }
 
 pub(crate) enum Command {
-    Start(Ticket, Start),
+    Start(Ticket, Op),
     /// For the operation with this ticket on the connection with this id, or on none if zero.
-    Adjust(u64, Ticket, Adjust),
+    Update(u64, Ticket, OpUpdate),
     Release(Resource),
     /// The user has made room for this connection's notifications.
     Credit(u64),
     Stop,
 }
 
-pub(crate) enum Start {
-    Transfer(Order),
+pub(crate) enum Op {
+    Transfer(TransferRequest),
     Notify(Arc<Connection>, Bytes),
     Connect(Metadata),
-    ConnectPlain(Blob),
+    ConnectPlain(RawMetadata),
     Import(Arc<Connection>, u64),
     Lost(Arc<Connection>),
     Close(Arc<Connection>),
@@ -59,20 +59,20 @@ pub(crate) enum Start {
     Shutdown(Instant),
 }
 
-pub(crate) struct Order {
-    pub(crate) how: How,
+pub(crate) struct TransferRequest {
+    pub(crate) how: TransferKind,
     pub(crate) buffer: RawBuffer,
     pub(crate) key: Arc<Key>,
     pub(crate) remote: Selection,
 }
 
-pub(crate) enum How {
+pub(crate) enum TransferKind {
     Native(Direction),
     Prepared(Arc<Token>),
     Pull,
 }
 
-pub(crate) enum Adjust {
+pub(crate) enum OpUpdate {
     Deadline(Instant),
     Notify(Bytes, Option<Instant>),
     Cancel,
@@ -91,7 +91,7 @@ pub(crate) enum Resource {
 
 /// Tells the engine when the last user of a resource has gone.
 pub(crate) struct Token {
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) queues: Arc<Queues>,
     pub(crate) resource: Resource,
 }
 
@@ -115,17 +115,17 @@ pub(crate) struct Key {
     pub(crate) _token: Option<Arc<Token>>,
 }
 
-impl Desk {
-    pub(crate) fn new(doorbell: Doorbell, quarantine: Quarantine) -> Self {
+impl Queues {
+    pub(crate) fn new(wakeup: Wakeup, quarantine: Quarantine) -> Self {
         Self {
             commands: Mutex::new(Some(VecDeque::with_capacity(16))),
             queued: AtomicBool::new(false),
-            slots: Mutex::default(),
+            completions: Mutex::default(),
             inbox: Mutex::default(),
-            doorbell,
+            wakeup,
             quarantine,
             wanted: AtomicBool::new(false),
-            deaf: AtomicBool::new(false),
+            caller_polling: AtomicBool::new(false),
         }
     }
 
@@ -138,7 +138,7 @@ impl Desk {
         queue.push_back(command);
         self.queued.store(true, Relaxed);
         drop(commands);
-        self.doorbell.ring();
+        self.wakeup.wake();
         None
     }
 
@@ -152,7 +152,7 @@ impl Desk {
 
     pub(crate) fn token(self: &Arc<Self>, resource: Resource) -> Token {
         Token {
-            desk: self.clone(),
+            queues: self.clone(),
             resource,
         }
     }
@@ -201,7 +201,7 @@ impl Key {
 
 impl Drop for Token {
     fn drop(&mut self) {
-        self.desk.push(Command::Release(self.resource));
+        self.queues.push(Command::Release(self.resource));
     }
 }
 

@@ -16,7 +16,7 @@ use memory::engine::lock;
 use memory::{Error, Result};
 
 use super::request::{SLICE, is_transient};
-use crate::format::exchange::{Command, MAX_BYTES};
+use crate::format::metadata::{Command, MAX_BYTES};
 
 const MAX_CLIENTS: usize = 256;
 /// The most that is held of unfinished messages, and again of announcements.

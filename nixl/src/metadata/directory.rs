@@ -7,8 +7,8 @@ use memory::{Error, ErrorKind, Result};
 use super::etcd::Etcd;
 use super::request::{Deadline, DirectoryRequest};
 use crate::format::envelope::Metadata;
-use crate::format::exchange::{Command, MAX_BYTES};
-use crate::format::serdes::Blob;
+use crate::format::metadata::{Command, MAX_BYTES};
+use crate::format::serdes::RawMetadata;
 
 /// Somewhere that metadata is fetched from and published to: an agent's listener, or etcd.
 ///
@@ -88,7 +88,7 @@ impl Directory {
             };
             let owner = Metadata::from_bytes(&metadata)
                 .map(|metadata| metadata.name().to_owned())
-                .or_else(|_| Blob::parse(&metadata).map(|blob| blob.name));
+                .or_else(|_| RawMetadata::parse(&metadata).map(|blob| blob.name));
             match owner {
                 Ok(owner) if owner != name => Err(Error::new(
                     ErrorKind::Mismatch,

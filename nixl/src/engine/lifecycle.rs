@@ -13,22 +13,22 @@ use super::context::{Context, Deferred, Lists, Network};
 use super::registry::{self, Registry};
 use super::store::Queue;
 use crate::beacon::Beacon;
-use crate::desk::Desk;
-use crate::format::envelope::{Card, Metadata, PROTOCOL};
-use crate::format::serdes::Blob;
+use crate::completions::{Outcome, Ticket, Value};
+use crate::format::envelope::{AgentInfo, Metadata, PROTOCOL};
+use crate::format::serdes::RawMetadata;
 use crate::host::{self, Identity};
 use crate::info::{Backend, MemoryKind};
-use crate::native::{self, Notices, c_string};
+use crate::native::{self, NotifMap, c_string};
+use crate::queues::Queues;
 use crate::settings::Settings;
-use crate::slots::{Outcome, Ticket, Value};
 
-const ANCHOR_BYTES: usize = 4096;
+const PROBE_BYTES: usize = 4096;
 
 impl Engine {
-    pub(crate) fn new(settings: Settings, desk: Arc<Desk>) -> Result<Self> {
+    pub(crate) fn new(settings: Settings, queues: Arc<Queues>) -> Result<Self> {
         let lib = native::load()?;
-        let queues = settings.backends.iter().map(Queue::of);
-        let queues = queues.collect::<Result<_>>()?;
+        let storage_queues = settings.backends.iter().map(Queue::of);
+        let storage_queues = storage_queues.collect::<Result<_>>()?;
         let mut native =
             native::Agent::new(lib, &c_string(&settings.native_name())?, settings.telemetry)?;
         let backends = settings
@@ -37,7 +37,7 @@ impl Engine {
             .map(|backend| create(&mut native, backend))
             .collect::<Result<_>>()?;
         let sets = native.socket_sets.iter();
-        let watched = sets.filter(|&&set| desk.doorbell.watch(set)).count();
+        let watched = sets.filter(|&&set| queues.wakeup.watch(set)).count();
         let network = network(&native, &settings)?;
         let silent = network
             .as_ref()
@@ -45,19 +45,19 @@ impl Engine {
         let now = Instant::now();
         let cx = Context {
             native,
-            desk,
+            queues,
             settings,
             network,
             registry: Registry::default(),
             lists: Lists::new(lib)?,
-            notices: Notices::new(lib)?,
+            notif_map: NotifMap::new(lib)?,
             frame: Vec::new(),
             selections: Vec::new(),
             deferred: Vec::new(),
             epoch: now,
             now,
             budget: 0,
-            queues,
+            storage_queues,
             active: false,
             dirty: false,
             serial: 0,
@@ -67,12 +67,12 @@ impl Engine {
             links: BTreeMap::new(),
             spares: VecDeque::new(),
             cursor: 0,
-            arrived: Some(Notices::new(lib)?),
+            arrived: Some(NotifMap::new(lib)?),
             views: BTreeMap::new(),
             waits: Vec::new(),
             stopping: None,
             storage_overran: false,
-            tended: now,
+            last_tick: now,
             rested: now,
             due: None,
             hears_traffic: !silent,
@@ -92,7 +92,7 @@ impl Engine {
             .for_each(|link| link.abandon(&mut self.cx));
         self.spares
             .iter_mut()
-            .for_each(|line| line.release_probe(&self.cx));
+            .for_each(|remote_agent| remote_agent.release_probe(&self.cx));
         let unsettled = self.links.values().filter(|link| !link.has_ended()).count();
         let Context {
             native,
@@ -109,7 +109,10 @@ impl Engine {
         }
 
         // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
-        let near = self.links.values().filter(|link| link.line.may_use_cma());
+        let near = self
+            .links
+            .values()
+            .filter(|link| link.remote_agent.may_use_cma());
         let reachable: BTreeSet<u64> = near
             .flat_map(|link| link.grants.values().copied())
             .collect();
@@ -118,13 +121,13 @@ impl Engine {
                 export.exposure.release();
             }
         }
-        for (call, custody) in self
+        for (call, in_flight) in self
             .links
             .into_values()
             .flat_map(|link| link.into_remains())
         {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
-            deferred.push(call.into_settlement(unsafe { custody.settled() }));
+            deferred.push(call.into_settlement(unsafe { in_flight.settled() }));
         }
         deferred.extend(registry.into_pools().map(Deferred::Pool));
 
@@ -181,7 +184,7 @@ fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
 
 /// The first backend that reaches other agents carries everything to them.
 fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network>> {
-    let addresses = Blob::parse(&native.partial_metadata(MemoryKind::Dram, &[])?)?.addresses;
+    let addresses = RawMetadata::parse(&native.partial_metadata(MemoryKind::Dram, &[])?)?.addresses;
     let address_of = |backend: &Backend| addresses.iter().find(|(name, _)| name == backend.name());
     let found = settings
         .backends
@@ -191,11 +194,11 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
     let Some((index, (backend, address))) = found else {
         return Ok(None);
     };
-    let pool = raw_pool(&Pool::new(Layout::paged(1, ANCHOR_BYTES))?).clone();
+    let pool = raw_pool(&Pool::new(Layout::paged(1, PROBE_BYTES))?).clone();
     let spans = registry::spans(&pool);
     // SAFETY: the pool outlives the native agent. If this function fails, nobody has its key.
     unsafe { native.register(MemoryKind::Dram, &spans, &[], None) }?;
-    let card = Card {
+    let info = AgentInfo {
         protocol: PROTOCOL,
         name: settings.name.clone(),
         incarnation: settings.incarnation,
@@ -208,14 +211,14 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         tcp_segment: settings.tcp_segment()?,
         backend: backend.clone(),
         address: address.clone(),
-        anchor: registry::keys(native, backend, &pool)?,
+        probe_buffer: registry::keys(native, backend, &pool)?,
     };
     let custom = settings.backends[index].custom();
     let chosen = settings.backends.len() > 1 || !custom.is_empty();
     Ok(Some(Network {
-        metadata: Metadata(Arc::new(card)),
+        metadata: Metadata(Arc::new(info)),
         options: chosen.then(|| native.options(index, custom)).transpose()?,
-        anchor: spans[0],
+        probe_buffer: spans[0],
         is_ucx: backend == "UCX",
         pins: host::has_rdma(),
         beacon: Beacon::new(settings.incarnation)

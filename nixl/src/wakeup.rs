@@ -12,16 +12,16 @@ use std::time::Duration;
 
 const AWAKE: u8 = 0;
 const ASLEEP: u8 = 1;
-const RUNG: u8 = 2;
+const WOKEN: u8 = 2;
 
 #[derive(Debug)]
-pub(crate) struct Doorbell {
+pub(crate) struct Wakeup {
     event: OwnedFd,
     traffic: OwnedFd,
     state: AtomicU8,
 }
 
-impl Doorbell {
+impl Wakeup {
     pub(crate) fn new() -> io::Result<Self> {
         // SAFETY: each call returns a new descriptor or an error.
         let (event, traffic) = unsafe {
@@ -56,8 +56,8 @@ impl Doorbell {
     }
 
     /// Ends the present or the next `sleep`. It costs a system call only in the first case.
-    pub(crate) fn ring(&self) {
-        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+    pub(crate) fn wake(&self) {
+        if self.state.swap(WOKEN, Ordering::AcqRel) == ASLEEP {
             // SAFETY: the descriptor is an open eventfd.
             unsafe { libc::eventfd_write(self.event.as_raw_fd(), 1) };
         }
@@ -70,9 +70,9 @@ impl Doorbell {
         unsafe { libc::epoll_wait(self.traffic.as_raw_fd(), events.as_mut_ptr(), 16, 0) > 0 }
     }
 
-    /// Sleeps until the bell is rung, `limit` has passed or, if `on_traffic`, there is traffic.
+    /// Sleeps until `wake` is called, `limit` has passed or, if `on_traffic`, there is traffic.
     pub(crate) fn sleep(&self, limit: Duration, on_traffic: bool) {
-        if self.state.swap(ASLEEP, Ordering::AcqRel) != RUNG {
+        if self.state.swap(ASLEEP, Ordering::AcqRel) != WOKEN {
             let mut fds = [&self.event, &self.traffic].map(|fd| libc::pollfd {
                 fd: fd.as_raw_fd(),
                 events: libc::POLLIN,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use memory::{Error, ErrorKind, Result};
 
 use super::request::{Deadline, SLICE};
-use crate::format::exchange::{EtcdEntry, etcd_entries, etcd_request};
+use crate::format::metadata::{EtcdEntry, etcd_entries, etcd_request};
 
 /// How long a member has to answer before the next is asked. It doubles with each round.
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);

@@ -18,11 +18,11 @@ use super::store::Store;
 use crate::beacon::BeaconView;
 use crate::connection::Connection;
 use crate::format::control::{End, Frame, Message};
-use crate::format::envelope::{Card, Keys};
-use crate::format::serdes::{Blob, Entry};
+use crate::format::envelope::{AgentInfo, Keys};
+use crate::format::serdes::{Entry, RawMetadata};
 use crate::host::Neighbour;
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Direction, Endpoint, Request, Span, Status, WorkerFlush};
+use crate::native::{Desc, Direction, Endpoint, Request, Status, WorkerFlush};
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
@@ -37,7 +37,7 @@ enum Failure {
     Discarded,
 }
 
-pub(super) struct Line {
+pub(super) struct RemoteAgent {
     pub(super) connection: Arc<Connection>,
     /// The peer's number for this connection, or zero until it is known.
     pub(super) session: u64,
@@ -48,7 +48,7 @@ pub(super) struct Line {
     /// Each set of keys that is loaded, and the device number that stands for it.
     loaded: HashMap<Vec<Entry>, Option<u64>>,
     keys: usize,
-    target: Option<(MemoryKind, Span)>,
+    target: Option<(MemoryKind, Desc)>,
     probe: Option<Request>,
     /// How many probes have been posted, and which was the last to succeed.
     pub(super) probes: u64,
@@ -67,7 +67,7 @@ pub(super) struct Line {
     pub(super) lanes: Lanes,
 }
 
-impl Line {
+impl RemoteAgent {
     pub(super) fn new(connection: Arc<Connection>) -> Self {
         Self {
             connection,
@@ -101,7 +101,7 @@ impl Line {
         backend: &str,
         address: &[u8],
     ) -> Result<()> {
-        let blob = Blob {
+        let blob = RawMetadata {
             name: self.alias(),
             addresses: vec![(backend.to_owned(), address.to_vec())],
             entries: Vec::new(),
@@ -117,11 +117,11 @@ impl Line {
             })
     }
 
-    /// Whether a later connection to the same life of the peer could take this line over. One that
+    /// Whether a later connection to the same incarnation of the peer could take this over. One that
     /// has loaded GPU memory is unloaded instead, so that the memory is unmapped.
     pub(super) fn is_reusable(&self) -> bool {
         self.connection.incarnation.is_some()
-            && self.trouble().is_none()
+            && self.failure_cause().is_none()
             && self.keys <= SPARE_KEYS
             && self
                 .loaded
@@ -138,7 +138,7 @@ impl Line {
         self.sockets = None;
     }
 
-    pub(super) fn watch_process(&mut self, own: &Card, peer: &Card) {
+    pub(super) fn watch_process(&mut self, own: &AgentInfo, peer: &AgentInfo) {
         self.neighbour = own.process.neighbour(&peer.process);
         self.allows_cma = own.process.offers_cma && peer.process.offers_cma;
     }
@@ -147,7 +147,7 @@ impl Line {
     pub(super) fn on_ready(
         &mut self,
         cx: &Context,
-        peer: &Card,
+        peer: &AgentInfo,
         beacon: RawFd,
         sockets: &[u64],
     ) -> io::Result<()> {
@@ -228,10 +228,10 @@ impl Line {
             ));
         }
         self.check(cx);
-        if let Some(cause) = self.trouble() {
+        if let Some(cause) = self.failure_cause() {
             return Err(self.connection.error(ErrorKind::PeerLost, cause));
         }
-        let mut blob = Blob {
+        let mut blob = RawMetadata {
             name: self.alias(),
             addresses: Vec::new(),
             entries: entries.clone(),
@@ -305,16 +305,16 @@ impl Line {
         }
         .write(&mut cx.frame);
         let sent = cx.native.notify(&self.connection.alias, &cx.frame);
-        self.note(cx, sent.is_ok());
+        self.record_send(cx, sent.is_ok());
     }
 
     /// Sends a user's bytes as they are, to a plain NIXL agent.
     pub(super) fn send_plain(&mut self, cx: &mut Context, bytes: &[u8]) {
         let sent = cx.native.notify(&self.connection.alias, bytes);
-        self.note(cx, sent.is_ok());
+        self.record_send(cx, sent.is_ok());
     }
 
-    fn note(&mut self, cx: &mut Context, sent: bool) {
+    fn record_send(&mut self, cx: &mut Context, sent: bool) {
         if !sent {
             (self.faulty, cx.dirty) = (true, true);
         }
@@ -422,11 +422,11 @@ impl Line {
         let ((kind, target), network) = (self.target?, cx.network.as_ref()?);
         let (local, remote) = cx.lists.cleared(MemoryKind::Dram, kind);
         let filled = local
-            .push(Span {
+            .push(Desc {
                 len: 0,
-                ..network.anchor
+                ..network.probe_buffer
             })
-            .and(remote.push(Span { len: 0, ..target }));
+            .and(remote.push(Desc { len: 0, ..target }));
         Some(filled.and_then(|()| {
             cx.native.request(
                 Direction::Write,
@@ -444,7 +444,7 @@ impl Line {
 
     /// Why the connection is of no more use, if so.
     #[inline]
-    pub(super) fn trouble(&self) -> Option<&'static str> {
+    pub(super) fn failure_cause(&self) -> Option<&'static str> {
         if self.exited {
             Some("the peer's agent or process has ended")
         } else if self.is_severed() || self.faulty {
@@ -481,13 +481,16 @@ impl Line {
     }
 
     /// Asks UCX for the endpoint's lanes, which are settled once the peer has answered.
-    pub(super) fn classify(&mut self, cx: &mut Context, peer: &Card) {
+    pub(super) fn classify(&mut self, cx: &mut Context, peer: &AgentInfo) {
         self.check(cx);
-        let endpoint = self.endpoint.as_ref().filter(|_| self.trouble().is_none());
+        let endpoint = self
+            .endpoint
+            .as_ref()
+            .filter(|_| self.failure_cause().is_none());
         // SAFETY: the peer is loaded, and the probe has just found its endpoint sound.
         let description = endpoint.and_then(|endpoint| unsafe { endpoint.describe() });
         self.lanes = Lanes::parse(&description.unwrap_or_default());
-        _ = (self.connection.transport).set(self.transport_to(cx, &peer.anchor));
+        _ = (self.connection.transport).set(self.transport_to(cx, &peer.probe_buffer));
     }
 
     pub(super) fn transport_to(&self, cx: &Context, keys: &Keys) -> Transport {
@@ -513,7 +516,7 @@ impl Line {
 
     /// # Safety
     ///
-    /// Every transfer on the line has settled, and its requests and views are released.
+    /// Every transfer with this agent has settled, and its requests and views are released.
     pub(super) unsafe fn unload(mut self, cx: &Context) {
         self.release_probe(cx);
         // SAFETY: the caller's promise.
