@@ -73,7 +73,7 @@ pub use ucx_sys::Version;
 #[doc(hidden)]
 pub use wire::fuzz::{fuzz, fuzz_seeds};
 pub use wire::{Address, Descriptor};
-pub use worker::{ErrorMode, Worker, WorkerBuilder};
+pub use worker::{Worker, WorkerBuilder};
 
 /// The C declarations, for use with each handle's `as_raw`.
 pub use ucx_sys as sys;

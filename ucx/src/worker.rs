@@ -29,20 +29,6 @@ pub struct Worker {
 pub struct WorkerBuilder {
     context: Context,
     settings: Settings,
-    error_mode: ErrorMode,
-}
-
-/// What UCX does when a connection fails.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias = "ucp_err_handling_mode_t")]
-pub enum ErrorMode {
-    /// The endpoint's operations fail, and can be reissued on a new one.
-    #[default]
-    Peer,
-    /// UCX restarts operations on another lane. Refused for every release so far, whose restart
-    /// uses a key that it has destroyed.
-    Failover,
 }
 
 impl Context {
@@ -50,7 +36,6 @@ impl Context {
     pub fn worker(&self) -> WorkerBuilder {
         WorkerBuilder {
             context: self.clone(),
-            error_mode: ErrorMode::Peer,
             settings: Settings {
                 heartbeat_interval: Duration::from_secs(1),
                 heartbeat_limit: Duration::from_secs(10),
@@ -146,18 +131,12 @@ impl WorkerBuilder {
         self
     }
 
-    /// The error mode of the worker's endpoints.
-    pub fn error_mode(mut self, mode: ErrorMode) -> Self {
-        self.error_mode = mode;
-        self
-    }
-
     /// Creates the worker and starts its driver. If that is a task, a thread stands in for it while
     /// its runtime is idle or blocked, and once that has shut down.
     ///
     /// # Errors
-    /// `InvalidInput` for a setting out of range, `Unsupported` for [`ErrorMode::Failover`],
-    /// `LimitReached` if descriptors or locked memory are short, and `Io` if threads are.
+    /// `InvalidInput` for a setting out of range, `LimitReached` if descriptors or locked memory are
+    /// short, and `Io` if threads are.
     #[doc(alias = "ucp_worker_create")]
     pub fn build(self) -> Result<Worker> {
         self.check()?;
@@ -183,13 +162,7 @@ impl WorkerBuilder {
             ..
         } = self.settings;
         let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
-        if self.error_mode == ErrorMode::Failover {
-            Err(Error::new(
-                ErrorKind::Unsupported,
-                "UCX's FAILOVER mode restarts a rendezvous put with a key that it has destroyed: \
-                 use ErrorMode::Peer, and reissue a failed transfer on a new endpoint",
-            ))
-        } else if self.settings.put_lists && !native::mlx5_takes_lists(self.context.native.ucx) {
+        if self.settings.put_lists && !native::mlx5_takes_lists(self.context.native.ucx) {
             Err(Error::new(
                 ErrorKind::Unsupported,
                 "scatter-gather puts need UCX 1.22 or later, with a plugin that gives them to rc_mlx5",

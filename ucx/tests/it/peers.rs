@@ -174,16 +174,6 @@ fn a_failed_transfer_is_reissued_on_a_new_endpoint() {
 }
 
 #[test]
-fn failover_mode_is_refused_with_the_reason() {
-    let error = builder()
-        .error_mode(ErrorMode::Failover)
-        .build()
-        .unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(error.to_string().contains("key that it has destroyed"));
-}
-
-#[test]
 fn what_is_sent_to_a_peer_that_dies_never_succeeds() {
     let worker = worker();
     let local = worker
