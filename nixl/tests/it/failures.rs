@@ -184,7 +184,7 @@ fn a_request_that_cannot_be_set_up_fails_its_batch_once_and_leaks_nothing() {
 
 #[test]
 fn nothing_of_a_peer_stays_mapped_and_reconnecting_costs_no_descriptor() {
-    support::isolated(&[], || {
+    support::on_loopback(&[], || {
         let (owner, agent) = (
             Owner::start(CMA, 4),
             builder("client", CMA).build().unwrap(),
@@ -299,7 +299,13 @@ fn blocks_that_several_transfers_fill_come_back_only_after_all_have_settled() {
         .pull(half(0), client.remote.blocks(&[0]).unwrap());
     drop(slow.pull(half(1), slow_key.blocks(&[1]).unwrap()));
     dying.process.kill();
-    drop(failing.wait().unwrap_err().buffer().wait());
+    let failure = failing.wait().unwrap_err();
+    // Over RDMA, the proof that the dead peer has gone waits for the frozen one.
+    if !support::on_verbs() {
+        drop(failure.buffer().wait());
+    } else {
+        drop(failure);
+    }
     let mut joined = Box::pin(split.join());
     assert!(is_pending(&mut joined));
     frozen.process.resume();

@@ -61,6 +61,8 @@ impl Link {
                 );
             }
             Message::Severed => {
+                // Over RDMA nothing else tells this side, which would keep the endpoint for reuse.
+                self.remote_agent.faulty = true;
                 self.remote_agent.cut_sockets();
                 self.on_goodbye(cx);
             }
