@@ -177,7 +177,7 @@ fn an_export_that_plain_agents_have_is_never_reported_revoked() {
 #[test]
 fn an_owner_outlives_writers_of_any_size_killed_over_tcp() {
     let thresholds = [("UCX_RNDV_THRESH", "8000"), ("UCX_ZCOPY_THRESH", "inf")];
-    support::isolated(&thresholds, || {
+    support::on_loopback(&thresholds, || {
         let agent = builder("owner", transport()).build().unwrap();
         let export = exposed(&agent, 128).export(Access::Write).unwrap();
         for size in ["8", "32768", "4194304"] {

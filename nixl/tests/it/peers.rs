@@ -32,7 +32,7 @@ fn an_idle_peers_death_is_an_event() {
 
 #[test]
 fn heartbeats_find_a_frozen_peer_and_it_can_be_connected_again_when_it_resumes() {
-    for (tls, way) in [(transport(), Way::Read), (CMA, Way::Pull)] {
+    for (tls, way) in [(transport(), Way::stalling()), (CMA, Way::Pull)] {
         let mut owner = Owner::start(tls, LARGE);
         let client = owner.client(impatient(tls));
         owner.process.freeze();
@@ -56,7 +56,11 @@ fn heartbeats_find_a_frozen_peer_and_it_can_be_connected_again_when_it_resumes()
 fn a_new_life_connects_while_the_old_one_still_has_transfers_in_quarantine() {
     let (mut old, client) = pair(transport(), LARGE);
     old.process.freeze();
-    let failure = client.start(Way::Read).timeout(BRIEF).wait().unwrap_err();
+    let failure = client
+        .start(Way::stalling())
+        .timeout(BRIEF)
+        .wait()
+        .unwrap_err();
     drop(client.peer.close());
     let new = Owner::start(transport(), 1);
     let (peer, remote) = new.connect(&client.agent);
@@ -189,7 +193,11 @@ fn a_full_quarantine_refuses_new_work_until_it_empties() {
     let mut owner = Owner::start(transport(), 1);
     let client = owner.client(builder("client", transport()).quarantine_limit(BLOCK));
     owner.process.freeze();
-    let failure = client.start(Way::Read).timeout(BRIEF).wait().unwrap_err();
+    let failure = client
+        .start(Way::stalling())
+        .timeout(BRIEF)
+        .wait()
+        .unwrap_err();
     assert_eq!(
         kind(
             client
@@ -202,7 +210,7 @@ fn a_full_quarantine_refuses_new_work_until_it_empties() {
     );
     owner.process.resume();
     drop(failure.buffer().wait());
-    client.start(Way::Read).wait().unwrap();
+    client.start(Way::stalling()).wait().unwrap();
 }
 
 #[test]

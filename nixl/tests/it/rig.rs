@@ -196,6 +196,15 @@ pub enum Way {
 pub const WAYS: [Way; 3] = [Way::Read, Way::Write, Way::Pull];
 
 impl Way {
+    /// One that a frozen owner holds up. An RDMA card would serve a read by itself.
+    pub fn stalling() -> Self {
+        if support::on_verbs() {
+            Self::Pull
+        } else {
+            Self::Read
+        }
+    }
+
     pub fn start<B: nixl::ExposedBuffer>(
         self,
         peer: &Peer,
