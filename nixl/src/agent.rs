@@ -76,7 +76,8 @@ impl AgentBuilder {
     /// peer that has been silent for `limit`. The defaults are 1 s and 10 s, and the interval is at
     /// least 1 ms.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
-        (self.0.heartbeat, self.0.silence) = (interval.min(LONGEST / 2), limit.min(LONGEST));
+        self.0.heartbeat = interval.min(LONGEST / 2);
+        self.0.silence = limit.min(LONGEST);
         self
     }
 

@@ -274,7 +274,8 @@ impl Call {
     /// Ends the call well, and waits until the peer will hear of it even if this process exits.
     pub async fn confirm(mut self) {
         let (sent, gone) = oneshot::channel();
-        (self.outcome, self.sent) = (Some(Ok(())), Some(sent));
+        self.outcome = Some(Ok(()));
+        self.sent = Some(sent);
         drop(self);
         _ = gone.await;
     }

@@ -137,7 +137,8 @@ impl Shape {
     /// heads must divide the other; with more ranks than heads, several ranks hold the same head.
     #[must_use]
     pub fn with_shard(mut self, rank: usize, ranks: usize) -> Self {
-        (self.rank, self.ranks) = (rank, ranks);
+        self.rank = rank;
+        self.ranks = ranks;
         self
     }
 

@@ -81,7 +81,8 @@ impl Worker {
         let mut state = shared.lock();
         state.native.iter().for_each(native::Worker::open_ports);
         // The caller's requests will need progress.
-        (state.wake_driver, state.active) = (true, true);
+        state.wake_driver = true;
+        state.active = true;
         RawLock { shared, state }
     }
 

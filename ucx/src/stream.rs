@@ -112,7 +112,8 @@ impl AsyncWrite for Stream {
             return Poll::Ready(Ok(()));
         };
         let result = ready!(Pin::new(flushing).poll(context));
-        (this.flushing, this.dirty) = (None, result.is_err());
+        this.flushing = None;
+        this.dirty = result.is_err();
         Poll::Ready(result.map_err(to_io))
     }
 
@@ -126,7 +127,8 @@ impl AsyncWrite for Stream {
                 .lock()
                 .end_stream(*connection)
                 .map_err(to_io)?;
-            (self.ended, self.dirty) = (true, true);
+            self.ended = true;
+            self.dirty = true;
         }
         self.poll_flush(context)
     }

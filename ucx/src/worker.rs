@@ -65,10 +65,8 @@ impl WorkerBuilder {
     /// after `limit`, which also bounds connecting. The defaults are 1 s and 10 s. The peer need not
     /// have the same, and `Duration::MAX` turns either off.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
-        (
-            self.settings.heartbeat_interval,
-            self.settings.heartbeat_limit,
-        ) = (interval, limit);
+        self.settings.heartbeat_interval = interval;
+        self.settings.heartbeat_limit = limit;
         self
     }
 

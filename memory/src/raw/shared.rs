@@ -178,7 +178,9 @@ impl ShareHandle {
 fn lock_byte(file: &File, command: c_int, kind: c_int, byte: usize) -> io::Result<c_int> {
     // SAFETY: the structure is integers only.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
+    lock.l_type = kind as _;
+    lock.l_start = byte as _;
+    lock.l_len = 1;
     // SAFETY: the descriptor is open, and the command takes a pointer to a `flock`.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         0 => Ok(lock.l_type.into()),

@@ -277,7 +277,8 @@ impl Job {
                 remote_agent.check(cx);
             }
             if (doubtful || remote_agent.may_use_cma()) && remote_agent.failure_cause().is_some() {
-                (self.fence, cx.dirty) = (Some(remote_agent.probes + 1), true);
+                self.fence = Some(remote_agent.probes + 1);
+                cx.dirty = true;
             }
         }
     }

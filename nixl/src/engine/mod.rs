@@ -103,7 +103,8 @@ impl Engine {
                 next = next.or((self.cx.budget == 0).then_some(id + 1));
             }
         }
-        (self.cursor, self.cx.budget) = (next.unwrap_or(cursor), 0);
+        self.cursor = next.unwrap_or(cursor);
+        self.cx.budget = 0;
         let is_due = self.cx.dirty
             || self.cx.now >= self.last_tick + TICK_INTERVAL
             || self.due.is_some_and(|due| due <= self.cx.now);

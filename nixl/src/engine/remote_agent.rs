@@ -316,7 +316,8 @@ impl RemoteAgent {
 
     fn record_send(&mut self, cx: &mut Context, sent: bool) {
         if !sent {
-            (self.faulty, cx.dirty) = (true, true);
+            self.faulty = true;
+            cx.dirty = true;
         }
     }
 
@@ -378,7 +379,8 @@ impl RemoteAgent {
             };
             started.release();
             if succeeded {
-                (self.failure, cx.dirty) = (Failure::Discarded, true);
+                self.failure = Failure::Discarded;
+                cx.dirty = true;
             }
         }
     }

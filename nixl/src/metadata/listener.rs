@@ -239,7 +239,8 @@ impl Client {
                 }
             }
             self.incoming = self.incoming.split_off(len);
-            (self.active, self.deadline) = (now, None);
+            self.active = now;
+            self.deadline = None;
         }
         // NIXL keeps its connection between messages, and would lose the next if it were closed.
         let idle = self.incoming.is_empty() && self.outgoing.is_empty();

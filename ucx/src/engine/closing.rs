@@ -49,7 +49,8 @@ impl State {
             Phase::Connecting => return drop(self.fail_connection(id, error)),
             Phase::Open => {
                 let error = error.with_peer(&connection.label);
-                (connection.phase, connection.error) = (Phase::Draining, Some(error.clone()));
+                connection.phase = Phase::Draining;
+                connection.error = Some(error.clone());
                 for waiting in self
                     .operations
                     .select(|op| op.connection == Some(id) && !op.is_work)
@@ -186,7 +187,9 @@ impl State {
         self.notify(Topic::Connection(id));
         if self.connections[id].closer.is_none() {
             let prepare = |closer: &mut Closer| {
-                (closer.connection, closer.stage, closer.said_goodbye) = (id, Stage::Drain, false);
+                closer.connection = id;
+                closer.stage = Stage::Drain;
+                closer.said_goodbye = false;
             };
             // With a full table, the tick tries again.
             let closer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare);
@@ -327,7 +330,8 @@ impl Operation for Closer {
                 }
                 Stage::AwaitClose if idle => {
                     let connection = &mut state.connections[id];
-                    (connection.phase, connection.close_by) = (Phase::Closed, None);
+                    connection.phase = Phase::Closed;
+                    connection.close_by = None;
                     let needs_flush = state.fence_holders(id);
                     state.notify(Topic::Connection(id));
                     state.tidy_connection(id);

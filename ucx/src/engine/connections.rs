@@ -170,7 +170,8 @@ impl State {
             let text = "the address is of an earlier worker: get the peer's current one";
             return Err(Error::new(ErrorKind::Stale, text));
         }
-        (connection.peer, connection.credit) = (Some(hello.worker), hello.window as i64);
+        connection.peer = Some(hello.worker);
+        connection.credit = hello.window as i64;
         let (ours, theirs) = (self.settings.segment, hello.segment as usize);
         if ours != theirs {
             let text = format!(
@@ -180,7 +181,8 @@ impl State {
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
         // The peer may use the connection, and even close it, before `Open` has run.
-        (connection.phase, connection.opened) = (Phase::Open, true);
+        connection.phase = Phase::Open;
+        connection.opened = true;
         self.open(id, false);
         Ok(())
     }
@@ -193,7 +195,8 @@ impl Operation for Open {
         }
         let transports = state.post(me, |post| Ok(post.worker.transports(post.endpoint)))?;
         let connection = &mut state.connections[self.connection];
-        (connection.transports, connection.opened) = (transports, true);
+        connection.transports = transports;
+        connection.opened = true;
         connection.phase = connection.phase.max(Phase::Open);
         let (peer, transports) = (connection.label.clone(), connection.transports.clone());
         state.log(move || tracing::debug!(peer, ?transports, "connected"));

@@ -28,7 +28,8 @@ impl State {
         }
         let first = connection.unsent == 0 && self.native.is_some();
         let prepare = |outgoing: &mut Outgoing| {
-            (outgoing.connection, outgoing.unsent) = (id, true);
+            outgoing.connection = id;
+            outgoing.unsent = true;
             control.write(&mut outgoing.header);
             outgoing.data.clear();
             outgoing.data.extend_from_slice(data);

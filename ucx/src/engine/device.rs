@@ -77,7 +77,8 @@ impl State {
         let done = move |outcome: Result<()>| {
             let mut state = shared.lock();
             let entry = &mut state.operations[me];
-            (entry.outstanding, entry.on_gpu) = (entry.outstanding - 1, false);
+            entry.outstanding -= 1;
+            entry.on_gpu = false;
             match outcome {
                 Ok(()) => state.step(me),
                 Err(error) => {
@@ -91,7 +92,8 @@ impl State {
         // SAFETY: the caller's promise, and an operation with a request outstanding cannot settle.
         unsafe { start_copy(gpu, source, target, done) }?;
         let entry = &mut self.operations[me];
-        (entry.outstanding, entry.on_gpu) = (entry.outstanding + 1, true);
+        entry.outstanding += 1;
+        entry.on_gpu = true;
         Ok(())
     }
 

@@ -139,16 +139,19 @@ impl Driver {
             if !armed {
                 return Next::Again;
             }
-            (until, self.armed_at) = (state.next_timer(), Some(now));
+            until = state.next_timer();
+            self.armed_at = Some(now);
             // Some completions, and the end of a peer's mapping, do not show on the descriptor.
             if state.requests > 0 || !state.leaving.is_empty() || state.stop_by.is_some() {
                 until = until.min(now + (idle / 2).max(NAP));
             }
         } else {
             // One more try at arming follows each nap.
-            (until, self.fruitless) = (now + NAP, PATIENCE - 1);
+            until = now + NAP;
+            self.fruitless = PATIENCE - 1;
         }
-        (state.sleeper, state.wake_driver) = (Some(waker.clone()), false);
+        state.sleeper = Some(waker.clone());
+        state.wake_driver = false;
         Next::Sleep { until, armed }
     }
 

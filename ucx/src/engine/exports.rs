@@ -280,7 +280,8 @@ impl State {
             }
             self.leaving.push(id);
         }
-        (self.wake_driver, self.active) = (true, true);
+        self.wake_driver = true;
+        self.active = true;
     }
 
     /// Forgets the dismissed holders whose access has provably ended.

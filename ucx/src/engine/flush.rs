@@ -19,7 +19,8 @@ impl State {
     pub fn flush(&mut self, connection: Id) -> Ticket<()> {
         let scope = self.admit_on(connection).map(|_| Scope::work(connection));
         self.submit(scope, None, |flush: &mut Flush| {
-            (flush.connection, flush.listed) = (connection, false);
+            flush.connection = connection;
+            flush.listed = false;
         })
     }
 }

@@ -114,7 +114,8 @@ impl State {
                     layout, location, ..
                 } = grant.descriptor;
                 let offered = grant.direct.clone();
-                (key.holder, key.grant) = (Some(holder), Some(grant));
+                key.holder = Some(holder);
+                key.grant = Some(grant);
                 if let Some((_, Share::Device(handle))) = offered
                     && self.settings.allows_direct(location)
                 {
@@ -233,7 +234,8 @@ impl State {
         }
         self.admit_key(id)?;
         let key = &mut self.keys[id];
-        (key.route, key.direct) = (route, direct.take());
+        key.route = route;
+        key.direct = direct.take();
         key.location = grant.descriptor.location;
         Ok(route)
     }

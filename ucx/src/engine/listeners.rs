@@ -90,7 +90,8 @@ impl State {
                     self.listeners.remove(id);
                     continue;
                 }
-                (*next, *wait) = (now + *wait, RETRY.1.min(*wait * 2));
+                *next = now + *wait;
+                *wait = RETRY.1.min(*wait * 2);
             }
             let next = *next;
             self.wake_at(Some(next));

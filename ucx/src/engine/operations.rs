@@ -125,7 +125,8 @@ impl State {
     /// Makes an operation work on `connection` from now on.
     pub fn tie(&mut self, id: Id, connection: Id) {
         let entry = &mut self.operations[id];
-        (entry.connection, entry.is_work) = (Some(connection), true);
+        entry.connection = Some(connection);
+        entry.is_work = true;
         self.connections[connection].work += 1;
     }
 
@@ -247,7 +248,8 @@ impl State {
             if let Some(connection) = entry.connection.filter(|_| error.peer().is_none()) {
                 error = error.with_peer(&self.connections[connection].label);
             }
-            (entry.error, entry.done) = (Some(error), true);
+            entry.error = Some(error);
+            entry.done = true;
             self.call(id, |operation, state| operation.abort(state, id));
             self.wake(id);
             self.start_draining(id);
@@ -312,7 +314,8 @@ impl State {
         self.call(id, |operation, state| operation.finish(state, id));
         self.unwatch(id);
         let entry = &mut self.operations[id];
-        (entry.settled, entry.deadline) = (true, None);
+        entry.settled = true;
+        entry.deadline = None;
         if entry.held.take().is_some() {
             let bytes = entry.bytes;
             self.log(move || Quarantine::log_settled(bytes));

@@ -49,7 +49,8 @@ impl State {
             }
         };
         let connection = &mut self.connections[id];
-        (connection.owned, connection.claimed) = (true, true);
+        connection.owned = true;
+        connection.claimed = true;
         Ok(id)
     }
 
@@ -69,15 +70,19 @@ impl State {
         // SAFETY: the address is whole.
         let id = unsafe { self.create(Target::Address(address), label, false) }?;
         let connection = &mut self.connections[id];
-        (connection.peer, connection.sequence) = (Some(worker), sequence);
-        (connection.owned, connection.claimed) = (false, false);
+        connection.peer = Some(worker);
+        connection.sequence = sequence;
+        connection.owned = false;
+        connection.claimed = false;
         Ok(id)
     }
 
     pub fn take_unpaired_hello(&mut self, identity: usize, hello: Hello) -> Result<()> {
         if !hello.address.is_empty() && hello.sequence < PAIRS {
             let prepare = |answer: &mut Answer| {
-                (answer.identity, answer.hello, answer.withdrawn) = (identity, Some(hello), false);
+                answer.identity = identity;
+                answer.hello = Some(hello);
+                answer.withdrawn = false;
             };
             let answer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare)?;
             self.schedule(answer);

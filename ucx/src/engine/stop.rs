@@ -90,7 +90,8 @@ impl State {
         for operation in waits_on_nothing {
             self.fail(operation, Self::stopped());
         }
-        (self.wake_driver, self.active) = (true, true);
+        self.wake_driver = true;
+        self.active = true;
     }
 
     /// Destroys a stopping worker once its endpoints have closed and its operations have settled.
@@ -170,7 +171,8 @@ impl State {
             mem::forget(native);
         }
         drop(pause);
-        (self.destroyed, self.requests) = (true, 0);
+        self.destroyed = true;
+        self.requests = 0;
         for connection in self.connections.select(|each| each.phase != Phase::Closed) {
             self.connections[connection].phase = Phase::Closed;
             self.fence_holders(connection);

@@ -129,7 +129,8 @@ impl State {
             return;
         }
         if mem::take(&mut connection.heard) {
-            (connection.silence, connection.pinged) = (Duration::ZERO, false);
+            connection.silence = Duration::ZERO;
+            connection.pinged = false;
             if mem::take(&mut connection.receiving) && !connecting {
                 self.send_control(id, Control::Pong, &[]);
             }

@@ -91,9 +91,10 @@ impl Worker {
             | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE
             | UCP_OP_ATTR_FIELD_REMOTE
             | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
-        (param.datatype, param.remote_datatype) =
-            (UCP_DATATYPE_SGL.into(), UCP_DATATYPE_SGL.into());
-        (param.remote, param.remote_count) = (ptr::from_ref(&remote).cast(), count);
+        param.datatype = UCP_DATATYPE_SGL.into();
+        param.remote_datatype = UCP_DATATYPE_SGL.into();
+        param.remote = ptr::from_ref(&remote).cast();
+        param.remote_count = count;
         let local = ptr::from_ref(&local).cast();
         // SAFETY: the caller's promise. UCX copies the two descriptors, and wants no address or key.
         self.post(Some(endpoint), token, || unsafe {

@@ -32,7 +32,9 @@ impl Link {
         message: Message<'_>,
     ) {
         if !self.established {
-            (self.established, self.remote_agent.session, cx.dirty) = (true, session, true);
+            self.established = true;
+            self.remote_agent.session = session;
+            cx.dirty = true;
             if let Some(peer) = self.peer.clone() {
                 self.remote_agent.classify(cx, &peer.0);
                 self.compare_segments(cx, peer.0.tcp_segment);
@@ -148,7 +150,8 @@ impl Link {
     }
 
     pub(in crate::engine) fn on_goodbye(&mut self, cx: &mut Context) {
-        (self.heard_goodbye, cx.dirty) = (true, true);
+        self.heard_goodbye = true;
+        cx.dirty = true;
         self.abort(
             cx,
             ErrorKind::PeerLost,
@@ -392,7 +395,9 @@ impl Link {
         let (probe, sent) = *self.flushing.get_or_insert(next);
         self.check(cx);
         if self.remote_agent.flushed >= probe {
-            (self.credited, self.flushing, cx.dirty) = (sent, None, true);
+            self.credited = sent;
+            self.flushing = None;
+            cx.dirty = true;
         }
     }
 

@@ -241,7 +241,8 @@ impl Link {
         if self.aborted {
             return;
         }
-        (self.aborted, cx.dirty) = (true, true);
+        self.aborted = true;
+        cx.dirty = true;
         let error = self.connection().error(kind, cause);
         if self.connection().error.set(error.clone()).is_ok() {
             let error = error.clone();

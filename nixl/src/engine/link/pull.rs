@@ -158,7 +158,8 @@ impl Link {
             {
                 Ok(true) => self.request_pull(cx, buffer, &pull.key, &remote),
                 Ok(false) => {
-                    (pull.unsent, next) = (Some(remote), Some(cx.now + EVENT_POLL));
+                    pull.unsent = Some(remote);
+                    next = Some(cx.now + EVENT_POLL);
                     Ok((0, 0))
                 }
                 Err(error) => Err(error),

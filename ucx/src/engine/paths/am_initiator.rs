@@ -51,13 +51,12 @@ impl State {
         let admitted = names.map(|_| scope).ok_or_else(Connection::gone);
         self.submit(admitted, Some(buffer), |served: &mut Served| {
             (served.connection, served.holder) = names.unwrap_or_default();
-            (served.direction, served.remote) = (direction, Some(remote.clone()));
-            (
-                served.posted,
-                served.confirmed,
-                served.received,
-                served.reads,
-            ) = (0, 0, 0, 0);
+            served.direction = direction;
+            served.remote = Some(remote.clone());
+            served.posted = 0;
+            served.confirmed = 0;
+            served.received = 0;
+            served.reads = 0;
         })
     }
 
@@ -159,7 +158,8 @@ impl Served {
                         break;
                     }
                     SegmentList::push(&mut self.list, segment);
-                    (end, room) = (end + segment.len, room - segment.len);
+                    end += segment.len;
+                    room -= segment.len;
                 }
                 let buffer = post.entry.buffer();
                 self.fragment.clear();

@@ -92,8 +92,12 @@ impl State {
         }
         let total = segments.bytes();
         let prepare = |reply: &mut Reply| {
-            (reply.connection, reply.holder, reply.ticket) = (from, holder, ticket);
-            (reply.offset, reply.total, reply.sent) = (offset, total, 0);
+            reply.connection = from;
+            reply.holder = holder;
+            reply.ticket = ticket;
+            reply.offset = offset;
+            reply.total = total;
+            reply.sent = 0;
             reply.segments.clear();
             reply.segments.extend(segments.iter());
             reply.segments.reverse();
@@ -223,7 +227,8 @@ impl Operation for Reply {
                         None => pool.address(*segment),
                     };
                     self.fragment.push(start, len);
-                    (segment.offset, segment.len) = (segment.offset + len, segment.len - len);
+                    segment.offset += len;
+                    segment.len -= len;
                     self.segments.pop_if(|segment| segment.len == 0);
                 }
                 let whole = self.fragment.len == self.total && self.fragment.is_copied();

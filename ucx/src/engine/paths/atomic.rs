@@ -42,8 +42,12 @@ impl State {
             ..Scope::work(connection)
         });
         self.submit(admitted, None, |atomic: &mut Atomic| {
-            (atomic.connection, atomic.key, atomic.update) = (connection, key, update);
-            (atomic.place, atomic.sent, atomic.found) = ((word.region, word.offset), false, None);
+            atomic.connection = connection;
+            atomic.key = key;
+            atomic.update = update;
+            atomic.place = (word.region, word.offset);
+            atomic.sent = false;
+            atomic.found = None;
         })
     }
 

@@ -63,9 +63,11 @@ pub(super) unsafe fn start(
         return Ticket::ready(result, Some(buffer));
     };
     state.submit(Ok(scope), Some(buffer), |threaded: &mut Threaded| {
-        (threaded.piece, threaded.posted) = (piece, 0);
+        threaded.piece = piece;
+        threaded.posted = 0;
         let work = threaded.work();
-        (work.direction, work.remote) = (direction, Some((direct, remote.clone())));
+        work.direction = direction;
+        work.remote = Some((direct, remote.clone()));
     })
 }
 
@@ -88,7 +90,8 @@ impl Operation for Threaded {
         let entry = &mut state.operations[me];
         if self.posted == 0 {
             let work = self.work();
-            (work.shared, work.operation) = (state.shared.clone(), me);
+            work.shared = state.shared.clone();
+            work.operation = me;
             work.buffer = entry.buffer.take();
         }
         // Two pieces a thread keep them busy, and leave little to wait for after a failure.

@@ -30,7 +30,9 @@ impl State {
         remote: (Arc<Direct>, Selection),
     ) -> Ticket<()> {
         self.submit(Ok(scope), Some(buffer), |kernel: &mut Kernel| {
-            (kernel.direction, kernel.remote, kernel.launched) = (direction, Some(remote), false);
+            kernel.direction = direction;
+            kernel.remote = Some(remote);
+            kernel.launched = false;
         })
     }
 }

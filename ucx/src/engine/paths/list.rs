@@ -48,7 +48,9 @@ impl State {
         remote: &Selection,
     ) -> Ticket<()> {
         self.submit(Ok(scope), Some(buffer), |put: &mut ListPut| {
-            (put.remote, put.posted, put.flushed) = (Some(remote.clone()), 0, false);
+            put.remote = Some(remote.clone());
+            put.posted = 0;
+            put.flushed = false;
         })
     }
 }

@@ -97,8 +97,10 @@ impl State {
         remote: &Selection,
     ) -> Ticket<()> {
         self.submit(Ok(scope), Some(buffer), |native: &mut Native| {
-            (native.direction, native.remote) = (direction, Some(remote.clone()));
-            (native.posted, native.flush_state) = (0, FlushState::Undecided);
+            native.direction = direction;
+            native.remote = Some(remote.clone());
+            native.posted = 0;
+            native.flush_state = FlushState::Undecided;
             native.bounced = None;
         })
     }
@@ -210,7 +212,8 @@ impl Native {
                     state.owed_flushes.push(id);
                 }
                 connection.unflushed_puts.push(me);
-                (self.flush_state, state.wake_driver) = (FlushState::Shared, true);
+                self.flush_state = FlushState::Shared;
+                state.wake_driver = true;
                 Ok(Step::Wait)
             }
             FlushState::Undecided | FlushState::Due => {
