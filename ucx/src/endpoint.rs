@@ -163,8 +163,8 @@ impl Endpoint {
     /// Refuses new work, lets the work in flight finish, ends the endpoint's keys and closes it.
     ///
     /// It fails with `TimedOut` if the peer holds that up for the worker's drain timeout, and with
-    /// the connection's error if that cut off a send or put that nobody awaited. Otherwise closing
-    /// a closed or failed endpoint succeeds.
+    /// the connection's error if a send or put failed with nobody to see it. Otherwise closing a
+    /// closed or failed endpoint succeeds, so [`flush`](Self::flush) first to know of delivery.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(&self) -> Completion {
         let ticket = self.handle.shared.lock().close(self.connection);

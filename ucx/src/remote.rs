@@ -189,6 +189,10 @@ impl Endpoint {
             },
             Err(error) => Ticket::ready(Err(error), Some(buffer)),
         };
+        let ticket = match direction {
+            Direction::Put => ticket.for_put(shared, self.connection),
+            Direction::Get => ticket,
+        };
         // SAFETY: the buffer was a `B`.
         unsafe { Transfer::new(ticket) }
     }

@@ -24,6 +24,8 @@ pub(crate) struct Scope {
     pub is_work: bool,
     /// This key's native parts live until it has settled.
     pub key: Option<Id>,
+    /// It writes to the peer, so a failure that nobody sees ends the connection.
+    pub is_put: bool,
 }
 
 impl Scope {
@@ -31,7 +33,7 @@ impl Scope {
         Self {
             connection: Some(connection),
             is_work: true,
-            key: None,
+            ..Self::default()
         }
     }
 }
@@ -99,6 +101,7 @@ impl State {
             connection: scope.connection,
             is_work: scope.is_work,
             key: scope.key,
+            puts_on: scope.connection.filter(|_| scope.is_put),
             topic: None,
             outstanding: 0,
             on_gpu: false,
@@ -257,7 +260,7 @@ impl State {
         self.try_settle(id);
     }
 
-    /// A message has failed with nobody to hear of it, so no later one may be delivered.
+    /// A message or put has failed with nobody to hear of it, so no later one may be delivered.
     #[cold]
     pub fn lose_message(&mut self, connection: Id, error: &Error) {
         let Some(record) = self.connections.get_mut(connection) else {
@@ -266,7 +269,8 @@ impl State {
         if error.kind() == ErrorKind::Cancelled {
             return;
         }
-        let text = format!("the connection has ended, since a message on it was lost: {error}");
+        let text =
+            format!("the connection has ended, since a message or put on it was lost: {error}");
         let error = Error::new(ErrorKind::PeerLost, text);
         record.undelivered.get_or_insert_with(|| error.clone());
         if record.phase < Phase::Ended {
@@ -367,7 +371,7 @@ impl State {
         if let Some(mut operation) = entry.operation {
             operation.retire(self);
             if let Some(error) = unheard
-                && let Some(connection) = operation.leaves_a_gap()
+                && let Some(connection) = entry.puts_on.or(operation.leaves_a_gap())
             {
                 self.lose_message(connection, &error);
             }

@@ -382,13 +382,13 @@ impl Receive {
         );
         reserve(scratch, len)?;
         let Some(gpu) = gpu_of(buffer)?.filter(|_| len > 0) else {
-            // SAFETY: the landing has room.
+            // SAFETY: `scratch` has room.
             unsafe { gather(buffer, scratch.as_mut_ptr(), len) };
             return Ok(());
         };
         let source = Extent::of_buffer(gpu.ordinal(), buffer, 0..len);
         let target = Extent::of_spans(Location::Host, [(scratch.as_mut_ptr(), len)]);
-        // SAFETY: the table holds the buffer and the landing until the operation has settled.
+        // SAFETY: the table holds the buffer and `scratch` until the operation has settled.
         unsafe { state.copy_on_gpu(me, &gpu, source, target) }?;
         self.promise_return(state, me);
         Ok(())

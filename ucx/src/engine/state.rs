@@ -120,6 +120,8 @@ pub(crate) struct Entry {
     /// It counts as work on its connection, which a close and a flush wait for.
     pub is_work: bool,
     pub key: Option<Id>,
+    /// A put's connection, which it remembers after it has settled.
+    pub puts_on: Option<Id>,
     pub topic: Option<Topic>,
     /// Native requests, or pieces with the copy threads.
     pub outstanding: usize,

@@ -16,7 +16,7 @@ pub(super) struct Target<'a> {
 }
 
 impl<'a> Target<'a> {
-    /// The first `len` bytes of the landing's capacity if there is one, or else of the buffer.
+    /// The first `len` bytes of `scratch`'s capacity if there is one, or else of the buffer.
     pub fn new(scratch: &mut Option<Vec<u8>>, buffer: &'a Option<RawBuffer>, len: usize) -> Self {
         Self {
             scratch: scratch.as_mut().map(Vec::as_mut_ptr),

@@ -18,7 +18,7 @@ pub(crate) struct Ticket<T>(Inner<T>);
 enum Inner<T> {
     Ready(Result<T>, Option<RawBuffer>),
     Waiting(Arc<Shared>, Id, fn(&mut dyn Operation) -> T),
-    /// A send that was refused although its connection is open.
+    /// A send or put that was refused although its connection is open.
     Refused(Box<Refusal>),
     Spent,
 }
@@ -82,6 +82,19 @@ impl State {
                 })))
             }
             _ => Ticket::ready(Err(error), buffer),
+        }
+    }
+}
+
+impl Ticket<()> {
+    /// Makes it a [refusal](State::refuse_send) if it has failed at once.
+    #[inline]
+    pub fn for_put(mut self, shared: &Shared, connection: Id) -> Self {
+        match &mut self.0 {
+            Inner::Ready(Err(error), buffer) => {
+                (shared.lock()).refuse_send(connection, error.clone(), buffer.take())
+            }
+            _ => self,
         }
     }
 }

@@ -63,6 +63,34 @@ fn a_close_fails_if_the_peer_dies_before_what_nobody_awaits_has_arrived() {
 }
 
 #[test]
+fn a_put_that_fails_with_nobody_to_see_it_fails_the_flush_and_the_close() {
+    for path in PATHS {
+        let owner = Owner::start(&[]);
+        let (endpoint, remote) = owner.contact.open(&worker(), Link::Socket, path);
+        let put = || endpoint.put(vec![1; 8], remote.slice(0..8).unwrap());
+        owner.ask("revoke");
+        assert_eq!(kind(put().wait()), ErrorKind::Stale);
+        endpoint.flush().wait().unwrap();
+        drop(put());
+        assert_eq!(kind(endpoint.flush().wait()), ErrorKind::PeerLost);
+        let error = endpoint.close().wait().unwrap_err();
+        assert!(error.to_string().contains("revoked"), "{error}");
+    }
+}
+
+#[test]
+fn a_put_whose_future_is_dropped_after_it_has_failed_fails_the_close() {
+    let mut owner = Owner::start(&[]);
+    let (endpoint, remote) = owner.contact.open(&worker(), Link::Socket, Path::Served);
+    owner.process.freeze();
+    let put = endpoint.put(vec![1; 8], remote.slice(0..8).unwrap());
+    owner.process.kill();
+    endpoint.lost().timeout(PATIENCE).wait();
+    drop(put);
+    eventually("the close fails", || endpoint.close().wait().is_err());
+}
+
+#[test]
 fn a_refused_send_ends_its_connection_only_if_nobody_sees_the_error() {
     let client = builder()
         .drain_timeout(BRIEF)

@@ -37,6 +37,7 @@ impl Shared {
         let mut state = self.lock();
         let scope = Scope {
             key: Some(key),
+            is_put: direction == Direction::Put,
             ..Scope::work(connection)
         };
         let pool = buffer.lease().map(|(pool, _)| pool);
