@@ -38,6 +38,11 @@ enum Stage {
     AwaitDiscard(Status),
 }
 
+/// Ends a connection whose peer has drained, once the messages that it sent have reached their
+/// receivers. A goodbye can be seen before the end of a fetch that it followed.
+#[derive(Default)]
+struct PeerGoodbye(Id);
+
 impl State {
     /// Refuses new work, and closes the connection when the old has drained or `deadline` comes.
     pub fn start_closing(&mut self, id: Id, deadline: Option<Instant>) {
@@ -114,6 +119,16 @@ impl State {
     }
 
     pub fn take_goodbye(&mut self, id: Id, drained: bool) {
+        let prepare = |goodbye: &mut PeerGoodbye| goodbye.0 = id;
+        let deferred =
+            drained.then(|| self.insert(Scope::work(id), Claim::Internal, &mut None, prepare));
+        match deferred {
+            Some(Ok(operation)) => self.schedule(operation),
+            _ => self.end_by_goodbye(id, drained),
+        }
+    }
+
+    fn end_by_goodbye(&mut self, id: Id, drained: bool) {
         if drained {
             self.dismiss_holders(id, true);
         }
@@ -232,6 +247,28 @@ impl State {
                 self.orphan_messages(id, !connection.claimed);
             }
         }
+    }
+}
+
+impl Operation for PeerGoodbye {
+    fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let entries = state.operations.iter().map(|(_, entry)| entry);
+        let ours = entries.filter(|entry| entry.connection == Some(self.0));
+        let (mut fetching, mut receiving) = (false, false);
+        for entry in ours {
+            let has_message = (entry.operation.as_ref()).is_some_and(|each| each.holds_a_message());
+            fetching |= has_message && entry.outstanding > 0;
+            receiving |= entry.scheduled && !entry.is_work;
+        }
+        if fetching {
+            state.watch(me, Topic::Work(self.0));
+            return Ok(Step::Wait);
+        }
+        if receiving {
+            return Ok(Step::Again);
+        }
+        state.end_by_goodbye(self.0, true);
+        Ok(Step::Done)
     }
 }
 

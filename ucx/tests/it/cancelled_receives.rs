@@ -107,6 +107,27 @@ fn receives_that_are_dropped_or_time_out_at_any_moment_lose_nothing() {
 }
 
 #[test]
+fn a_dropped_receive_loses_nothing_to_its_senders_close() {
+    let (client, server) = (worker(), worker());
+    for round in 0..if support::on_verbs() { 5 } else { 60 } {
+        let (call, (from, to)) = (CALLS[round % CALLS.len()], pair(&client, &server));
+        let dropped = call.start(&server, &to, PATIENCE);
+        // SAFETY: nothing of that worker's is used meanwhile.
+        let stopped = unsafe { server.lock_raw() };
+        (1..4).for_each(|number| drop(call.send(&from, message(number))));
+        let closing = from.close();
+        drop(stopped);
+        (0..round / CALLS.len()).for_each(|_| thread::yield_now());
+        drop(dropped);
+        for number in 1..4 {
+            let data = call.start(&server, &to, PATIENCE).wait();
+            assert!(data.unwrap() == message(number), "{call:?} {round}");
+        }
+        closing.wait().unwrap();
+    }
+}
+
+#[test]
 fn later_messages_wait_for_one_that_was_arriving_when_its_receive_timed_out() {
     each_case(|call, worker, from, to| {
         let client = self::worker();
