@@ -12,6 +12,9 @@ use super::state::State;
 use crate::native::Body;
 use crate::wire::{CONTROL_ID, Control};
 
+/// The messages that closed connections may leave behind, as a multiple of the receive queue.
+const ORPHAN_QUEUES: usize = 64;
+
 impl State {
     /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
     #[inline]
@@ -265,12 +268,21 @@ impl State {
         let tagged = self.tags.remove(|each| each.message.source == Some(source));
         for mut queued in active.chain(tagged) {
             queued.message.source = None;
-            queued.message.charged = false;
-            match self.charge(&mut queued) {
-                Ok(()) => self.enqueue(queued, false),
-                Err(error) => drop(self.turn_away(queued, error)),
-            }
+            // Its sender was told that it had arrived, so it is kept whatever the limit.
+            queued.message.charged = true;
+            self.message_queue.stray += queued.cost();
+            self.enqueue(queued, false);
         }
+    }
+
+    /// Refuses a new peer while too many messages of former ones wait.
+    pub fn admit_sender(&self) -> Result<()> {
+        let limit = self.settings.receive_queue.saturating_mul(ORPHAN_QUEUES);
+        if self.message_queue.stray < limit {
+            return Ok(());
+        }
+        let text = format!("{limit} bytes of messages from closed connections wait: receive them");
+        Err(Error::new(ErrorKind::LimitReached, text))
     }
 }
 

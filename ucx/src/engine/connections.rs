@@ -100,6 +100,7 @@ impl State {
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         native::check_descriptors()?;
+        self.admit_sender()?;
         self.connections.reserve().map(drop)
     }
 

@@ -32,6 +32,38 @@ fn large_messages_wait_with_their_sender_and_hold_no_other_tag_back() {
 }
 
 #[test]
+fn the_messages_of_closed_connections_are_kept_and_too_many_refuse_new_ones() {
+    let (client, server) = (worker(), small());
+    let listener = server.listen(any_port()).unwrap();
+    let mut sent = 0;
+    let error = loop {
+        assert!(sent < 200, "no connection was refused");
+        let connect = client.connect(listener.local_addr());
+        let to = match listener.accept().wait().and_then(|it| it.accept().wait()) {
+            Ok(to) => to,
+            Err(error) => break error,
+        };
+        let from = connect.wait().unwrap();
+        from.tag_send(sent, vec![0; 15_000]).wait().unwrap();
+        from.close().wait().unwrap();
+        to.close().wait().unwrap();
+        sent += 1;
+    };
+    assert!(
+        sent >= 64 && error.kind() == ErrorKind::LimitReached,
+        "{error}"
+    );
+    for tag in 0..sent {
+        server
+            .tag_receive_vec(tag)
+            .timeout(PATIENCE)
+            .wait()
+            .unwrap();
+    }
+    pair(&client, &server);
+}
+
+#[test]
 fn a_plain_peer_that_overruns_the_queue_is_disconnected() {
     let server = small();
     let (from, to) = plain_pair(&worker(), &server);
