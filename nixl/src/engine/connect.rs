@@ -121,6 +121,8 @@ impl Engine {
         if let Some(cause) = remote_agent.failure_cause() {
             return Err(remote_agent.connection.error(ErrorKind::PeerLost, cause));
         }
+        let made = self.endpoints_made.entry(peer.incarnation).or_default();
+        remote_agent.sequence = std::mem::replace(made, made.saturating_add(1));
         // SAFETY: an agent of this crate sealed the address, and its checksum has been verified.
         let opened = unsafe { remote_agent.open(&self.cx, &peer.backend, &peer.address) };
         let opened = opened.and_then(|()| remote_agent.load_pool(&mut self.cx, &peer.probe_buffer));

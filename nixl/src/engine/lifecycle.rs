@@ -66,6 +66,7 @@ impl Engine {
             cx,
             links: BTreeMap::new(),
             spares: VecDeque::new(),
+            endpoints_made: BTreeMap::new(),
             cursor: 0,
             arrived: Some(NotifMap::new(lib)?),
             views: BTreeMap::new(),

@@ -51,6 +51,8 @@ pub(crate) struct Engine {
     links: BTreeMap<u64, Link>,
     /// The remote agents of connections that ended well, the newest first.
     spares: VecDeque<RemoteAgent>,
+    /// How many endpoints UCX has been asked for, to each incarnation of a peer.
+    endpoints_made: BTreeMap<u64, u32>,
     /// The connection that has first call on the next turn's budget.
     cursor: u64,
     /// The notifications being handled, while NIXL adds new ones to the context's.

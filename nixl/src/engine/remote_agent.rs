@@ -41,6 +41,11 @@ pub(super) struct RemoteAgent {
     pub(super) connection: Arc<Connection>,
     /// The peer's number for this connection, or zero until it is known.
     pub(super) session: u64,
+    /// How many endpoints this agent had made to the peer before this one.
+    pub(super) sequence: u32,
+    /// UCX pairs endpoints by that number. If the peer's differs, as after a connect that failed on
+    /// one side, its writes come on queue pairs that are not this endpoint's.
+    pub(super) is_paired: bool,
     pub(super) storage: Option<Store>,
     neighbour: Option<Neighbour>,
     /// Whether the settings of both sides allow `cma`.
@@ -72,6 +77,8 @@ impl RemoteAgent {
         Self {
             connection,
             session: 0,
+            sequence: 0,
+            is_paired: true,
             storage: None,
             neighbour: None,
             allows_cma: false,
@@ -479,7 +486,8 @@ impl RemoteAgent {
         if self.exited && self.connection.transport() == Transport::Cma {
             return true;
         }
-        matches!(self.failure, Failure::Discarded) && (self.exited || !self.may_use_cma())
+        let has_other_way = self.may_use_cma() || (!self.is_paired && self.lanes.may_use_rdma());
+        matches!(self.failure, Failure::Discarded) && (self.exited || !has_other_way)
     }
 
     /// Asks UCX for the endpoint's lanes, which are settled once the peer has answered.

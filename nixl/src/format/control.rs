@@ -81,6 +81,8 @@ pub(crate) enum Message<'a> {
     Ready {
         /// Its descriptor of its beacon.
         beacon: RawFd,
+        /// How many endpoints it had made to this agent before this connection's.
+        sequence: u32,
         /// The fingerprints of its agent's sockets.
         sockets: Vec<u64>,
     },
@@ -159,6 +161,7 @@ impl<'a> Frame<'a> {
             },
             14 => Message::Ready {
                 beacon: reader.u32()?.cast_signed(),
+                sequence: reader.u32()?,
                 sockets: (0..reader.u32()?)
                     .map(|_| reader.u64())
                     .collect::<Result<_>>()?,
@@ -183,8 +186,13 @@ impl<'a> Frame<'a> {
         match &self.message {
             Message::Hello(metadata) => _ = writer.raw(&metadata.to_bytes()),
             Message::Goodbye | Message::Severed => {}
-            Message::Ready { beacon, sockets } => {
-                writer.u32(beacon.cast_unsigned()).u32(sockets.len() as u32);
+            Message::Ready {
+                beacon,
+                sequence,
+                sockets,
+            } => {
+                writer.u32(beacon.cast_unsigned()).u32(*sequence);
+                writer.u32(sockets.len() as u32);
                 sockets.iter().for_each(|&socket| _ = writer.u64(socket));
             }
             Message::Notify(bytes) => _ = writer.raw(bytes),

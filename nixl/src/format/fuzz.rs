@@ -105,6 +105,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         },
         Message::Ready {
             beacon: 9,
+            sequence: 2,
             sockets: vec![0xab],
         },
         Message::Ping(3),

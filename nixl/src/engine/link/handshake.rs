@@ -56,15 +56,20 @@ impl Link {
         let Some(network) = cx.network.as_ref().filter(|_| connected) else {
             return;
         };
-        let beacon = network.beacon.fd();
+        let (beacon, sequence) = (network.beacon.fd(), self.remote_agent.sequence);
         let sets = match self.remote_agent.lanes.may_use_tcp() {
             true => &cx.native.socket_sets[..],
             false => &[],
         };
         match sockets::fingerprints(sets) {
-            Ok(sockets) => self
-                .remote_agent
-                .send(cx, Message::Ready { beacon, sockets }),
+            Ok(sockets) => self.remote_agent.send(
+                cx,
+                Message::Ready {
+                    beacon,
+                    sequence,
+                    sockets,
+                },
+            ),
             Err(error) => self.refuse(cx, &error),
         }
         self.handshake.said_ready = true;

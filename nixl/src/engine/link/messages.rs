@@ -68,7 +68,14 @@ impl Link {
                 self.remote_agent.cut_sockets();
                 self.on_goodbye(cx);
             }
-            Message::Ready { beacon, sockets } => self.on_ready(cx, beacon, &sockets),
+            Message::Ready {
+                beacon,
+                sequence,
+                sockets,
+            } => {
+                self.remote_agent.is_paired = sequence == self.remote_agent.sequence;
+                self.on_ready(cx, beacon, &sockets);
+            }
             Message::Ping(number) if self.is_open() => {
                 self.remote_agent.send(cx, Message::Pong(number))
             }
