@@ -43,7 +43,7 @@ fn ucx_can_cross_threads() {
     use ucx::*;
 
     assert_all!(Clone, Sync:
-        Address, Atomic<u64>, Context, ContextBuilder, Descriptor, Endpoint, ErrorMode, Export,
+        Address, Atomic<u64>, Context, ContextBuilder, Descriptor, Endpoint, Export,
         Library, Path, RawRegion, Registration, Registration<Exposed, Device>, RemoteBlocks,
         RemoteKey, Tags, Transport, Version, Worker, WorkerBuilder,
     );

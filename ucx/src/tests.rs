@@ -309,6 +309,9 @@ fn a_stored_address_of_the_first_protocol_is_refused_and_names_both_versions() {
 #[test]
 fn workers_connect_by_address_whichever_has_made_more_endpoints() {
     for reader_is_ahead in [true, false] {
+        if !reader_is_ahead && support::on_verbs() {
+            return support::skip("over RDMA, the side that is behind must connect again");
+        }
         let rig = Rig::new(Access::Read);
         let (ahead, behind) = match reader_is_ahead {
             true => (&rig.reader, &rig.owner),

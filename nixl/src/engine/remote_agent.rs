@@ -546,3 +546,21 @@ impl RemoteAgent {
         self.connection.alias.to_string_lossy().into_owned()
     }
 }
+
+#[test]
+fn a_failed_endpoint_is_no_proof_while_the_peer_may_have_another_way_in() {
+    let is_gone = |transport: &str, change: fn(&mut RemoteAgent)| {
+        let connection = super::connect::connection(1, "peer", "peer#1", Some(1)).unwrap();
+        let mut peer = RemoteAgent::new(connection);
+        let lane = format!("# lane[0]: 2:{transport}/a.0 md[2] -> md[4]/b rma_bw#0");
+        peer.lanes = Lanes::parse(&lane);
+        peer.failure = Failure::Discarded;
+        change(&mut peer);
+        peer.is_gone()
+    };
+    assert!(is_gone("rc_verbs", |_| {}));
+    assert!(!is_gone("rc_verbs", |peer| peer.failure = Failure::Discarding(None)));
+    assert!(!is_gone("rc_verbs", |peer| peer.is_paired = false));
+    assert!(is_gone("tcp", |peer| peer.is_paired = false));
+    assert!(!is_gone("tcp", |peer| peer.sockets = Some(Sockets::default())));
+}

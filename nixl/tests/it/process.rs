@@ -69,36 +69,38 @@ fn steady_transfers_allocate_nothing_on_any_thread() {
 
 #[test]
 fn an_idle_agent_with_64_peers_sleeps() {
-    let server = support::peer("server", &[], |parent| {
-        let agent = Agent::builder("server").build().unwrap();
-        parent.send(agent.metadata().unwrap().to_bytes());
-        parent.recv();
+    support::on_loopback(&[], || {
+        let server = support::peer("server", &[], |parent| {
+            let agent = Agent::builder("server").build().unwrap();
+            parent.send(agent.metadata().unwrap().to_bytes());
+            parent.recv();
+        });
+        let metadata = server.recv();
+        let crowd = support::peer("crowd", &[], |parent| {
+            let metadata = nixl::Metadata::from_bytes(&parent.recv()).unwrap();
+            let connect = |_| {
+                Agent::builder("one of many")
+                    .set("TLS", transport())
+                    .build()
+                    .unwrap()
+                    .connect(&metadata)
+                    .wait()
+                    .unwrap()
+            };
+            let _peers = Vec::from_iter((0..64).map(connect));
+            parent.send("connected");
+            parent.recv();
+        });
+        crowd.send(metadata);
+        crowd.expect("connected");
+        let before = server.probe().cpu_time();
+        thread::sleep(Duration::from_secs(3));
+        let used = server.probe().cpu_time() - before;
+        assert!(
+            used <= Duration::from_millis(300),
+            "it used {used:?} in 3 s"
+        );
     });
-    let metadata = server.recv();
-    let crowd = support::peer("crowd", &[], |parent| {
-        let metadata = nixl::Metadata::from_bytes(&parent.recv()).unwrap();
-        let connect = |_| {
-            Agent::builder("one of many")
-                .set("TLS", transport())
-                .build()
-                .unwrap()
-                .connect(&metadata)
-                .wait()
-                .unwrap()
-        };
-        let _peers = Vec::from_iter((0..64).map(connect));
-        parent.send("connected");
-        parent.recv();
-    });
-    crowd.send(metadata);
-    crowd.expect("connected");
-    let before = server.probe().cpu_time();
-    thread::sleep(Duration::from_secs(3));
-    let used = server.probe().cpu_time() - before;
-    assert!(
-        used <= Duration::from_millis(300),
-        "it used {used:?} in 3 s"
-    );
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn plugins_and_backends_describe_themselves() {
     assert!(
         network.parameters()["engine_config"]
             .split(',')
-            .any(|setting| setting == "TLS=tcp")
+            .any(|setting| setting == format!("TLS={}", transport()))
     );
     assert!(agent.backends_as_raw()[0].is_null());
     let (lib, raw) = (nixl::sys::load().unwrap(), agent.backends_as_raw()[1]);

@@ -34,6 +34,20 @@ pub enum Link {
     Address,
 }
 
+/// The automatic path to memory that cannot be mapped.
+pub fn network_path() -> Path {
+    if support::on_verbs() {
+        Path::Native
+    } else {
+        Path::Served
+    }
+}
+
+/// The paths that a frozen owner holds up. An RDMA card would serve the native one by itself.
+pub fn stalling_paths() -> &'static [Path] {
+    &TCP_PATHS[usize::from(support::on_verbs())..]
+}
+
 pub fn context_builder() -> ContextBuilder {
     // SAFETY: the tests that kill a peer on an emulated path allow for the abort.
     unsafe { Context::builder().allow_unguarded() }.devices([support::devices()])

@@ -41,7 +41,7 @@ fn a_server_vets_a_client_before_it_gets_anything() {
     let listener = server.listen(any_port()).unwrap();
     let connect = client.connect(listener.local_addr());
     let incoming = listener.accept().wait().unwrap();
-    assert!(incoming.peer_addr().ip().is_loopback());
+    assert_eq!(incoming.peer_addr().ip(), support::host());
     incoming.reject();
     assert_eq!(kind(connect.wait()), ErrorKind::Refused);
 }

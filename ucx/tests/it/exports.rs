@@ -288,7 +288,7 @@ fn memory_that_cannot_be_mapped_falls_back_or_is_reported() {
     let export = foreign.export(Access::Read).unwrap();
     assert_eq!(
         endpoint.import(export.descriptor()).wait().unwrap().path(),
-        Path::Served
+        network_path()
     );
     let forced = endpoint.import(export.descriptor()).path(Path::Direct);
     assert_eq!(kind(forced.wait()), ErrorKind::Unsupported);
@@ -312,7 +312,10 @@ fn a_failed_mapping_falls_back_or_is_reported() {
             .wait();
         let remote = endpoint.import(&owner.contact.descriptor).wait().unwrap();
         drop(hoard);
-        assert_eq!((kind(forced), remote.path()), (ErrorKind::Io, Path::Served));
+        assert_eq!(
+            (kind(forced), remote.path()),
+            (ErrorKind::Io, network_path())
+        );
         pattern::check(
             SEED,
             &endpoint

@@ -57,7 +57,9 @@ fn a_read_that_does_not_drain_is_quarantined_until_it_settles() {
             .quarantine_limit(BLOCK)
             .build()
             .unwrap();
-        let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
+        let (endpoint, remote) = owner
+            .contact
+            .open(&worker, Link::Socket, stalling_paths()[0]);
         let (pool, freed) = Freed::pool::<Private>(4 * BLOCK);
         let lease = worker.register(&pool).unwrap().lease_all().unwrap();
         owner.process.freeze();
@@ -89,8 +91,8 @@ fn a_read_that_does_not_drain_is_quarantined_until_it_settles() {
 fn a_timeout_gives_the_error_at_once_and_the_buffer_when_it_has_settled() {
     let (mut owner, worker) = (Owner::start(&[]), worker());
     for (path, put) in [
-        (Path::Native, false),
-        (Path::Native, true),
+        (stalling_paths()[0], false),
+        (stalling_paths()[0], true),
         (Path::Served, true),
     ] {
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, path);
@@ -215,7 +217,7 @@ fn a_transfer_outlives_the_runtime_that_drove_it() {
 fn shutdown_keeps_its_deadline_with_a_frozen_peer_and_frees_nothing_early() {
     for link in LINKS {
         let (mut owner, worker) = (Owner::start(&[]), worker());
-        let (endpoint, remote) = owner.contact.open(&worker, link, Path::Native);
+        let (endpoint, remote) = owner.contact.open(&worker, link, stalling_paths()[0]);
         owner.process.freeze();
         let get = endpoint.get(vec![0; 1 << 20], remote.slice(0..1 << 20).unwrap());
         let error = worker.shutdown(BRIEF).timeout(PATIENCE).wait().unwrap_err();

@@ -179,7 +179,7 @@ fn what_is_sent_to_a_peer_that_dies_never_succeeds() {
     let local = worker
         .register(&Pool::new(Layout::paged(512, BLOCK)).unwrap())
         .unwrap();
-    for (link, path) in cases(&TCP_PATHS) {
+    for (link, path) in cases(stalling_paths()) {
         let mut owner = Owner::start(&[]);
         let (endpoint, remote) = owner.contact.open(&worker, link, path);
         owner.process.freeze();
@@ -309,7 +309,9 @@ fn blocks_that_several_transfers_fill_come_back_after_all_have_settled() {
         .unwrap();
     let split = local.lease_all().unwrap().split();
     let [slow, failed] = [(&mut frozen, 0), (&mut killed, BLOCK)].map(|(owner, start)| {
-        let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, Path::Native);
+        let (endpoint, remote) = owner
+            .contact
+            .open(&worker, Link::Socket, stalling_paths()[0]);
         owner.process.freeze();
         let piece = split
             .piece(Window::all().bytes(start..start + BLOCK))
