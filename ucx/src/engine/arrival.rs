@@ -198,6 +198,7 @@ impl State {
     }
 
     /// Drops the messages from `source` whose data is still with it, and waits for none to return.
+    /// Those that followed them go too, so that no receiver sees a gap.
     pub fn drop_rendezvous(&mut self, source: Option<Id>) {
         let is_doomed =
             |each: &QueuedMessage| each.message.source == source && each.remote.is_some();
@@ -205,14 +206,36 @@ impl State {
             self.message_queue.remove_rendezvous(source),
             self.tags.remove(is_doomed),
         ];
+        let returns = self.message_queue.returns.iter();
+        let mut gaps = Vec::from_iter(
+            returns
+                .filter(|each| each.source == source)
+                .map(|each| (each.id, each.number)),
+        );
         for queued in doomed.into_iter().flatten() {
+            gaps.push((queued.message.id, queued.message.number));
             self.discard(queued);
+        }
+        gaps.sort_unstable();
+        gaps.dedup_by_key(|(id, _)| *id);
+        for (source, (id, number)) in source.into_iter().cycle().zip(gaps) {
+            self.drop_after(source, id, number);
         }
         while let Some(each) =
             (self.message_queue.returns.iter()).find(|each| each.source == source)
         {
             self.stop_expecting_return(each.receiver);
         }
+    }
+
+    /// Drops what `source` sent with this id after message `number`, which is lost.
+    pub(super) fn drop_after(&mut self, source: Id, id: u16, number: u64) {
+        let later = match id {
+            CONTROL_ID => (self.tags)
+                .remove(|each| each.message.source == Some(source) && each.message.number > number),
+            _ => self.message_queue.remove_after(source, id, number),
+        };
+        later.into_iter().for_each(|queued| self.discard(queued));
     }
 
     /// Counts a message against its sender's share of the queue.

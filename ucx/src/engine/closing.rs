@@ -138,10 +138,11 @@ impl State {
         if connection.by_address && connection.uses_verbs() {
             connection.linger_until = Some(Instant::now() + LINGER);
         }
-        self.fail_connection(
-            id,
-            Error::new(ErrorKind::PeerLost, "the peer closed the connection"),
-        );
+        let text = match self.message_queue.has_rendezvous(id) || self.tags.has_rendezvous(id) {
+            true => "the peer closed the connection before all its messages had been received",
+            false => "the peer closed the connection",
+        };
+        self.fail_connection(id, Error::new(ErrorKind::PeerLost, text));
     }
 
     /// Ends the connection of a failed operation that the peer depends on.

@@ -43,6 +43,7 @@ pub(crate) struct Return {
     pub source: Option<Id>,
     pub id: u16,
     pub tag: Option<u64>,
+    pub number: u64,
 }
 
 #[derive(Default)]
@@ -415,11 +416,28 @@ impl MessageQueue {
         removed
     }
 
+    /// Takes out the messages from `source` with this id that came after message `number`.
+    pub fn remove_after(&mut self, source: Id, id: u16, number: u64) -> Vec<QueuedMessage> {
+        let Some(Queue { messages, .. }) = self.messages.get((Some(source), id)) else {
+            return Vec::new();
+        };
+        let earlier = messages.partition_point(|each| each.message.number <= number);
+        messages.split_off(earlier).into()
+    }
+
+    /// Whether a message from `source` waits whose data is still with it.
+    pub fn has_rendezvous(&self, source: Id) -> bool {
+        let Queues { places, queues, .. } = &self.messages;
+        let theirs = places.iter().filter(|(key, _)| key.0 == Some(source));
+        let mut messages = theirs.flat_map(|(_, &place)| &queues[place].messages);
+        messages.any(|each| each.remote.is_some())
+    }
+
     /// Forgets a connection, and returns its messages.
     pub fn remove(&mut self, source: Id) -> Vec<QueuedMessage> {
         let source = Some(source);
-        let lines = self.receivers.extract_if(|key, _| key.0 == source);
-        self.waiting -= lines.map(|(_, line)| line.len()).sum::<usize>();
+        let receivers = self.receivers.extract_if(|key, _| key.0 == source);
+        self.waiting -= receivers.map(|(_, queue)| queue.len()).sum::<usize>();
         for senders in self.senders.values_mut() {
             senders.retain(|&sender| sender != source);
         }

@@ -363,13 +363,20 @@ impl Receive {
     fn promise_return(&self, state: &mut State, me: Id) {
         let Some(message) = &self.message else { return };
         let ended = |id| (state.connections.get(id)).is_none_or(|each| each.phase >= Phase::Ended);
+        if let Some(source) = message.source.filter(|&id| ended(id)) {
+            if self.data == Data::Arriving {
+                state.drop_after(source, message.id, message.number);
+            }
+            return;
+        }
         let returns = &mut state.message_queue.returns;
-        if !message.source.is_some_and(ended) && returns.iter().all(|each| each.receiver != me) {
+        if returns.iter().all(|each| each.receiver != me) {
             returns.push(Return {
                 receiver: me,
                 source: message.source,
                 id: message.id,
                 tag: (message.id == CONTROL_ID).then(|| message.tag()),
+                number: message.number,
             });
         }
     }

@@ -77,6 +77,12 @@ impl Tags {
         self.messages.remove(&number)
     }
 
+    /// Whether a message from `source` waits whose data is still with it.
+    pub fn has_rendezvous(&self, source: Id) -> bool {
+        let mut messages = self.messages.values();
+        messages.any(|each| each.message.source == Some(source) && each.remote.is_some())
+    }
+
     /// Takes out the messages that are `wanted`.
     pub fn remove(&mut self, wanted: impl Fn(&QueuedMessage) -> bool) -> Vec<QueuedMessage> {
         let mut removed = Vec::new();

@@ -91,6 +91,23 @@ fn a_put_whose_future_is_dropped_after_it_has_failed_fails_the_close() {
 }
 
 #[test]
+fn a_late_receiver_gets_no_message_that_followed_one_that_went_with_its_sender() {
+    let client = builder().drain_timeout(BRIEF).build().unwrap();
+    let (from, to) = pair(&client, &worker());
+    for len in [8, 9, 2 << 20, 10, 2 << 20, 11] {
+        drop((from.send(7, vec![0; len]), from.tag_send(7, vec![0; len])));
+    }
+    from.send(8, vec![0]).wait().unwrap();
+    to.receive(8).timeout(PATIENCE).wait().unwrap();
+    assert_eq!(kind(from.close().wait()), ErrorKind::TimedOut);
+    to.lost().timeout(PATIENCE).wait();
+    let active = std::iter::from_fn(|| Some(to.receive(7).wait().ok()?.data().len()));
+    assert_eq!(Vec::from_iter(active), [8, 9]);
+    let tagged = std::iter::from_fn(|| Some(to.tag_receive_vec(7).wait().ok()?.len()));
+    assert_eq!(Vec::from_iter(tagged), [8, 9]);
+}
+
+#[test]
 fn a_refused_send_ends_its_connection_only_if_nobody_sees_the_error() {
     let client = builder()
         .drain_timeout(BRIEF)
