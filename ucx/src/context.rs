@@ -202,6 +202,19 @@ impl ContextBuilder {
             drop(native);
             defaults.extend(EFA_DEFAULTS);
             native = start(&defaults, false)?;
+        } else if !native
+            .transports()
+            .iter()
+            .any(|(name, _)| native::is_verbs(name))
+            && native
+                .ucx
+                .rdma_devices()
+                .is_ok_and(|devices| !devices.is_empty())
+        {
+            // A listener would take requests over RDMA, and refuse each with no second try over TCP.
+            drop(native);
+            defaults.push(("SOCKADDR_TLS_PRIORITY", "tcp"));
+            native = start(&defaults, true)?;
         }
         let transports = native.transports();
         Ok(Context {
