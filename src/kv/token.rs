@@ -29,9 +29,13 @@ pub(super) struct Nonces {
 }
 
 impl Token {
-    /// White space round it, such as a secret file's last newline, is no part of it.
+    /// White space round it, such as a secret file's last newline, is no part of it, nor is a byte order mark.
     pub fn new(bytes: &[u8]) -> Result<Self> {
-        match bytes.trim_ascii() {
+        let is_blank = |each: char| each.is_whitespace() || each == '\u{feff}';
+        let trimmed = str::from_utf8(bytes).map_or(bytes.trim_ascii(), |text| {
+            text.trim_matches(is_blank).as_bytes()
+        });
+        match trimmed {
             [] => Err(Error::new(ErrorKind::InvalidInput, "the token is empty")),
             bytes => Ok(Self(bytes.into())),
         }
@@ -68,4 +72,11 @@ pub(super) fn nonce() -> Result<Nonce> {
     getrandom::fill(&mut nonce)
         .map_err(|error| Error::new(ErrorKind::Io, format!("cannot draw a nonce: {error}")))?;
     Ok(nonce)
+}
+
+#[test]
+fn a_pasted_token_is_the_clean_one() {
+    for pasted in ["\u{feff}secret\r\n", " secret\u{a0}"] {
+        assert_eq!(&*Token::new(pasted.as_bytes()).unwrap().0, b"secret");
+    }
 }
