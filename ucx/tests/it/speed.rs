@@ -252,7 +252,7 @@ fn no_put_of_a_burst_resolves_before_it_has_landed() {
 /// The bound is far from the benchmark's. It tells sleeping from spinning in any build.
 #[test]
 fn an_idle_worker_with_many_peers_sleeps() {
-    support::isolated(&[], || {
+    support::on_loopback(&[], || {
         let (owner, worker) = (Owner::start(&[]), worker());
         let _endpoints: Vec<_> = (0..64)
             .map(|index| owner.contact.connect(&worker, LINKS[index % 2]))

@@ -28,21 +28,23 @@ fn a_dropped_send_keeps_its_buffer_until_the_peer_has_received_it() {
 
 #[test]
 fn a_dropped_receive_that_has_matched_keeps_its_buffer_until_the_last_byte() {
-    for link in LINKS {
-        let worker = builder().drain_timeout(BRIEF).build().unwrap();
-        let mut partner = Partner::start(&worker, link, &[("UCX_TLS", transport())]);
-        partner.ask("send", 1, LEN);
-        worker.tag_probe(1).wait().unwrap();
-        partner.process.freeze();
-        let (pool, freed) = Freed::pool::<Private>(LEN);
-        drop((worker.tag_receive(1, pool.lease_all().unwrap()), pool));
-        eventually("it is quarantined", || worker.quarantined().bytes() == LEN);
-        assert!(!freed.has_happened());
-        partner.process.resume();
-        pattern::check(1, &freed.contents());
-        assert!(worker.quarantined().is_empty());
-        partner.finish();
-    }
+    support::on_loopback(&[], || {
+        for link in LINKS {
+            let worker = builder().drain_timeout(BRIEF).build().unwrap();
+            let mut partner = Partner::start(&worker, link, &[("UCX_TLS", transport())]);
+            partner.ask("send", 1, LEN);
+            worker.tag_probe(1).wait().unwrap();
+            partner.process.freeze();
+            let (pool, freed) = Freed::pool::<Private>(LEN);
+            drop((worker.tag_receive(1, pool.lease_all().unwrap()), pool));
+            eventually("it is quarantined", || worker.quarantined().bytes() == LEN);
+            assert!(!freed.has_happened());
+            partner.process.resume();
+            pattern::check(1, &freed.contents());
+            assert!(worker.quarantined().is_empty());
+            partner.finish();
+        }
+    });
 }
 
 #[test]
