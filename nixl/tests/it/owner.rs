@@ -132,6 +132,9 @@ fn no_metadata_names_a_private_pool() {
 
 #[test]
 fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
+    if support::on_verbs() {
+        return support::skip("it is about TCP");
+    }
     support::peer("owner", &[], |_| {
         let agent = builder("owner", transport()).build().unwrap();
         let export = exposed(&agent, 160).export(Access::Read).unwrap();

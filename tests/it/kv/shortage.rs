@@ -79,7 +79,7 @@ fn a_server_out_of_descriptors_refuses_newcomers_keeps_its_peers_and_recovers() 
 
 #[test]
 fn a_crowd_is_served_as_far_as_descriptors_go_and_the_rest_is_refused() {
-    on_the_network(|| {
+    over_tcp(|| {
         run(async {
             let child = support::peer("producer", &[], cramped);
             let addr = child.recv_string();
