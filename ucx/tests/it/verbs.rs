@@ -111,7 +111,12 @@ fn connections_by_address_close_without_a_timeout() {
     let both = format!("{},lo", support::devices());
     for devices in [support::devices(), both] {
         let worker = || {
-            let context = Context::builder().devices([&devices]).build().unwrap();
+            let mut context = Context::builder().devices([&devices]);
+            if support::on_verbs() {
+                // Or UCX would find the queue pair gone, and end the wait by itself.
+                context = (context.set("RC_RETRY_COUNT", "7")).set("KEEPALIVE_INTERVAL", "60s");
+            }
+            let context = context.build().unwrap();
             let builder = context.worker().heartbeat(PATIENCE, PATIENCE * 2);
             builder.drain_timeout(PATIENCE).build().unwrap()
         };
