@@ -27,7 +27,7 @@ const SPIN: Duration = Duration::from_micros(100);
 const HANDOVER: Duration = Duration::from_micros(30);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 /// The longest sleep when arrivals wake the thread, with something to wait for and without, and
-/// when they may not ring it.
+/// when they may not.
 const TICK: Duration = Duration::from_millis(20);
 const IDLE_TICK: Duration = Duration::from_millis(100);
 const CALLER_POLLING_TICK: Duration = Duration::from_millis(4);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
@@ -14,6 +14,7 @@ use std::{fmt, thread};
 use bytes::{Buf, Bytes};
 use memory::engine::lock;
 use memory::{Error, Result};
+use socket2::SockRef;
 
 use super::request::{SLICE, is_transient};
 use crate::format::metadata::{Command, MAX_BYTES};
@@ -118,8 +119,7 @@ impl MetadataListener {
 impl Drop for MetadataListener {
     /// Frees the port now, and not only when the thread ends.
     fn drop(&mut self) {
-        // SAFETY: the descriptor is open.
-        unsafe { libc::shutdown(self.socket.as_raw_fd(), libc::SHUT_RDWR) };
+        _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
     }
 }
 

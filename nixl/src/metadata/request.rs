@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -11,6 +10,7 @@ use std::{fmt, thread};
 
 use memory::engine::lock;
 use memory::{Error, ErrorKind, Result};
+use socket2::SockRef;
 
 use crate::format::metadata::MAX_BYTES;
 use crate::operation::deadline;
@@ -164,20 +164,8 @@ impl Socket<'_> {
     /// Has the connection end with a reset. NIXL's listener takes an orderly end for a pause, and
     /// would keep its descriptor for good.
     pub(super) fn reset_on_close(&self) -> Result<()> {
-        let linger = libc::linger {
-            l_onoff: 1,
-            l_linger: 0,
-        };
-        let (fd, len) = (self.stream.as_raw_fd(), size_of_val(&linger) as _);
-        let value = (&raw const linger).cast();
-        // SAFETY: the descriptor is open, and the option's value is valid for the call.
-        match unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_LINGER, value, len) } {
-            0 => Ok(()),
-            _ => Err(Error::io(
-                "could not set up the socket",
-                io::Error::last_os_error(),
-            )),
-        }
+        let set = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        set.map_err(|error| Error::io("could not set up the socket", error))
     }
 
     pub(super) fn send(&mut self, mut bytes: &[u8]) -> Result<()> {

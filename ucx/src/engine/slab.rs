@@ -1,7 +1,5 @@
 //! Tables whose ids are never valid twice, and a map for such ids.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::{Index, IndexMut};
 
 use memory::{Error, ErrorKind, Result};
@@ -18,10 +16,7 @@ pub(crate) struct Slab<T> {
 }
 
 /// A map whose keys this process chose, so that a cheap hash will do.
-pub(crate) type Map<K, V> = HashMap<K, V, BuildHasherDefault<Mix>>;
-
-#[derive(Default)]
-pub(crate) struct Mix(u64);
+pub(crate) type Map<K, V> = rustc_hash::FxHashMap<K, V>;
 
 impl Id {
     #[inline]
@@ -158,28 +153,5 @@ impl<T> IndexMut<Id> for Slab<T> {
     #[inline]
     fn index_mut(&mut self, id: Id) -> &mut T {
         self.get_mut(id).expect("the id is live")
-    }
-}
-
-impl Hasher for Mix {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.write_u64(u64::from_le_bytes(word));
-        }
-    }
-
-    #[inline]
-    fn write_u64(&mut self, word: u64) {
-        self.0 = (self.0 ^ word)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            .rotate_left(26);
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
     }
 }

@@ -12,7 +12,7 @@ use super::inbox::on_failed;
 use super::listener::ConnectionRequest;
 use super::memory::Rkey;
 use super::memory::common_domains;
-use super::socket::CSocketAddr;
+use super::socket::as_ucs;
 use super::status::Status;
 use super::worker::Worker;
 
@@ -71,10 +71,10 @@ impl Worker {
         let socket;
         match target {
             Target::Socket(address) => {
-                socket = CSocketAddr::new(address);
+                socket = socket2::SockAddr::from(address);
                 fields |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
                 params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
-                params.sockaddr = socket.as_ucs();
+                params.sockaddr = as_ucs(&socket);
             }
             Target::Request(request) => {
                 fields |= UCP_EP_PARAM_FIELD_CONN_REQUEST;

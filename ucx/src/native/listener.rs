@@ -8,7 +8,7 @@ use memory::Result;
 use ucx_sys::*;
 
 use super::inbox::{CallbackArg, on_requested};
-use super::socket::{CSocketAddr, accepted_on, from_c};
+use super::socket::{accepted_on, as_ucs, from_c};
 use super::status::Status;
 use super::worker::{RawRequest, Worker};
 
@@ -39,12 +39,12 @@ impl Listener {
         let inbox = Rc::as_ptr(&worker.inbox);
         let (argument, socket) = (
             Rc::new(CallbackArg { inbox, token }),
-            CSocketAddr::new(address),
+            socket2::SockAddr::from(address),
         );
         let fields = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
         let params = ucp_listener_params_t {
             field_mask: fields.into(),
-            sockaddr: socket.as_ucs(),
+            sockaddr: as_ucs(&socket),
             conn_handler: ucp_listener_conn_handler_t {
                 cb: Some(on_requested),
                 arg: Rc::as_ptr(&argument).cast_mut().cast(),
