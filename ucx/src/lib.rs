@@ -1,7 +1,8 @@
 //! Safe, async UCX.
 //!
 //! A program in safe Rust cannot crash, hang or touch freed memory through this crate, whatever it
-//! drops and whenever its peer dies, freezes or restarts. Peers are trusted not to be malicious.
+//! drops and whenever its peer dies, freezes or restarts. Peers are trusted not to be malicious, and
+//! a forged address or a peer that is written in C can still crash it: `docs/safety.md` has the limits.
 //!
 //! ```
 //! use ucx::{Access, Context, Layout, Pool, Wait};

@@ -48,6 +48,7 @@ pub async fn blocks(side: &Side) -> Result {
     }
     let pool = agent.register(&data::destination(layout)?)?;
     let (peer, mut key) = join(&agent, &side.receive()?, &side.receive()?).await?;
+    #[allow(unsafe_code)]
     if side.has("emulated") {
         // SAFETY: the owner is the benchmark's own process.
         key = unsafe { key.allow_emulated_reads() };
