@@ -1,3 +1,4 @@
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -19,8 +20,8 @@ pub enum ErrorKind {
     TimedOut,
     /// This side or the peer called the operation off.
     Cancelled,
-    /// The handle names something that was revoked, has expired, or belongs to an earlier life of
-    /// the peer.
+    /// The handle names something that was revoked, has expired, or belongs to an earlier incarnation
+    /// of the peer.
     Stale,
     /// An argument makes no sense.
     InvalidInput,
@@ -60,6 +61,8 @@ struct Details {
     message: String,
     peer: Option<String>,
     status: Option<i32>,
+    /// An `io::Error` alone would keep `Error` from crossing `catch_unwind`.
+    source: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
 
 impl Error {
@@ -71,10 +74,12 @@ impl Error {
             message: message.into(),
             peer: None,
             status: None,
+            source: None,
         }))
     }
 
-    /// An error of the operating system, met while doing `what`.
+    /// An error of the operating system, met while doing `what`. It stays the
+    /// [`source`](std::error::Error::source), with its errno.
     #[cold]
     pub fn io(what: impl fmt::Display, error: io::Error) -> Self {
         use io::ErrorKind as Io;
@@ -89,7 +94,9 @@ impl Error {
             Io::NotFound => ErrorKind::NotFound,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("{what}: {error}"))
+        let mut this = Self::new(kind, format!("{what}: {error}"));
+        Arc::make_mut(&mut this.0).source = Some(Arc::new(AssertUnwindSafe(error)));
+        this
     }
 
     /// Names the peer that the error concerns.
@@ -149,7 +156,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.source.as_ref()?.0)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -169,4 +180,12 @@ impl From<Error> for io::Error {
         };
         Self::new(kind, error)
     }
+}
+
+#[test]
+fn an_error_of_the_system_keeps_its_errno() {
+    let error = Error::io("cannot open", io::Error::from_raw_os_error(libc::EMFILE)).with_peer("a");
+    let source =
+        std::error::Error::source(&error).and_then(|each| each.downcast_ref::<io::Error>());
+    assert_eq!(source.unwrap().raw_os_error(), Some(libc::EMFILE));
 }

@@ -128,7 +128,11 @@ impl<B> fmt::Debug for Failure<B> {
     }
 }
 
-impl<B> std::error::Error for Failure<B> {}
+impl<B> std::error::Error for Failure<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        std::error::Error::source(self.error())
+    }
+}
 
 /// A failure whose buffer a driver returns.
 ///

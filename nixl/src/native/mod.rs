@@ -60,7 +60,7 @@ fn failure(status: sys::nixl_capi_status_t, function: &str) -> Error {
         sys::NIXL_CAPI_ERROR_NO_TELEMETRY => (ErrorKind::Unsupported, "that telemetry is off"),
         _ => (ErrorKind::Native, "a backend error; its log has the cause"),
     };
-    Error::new(kind, format!("{function} reported {cause}"))
+    Error::new(kind, format!("{function} reported {cause}")).with_status(status)
 }
 
 pub(crate) fn c_string(text: &str) -> Result<CString> {
