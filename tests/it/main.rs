@@ -8,5 +8,6 @@ mod kv;
 mod manual;
 mod plain_ucx;
 mod routes;
+mod snippets;
 mod stored;
 mod verbs;

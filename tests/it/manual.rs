@@ -67,3 +67,21 @@ fn every_message_in_troubleshooting_is_in_the_source() {
         assert!(source.contains(message), "nothing says {message:?}");
     }
 }
+
+#[test]
+fn every_snippet_of_ours_is_compiled() {
+    let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
+    let (compiled, mut count) = (words(include_str!("snippets.rs")), 0);
+    for page in files(&root().join("docs"), "md") {
+        let text = fs::read_to_string(&page).unwrap();
+        for rest in text.split("```rust\n").skip(1) {
+            let snippet = rest.split("```").next().unwrap();
+            assert!(
+                compiled.contains(&words(snippet)),
+                "tests/it/snippets.rs lacks this of {page:?}:\n{snippet}"
+            );
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}

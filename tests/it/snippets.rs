@@ -1,0 +1,113 @@
+//! The manual's snippets, each with what it takes for granted. They are compiled and not run, and
+//! `manual` checks that each is here word for word.
+#![allow(dead_code, unused_variables)]
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use nixl::{Agent, Descriptor, Metadata};
+use ucx::Context;
+use xferguard::kv::{Engine, Exchange, Shape};
+use xferguard::{Access, Exposed, Layout, Pool, Result};
+
+#[rustfmt::skip]
+async fn kv_producer(addr: SocketAddr) -> Result<()> {
+    let shape = Shape::new().with_layers(32).with_heads(8).with_head_size(128).with_tokens(16);
+    let pool = Pool::exposed(shape.layout(64))?;
+    let exchange = Exchange::builder("prefill", shape).listen(addr).build(Engine::ucx(), &pool).await?;
+
+    let blocks = pool.reserve(10).await?; // and compute into them
+    exchange.offer("request-1", blocks.into_shared()).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn kv_consumer(exchange: Exchange, pool: Pool<Exposed>, addr: &str) -> Result<()> {
+    let prefill = exchange.connect(addr).await?;
+    let blocks = exchange.pull([&prefill], "request-1", pool.reserve(10).await?).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn ucx_guide(addr: SocketAddr, descriptor: ucx::Descriptor, limit: Duration) -> Result<()> {
+    let worker = ucx::Context::new()?.worker().build()?;
+
+    // The owner
+    let pool = worker.register(&Pool::exposed(Layout::paged(16_384, 32 << 10))?)?;
+    let export = pool.export(Access::Read)?;              // send export.descriptor().to_bytes()
+
+    // The reader
+    let endpoint = worker.connect(addr).await?;           // or connect_to(&address)
+    let remote = endpoint.import(&descriptor).await?;
+    let local = worker.register(&Pool::new(*remote.layout())?)?;
+    let blocks = endpoint.get(local.lease(&[7, 2])?, remote.blocks(&[3, 4])?).timeout(limit).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn nixl_guide(
+    send: fn(Vec<u8>, Vec<u8>),
+    (metadata, descriptor): (Vec<u8>, Vec<u8>),
+    local: nixl::Registration<Exposed>,
+    limit: Duration,
+) -> Result<()> {
+    // The owner.
+    let agent = Agent::builder("prefill").build()?;
+    let pool = agent.register(&Pool::exposed(Layout::paged(16_384, 32 << 10))?)?;
+    let export = pool.export(Access::Read)?;
+    send(agent.metadata()?.to_bytes(), export.descriptor().to_bytes());
+
+    // The reader.
+    let peer = agent.connect(&Metadata::from_bytes(&metadata)?).await?;
+    let remote = peer.import(&Descriptor::from_bytes(&descriptor)?).await?;
+    let lease = peer.read(local.lease(&[7, 2])?, remote.blocks(&[3, 4])?).timeout(limit).await?;
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[rustfmt::skip]
+async fn gpu_pool(worker: ucx::Worker, endpoint: ucx::Endpoint, descriptor: ucx::Descriptor) -> Result<()> {
+    use ucx::cuda::Gpu;
+    use ucx::{Exposed, Layout};
+
+    let gpu = Gpu::new(0)?;
+    let pool = gpu.pool::<Exposed>(Layout::paged(16_384, 32 << 10))?;
+    let local = worker.register(&pool)?;
+    let remote = endpoint.import(&descriptor).await?; // remote.path() says which path it takes
+    let lease = endpoint.get(local.lease(&[7, 2, 90])?, remote.blocks(&[3, 4, 11])?).await?;
+    let (lease, bytes) = gpu.copy(lease, vec![0; 3 * (32 << 10)]).await?;
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[rustfmt::skip]
+async fn gpu_order(
+    mut lease: xferguard::Lease<Exposed, xferguard::Device>,
+    stream: ucx::cuda::cudarc::driver::CudaStream,
+    (endpoint, remote, ids): (ucx::Endpoint, ucx::RemoteKey, Vec<u32>),
+) -> Result<()> {
+    use ucx::cuda::Event;
+    lease.wait_for(&Event::record(&stream)?)?; // or unsafe Event::from_raw(event, owner)
+    endpoint.put(lease, remote.blocks(&ids)?).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn from_async_ucx(addr: SocketAddr, request: Vec<u8>, reply: Vec<u8>, limit: Duration) -> Result<()> {
+    // ucx
+    let worker = Context::new()?.worker().build()?;
+    let endpoint = worker.connect(addr).await?;
+    let request = endpoint.tag_send(1, request).await?;
+    let reply = endpoint.tag_receive(2, reply).timeout(limit).await?;   // reply.len(), reply.buffer()
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn from_nixl_sys(agent: Agent, pool: Pool<Exposed>, metadata: Metadata, descriptor: Descriptor) -> Result<()> {
+    // nixl
+    let local = agent.register(&pool)?;
+    let peer = agent.connect(&metadata).await?;
+    let remote = peer.import(&descriptor).await?;
+    let lease = peer.read(local.lease(&[7, 2])?, remote.blocks(&[3, 4])?).await?;
+    Ok(())
+}
