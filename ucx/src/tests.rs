@@ -127,7 +127,8 @@ mod lifetime {
                 ErrorKind::OutOfMemory,
                 "{path} {put} {skip}"
             );
-            if (1..BLOCKS).contains(&skip) {
+            // An RDMA card would complete them by itself.
+            if (1..BLOCKS).contains(&skip) && !support::on_verbs() {
                 failure = failure
                     .try_buffer()
                     .expect_err("a fragment released the batch");

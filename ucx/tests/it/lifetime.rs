@@ -90,11 +90,10 @@ fn a_read_that_does_not_drain_is_quarantined_until_it_settles() {
 #[test]
 fn a_timeout_gives_the_error_at_once_and_the_buffer_when_it_has_settled() {
     let (mut owner, worker) = (Owner::start(&[]), worker());
-    for (path, put) in [
-        (stalling_paths()[0], false),
-        (stalling_paths()[0], true),
-        (Path::Served, true),
-    ] {
+    // A served get settles at once.
+    let puts = stalling_paths().iter().map(|&path| (path, true));
+    let get = Some((Path::Native, false)).filter(|_| !support::on_verbs());
+    for (path, put) in get.into_iter().chain(puts) {
         let (endpoint, remote) = owner.contact.open(&worker, Link::Socket, path);
         let (buffer, range) = (
             pattern::bytes(SEED, 8 << 20),
