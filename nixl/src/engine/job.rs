@@ -30,7 +30,7 @@ const WINDOW: usize = 4;
 pub(super) const CHUNK_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_DESCRIPTORS: usize = 256;
 /// A connection's large transfers wait while this much is in flight, so heartbeats get through.
-const LINE_BYTES: usize = WINDOW * CHUNK_BYTES;
+const CONNECTION_BYTES: usize = WINDOW * CHUNK_BYTES;
 
 pub(super) struct Job {
     pub(super) client: Client,
@@ -72,6 +72,9 @@ pub(super) enum RegistrationGuard {
     },
     /// It cannot be registered, so each slot of the window sends copies.
     Copied(Box<[Option<Bounce>; WINDOW]>),
+    /// It is in no pool, and waits far back in the queue. NIXL takes time for each registration that
+    /// it has whenever it ends one, so this is made when the job's turn comes.
+    Later,
     /// Its plan does, or NIXL never sees it.
     None,
 }
@@ -87,7 +90,7 @@ pub(super) struct Plan {
 struct Flight {
     /// The request, or its index in the plan.
     request: Result<Request, usize>,
-    /// What it counts for against `LINE_BYTES`.
+    /// What it counts for against `CONNECTION_BYTES`.
     weight: usize,
 }
 
@@ -146,7 +149,7 @@ impl RegistrationGuard {
                     unsafe { bounce.release(cx) }
                 }
             }
-            Self::None => {}
+            Self::Later | Self::None => {}
         }
     }
 }
@@ -250,6 +253,18 @@ impl Job {
         remote_agent: &mut RemoteAgent,
         load: &mut usize,
     ) {
+        if !self.is_stopped()
+            && let Client::Caller(call, in_flight, hold @ RegistrationGuard::Later) =
+                &mut self.client
+        {
+            match RegistrationGuard::take(cx, in_flight.buffer(), self.direction, remote_agent) {
+                Ok(taken) => *hold = taken,
+                Err(error) => {
+                    call.fail(&error);
+                    cx.dirty = true;
+                }
+            }
+        }
         if let Some(store) = &remote_agent.storage {
             return self.advance_storage(cx, remote_agent, store, load);
         }
@@ -263,7 +278,7 @@ impl Job {
             && !self.is_stopped()
             && remote_agent.failure_cause().is_none()
             && self.is_ready()
-            && (self.len() <= SMALL || (cx.budget > 0 && *load < LINE_BYTES))
+            && (self.len() <= SMALL || (cx.budget > 0 && *load < CONNECTION_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
             self.post(cx, remote_agent, load, slot);
@@ -386,8 +401,9 @@ impl Job {
             Status::Done => {}
             // NIXL abandons the descriptors before the one that failed, in flight or not.
             Status::Failed(_) => {
-                (self.fence, remote_agent.faulty, cx.dirty) =
-                    (Some(remote_agent.probes + 1), true, true)
+                self.fence = Some(remote_agent.probes + 1);
+                remote_agent.faulty = true;
+                cx.dirty = true;
             }
         }
         *load -= flight.weight;

@@ -41,6 +41,27 @@ fn a_flood_of_reads_is_served_or_refused_and_stalls_nothing() {
 }
 
 #[test]
+fn a_flood_of_writes_from_buffers_in_no_pool_comes_to_an_end() {
+    support::on_loopback(&[], || {
+        let (owner, client) = pair(TCP, 1);
+        let write = || {
+            client
+                .peer
+                .write(vec![7; 8], client.remote.slice(0..8).unwrap())
+        };
+        let flood = |_| Vec::from_iter((0..65_000).map(|_| write().timeout(PATIENCE)));
+        for write in client.agent.with_raw(flood).unwrap() {
+            write.wait().unwrap();
+        }
+        assert_eq!(
+            client.start(Way::Read).wait().unwrap().to_vec()[..8],
+            [7; 8]
+        );
+        owner.finish();
+    });
+}
+
+#[test]
 fn with_few_free_descriptors_a_call_works_or_is_refused_and_peers_are_kept() {
     support::on_loopback(&[], || {
         let ((_old, client), owner) = (pair(TCP, 1), Owner::start(TCP, 1));

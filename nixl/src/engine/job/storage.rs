@@ -9,7 +9,7 @@ use std::mem;
 use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
 use memory::{Access, Error, ErrorKind, Layout, Pool, Result};
 
-use super::{CHUNK_BYTES, Client, Flight, Job, LINE_BYTES, RemoteSide, SMALL, WINDOW};
+use super::{CHUNK_BYTES, CONNECTION_BYTES, Client, Flight, Job, RemoteSide, SMALL, WINDOW};
 use crate::engine::context::Context;
 use crate::engine::remote_agent::RemoteAgent;
 use crate::engine::store::{FileStatus, Store};
@@ -62,7 +62,7 @@ impl Job {
             self.posted += copied;
             cx.budget = cx.budget.saturating_sub(copied);
             cx.active = true;
-        } else if *load < LINE_BYTES
+        } else if *load < CONNECTION_BYTES
             && cx.storage_queues[store.backend].room > 0
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {

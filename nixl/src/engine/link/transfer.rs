@@ -44,6 +44,12 @@ impl Link {
             TransferKind::Native(Direction::Read) if staged && buffer.lease().is_none() => self
                 .admit(cx, &key)
                 .map(|()| (Direction::Read, RegistrationGuard::None, None)),
+            TransferKind::Native(direction)
+                if self.jobs.len() >= ACTIVE_JOBS && buffer.lease().is_none() =>
+            {
+                self.admit(cx, &key)
+                    .map(|()| (direction, RegistrationGuard::Later, None))
+            }
             TransferKind::Native(direction) => self
                 .admit(cx, &key)
                 .and_then(|()| RegistrationGuard::take(cx, &buffer, direction, &self.remote_agent))
