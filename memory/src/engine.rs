@@ -9,7 +9,7 @@ pub use crate::pool::{pool_from_raw, raw_pool};
 pub use crate::raw::budget::check_fits_in_memory;
 pub use crate::raw::cleanup::{Deferred, defer};
 pub use crate::raw::copy::Copier;
-pub use crate::raw::descriptors::check_descriptors;
+pub use crate::raw::headroom::{check_descriptors, check_threads};
 pub use crate::raw::pinning::check_locked_memory;
 pub use crate::raw::quarantine::{Held, Quarantine};
 pub use crate::raw::raw_buffer::RawBuffer;

@@ -9,7 +9,7 @@ use std::{hint, mem, thread};
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, bind};
-use memory::engine::{Quarantine, Returned, check_descriptors, lock};
+use memory::engine::{Quarantine, Returned, check_descriptors, check_threads, lock};
 use memory::{Error, ErrorKind, Result};
 
 use crate::caller;
@@ -76,10 +76,8 @@ impl Driver {
             driver.finish();
         };
         let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
-        // UCX needs a thread too, and would not say what it lacks.
-        let spare = spawned.and_then(|_| thread::Builder::new().spawn(|| ()));
-        let spare = spare.map_err(|error| Error::io("could not start the agent's threads", error));
-        _ = spare?.join();
+        spawned.map_err(|error| Error::io("could not start the agent's thread", error))?;
+        check_threads()?;
         let engine = Engine::new(settings, queues.clone());
         let driver = Arc::new(Self {
             queues,

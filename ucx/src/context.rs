@@ -158,6 +158,7 @@ impl ContextBuilder {
     #[doc(alias = "ucp_init")]
     pub fn build(self) -> Result<Context> {
         native::check_descriptors()?;
+        native::check_threads()?;
         let _log = native::log::FlushOnDrop;
         static WARNED: Once = Once::new();
         let context = self.build_for_efa_if(|transport| transport == "srd")?;

@@ -139,6 +139,7 @@ impl WorkerBuilder {
     pub fn build(self) -> Result<Worker> {
         self.check()?;
         native::check_descriptors()?;
+        native::check_threads()?;
         let _log = native::log::FlushOnDrop;
         if self.settings.verbs {
             memory::engine::check_locked_memory(0)?;

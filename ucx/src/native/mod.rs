@@ -23,7 +23,7 @@ mod tag;
 mod unpinned;
 mod worker;
 
-pub(crate) use ::memory::engine::check_descriptors;
+pub(crate) use ::memory::engine::{check_descriptors, check_threads};
 pub(crate) use allocation::Allocation;
 pub(crate) use atomic::Operands;
 pub(crate) use context::{Context, library};

@@ -110,6 +110,23 @@ fn the_first_operation_of_a_kind_needs_no_free_descriptor() {
 }
 
 #[test]
+fn a_first_context_with_no_thread_to_be_had_is_refused() {
+    support::on_loopback(&[], || {
+        library().unwrap();
+        // The limit does not bind root.
+        // SAFETY: neither call takes a pointer.
+        if unsafe { libc::geteuid() == 0 && libc::setuid(65_534) != 0 } {
+            return support::skip("root cannot become another user here");
+        }
+        limit(libc::RLIMIT_NPROC, 1);
+        let worker = context_builder()
+            .build()
+            .and_then(|context| context.worker().build());
+        assert_eq!(kind(worker), ErrorKind::Io);
+    });
+}
+
+#[test]
 fn with_no_thread_to_be_had_a_new_worker_is_refused_and_the_others_go_on() {
     support::on_loopback(&[], || {
         let (context, server) = (context(), worker());

@@ -1,6 +1,7 @@
-//! The process's limit on file descriptors.
+//! The process's limits on file descriptors and threads.
 
-use std::io;
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -18,4 +19,17 @@ pub fn check_descriptors() -> Result<()> {
         );
         Error::new(ErrorKind::LimitReached, text)
     })
+}
+
+/// Refuses a call that may start UCX's event thread, since UCX aborts if it cannot.
+pub fn check_threads() -> Result<()> {
+    let probe = thread::Builder::new().spawn(|| fs::canonicalize("/proc/thread-self"));
+    let probe = probe.map_err(|error| Error::io("cannot get a thread for UCX", error))?;
+    // A thread counts against the limit for a moment after it has been joined.
+    if let Ok(Ok(task)) = probe.join() {
+        for _ in (0..1000).take_while(|_| task.exists()) {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+    Ok(())
 }
