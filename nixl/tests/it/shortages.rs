@@ -40,23 +40,36 @@ fn a_flood_of_reads_is_served_or_refused_and_stalls_nothing() {
     });
 }
 
+/// Each deregistration costs NIXL time for every registration that it has.
 #[test]
-fn a_flood_of_writes_from_buffers_in_no_pool_comes_to_an_end() {
+fn a_flood_of_writes_from_buffers_in_no_pool_is_registered_a_few_at_a_time() {
     support::on_loopback(&[], || {
-        let (owner, client) = pair(TCP, 1);
+        let (mut owner, client) = pair(TCP, 1);
         let write = || {
             client
                 .peer
                 .write(vec![7; 8], client.remote.slice(0..8).unwrap())
         };
-        let flood = |_| Vec::from_iter((0..65_000).map(|_| write().timeout(PATIENCE)));
-        for write in client.agent.with_raw(flood).unwrap() {
-            write.wait().unwrap();
-        }
-        assert_eq!(
-            client.start(Way::Read).wait().unwrap().to_vec()[..8],
-            [7; 8]
-        );
+        let lib = nixl::sys::load().unwrap();
+        let metadata_bytes = || {
+            let (mut data, mut len) = (std::ptr::null_mut(), 0);
+            // SAFETY: the agent is live, and the bytes are the caller's to free.
+            let asked = client.agent.with_raw(|agent| unsafe {
+                (lib.nixl_capi_get_local_md)(agent, &mut data, &mut len);
+                libc::free(data.cast());
+            });
+            asked.map(|()| len).unwrap()
+        };
+        owner.process.freeze();
+        let mut writes = Vec::new();
+        let sizes = [(); 2].map(|()| {
+            writes.extend((0..1000).map(|_| write()));
+            assert_eq!(kind(write().timeout(BRIEF).wait()), ErrorKind::TimedOut);
+            metadata_bytes()
+        });
+        assert!(sizes[0] > 0 && sizes[1] == sizes[0], "{sizes:?}");
+        owner.process.resume();
+        assert!(writes.into_iter().all(|write| write.wait().is_ok()));
         owner.finish();
     });
 }

@@ -21,13 +21,13 @@ type RemoveHandler = unsafe extern "C" fn(c_int, c_int) -> i8;
 
 /// The event thread does nothing until this is dropped.
 pub(crate) struct Pause {
-    meeting: Arc<Meeting>,
+    handshake: Arc<Handshake>,
     event: OwnedFd,
     remove: RemoveHandler,
 }
 
 #[derive(Default)]
-struct Meeting {
+struct Handshake {
     stage: Mutex<Stage>,
     changed: Condvar,
 }
@@ -48,18 +48,18 @@ impl Pause {
         let fd = unsafe { libc::eventfd(1, libc::EFD_CLOEXEC) };
         // SAFETY: the descriptor is new.
         let event = (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) })?;
-        let meeting = Arc::<Meeting>::default();
-        let argument = Arc::as_ptr(&meeting).cast_mut().cast();
-        // SAFETY: the pause keeps the descriptor and the meeting until it has removed the handler.
+        let handshake = Arc::<Handshake>::default();
+        let argument = Arc::as_ptr(&handshake).cast_mut().cast();
+        // SAFETY: the pause keeps the descriptor and the handshake until it has removed the handler.
         if unsafe { set(MODE_THREAD, fd, READABLE, wait, argument, ptr::null_mut()) } != 0 {
             return None;
         }
         let pause = Self {
-            meeting,
+            handshake,
             event,
             remove,
         };
-        let Meeting { stage, changed } = &*pause.meeting;
+        let Handshake { stage, changed } = &*pause.handshake;
         let waited =
             changed.wait_timeout_while(lock(stage), PATIENCE, |stage| *stage == Stage::Called);
         let stage = *waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -69,18 +69,18 @@ impl Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        *lock(&self.meeting.stage) = Stage::Dismissed;
-        self.meeting.changed.notify_all();
+        *lock(&self.handshake.stage) = Stage::Dismissed;
+        self.handshake.changed.notify_all();
         // SAFETY: the handler was set on this descriptor. The flag waits for it to return.
         unsafe { (self.remove)(self.event.as_raw_fd(), 1) };
     }
 }
 
-unsafe extern "C" fn wait(event: c_int, _: u8, meeting: *mut c_void) {
+unsafe extern "C" fn wait(event: c_int, _: u8, handshake: *mut c_void) {
     // SAFETY: the pause is alive. Its descriptor is readable once, so this is called once.
-    let Meeting { stage, changed } = unsafe {
+    let Handshake { stage, changed } = unsafe {
         libc::eventfd_read(event, &mut 0);
-        &*meeting.cast()
+        &*handshake.cast()
     };
     let mut stage = lock(stage);
     if *stage == Stage::Called {
