@@ -24,6 +24,8 @@ struct Closer {
     stage: Stage,
     header: Vec<u8>,
     said_goodbye: bool,
+    /// The turn in which it was first ready to close an endpoint that had failed with requests.
+    held_since: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -206,6 +208,7 @@ impl State {
                 closer.connection = id;
                 closer.stage = Stage::Drain;
                 closer.said_goodbye = false;
+                closer.held_since = None;
             };
             // With a full table, the tick tries again.
             let closer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare);
@@ -354,6 +357,14 @@ impl Operation for Closer {
                 Stage::AwaitIdle if !fragile || connection.requests == 0 => {
                     self.flush(state, me);
                     Stage::Close
+                }
+                // UCX may have queued a flush to resume at its next progress, with no hold on the endpoint.
+                Stage::Close
+                    if connection.broken
+                        && connection.requests > 0
+                        && *self.held_since.get_or_insert(state.turns) == state.turns =>
+                {
+                    return Ok(Step::Again);
                 }
                 Stage::Close if idle || !lingers.unwrap_or(fragile) => {
                     let connection = &mut state.connections[id];

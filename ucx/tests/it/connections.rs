@@ -35,6 +35,22 @@ fn connecting_where_nobody_listens_is_refused_every_time() {
     });
 }
 
+/// UCX moves a connect's flush to new lanes in one progress, and may hear of the refusal in the same.
+#[test]
+fn refusals_that_come_before_the_first_progress_crash_nothing() {
+    support::in_network_namespace(&[], || {
+        let closed = TcpListener::bind(any_port()).unwrap().local_addr().unwrap();
+        let worker = worker();
+        for _ in 0..40 {
+            let connects = Vec::from_iter((0..16).map(|_| worker.connect_plain(closed)));
+            for connect in connects {
+                assert_eq!(kind(connect.wait()), ErrorKind::Refused);
+            }
+        }
+        worker.shutdown(PATIENCE).wait().unwrap();
+    });
+}
+
 #[test]
 fn a_server_vets_a_client_before_it_gets_anything() {
     let (client, server) = (worker(), worker());
