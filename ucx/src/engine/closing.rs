@@ -16,6 +16,9 @@ use crate::wire::{CONTROL_ID, Control};
 /// queue pair already, and the adapter would go on trying for seconds.
 const LINGER: Duration = Duration::from_millis(250);
 
+/// How long a close waits for a worker that is never idle.
+const MAX_TURNS_TO_QUIET: u64 = 4096;
+
 /// Takes a connection from `Draining` or `Ended` to `Closed`. It is tied to nothing, and so
 /// outlasts the failures that it cleans up after.
 #[derive(Default)]
@@ -24,7 +27,7 @@ struct Closer {
     stage: Stage,
     header: Vec<u8>,
     said_goodbye: bool,
-    /// The turn in which it was first ready to close an endpoint that had failed with requests.
+    /// The turn in which it was first ready to close the endpoint.
     held_since: Option<u64>,
 }
 
@@ -358,15 +361,14 @@ impl Operation for Closer {
                     self.flush(state, me);
                     Stage::Close
                 }
-                // UCX may have queued a flush to resume at its next progress, with no hold on the endpoint.
-                Stage::Close
-                    if connection.broken
-                        && connection.requests > 0
-                        && *self.held_since.get_or_insert(state.turns) == state.turns =>
-                {
-                    return Ok(Step::Again);
-                }
                 Stage::Close if idle || !lingers.unwrap_or(fragile) => {
+                    // UCX may have queued a flush to resume at its next progress, with no hold on
+                    // the endpoint. It does that only in a turn with work, or in the one after.
+                    let waited = state.turns - *self.held_since.get_or_insert(state.turns);
+                    if connection.requests > 0 && !state.is_quiet() && waited < MAX_TURNS_TO_QUIET {
+                        state.await_quiet(me);
+                        return Ok(Step::Wait);
+                    }
                     let connection = &mut state.connections[id];
                     if let (Some(native), Some(endpoint)) =
                         (&state.native, connection.endpoint.take())

@@ -35,12 +35,28 @@ impl State {
         self.native = Some(native);
         self.turns += 1;
         if progressed {
+            self.last_work = self.turns;
             self.drain_streams();
+        }
+        while let Some(operation) = self.awaiting_quiet.pop() {
+            self.schedule(operation);
         }
         if progressed || self.tags.is_awaited() {
             self.drain_tags();
         }
         self.catch_up() | progressed
+    }
+
+    /// Whether UCX has found nothing to do in the last two turns.
+    pub fn is_quiet(&self) -> bool {
+        self.turns >= self.last_work + 2
+    }
+
+    /// Has an operation advanced after the next turn, and that turn taken soon.
+    pub fn await_quiet(&mut self, operation: Id) {
+        self.awaiting_quiet.push(operation);
+        self.active = true;
+        self.wake_driver = true;
     }
 
     /// Progresses the worker on behalf of a future, for a short while or until it is `done`.

@@ -227,6 +227,10 @@ pub(crate) struct State {
     pub active: bool,
     /// How often the native worker has been progressed.
     pub turns: u64,
+    /// The last of those turns in which it had work.
+    pub last_work: u64,
+    /// The operations that look again after each turn, for one that is quiet.
+    pub awaiting_quiet: Vec<Id>,
     /// The turns that futures have taken in busy-poll mode.
     pub busy_turns: u64,
     pub last_tick: Instant,
@@ -303,6 +307,8 @@ impl Shared {
                 wake_driver: false,
                 active: false,
                 turns: 0,
+                last_work: 0,
+                awaiting_quiet: Vec::new(),
                 busy_turns: 0,
                 last_tick: Instant::now(),
                 next_deadline: None,

@@ -52,6 +52,25 @@ fn refusals_that_come_before_the_first_progress_crash_nothing() {
 }
 
 #[test]
+fn connects_that_are_dropped_at_any_step_crash_nothing() {
+    support::in_network_namespace(&[], || {
+        let silent = TcpListener::bind(any_port()).unwrap();
+        let worker = worker();
+        for round in 0..60 {
+            let connects =
+                Vec::from_iter((0..16).map(|_| worker.connect_plain(silent.local_addr().unwrap())));
+            for connect in connects {
+                (0..round % 4).for_each(|_| std::thread::yield_now());
+                drop(connect);
+            }
+            silent.set_nonblocking(true).unwrap();
+            while silent.accept().is_ok() {}
+        }
+        worker.shutdown(PATIENCE).wait().unwrap();
+    });
+}
+
+#[test]
 fn a_server_vets_a_client_before_it_gets_anything() {
     let (client, server) = (worker(), worker());
     let listener = server.listen(any_port()).unwrap();
