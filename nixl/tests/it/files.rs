@@ -130,7 +130,11 @@ fn a_backend_that_blocks_stalls_neither_peers_nor_a_shutdown() {
                 ErrorKind::TimedOut
             );
         });
-        assert!(read.wait().unwrap_err().buffer().wait().is_some());
+        // The backend may finish the read before it hears of the shutdown.
+        let lease = read
+            .wait()
+            .map_or_else(|failure| failure.buffer().wait(), Some);
+        assert!(lease.is_some());
     });
 }
 

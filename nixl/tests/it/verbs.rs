@@ -33,16 +33,19 @@ fn rc_is_rdma_at_any_speed_and_reads_from_a_frozen_owner() {
     if !support::needs_verbs() {
         return;
     }
-    let (mut owner, client) = guarded("rc");
-    let (peer, remote) = (&client.peer, &client.remote);
-    assert_eq!(peer.transport(), Transport::Rdma);
-    assert_eq!(remote.transport(), Transport::Rdma);
-    assert_eq!(remote.transport_with(&client.local), Transport::Rdma);
-    assert!(reads_natively(&owner, "rc"));
-    client.start(Way::Read).wait().unwrap().fill(0);
-    owner.process.freeze();
-    let lease = client.start(Way::Read).timeout(PATIENCE).wait().unwrap();
-    assert!(lease.to_vec() == contents(0..2));
+    // A keepalive goes over UD, and a read's flush would wait for the owner to acknowledge it.
+    support::isolated(&[("UCX_KEEPALIVE_INTERVAL", "inf")], || {
+        let (mut owner, client) = guarded("rc");
+        let (peer, remote) = (&client.peer, &client.remote);
+        assert_eq!(peer.transport(), Transport::Rdma);
+        assert_eq!(remote.transport(), Transport::Rdma);
+        assert_eq!(remote.transport_with(&client.local), Transport::Rdma);
+        assert!(reads_natively(&owner, "rc"));
+        client.start(Way::Read).wait().unwrap().fill(0);
+        owner.process.freeze();
+        let lease = client.start(Way::Read).timeout(PATIENCE).wait().unwrap();
+        assert!(lease.to_vec() == contents(0..2));
+    });
 }
 
 #[test]
