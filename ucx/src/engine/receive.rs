@@ -410,8 +410,11 @@ impl Receive {
             if self.data == Data::InMessage {
                 state.give_back(message.into());
             } else if let Some(source) = message.source {
-                let text = "its data could not be fetched or kept";
-                state.lose_message(source, &Error::new(ErrorKind::Native, text));
+                let text =
+                    "the connection has ended, since a message on it could not be fetched or kept";
+                if (state.connections.get(source)).is_some_and(|each| each.phase < Phase::Ended) {
+                    state.fail_connection(source, Error::new(ErrorKind::PeerLost, text));
+                }
             }
         }
         state.stop_expecting_return(me);
