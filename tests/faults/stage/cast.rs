@@ -130,9 +130,12 @@ impl Cast {
             .chain([&mut self.survivor, &mut self.bystander])
         {
             let output = actor.peer.output();
+            // A node lives through many cases, and may meet the reads of one only in the next.
             if let Some(case) = case
-                && (actor.name == "victim") == (case.victim == Role::Owner)
-                && let Some(limit) = limits::of(case)
+                && let Some(limit) = limits::of(&Case {
+                    traffic: Traffic::Read,
+                    ..*case
+                })
                 && limit.last_words.iter().any(|words| output.contains(words))
             {
                 return Verdict::Limit;
