@@ -4,19 +4,9 @@ use std::fs::File;
 use std::{iter, thread};
 
 use nixl::{ErrorKind, Wait};
-use support::PATIENCE;
+use support::{PATIENCE, limit};
 
 use crate::rig::*;
-
-fn limit(resource: libc::__rlimit_resource_t, value: libc::rlim_t) {
-    // SAFETY: all zeros is a valid limit, and the calls only fill and read it.
-    unsafe {
-        let mut limit: libc::rlimit = std::mem::zeroed();
-        assert_eq!(libc::getrlimit(resource, &mut limit), 0);
-        limit.rlim_cur = value.min(limit.rlim_max);
-        assert_eq!(libc::setrlimit(resource, &limit), 0);
-    }
-}
 
 #[test]
 fn a_flood_of_reads_is_served_or_refused_and_stalls_nothing() {
@@ -116,10 +106,8 @@ fn with_no_thread_to_be_had_an_agent_is_refused_and_a_later_one_works() {
                 .shutdown(PATIENCE)
                 .wait(),
         );
-        // The limit does not bind root.
-        // SAFETY: neither call takes a pointer.
-        if unsafe { libc::geteuid() == 0 && libc::setuid(65_534) != 0 } {
-            return support::skip("root cannot become another user here");
+        if !support::leave_root() {
+            return;
         }
         // With no agent, UCX has no thread either. With one, only ours is wanting.
         let mut agents = Vec::new();

@@ -19,6 +19,7 @@
 mod channel;
 mod child;
 mod hosts;
+mod limits;
 mod network;
 pub mod pattern;
 mod probe;
@@ -30,6 +31,7 @@ mod wait;
 pub use channel::Channel;
 pub use child::{Env, Peer, in_network_namespace, isolated, on_loopback, peer};
 pub use hosts::{become_far_host, link_to_far_host, shell};
+pub use limits::{leave_root, limit};
 pub use network::{any_port, devices, host, limit_locked_memory, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;

@@ -3,20 +3,10 @@
 use std::fs::File;
 use std::{iter, thread};
 
-use support::{Channel, PATIENCE};
+use support::{Channel, PATIENCE, limit};
 use ucx::*;
 
 use crate::common::*;
-
-fn limit(resource: libc::__rlimit_resource_t, value: libc::rlim_t) {
-    // SAFETY: all zeros is a valid limit, and the calls only fill and read it.
-    unsafe {
-        let mut limit: libc::rlimit = std::mem::zeroed();
-        assert_eq!(libc::getrlimit(resource, &mut limit), 0);
-        limit.rlim_cur = value.min(limit.rlim_max);
-        assert_eq!(libc::setrlimit(resource, &limit), 0);
-    }
-}
 
 /// Takes every descriptor but `spare`.
 fn hog(spare: usize) -> Vec<File> {
@@ -113,10 +103,8 @@ fn the_first_operation_of_a_kind_needs_no_free_descriptor() {
 fn a_first_context_with_no_thread_to_be_had_is_refused() {
     support::on_loopback(&[], || {
         library().unwrap();
-        // The limit does not bind root.
-        // SAFETY: neither call takes a pointer.
-        if unsafe { libc::geteuid() == 0 && libc::setuid(65_534) != 0 } {
-            return support::skip("root cannot become another user here");
+        if !support::leave_root() {
+            return;
         }
         limit(libc::RLIMIT_NPROC, 1);
         let worker = context_builder()
@@ -136,10 +124,8 @@ fn with_no_thread_to_be_had_a_new_worker_is_refused_and_the_others_go_on() {
             .unwrap();
         let client = runtime.block_on(async { worker() });
         let (from, to) = pair(&worker(), &server);
-        // The limit does not bind root.
-        // SAFETY: neither call takes a pointer.
-        if unsafe { libc::geteuid() == 0 && libc::setuid(65_534) != 0 } {
-            return support::skip("root cannot become another user here");
+        if !support::leave_root() {
+            return;
         }
         limit(libc::RLIMIT_NPROC, 1);
         assert!(thread::Builder::new().spawn(|| ()).is_err());
