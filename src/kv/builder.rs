@@ -211,7 +211,7 @@ impl ExchangeBuilder {
         });
         node.spawn(watch(node.clone()));
         if let Some(listener) = listener {
-            node.spawn(listener::accept(node.clone(), listener));
+            listener::start(&node, listener);
         }
         Ok(Exchange {
             node: Arc::new(Owner(node)),

@@ -32,12 +32,16 @@ struct Stranger {
     patience: oneshot::Sender<()>,
 }
 
-pub(super) async fn accept(node: Arc<Node>, listener: TcpListener) {
+/// Opens the spare descriptor in this call, so that a server has it before it says that it listens.
+pub(super) fn start(node: &Arc<Node>, listener: TcpListener) {
+    node.spawn(accept(node.clone(), listener, spare_descriptor()));
+}
+
+async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>) {
     let room = Arc::new(Semaphore::new(
         node.settings.max_peers.min(Semaphore::MAX_PERMITS),
     ));
     let mut strangers = VecDeque::<Stranger>::new();
-    let mut spare = spare_descriptor();
     let mut is_refusing = false;
     loop {
         let accepted = match listener.accept().await {
