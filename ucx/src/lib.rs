@@ -28,6 +28,7 @@
 //! Every operation starts when it is called and returns a `Send + 'static` future with a `timeout`
 //! method. It takes its buffer by value and gives it back, so dropping or forgetting the future is
 //! harmless. Dropping a handle never blocks: the worker drains in the background.
+#![cfg_attr(sim, allow(dead_code, unreachable_code, unused_imports))]
 
 mod atomic;
 mod context;
@@ -78,3 +79,6 @@ pub use worker::{Worker, WorkerBuilder};
 
 /// The C declarations, for use with each handle's `as_raw`.
 pub use ucx_sys as sys;
+
+#[cfg(sim)]
+include!("../../tests/sim/ucx/scenario/root.rs");

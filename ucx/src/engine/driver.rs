@@ -20,6 +20,10 @@ use tokio::runtime::Handle;
 use super::state::{Deferred, Shared};
 use crate::native::exit;
 
+#[cfg(sim)]
+#[path = "../../../tests/sim/ucx/scenario/hook.rs"]
+mod hook;
+
 /// The shortest sleep, used where the wake-up descriptor cannot be relied on.
 const NAP: Duration = Duration::from_millis(1);
 /// Turns with nothing to show after which the driver stops believing that it is needed. Arming
@@ -78,6 +82,8 @@ pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()
         armed_at: None,
         busy_turns: 0,
     };
+    #[cfg(sim)]
+    return hook::adopt(driver());
     let runtime = (Handle::try_current().ok()).filter(|_| !shared.settings.own_thread);
     let pulse = Arc::new(Pulse {
         stepped: true.into(),
