@@ -109,13 +109,15 @@ pub(crate) fn etcd_entries(answer: &[u8]) -> Result<Vec<EtcdEntry>> {
             "the answer is not etcd's, or is cut short",
         )
     };
-    let text = str::from_utf8(answer).ok();
-    let (head, body) = text
-        .and_then(|text| text.strip_prefix("HTTP/1.")?.split_once("\r\n\r\n"))
-        .ok_or_else(malformed)?;
-    let json: Value = serde_json::from_str(body).unwrap_or_default();
-    if head.split(' ').nth(1) != Some("200") {
-        return Err(refusal(json["message"].as_str().unwrap_or(body)));
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut head = httparse::Response::new(&mut headers);
+    let Ok(httparse::Status::Complete(len)) = head.parse(answer) else {
+        return Err(malformed());
+    };
+    let body = String::from_utf8_lossy(&answer[len..]);
+    let json: Value = serde_json::from_str(&body).unwrap_or_default();
+    if head.code != Some(200) {
+        return Err(refusal(json["message"].as_str().unwrap_or(&body)));
     }
     json.get("header").ok_or_else(malformed)?;
     // The gateway leaves out what is empty.

@@ -1,11 +1,14 @@
 //! The client's side of both kinds of exchange.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use memory::{Error, ErrorKind, Result};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::etcd::Etcd;
-use super::request::{Deadline, DirectoryRequest};
+use super::request::{DirectoryRequest, broken, connect};
 use crate::format::envelope::Metadata;
 use crate::format::metadata::{Command, MAX_BYTES};
 use crate::format::serdes::RawMetadata;
@@ -81,10 +84,10 @@ impl Directory {
     /// across a restart of etcd. Metadata of another agent, NIXL's or this crate's, is a `Mismatch`.
     #[doc(alias = "nixl_capi_fetch_remote_md")]
     pub fn fetch(&self, name: &str) -> DirectoryRequest<Vec<u8>> {
-        self.start(name, |this, name, deadline| {
+        self.start(name, async |this, name| {
             let metadata = match &this.server {
-                Server::Listener(server) => ask(*server, deadline, None)?,
-                Server::Etcd(members) => this.open(members, name, deadline).fetch(&this.label)?,
+                Server::Listener(server) => ask(*server, None).await?,
+                Server::Etcd(members) => this.open(members, &name).fetch(&this.label).await?,
             };
             let owner = Metadata::from_bytes(&metadata)
                 .map(|metadata| metadata.name().to_owned())
@@ -106,7 +109,7 @@ impl Directory {
     )]
     pub fn publish(&self, name: &str, metadata: impl Into<Vec<u8>>) -> DirectoryRequest<()> {
         let metadata = metadata.into();
-        self.start(name, move |this, name, deadline| {
+        self.start(name, async move |this, name| {
             if metadata.is_empty() || metadata.len() > MAX_BYTES {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
@@ -114,12 +117,11 @@ impl Directory {
                 ));
             }
             match &this.server {
-                Server::Listener(server) => {
-                    ask(*server, deadline, Some(Command::Load(&metadata))).map(drop)
+                Server::Listener(server) => tell(*server, Command::Load(&metadata)).await,
+                Server::Etcd(members) => {
+                    let mut etcd = this.open(members, &name);
+                    etcd.publish(&this.label, &metadata).await
                 }
-                Server::Etcd(members) => this
-                    .open(members, name, deadline)
-                    .publish(&this.label, &metadata),
             }
         })
     }
@@ -128,48 +130,54 @@ impl Directory {
     /// whatever they have in flight to it.
     #[doc(alias = "nixl_capi_invalidate_local_md")]
     pub fn withdraw(&self, name: &str) -> DirectoryRequest<()> {
-        self.start(name, |this, name, deadline| match &this.server {
-            Server::Listener(server) => {
-                ask(*server, deadline, Some(Command::Invalidate(name))).map(drop)
-            }
-            Server::Etcd(members) => this.open(members, name, deadline).withdraw(),
+        self.start(name, async |this, name| match &this.server {
+            Server::Listener(server) => tell(*server, Command::Invalidate(&name)).await,
+            Server::Etcd(members) => this.open(members, &name).withdraw().await,
         })
     }
 
-    fn start<T: Send + 'static>(
+    fn start<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
         name: &str,
-        work: impl FnOnce(&Self, &str, &Deadline) -> Result<T> + Send + 'static,
+        work: impl FnOnce(Self, String) -> F,
     ) -> DirectoryRequest<T> {
-        let (this, name) = (self.clone(), name.to_owned());
         let server = match &self.server {
             Server::Listener(server) => server.to_string(),
             Server::Etcd(members) => {
                 Vec::from_iter(members.iter().map(|member| member.to_string())).join(", ")
             }
         };
-        DirectoryRequest::start(server, move |deadline| work(&this, &name, deadline))
+        DirectoryRequest::start(server, work(self.clone(), name.to_owned()))
     }
 
-    fn open<'a>(&self, members: &[SocketAddr], name: &str, deadline: &'a Deadline) -> Etcd<'a> {
+    fn open(&self, members: &[SocketAddr], name: &str) -> Etcd {
         Etcd {
             members: members.to_vec(),
             marker: format!("{}/{name}/", self.namespace),
-            deadline,
         }
     }
 }
 
-/// Fetches a listener's metadata. It answers nothing else, so that also confirms `first`.
-fn ask(server: SocketAddr, deadline: &Deadline, first: Option<Command<'_>>) -> Result<Vec<u8>> {
-    first.iter().try_for_each(Command::check)?;
-    let mut socket = deadline.connect(server)?;
-    socket.reset_on_close()?;
+/// A listener answers only a request for its metadata, so that is what confirms `command`.
+async fn tell(server: SocketAddr, command: Command<'_>) -> Result<()> {
+    command.check()?;
+    ask(server, Some(command)).await.map(drop)
+}
+
+/// Sends `first`, and fetches the listener's metadata.
+async fn ask(server: SocketAddr, first: Option<Command<'_>>) -> Result<Vec<u8>> {
+    let mut stream = connect(server).await?;
+    // NIXL's listener takes an orderly end for a pause, and would keep its descriptor for good.
+    let reset = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+    reset.map_err(broken)?;
     for command in first.into_iter().chain([Command::Send]) {
-        socket.send(&command.to_bytes())?;
+        stream
+            .write_all(&command.to_bytes())
+            .await
+            .map_err(broken)?;
     }
     let mut answer = Vec::new();
-    while socket.receive(&mut answer)? {
+    while stream.read_buf(&mut answer).await.map_err(broken)? > 0 {
         match Command::parse(&answer)? {
             Some((Command::Load(metadata), _)) => return Ok(metadata.to_vec()),
             Some(_) => {

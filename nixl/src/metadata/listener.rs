@@ -1,30 +1,33 @@
 //! The server's side of NIXL's listener protocol.
 
-use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{Shutdown, SocketAddr};
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use memory::engine::lock;
 use memory::{Error, Result};
 use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::{self, AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
 
-use super::request::{SLICE, is_transient};
+use super::task::{Task, Thread};
 use crate::format::metadata::{Command, MAX_BYTES};
 
 const MAX_CLIENTS: usize = 256;
 /// The most that is held of unfinished messages, and again of announcements.
 const MAX_HELD: usize = 4 * MAX_BYTES;
 const MAX_ANNOUNCEMENTS: usize = 1024;
-/// The time a client has for its first message, for the rest of any message, and for an answer.
+/// The time that a client has to finish a message and take its answer. For the first message it
+/// runs from the connection, and for later ones from their first byte.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for a free descriptor.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
 /// Answers NIXL's metadata listener protocol on one address, until it is dropped.
 ///
@@ -34,10 +37,10 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// finds the queue full, at 1,024 announcements or 64 MiB.
 pub struct MetadataListener {
     address: SocketAddr,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Shared>,
+    announcements: mpsc::Receiver<(Announcement, OwnedSemaphorePermit)>,
     socket: Arc<TcpListener>,
-    /// Closing it ends the thread.
-    _alive: UnixStream,
+    _task: Task<()>,
 }
 
 /// What a client has told a [`MetadataListener`]. Nothing vouches for it.
@@ -50,43 +53,51 @@ pub enum Announcement {
     Withdrawn(String),
 }
 
-#[derive(Default)]
 struct Shared {
-    answer: Bytes,
-    queue: VecDeque<(Announcement, usize)>,
-    waker: Option<Waker>,
+    answer: Mutex<Bytes>,
+    announcements: mpsc::Sender<(Announcement, OwnedSemaphorePermit)>,
+    /// The bytes that further announcements may have.
+    room: Arc<Semaphore>,
+    clients: Mutex<HashMap<task::Id, Client>>,
 }
 
 struct Client {
-    stream: TcpStream,
-    incoming: Vec<u8>,
-    outgoing: Bytes,
-    /// When it connected or last finished a message, and by when it must finish the next.
+    task: AbortHandle,
+    /// When it connected or last finished a message.
     active: Instant,
-    deadline: Option<Instant>,
+    /// The bytes of its unfinished message.
+    held: usize,
 }
 
 impl MetadataListener {
     /// Listens on `address`, where port 0 picks one, and gives `metadata` to whoever asks.
     pub fn bind(address: SocketAddr, metadata: &[u8]) -> Result<Self> {
-        let start = || {
-            let listener = Arc::new(TcpListener::bind(address)?);
-            listener.set_nonblocking(true)?;
-            let (alive, watch) = UnixStream::pair()?;
-            let this = Self {
-                address: listener.local_addr()?,
-                shared: Arc::default(),
-                socket: listener.clone(),
-                _alive: alive,
-            };
-            this.set_metadata(metadata);
-            let shared = this.shared.clone();
-            thread::Builder::new()
-                .name("nixl-listener".into())
-                .spawn(move || serve(&listener, &watch, &shared))?;
-            Ok(this)
+        let thread = Thread::get()?;
+        let listen = || {
+            let socket = std::net::TcpListener::bind(address)?;
+            socket.set_nonblocking(true)?;
+            let _entered = thread.runtime.enter();
+            Ok((
+                socket.local_addr()?,
+                Arc::new(TcpListener::from_std(socket)?),
+            ))
         };
-        start().map_err(|error| Error::io(format!("could not listen on {address}"), error))
+        let (address, socket) =
+            listen().map_err(|error| Error::io(format!("could not listen on {address}"), error))?;
+        let (sender, announcements) = mpsc::channel(MAX_ANNOUNCEMENTS);
+        let shared = Arc::new(Shared {
+            answer: Mutex::new(Command::Load(metadata).to_bytes().into()),
+            announcements: sender,
+            room: Arc::new(Semaphore::new(MAX_HELD)),
+            clients: Mutex::default(),
+        });
+        Ok(Self {
+            address,
+            _task: Task::spawn(accept(socket.clone(), shared.clone()))?,
+            shared,
+            announcements,
+            socket,
+        })
     }
 
     /// Where it listens.
@@ -96,7 +107,7 @@ impl MetadataListener {
 
     /// Replaces the metadata that it gives out.
     pub fn set_metadata(&self, metadata: &[u8]) {
-        lock(&self.shared).answer = Command::Load(metadata).to_bytes().into();
+        *lock(&self.shared.answer) = Command::Load(metadata).to_bytes().into();
     }
 
     /// The next announcement.
@@ -105,19 +116,13 @@ impl MetadataListener {
     ///
     /// One leaves the queue only as the future resolves, so dropping it loses none.
     pub async fn receive(&mut self) -> Announcement {
-        poll_fn(|context| {
-            let waker = context.waker().clone();
-            let mut shared = lock(&self.shared);
-            let (next, replaced) = (shared.queue.pop_front(), shared.waker.replace(waker));
-            drop((shared, replaced));
-            next.map_or(Poll::Pending, |(announcement, _)| Poll::Ready(announcement))
-        })
-        .await
+        let next = task::coop::unconstrained(self.announcements.recv()).await;
+        next.expect("the listener holds a sender").0
     }
 }
 
 impl Drop for MetadataListener {
-    /// Frees the port now, and not only when the thread ends.
+    /// Frees the port now, and not only when its task has stopped.
     fn drop(&mut self) {
         _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
     }
@@ -131,131 +136,96 @@ impl fmt::Debug for MetadataListener {
     }
 }
 
-fn serve(listener: &TcpListener, alive: &UnixStream, shared: &Mutex<Shared>) {
-    let mut clients: Vec<Client> = Vec::new();
+async fn accept(listener: Arc<TcpListener>, shared: Arc<Shared>) {
+    let mut tasks = JoinSet::new();
     loop {
-        let entry = |fd: RawFd, events| libc::pollfd {
-            fd,
-            events,
-            revents: 0,
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
         };
-        let mut fds = vec![
-            entry(alive.as_raw_fd(), libc::POLLIN),
-            entry(listener.as_raw_fd(), libc::POLLIN),
-        ];
-        let wanted = |client: &Client| {
-            if client.outgoing.is_empty() {
-                libc::POLLIN
-            } else {
-                libc::POLLOUT
-            }
+        while tasks.try_join_next().is_some() {}
+        let client = Client {
+            task: tasks.spawn(serve(stream, shared.clone())),
+            active: Instant::now(),
+            held: 0,
         };
-        fds.extend(
-            clients
-                .iter()
-                .map(|client| entry(client.stream.as_raw_fd(), wanted(client))),
-        );
-        let limit = if clients.iter().any(|client| client.deadline.is_some()) {
-            250
-        } else {
-            -1
-        };
-        // SAFETY: the pointer and the count are the vector's.
-        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, limit) };
-        if fds[0].revents != 0 {
-            return;
-        }
-        let (now, mut ready) = (Instant::now(), fds[2..].iter().map(|fd| fd.revents != 0));
-        clients.retain_mut(|client| {
-            let sound = ready.next() != Some(true) || client.advance(shared, now).is_some();
-            sound && client.deadline.is_none_or(|deadline| now < deadline)
-        });
-        if clients
-            .iter()
-            .map(|client| client.incoming.len())
-            .sum::<usize>()
-            > MAX_HELD
-        {
-            clients.sort_by_key(|client| client.incoming.len());
-            clients.pop();
-        }
-        if fds[1].revents != 0 {
-            accept(listener, &mut clients, now);
-        }
+        shared.update(|clients| _ = clients.insert(client.task.id(), client));
     }
 }
 
-fn accept(listener: &TcpListener, clients: &mut Vec<Client>, now: Instant) {
-    match listener
-        .accept()
-        .and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream))
-    {
-        Ok(stream) => {
-            if clients.len() == MAX_CLIENTS {
-                clients.sort_by_key(|client| client.active);
-                clients.remove(0);
-            }
-            clients.push(Client {
-                stream,
-                incoming: Vec::new(),
-                outgoing: Bytes::new(),
-                active: now,
-                deadline: Some(now + PATIENCE),
-            });
-        }
-        // With no descriptor to spare, the listener stays readable.
-        Err(_) => thread::sleep(SLICE),
-    }
-}
-
-impl Client {
-    /// Reads or writes once, and acts on whole messages. `None` means to hang up.
-    fn advance(&mut self, shared: &Mutex<Shared>, now: Instant) -> Option<()> {
-        let mut chunk = [0; 64 << 10];
-        let moved = match self.outgoing.is_empty() {
-            true => self
-                .stream
-                .read(&mut chunk)
-                .inspect(|&len| self.incoming.extend_from_slice(&chunk[..len])),
-            false => self
-                .stream
-                .write(&self.outgoing)
-                .inspect(|&len| self.outgoing.advance(len)),
-        };
-        match moved {
-            Err(error) => return is_transient(&error).then_some(()),
-            Ok(len) => (len > 0).then_some(())?,
-        }
-        while self.outgoing.is_empty()
-            && let Some((command, len)) = Command::parse(&self.incoming).ok()?
-        {
-            match command {
-                Command::Send => self.outgoing = lock(shared).answer.clone(),
-                Command::Load(metadata) => {
-                    announce(shared, Announcement::Published(metadata.to_vec()), len)?
-                }
-                Command::Invalidate(name) => {
-                    announce(shared, Announcement::Withdrawn(name.to_owned()), len)?
-                }
-            }
-            self.incoming = self.incoming.split_off(len);
-            self.active = now;
-            self.deadline = None;
-        }
+/// Serves one client. It returns, with `None`, to hang up.
+async fn serve(mut stream: TcpStream, shared: Arc<Shared>) -> Option<()> {
+    let mut incoming = Vec::new();
+    loop {
+        let message = serve_message(&mut stream, &mut incoming, &shared);
+        timeout(PATIENCE, message).await.ok()??;
         // NIXL keeps its connection between messages, and would lose the next if it were closed.
-        let idle = self.incoming.is_empty() && self.outgoing.is_empty();
-        self.deadline = (!idle).then(|| self.deadline.unwrap_or(now + PATIENCE));
-        Some(())
+        if incoming.is_empty() {
+            stream.peek(&mut [0]).await.ok()?;
+        }
     }
 }
 
-fn announce(shared: &Mutex<Shared>, announcement: Announcement, len: usize) -> Option<()> {
-    let mut shared = lock(shared);
-    let held: usize = shared.queue.iter().map(|(_, len)| len).sum();
-    (shared.queue.len() < MAX_ANNOUNCEMENTS && held + len <= MAX_HELD).then_some(())?;
-    shared.queue.push_back((announcement, len));
-    let waker = shared.waker.take();
-    drop(shared);
-    waker.into_iter().for_each(Waker::wake);
+async fn serve_message(
+    stream: &mut TcpStream,
+    incoming: &mut Vec<u8>,
+    shared: &Shared,
+) -> Option<()> {
+    let (command, len) = loop {
+        if let Some(parsed) = Command::parse(incoming).ok()? {
+            break parsed;
+        }
+        shared.update_own(|client| client.held = incoming.len());
+        stream
+            .read_buf(incoming)
+            .await
+            .ok()
+            .filter(|&len| len > 0)?;
+    };
+    match command {
+        Command::Send => {
+            let answer = lock(&shared.answer).clone();
+            stream.write_all(&answer).await.ok()?;
+        }
+        Command::Load(metadata) => {
+            shared.announce(Announcement::Published(metadata.into()), len)?
+        }
+        Command::Invalidate(name) => shared.announce(Announcement::Withdrawn(name.into()), len)?,
+    }
+    *incoming = incoming.split_off(len);
+    shared.update_own(|client| {
+        client.active = Instant::now();
+        client.held = incoming.len();
+    });
     Some(())
+}
+
+impl Shared {
+    fn announce(&self, announcement: Announcement, len: usize) -> Option<()> {
+        let room = self.room.clone().try_acquire_many_owned(len as u32).ok()?;
+        self.announcements.try_send((announcement, room)).ok()
+    }
+
+    /// Changes the record of the client whose task this is.
+    fn update_own(&self, change: impl FnOnce(&mut Client)) {
+        self.update(|clients| _ = clients.get_mut(&task::id()).map(change));
+    }
+
+    /// Makes a change, and hangs up on a client if that passes a limit.
+    fn update(&self, change: impl FnOnce(&mut HashMap<task::Id, Client>)) {
+        let mut clients = lock(&self.clients);
+        change(&mut clients);
+        clients.retain(|_, client| !client.task.is_finished());
+        let evicted = if clients.len() > MAX_CLIENTS {
+            clients.values().min_by_key(|client| client.active)
+        } else if clients.values().map(|client| client.held).sum::<usize>() > MAX_HELD {
+            clients.values().max_by_key(|client| client.held)
+        } else {
+            None
+        };
+        if let Some(task) = evicted.map(|client| client.task.clone()) {
+            clients.remove(&task.id());
+            task.abort();
+        }
+    }
 }

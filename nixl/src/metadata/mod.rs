@@ -8,6 +8,7 @@ mod directory;
 mod etcd;
 mod listener;
 mod request;
+mod task;
 
 pub use directory::Directory;
 pub use listener::{Announcement, MetadataListener};

@@ -1,23 +1,21 @@
-//! One exchange with a server, on a thread of its own that keeps to the caller's deadline.
+//! One exchange with a server, which keeps to the caller's deadline.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
+use std::fmt;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
-use memory::engine::lock;
 use memory::{Error, ErrorKind, Result};
-use socket2::SockRef;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::sleep_until;
 
-use crate::format::metadata::MAX_BYTES;
+use super::task::Task;
 use crate::operation::deadline;
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(30);
-/// How often the thread looks at the deadline.
-pub(super) const SLICE: Duration = Duration::from_millis(20);
 
 /// An exchange of metadata that is under way. Its default deadline is 30 s.
 ///
@@ -26,85 +24,45 @@ pub(super) const SLICE: Duration = Duration::from_millis(20);
 /// Dropping it calls the exchange off, though the server may have acted on it already.
 #[must_use = "dropping it calls the exchange off"]
 pub struct DirectoryRequest<T> {
-    deadline: Deadline,
-    outcome: Arc<Mutex<Outcome<T>>>,
-}
-
-struct Outcome<T> {
-    result: Option<Result<T>>,
-    waker: Option<Waker>,
-}
-
-#[derive(Clone)]
-pub(super) struct Deadline {
-    /// The caller's, who may move it.
-    request: Arc<Mutex<Instant>>,
-    /// That of one attempt.
-    attempt: Option<Instant>,
-}
-
-pub(super) struct Socket<'a> {
-    stream: TcpStream,
-    deadline: &'a Deadline,
+    /// `None` once it is cancelled.
+    deadline: watch::Sender<Option<Instant>>,
+    task: Result<Task<Result<T>>>,
 }
 
 impl<T: Send + 'static> DirectoryRequest<T> {
     pub(super) fn start(
         server: String,
-        work: impl FnOnce(&Deadline) -> Result<T> + Send + 'static,
+        work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        let exchange = Self {
-            deadline: Deadline {
-                request: Arc::new(Mutex::new(deadline(DEFAULT_LIMIT))),
-                attempt: None,
-            },
-            outcome: Arc::new(Mutex::new(Outcome {
-                result: None,
-                waker: None,
-            })),
-        };
-        let (deadline, shared) = (exchange.deadline.clone(), exchange.outcome.clone());
-        let spawned = thread::Builder::new()
-            .name("nixl-exchange".into())
-            .spawn(move || {
-                let result = work(&deadline).map_err(|error| error.with_peer(server));
-                let mut outcome = lock(&shared);
-                outcome.result = Some(result);
-                let waker = outcome.waker.take();
-                drop(outcome);
-                waker.into_iter().for_each(Waker::wake);
-            });
-        if let Err(error) = spawned {
-            lock(&exchange.outcome).result =
-                Some(Err(Error::io("could not start a thread", error)));
-        }
-        exchange
+        let (deadline, changes) = watch::channel(Some(deadline(DEFAULT_LIMIT)));
+        let task = Task::spawn(async move {
+            let result = until(changes, work).await;
+            result.map_err(|error| error.with_peer(server))
+        });
+        Self { deadline, task }
     }
 }
 
 impl<T> DirectoryRequest<T> {
     /// Fails with `TimedOut` unless it has finished within `limit` from now.
     pub fn timeout(self, limit: Duration) -> Self {
-        *lock(&self.deadline.request) = deadline(limit);
+        self.deadline
+            .send_modify(|end| *end = end.and(Some(deadline(limit))));
         self
+    }
+
+    /// Fails with `Cancelled` unless it has finished. The server may have acted on it already.
+    pub fn cancel(&self) {
+        self.deadline.send_replace(None);
     }
 }
 
 impl<T> Future for DirectoryRequest<T> {
     type Output = Result<T>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let waker = context.waker().clone();
-        let mut outcome = lock(&self.outcome);
-        let (result, replaced) = (outcome.result.take(), outcome.waker.replace(waker));
-        drop((outcome, replaced));
-        result.map_or(Poll::Pending, Poll::Ready)
-    }
-}
-
-impl<T> Drop for DirectoryRequest<T> {
-    fn drop(&mut self) {
-        *lock(&self.deadline.request) = Instant::now();
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let task = self.task.as_mut().map_err(|error| error.clone())?;
+        Poll::Ready(ready!(task.poll(context))?)
     }
 }
 
@@ -114,100 +72,35 @@ impl<T> fmt::Debug for DirectoryRequest<T> {
     }
 }
 
-impl Deadline {
-    pub(super) fn within(&self, limit: Duration) -> Self {
-        Self {
-            request: self.request.clone(),
-            attempt: Some(deadline(limit)),
-        }
-    }
-
-    pub(super) fn left(&self) -> Result<Duration> {
-        let request = *lock(&self.request);
-        let end = self.attempt.map_or(request, |attempt| attempt.min(request));
-        let left = end.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(Error::new(
-                ErrorKind::TimedOut,
-                "the exchange of metadata timed out",
-            ));
-        }
-        Ok(left)
-    }
-
-    pub(super) fn connect(&self, server: SocketAddr) -> Result<Socket<'_>> {
-        // The first attempts are short, since the caller may be about to shorten the deadline.
-        let mut patience = SLICE;
-        let stream = loop {
-            match TcpStream::connect_timeout(&server, patience.min(self.left()?)) {
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    patience = (4 * patience).min(DEFAULT_LIMIT)
-                }
-                result => break result,
-            }
+/// Runs `work` until the deadline, which the caller may move.
+async fn until<T>(
+    mut deadline: watch::Receiver<Option<Instant>>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut work = pin!(work);
+    loop {
+        let Some(end) = *deadline.borrow_and_update() else {
+            let text = "the exchange of metadata was cancelled";
+            return Err(Error::new(ErrorKind::Cancelled, text));
         };
-        let configured = stream.and_then(|stream| {
-            stream.set_read_timeout(Some(SLICE))?;
-            stream.set_write_timeout(Some(SLICE))?;
-            stream.set_nodelay(true).map(|()| stream)
-        });
-        let stream = configured
-            .map_err(|error| Error::io("could not connect to exchange metadata", error))?;
-        Ok(Socket {
-            stream,
-            deadline: self,
-        })
-    }
-}
-
-impl Socket<'_> {
-    /// Has the connection end with a reset. NIXL's listener takes an orderly end for a pause, and
-    /// would keep its descriptor for good.
-    pub(super) fn reset_on_close(&self) -> Result<()> {
-        let set = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
-        set.map_err(|error| Error::io("could not set up the socket", error))
-    }
-
-    pub(super) fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            bytes = &bytes[self.retry(|stream| stream.write(bytes))?..];
-        }
-        Ok(())
-    }
-
-    /// Appends what comes next, and returns false at the end of the stream.
-    pub(super) fn receive(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
-        if bytes.len() > 2 * MAX_BYTES {
-            return Err(Error::new(
-                ErrorKind::Malformed,
-                "the server's answer is too long",
-            ));
-        }
-        let mut chunk = [0; 16 << 10];
-        let len = self.retry(|stream| stream.read(&mut chunk))?;
-        bytes.extend_from_slice(&chunk[..len]);
-        Ok(len > 0)
-    }
-
-    fn retry(
-        &mut self,
-        mut call: impl FnMut(&mut TcpStream) -> io::Result<usize>,
-    ) -> Result<usize> {
-        loop {
-            self.deadline.left()?;
-            match call(&mut self.stream) {
-                Err(error) if is_transient(&error) => {}
-                result => {
-                    return result.map_err(|error| Error::io("could not exchange metadata", error));
-                }
+        tokio::select! {
+            biased;
+            Ok(()) = deadline.changed() => {}
+            result = &mut work => return result,
+            () = sleep_until(end.into()) => {
+                return Err(Error::new(ErrorKind::TimedOut, "the exchange of metadata timed out"));
             }
         }
     }
 }
 
-pub(super) fn is_transient(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-    )
+pub(super) async fn connect(server: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect(server).await;
+    stream
+        .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+        .map_err(|error| Error::io("could not connect to exchange metadata", error))
+}
+
+pub(super) fn broken(error: io::Error) -> Error {
+    Error::io("could not exchange metadata", error)
 }

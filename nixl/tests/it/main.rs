@@ -7,6 +7,7 @@ mod failures;
 mod files;
 mod libfabric;
 mod lifetime;
+mod metadata_limits;
 mod notifications;
 mod objects;
 mod owner;
