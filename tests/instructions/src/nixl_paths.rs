@@ -1,0 +1,23 @@
+//! Reads of 8 bytes from an agent on this host. The counts include NIXL's and UCX's own.
+
+use nixl::{Access, Agent, Layout, Pool, Wait};
+
+use crate::{Result, count, repeat, spin};
+
+pub fn run() -> Result {
+    let (owner, reader) = (Agent::builder("a").build()?, Agent::builder("b").build()?);
+    let layout = Layout::paged(1, 8);
+    let export = owner
+        .register(&Pool::exposed(layout)?)?
+        .export(Access::Read)?;
+    let pool = reader.register(&Pool::new(layout)?)?;
+    let peer = reader.connect(&owner.metadata()?).wait()?;
+    let remote = peer.import(export.descriptor()).wait()?.blocks(&[0])?;
+    let lease = repeat(pool.lease_all()?, |lease| {
+        Ok(count(|| spin(peer.read(lease, remote.clone())))?)
+    })?;
+    repeat(peer.prepare_read(lease, remote)?, |prepared| {
+        Ok(count(|| spin(prepared.post()))?)
+    })?;
+    Ok(())
+}
