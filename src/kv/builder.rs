@@ -14,7 +14,7 @@ use super::engine::{DataPlanes, Engine};
 use super::exchange::Exchange;
 use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
-use super::limits::{MAX_NOTIFICATION_BYTES, at_most};
+use super::message::check_credential;
 use super::node::{Node, Owner, Settings};
 use super::notification_queue::NotificationQueue;
 use super::request::Requests;
@@ -159,11 +159,7 @@ impl ExchangeBuilder {
         };
         identity.check()?;
         identity.shape.check_layout(pool.layout())?;
-        at_most(
-            "the length of the credential",
-            settings.credential.len(),
-            MAX_NOTIFICATION_BYTES,
-        )?;
+        check_credential(&settings.credential)?;
         let heartbeat = settings.heartbeat;
         if heartbeat.interval.is_zero() || heartbeat.limit <= heartbeat.interval {
             return Err(Error::new(

@@ -78,7 +78,10 @@ fn list(entry: Arc<Watched<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
 
 async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
     match purpose {
-        Purpose::Pull { blocks, last } => offer::answer(&node, call, &key, blocks, last).await,
+        Purpose::PullAll { last } => offer::answer(&node, call, &key, None, last).await,
+        Purpose::Pull { last, blocks } => {
+            offer::answer(&node, call, &key, Some(blocks), last).await
+        }
         Purpose::Push { blocks, extent } => {
             receive::answer(
                 &node,

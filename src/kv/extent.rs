@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::codec;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -12,6 +12,8 @@ pub(super) struct Extent {
     pub layers: Range<usize>,
     pub heads: Range<usize>,
 }
+
+codec!(struct Extent { layers, heads });
 
 /// Which layers and heads of an extent have been covered. The parts that its methods take lie
 /// within that extent.
@@ -44,19 +46,6 @@ impl Extent {
             layers: common(&self.layers, &other.layers),
             heads: common(&self.heads, &other.heads),
         }
-    }
-
-    pub fn encode(&self, writer: &mut Writer<'_>) {
-        for range in [&self.layers, &self.heads] {
-            writer.usize(range.start).usize(range.end);
-        }
-    }
-
-    pub fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self {
-            layers: reader.usize()?..reader.usize()?,
-            heads: reader.usize()?..reader.usize()?,
-        })
     }
 
     pub fn check_holds(&self, inner: &Self) -> Result<()> {

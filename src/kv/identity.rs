@@ -1,7 +1,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::codec;
 
 use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, at_most};
 use super::shape::{Shape, agree};
@@ -32,6 +32,12 @@ pub struct Applicant {
     pub(super) addr: SocketAddr,
     pub(super) credential: Vec<u8>,
 }
+
+codec!(struct Identity { name, engine, shape, label } checked by Self::check);
+codec!(enum EngineKind {
+    0 => Ucx,
+    1 => Nixl,
+});
 
 impl Identity {
     /// The exchange's name.
@@ -71,31 +77,6 @@ impl Identity {
     pub(super) fn check_peer(&self, peer: &Self) -> Result<()> {
         agree("engine", self.engine, "the peer", peer.engine)?;
         self.shape.check_peer(&peer.shape)
-    }
-
-    pub(super) fn encode(&self, writer: &mut Writer<'_>) {
-        writer
-            .bytes(self.name.as_bytes())
-            .u8(u8::from(self.engine == EngineKind::Nixl));
-        self.shape.encode(writer);
-        writer.bytes(&self.label);
-    }
-
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        let identity = Self {
-            name: reader.str()?.into(),
-            engine: match reader.u8()? {
-                0 => EngineKind::Ucx,
-                1 => EngineKind::Nixl,
-                _ => return Err(reader.malformed("its engine is unknown")),
-            },
-            shape: Shape::decode(reader)?,
-            label: reader.bytes()?.into(),
-        };
-        identity
-            .check()
-            .map_err(|error| reader.malformed(&error.to_string()))?;
-        Ok(identity)
     }
 }
 

@@ -2,34 +2,27 @@
 
 use std::sync::Arc;
 
-use memory::engine::wire::{Format, Reader, Writer};
+use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
 
 use super::extent::Extent;
 use super::identity::Identity;
-use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS};
+use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS, at_most};
 use super::token::Nonce;
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
 
 /// The version of all that travels on the control connection.
 const PROTOCOL: u16 = 2;
 
 /// A value that is one envelope on the stream.
-pub(super) trait Framed: Sized {
+pub(super) trait Framed: for<'a> Codec<'a> {
     const FORMAT: Format;
 
-    fn encode(&self, writer: &mut Writer<'_>);
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self>;
-
     fn to_bytes(&self) -> Vec<u8> {
-        Self::FORMAT.seal(|writer| self.encode(writer))
+        Self::FORMAT.encode(self)
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let mut reader = Self::FORMAT.open(bytes)?;
-        let value = Self::decode(&mut reader)?;
-        reader.finish()?;
-        Ok(value)
+        Self::FORMAT.decode(bytes)
     }
 }
 
@@ -87,43 +80,33 @@ pub(super) enum Message {
 
 #[derive(Clone, Debug)]
 pub(super) enum Purpose {
-    Pull {
-        blocks: Option<Arc<[u32]>>,
-        last: bool,
-    },
-    Push {
-        blocks: Arc<[u32]>,
-        extent: Extent,
-    },
+    PullAll { last: bool },
+    Pull { last: bool, blocks: Arc<[u32]> },
+    Push { blocks: Arc<[u32]>, extent: Extent },
     Notify(Vec<u8>),
     Abort,
 }
 
-/// An error's kind travels as its position here, from 1. Add only at the end.
-const KINDS: [ErrorKind; 19] = {
-    use ErrorKind::*;
-    [
-        Native,
-        PeerLost,
-        TimedOut,
-        Cancelled,
-        Stale,
-        InvalidInput,
-        OutOfRange,
-        Forbidden,
-        Busy,
-        Malformed,
-        Unsupported,
-        LibraryMissing,
-        OutOfMemory,
-        LimitReached,
-        Closed,
-        Refused,
-        Mismatch,
-        NotFound,
-        Io,
-    ]
-};
+codec!(struct Greeting { 0 });
+codec!(struct Proof { nonce, mac });
+codec!(struct Hello { identity, incarnation, credential } checked by Self::check);
+codec!(struct Welcome { 0 });
+codec!(struct Keys { contact, descriptor });
+codec!(enum Message {
+    0 => Ping,
+    1 => Open { key, purpose },
+    2 => Grant(blocks, extent),
+    3 => Done,
+    4 => End(outcome),
+    5 => Retry,
+});
+codec!(enum Purpose {
+    0 => PullAll { last },
+    1 => Pull { last, blocks },
+    2 => Push { blocks, extent },
+    3 => Notify(payload),
+    4 => Abort,
+});
 
 impl Framed for Greeting {
     // Every version begins with this tag, so that the versions are what two peers disagree on.
@@ -133,23 +116,6 @@ impl Framed for Greeting {
         name: "handshake",
         limit: 8 << 10,
     };
-
-    fn encode(&self, writer: &mut Writer<'_>) {
-        write_outcome(writer, self.0.as_ref().err());
-        if let Ok(proof) = &self.0 {
-            writer.raw(&proof.nonce).bytes(&proof.mac);
-        }
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        if let Err(error) = read_outcome(reader)? {
-            return Ok(Self(Err(error)));
-        }
-        let mut nonce = Nonce::default();
-        nonce.copy_from_slice(reader.take(size_of::<Nonce>())?);
-        let mac = reader.bytes()?.into();
-        Ok(Self(Ok(Proof { nonce, mac })))
-    }
 }
 
 impl Framed for Hello {
@@ -159,19 +125,6 @@ impl Framed for Hello {
         name: "peer's identity",
         limit: 16 << 10,
     };
-
-    fn encode(&self, writer: &mut Writer<'_>) {
-        self.identity.encode(writer);
-        writer.u64(self.incarnation).bytes(&self.credential);
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self {
-            identity: Identity::decode(reader)?,
-            incarnation: reader.u64()?,
-            credential: read_payload(reader)?,
-        })
-    }
 }
 
 impl Framed for Welcome {
@@ -181,23 +134,6 @@ impl Framed for Welcome {
         name: "answer to the handshake",
         limit: 32 << 20,
     };
-
-    fn encode(&self, writer: &mut Writer<'_>) {
-        write_outcome(writer, self.0.as_ref().err());
-        if let Ok(keys) = &self.0 {
-            writer.bytes(&keys.contact).bytes(&keys.descriptor);
-        }
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self(match read_outcome(reader)? {
-            Ok(()) => Ok(Keys {
-                contact: reader.bytes()?.into(),
-                descriptor: reader.bytes()?.into(),
-            }),
-            Err(error) => Err(error),
-        }))
-    }
 }
 
 impl Framed for Frame {
@@ -207,47 +143,55 @@ impl Framed for Frame {
         name: "control message",
         limit: 4 * MAX_TRANSFER_BLOCKS + 1024,
     };
+}
 
+impl Codec<'_> for Frame {
     fn encode(&self, writer: &mut Writer<'_>) {
-        writer.u64(self.ticket);
-        match &self.message {
-            Message::Ping => _ = writer.u8(0),
-            Message::Open { key, purpose } => purpose.encode(writer.u8(1).bytes(key.as_bytes())),
-            Message::Grant(blocks, extent) => {
-                write_ids(writer.u8(2), blocks);
-                extent.encode(writer);
-            }
-            Message::Done => _ = writer.u8(3),
-            Message::End(outcome) => write_outcome(writer.u8(4), outcome.as_ref().err()),
-            Message::Retry => _ = writer.u8(5),
-        }
+        writer.u64(self.ticket).put(&self.message);
     }
 
     fn decode(reader: &mut Reader<'_>) -> Result<Self> {
         let ticket = reader.u64()?;
-        let message = match reader.u8()? {
-            0 => Message::Ping,
-            1 => match reader.str()? {
-                key if key.len() > MAX_NAME_BYTES => {
-                    return Err(reader.malformed("its key is too long"));
-                }
-                key => Message::Open {
-                    key: key.into(),
-                    purpose: Purpose::decode(reader)?,
-                },
-            },
-            2 => Message::Grant(read_ids(reader)?, Extent::decode(reader)?),
-            3 => Message::Done,
-            4 => Message::End(read_outcome(reader)?),
-            5 => Message::Retry,
+        let message = match reader.peek() {
             // A later release's optional message is only a sign of life here.
-            128.. => {
+            Some(128..) => {
                 reader.rest();
                 Message::Ping
             }
-            _ => return Err(reader.malformed("its type is unknown")),
+            _ => reader.get()?,
         };
+        if let Message::Open { key, purpose } = &message {
+            let checked = purpose.check(key);
+            checked.map_err(|error| reader.malformed(&error.to_string()))?;
+        }
         Ok(Self { ticket, message })
+    }
+}
+
+impl Hello {
+    fn check(&self) -> Result<()> {
+        check_credential(&self.credential)
+    }
+}
+
+pub(super) fn check_credential(credential: &[u8]) -> Result<()> {
+    let what = "the length of the credential";
+    at_most(what, credential.len(), MAX_NOTIFICATION_BYTES)
+}
+
+pub(super) fn check_key(key: &str) -> Result<()> {
+    at_most("the length of the key", key.len(), MAX_NAME_BYTES)
+}
+
+impl Purpose {
+    /// Checks the sizes of a call about `key`.
+    pub fn check(&self, key: &str) -> Result<()> {
+        check_key(key)?;
+        let Self::Notify(data) = self else {
+            return Ok(());
+        };
+        let what = "the length of the notification";
+        at_most(what, data.len(), MAX_NOTIFICATION_BYTES)
     }
 }
 
@@ -266,95 +210,6 @@ impl Message {
     pub fn end(self) -> Option<()> {
         matches!(self, Self::End(_)).then_some(())
     }
-}
-
-impl Purpose {
-    fn encode(&self, writer: &mut Writer<'_>) {
-        match self {
-            Self::Pull { blocks: None, last } => _ = writer.u8(0).u8((*last).into()),
-            Self::Pull {
-                blocks: Some(blocks),
-                last,
-            } => write_ids(writer.u8(1).u8((*last).into()), blocks),
-            Self::Push { blocks, extent } => {
-                write_ids(writer.u8(2), blocks);
-                extent.encode(writer);
-            }
-            Self::Notify(payload) => _ = writer.u8(3).bytes(payload),
-            Self::Abort => _ = writer.u8(4),
-        }
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(match reader.u8()? {
-            0 => Self::Pull {
-                last: reader.u8()? != 0,
-                blocks: None,
-            },
-            1 => Self::Pull {
-                last: reader.u8()? != 0,
-                blocks: Some(read_ids(reader)?),
-            },
-            2 => Self::Push {
-                blocks: read_ids(reader)?,
-                extent: Extent::decode(reader)?,
-            },
-            3 => Self::Notify(read_payload(reader)?),
-            4 => Self::Abort,
-            _ => return Err(reader.malformed("its purpose is unknown")),
-        })
-    }
-}
-
-fn write_ids(writer: &mut Writer<'_>, ids: &[u32]) {
-    ids.iter()
-        .fold(writer.u32(ids.len() as u32), |writer, &id| writer.u32(id));
-}
-
-fn read_ids(reader: &mut Reader<'_>) -> Result<Arc<[u32]>> {
-    let count = reader.u32()? as usize;
-    let (ids, _) = reader.take(count * 4)?.as_chunks();
-    Ok(ids.iter().map(|&id| u32::from_le_bytes(id)).collect())
-}
-
-fn read_payload(reader: &mut Reader<'_>) -> Result<Vec<u8>> {
-    match reader.bytes()? {
-        payload if payload.len() > MAX_NOTIFICATION_BYTES => {
-            Err(reader.malformed("its payload is too long"))
-        }
-        payload => Ok(payload.into()),
-    }
-}
-
-fn write_outcome(writer: &mut Writer<'_>, error: Option<&Error>) {
-    let Some(error) = error else {
-        writer.u8(0);
-        return;
-    };
-    let code = KINDS
-        .iter()
-        .position(|&kind| kind == error.kind())
-        .unwrap_or(0)
-        + 1;
-    let text = error.to_string();
-    writer
-        .u8(code as u8)
-        .bytes(&text.as_bytes()[..text.floor_char_boundary(MAX_NOTIFICATION_BYTES)]);
-}
-
-fn read_outcome(reader: &mut Reader<'_>) -> Result<Result<()>> {
-    let Some(index) = reader.u8()?.checked_sub(1) else {
-        return Ok(Ok(()));
-    };
-    let kind = match KINDS.get(usize::from(index)) {
-        // What is closed there is lost here.
-        Some(ErrorKind::Closed) => ErrorKind::PeerLost,
-        kind => kind.copied().unwrap_or(ErrorKind::Native),
-    };
-    Ok(Err(Error::new(
-        kind,
-        format!("the peer reports: {}", reader.str()?),
-    )))
 }
 
 /// Feeds `bytes` to every parser of the control connection.
@@ -379,6 +234,7 @@ pub fn fuzz(bytes: &[u8]) {
 pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     use super::identity::EngineKind;
     use super::shape::Shape;
+    use crate::{Error, ErrorKind};
 
     let shape = Shape::new()
         .with_model("m")
@@ -403,12 +259,9 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     };
     let messages = [
         Message::Ping,
+        open(Purpose::PullAll { last: true }),
         open(Purpose::Pull {
-            blocks: None,
-            last: true,
-        }),
-        open(Purpose::Pull {
-            blocks: Some(blocks.clone()),
+            blocks: blocks.clone(),
             last: false,
         }),
         open(Purpose::Push {
@@ -461,6 +314,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     fn golden() -> impl Iterator<Item = Vec<u8>> {
         let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();

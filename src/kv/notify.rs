@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Running;
-use super::limits::{MAX_EARLY_NOTIFICATIONS, MAX_NOTIFICATION_BYTES, at_most};
+use super::limits::{MAX_EARLY_NOTIFICATIONS, at_most};
 use super::message::{Message, Purpose};
 use super::node::Owner;
 use super::notification_queue::Notification;
 use super::peer::Peer;
-use super::request::check_key;
 use crate::Result;
 
 /// A notification or an abort on its way. It resolves when the peer has it.
@@ -77,14 +76,9 @@ impl IntoFuture for Signal {
             timeout,
         } = self;
         Box::pin(async move {
-            check_key(&key)?;
-            match &purpose {
-                Purpose::Notify(data) => at_most(
-                    "the length of the notification",
-                    data.len(),
-                    MAX_NOTIFICATION_BYTES,
-                )?,
-                _ => peer.node.requests.abort(&key)?,
+            purpose.check(&key)?;
+            if matches!(purpose, Purpose::Abort) {
+                peer.node.requests.abort(&key)?;
             }
             let work = async {
                 let link = peer.link().await;

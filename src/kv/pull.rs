@@ -107,9 +107,10 @@ impl<P: Place> Pull<P> {
             let needs_another = next.is_none();
             for link in next.into_iter().flatten() {
                 is_counted = self.last && plan.producers.len() == 1 && plan.away.is_empty();
-                let purpose = Purpose::Pull {
-                    blocks: self.blocks.clone(),
-                    last: is_counted,
+                let last = is_counted;
+                let purpose = match self.blocks.clone() {
+                    Some(blocks) => Purpose::Pull { last, blocks },
+                    None => Purpose::PullAll { last },
                 };
                 grants.push(async move { link.ask(&self.key, purpose, Message::grant).await });
             }
@@ -144,7 +145,7 @@ impl<P: Place> Pull<P> {
         let (link, key, timeout) = (link.clone(), self.key.clone(), self.target.timeout);
         let count = async move {
             let purpose = Purpose::Pull {
-                blocks: Some([].into()),
+                blocks: [].into(),
                 last: true,
             };
             let (mut call, _) = link.ask(&key, purpose, Message::grant).await?;

@@ -8,8 +8,8 @@ use tokio::sync::mpsc;
 
 use super::claims::Claims;
 use super::extent::Extent;
-use super::limits::{MAX_NAME_BYTES, at_most};
 use super::link::Call;
+use super::message::check_key;
 use super::watch_map::{WatchMap, Watched};
 use crate::{Error, ErrorKind, Result};
 
@@ -135,8 +135,4 @@ impl<T> Slot<T> {
             Self::Ended(error) => Some(Err(error.clone())),
         }
     }
-}
-
-pub(super) fn check_key(key: &str) -> Result<()> {
-    at_most("the length of the key", key.len(), MAX_NAME_BYTES)
 }

@@ -1,7 +1,7 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::codec;
 
 use super::extent::Extent;
 use super::limits::{MAX_NAME_BYTES, at_most};
@@ -43,6 +43,14 @@ pub enum Order {
     /// `[head][token][element]`, known as HND. A slice of heads is one range, which moves faster.
     HeadsFirst,
 }
+
+codec!(struct Shape {
+    model, layers, tensors, heads, head_size, element_bytes, tokens, order, rank, ranks
+} checked by Self::check);
+codec!(enum Order {
+    0 => TokensFirst,
+    1 => HeadsFirst,
+});
 
 macro_rules! dimensions {
     ($($(#[$doc:meta])* $field:ident $setter:ident,)*) => {$(
@@ -277,40 +285,6 @@ impl Shape {
             Order::TokensFirst => window.runs(heads(head), shard.len() * head, self.tokens),
             Order::HeadsFirst => window.runs(heads(head * self.tokens), 0, 1),
         })
-    }
-
-    pub(super) fn encode(&self, writer: &mut Writer<'_>) {
-        writer.bytes(self.model.as_bytes());
-        for (_, value) in self.dimensions() {
-            writer.usize(value);
-        }
-        writer
-            .u8(u8::from(self.order == Order::HeadsFirst))
-            .usize(self.rank)
-            .usize(self.ranks);
-    }
-
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        let shape = Self {
-            model: reader.str()?.into(),
-            layers: reader.usize()?,
-            tensors: reader.usize()?,
-            heads: reader.usize()?,
-            head_size: reader.usize()?,
-            element_bytes: reader.usize()?,
-            tokens: reader.usize()?,
-            order: match reader.u8()? {
-                0 => Order::TokensFirst,
-                1 => Order::HeadsFirst,
-                _ => return Err(reader.malformed("its order is unknown")),
-            },
-            rank: reader.usize()?,
-            ranks: reader.usize()?,
-        };
-        shape
-            .check()
-            .map_err(|error| reader.malformed(&error.to_string()))?;
-        Ok(shape)
     }
 }
 

@@ -108,12 +108,12 @@ impl DeviceHandle {
 
     /// Reads what [`encode`](Self::encode) wrote for a pool of this layout.
     pub fn decode(layout: &Layout, reader: &mut Reader<'_>) -> Result<Self> {
-        let (host, token, uuid) = (reader.u64()?, reader.u64()?, array(reader)?);
+        let (host, token, uuid) = (reader.u64()?, reader.u64()?, reader.array()?);
         if reader.u32()? as usize != layout.regions() {
             return Err(reader.malformed("its GPU handles do not match its regions"));
         }
         let regions = (0..layout.regions())
-            .map(|_| Ok((IpcHandle(array(reader)?), reader.u64()?)))
+            .map(|_| Ok((IpcHandle(reader.array()?), reader.u64()?)))
             .collect::<Result<_>>()?;
         Ok(Self {
             host,
@@ -311,12 +311,6 @@ fn host_id() -> u64 {
             .map_or_else(|_| random_id(), |id| id as u64 ^ (id >> 64) as u64)
     });
     *ID
-}
-
-fn array<const N: usize>(reader: &mut Reader<'_>) -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    bytes.copy_from_slice(reader.take(N)?);
-    Ok(bytes)
 }
 
 fn unsupported(why: &str) -> Error {

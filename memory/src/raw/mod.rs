@@ -2,6 +2,7 @@
 
 pub(crate) mod budget;
 pub(crate) mod cleanup;
+pub(crate) mod codec;
 pub(crate) mod copy;
 pub(crate) mod dependency;
 pub(crate) mod disjoint;

@@ -7,7 +7,9 @@ use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
+pub use super::codec::{Codec, NonZero};
 use crate::access::Access;
+pub use crate::codec;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::Location;
@@ -66,6 +68,27 @@ impl Format {
         bytes
     }
 
+    /// An envelope round `value`.
+    pub fn encode<'a>(&self, value: &impl Codec<'a>) -> Vec<u8> {
+        self.seal(|writer| value.encode(writer))
+    }
+
+    /// Checks an envelope and reads the one value in it.
+    pub fn decode<'a, T: Codec<'a>>(&self, bytes: &'a [u8]) -> Result<T> {
+        self.open(bytes)?.only()
+    }
+
+    /// The same kind of envelope in another version.
+    pub fn in_version(self, version: u16) -> Self {
+        Self { version, ..self }
+    }
+
+    /// This version, or 1 if `bytes` are in that: for a kind whose payload is the same in both.
+    pub fn or_first_version(self, bytes: &[u8]) -> Self {
+        let first = self.in_version(1);
+        first.envelope_bytes(bytes).map_or(self, |_| first)
+    }
+
     /// Checks the header at the start of `bytes` and returns the size of the whole envelope.
     pub fn envelope_bytes(&self, bytes: &[u8]) -> Result<usize> {
         let mut header = Reader::new(self.name, bytes);
@@ -117,9 +140,7 @@ macro_rules! integers {
             #[doc = concat!("Reads a `", stringify!($int), "`.")]
             #[inline]
             pub fn $int(&mut self) -> Result<$int> {
-                let mut bytes = [0; size_of::<$int>()];
-                bytes.copy_from_slice(self.take(size_of::<$int>())?);
-                Ok($int::from_le_bytes(bytes))
+                self.array().map($int::from_le_bytes)
             }
         )*}
     };
@@ -137,6 +158,18 @@ impl<'a> Writer<'a> {
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self
+    }
+
+    /// Writes any value that has an encoding.
+    #[inline]
+    pub fn put<'v>(&mut self, value: &impl Codec<'v>) -> &mut Self {
+        value.encode(self);
+        self
+    }
+
+    /// Writes a `u32` count and the items.
+    pub fn list<'v>(&mut self, items: &[impl Codec<'v>]) -> &mut Self {
+        items.iter().fold(self.u32(items.len() as u32), Self::put)
     }
 
     /// Writes a size as a `u64`.
@@ -186,6 +219,43 @@ impl<'a> Reader<'a> {
         self.rest
             .split_off(..len)
             .ok_or_else(|| self.malformed("it is truncated"))
+    }
+
+    /// Takes `N` bytes.
+    #[inline]
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.take(N)?.as_chunks().0[0])
+    }
+
+    /// The next byte, which stays.
+    #[inline]
+    pub fn peek(&self) -> Option<u8> {
+        self.rest.first().copied()
+    }
+
+    /// Reads what [`Writer::put`] wrote.
+    #[inline]
+    pub fn get<T: Codec<'a>>(&mut self) -> Result<T> {
+        T::decode(self)
+    }
+
+    /// Reads a value after which nothing may follow.
+    #[inline]
+    pub fn only<T: Codec<'a>>(mut self) -> Result<T> {
+        let value = self.get()?;
+        self.finish().map(|()| value)
+    }
+
+    /// Reads what [`Writer::list`] wrote, of items of `N` bytes.
+    pub fn list<const N: usize>(&mut self) -> Result<impl Iterator<Item = [u8; N]>> {
+        let count = self.u32()? as usize;
+        Ok(self.take(count * N)?.as_chunks().0.iter().copied())
+    }
+
+    /// Reads a `u8` that is 0 or 1.
+    #[inline]
+    pub fn flag(&mut self) -> Result<bool> {
+        bool::try_from(self.u8()?).map_err(|_| self.malformed("a flag is neither 0 nor 1"))
     }
 
     /// Takes all that is left.

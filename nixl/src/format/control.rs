@@ -4,7 +4,7 @@
 
 use std::os::fd::RawFd;
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::{Codec, Reader, Writer, codec};
 use memory::{Access, Result};
 
 use super::envelope::{Keys, Metadata, PROTOCOL};
@@ -104,6 +104,27 @@ pub(crate) enum Verdict {
     Failed,
 }
 
+codec!(struct End { incarnation, session });
+codec!(enum Message<'a> {
+    1 => Hello(metadata),
+    2 => Heartbeat { consumed },
+    3 => Goodbye,
+    4 => Notify(bytes),
+    5 => Import { key, export },
+    6 => Grant { key, access, keys },
+    7 => Revoke { key },
+    8 => Release { key },
+    9 => Target { target, keys },
+    10 => Forget { target },
+    11 => Pull { pull, key, target, selections },
+    12 => Cancel { pull },
+    13 => Done { pull, verdict },
+    14 => Ready { beacon, sequence, sockets },
+    15 => Ping(number),
+    16 => Pong(number),
+    17 => Severed,
+});
+
 impl<'a> Frame<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self> {
         let reader = &mut Reader::new("control message", bytes);
@@ -113,64 +134,8 @@ impl<'a> Frame<'a> {
         let version = reader.u8()?;
         reader.check_version(version.into(), VERSION.into())?;
         let kind = reader.u8()?;
-        let from = End {
-            incarnation: reader.u64()?,
-            session: reader.u64()?,
-        };
-        let to = End {
-            incarnation: reader.u64()?,
-            session: reader.u64()?,
-        };
-        let message = match kind {
-            1 => Message::Hello(Metadata::from_bytes(reader.rest())?),
-            2 => Message::Heartbeat {
-                consumed: reader.u64()?,
-            },
-            3 => Message::Goodbye,
-            4 => Message::Notify(reader.rest()),
-            5 => Message::Import {
-                key: reader.u64()?,
-                export: reader.u64()?,
-            },
-            6 => Message::Grant {
-                key: reader.u64()?,
-                access: reader.access()?,
-                keys: Keys::read(reader)?,
-            },
-            7 => Message::Revoke { key: reader.u64()? },
-            8 => Message::Release { key: reader.u64()? },
-            9 => Message::Target {
-                target: reader.u64()?,
-                keys: Keys::read(reader)?,
-            },
-            10 => Message::Forget {
-                target: reader.u64()?,
-            },
-            11 => Message::Pull {
-                pull: reader.u64()?,
-                key: reader.u64()?,
-                target: reader.u64()?,
-                selections: reader.rest(),
-            },
-            12 => Message::Cancel {
-                pull: reader.u64()?,
-            },
-            13 => Message::Done {
-                pull: reader.u64()?,
-                verdict: Verdict::from_code(reader.u8()?),
-            },
-            14 => Message::Ready {
-                beacon: reader.u32()?.cast_signed(),
-                sequence: reader.u32()?,
-                sockets: (0..reader.u32()?)
-                    .map(|_| reader.u64())
-                    .collect::<Result<_>>()?,
-            },
-            15 => Message::Ping(reader.u64()?),
-            16 => Message::Pong(reader.u64()?),
-            17 => Message::Severed,
-            _ => return Err(reader.malformed("it is of an unknown kind")),
-        };
+        let (from, to) = (reader.get()?, reader.get()?);
+        let message = Message::decode_as(kind, reader)?;
         reader.finish()?;
         Ok(Self { from, to, message })
     }
@@ -179,73 +144,32 @@ impl<'a> Frame<'a> {
     pub(crate) fn write(&self, bytes: &mut Vec<u8>) {
         bytes.clear();
         let writer = &mut Writer::new(bytes);
-        writer.raw(MAGIC).u8(VERSION).u8(self.message.kind());
-        for end in [self.from, self.to] {
-            writer.u64(end.incarnation).u64(end.session);
-        }
-        match &self.message {
-            Message::Hello(metadata) => _ = writer.raw(&metadata.to_bytes()),
-            Message::Goodbye | Message::Severed => {}
-            Message::Ready {
-                beacon,
-                sequence,
-                sockets,
-            } => {
-                writer.u32(beacon.cast_unsigned()).u32(*sequence);
-                writer.u32(sockets.len() as u32);
-                sockets.iter().for_each(|&socket| _ = writer.u64(socket));
-            }
-            Message::Notify(bytes) => _ = writer.raw(bytes),
-            Message::Heartbeat { consumed: number }
-            | Message::Ping(number)
-            | Message::Pong(number)
-            | Message::Revoke { key: number }
-            | Message::Release { key: number }
-            | Message::Forget { target: number }
-            | Message::Cancel { pull: number } => _ = writer.u64(*number),
-            Message::Import { key, export } => _ = writer.u64(*key).u64(*export),
-            Message::Grant { key, access, keys } => keys.write(writer.u64(*key).access(*access)),
-            Message::Target { target, keys } => keys.write(writer.u64(*target)),
-            Message::Pull {
-                pull,
-                key,
-                target,
-                selections,
-            } => _ = writer.u64(*pull).u64(*key).u64(*target).raw(selections),
-            Message::Done { pull, verdict } => _ = writer.u64(*pull).u8(*verdict as u8),
-        }
+        writer.raw(MAGIC).u8(VERSION);
+        writer.put(&self.from).put(&self.to).put(&self.message);
+        // The message's kind goes before the two ends.
+        bytes[MAGIC.len() + 1..][..2 * size_of::<End>() + 1].rotate_right(1);
     }
 }
 
-impl Message<'_> {
-    fn kind(&self) -> u8 {
-        match self {
-            Self::Hello(_) => 1,
-            Self::Heartbeat { .. } => 2,
-            Self::Goodbye => 3,
-            Self::Notify(_) => 4,
-            Self::Import { .. } => 5,
-            Self::Grant { .. } => 6,
-            Self::Revoke { .. } => 7,
-            Self::Release { .. } => 8,
-            Self::Target { .. } => 9,
-            Self::Forget { .. } => 10,
-            Self::Pull { .. } => 11,
-            Self::Cancel { .. } => 12,
-            Self::Done { .. } => 13,
-            Self::Ready { .. } => 14,
-            Self::Ping(_) => 15,
-            Self::Pong(_) => 16,
-            Self::Severed => 17,
-        }
+impl Codec<'_> for Metadata {
+    fn encode(&self, writer: &mut Writer<'_>) {
+        writer.raw(&self.to_bytes());
+    }
+
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        Self::from_bytes(reader.rest())
     }
 }
 
-impl Verdict {
+impl Codec<'_> for Verdict {
+    fn encode(&self, writer: &mut Writer<'_>) {
+        writer.u8(*self as u8);
+    }
+
     /// A code of a later version is some failure.
-    fn from_code(code: u8) -> Self {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
         use Verdict::*;
         let known = [Arrived, Cancelled, Stale, Forbidden, OutOfRange, Overloaded];
-        known.get(usize::from(code)).copied().unwrap_or(Failed)
+        Ok(*known.get(usize::from(reader.u8()?)).unwrap_or(&Failed))
     }
 }

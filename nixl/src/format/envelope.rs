@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use memory::engine::wire::{Format, Reader, Writer};
-use memory::{Access, Error, Layout, Location, Result};
+use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
+use memory::{Access, Layout, Location, Result};
 
 use super::serdes::Entry;
 use crate::host::Identity;
@@ -73,6 +73,20 @@ pub(crate) struct Keys {
     pub(crate) regions: Vec<(usize, Vec<u8>)>,
 }
 
+codec!(struct Identity { boot, pid_namespace, pid, offers_cma });
+codec!(struct AgentInfo {
+    name, incarnation, process, heartbeat, tcp_segment, backend, address, probe_buffer;
+    protocol: PROTOCOL
+} checked by Self::check);
+codec!(struct Descriptor { owner, incarnation, export, access, layout, location } checked by Self::check);
+
+impl AgentInfo {
+    fn check(&self) -> Result<(), &str> {
+        check_name(&self.name).and(check_name(&self.backend))?;
+        self.address.first().map(drop).ok_or("its address is empty")
+    }
+}
+
 impl Metadata {
     /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
     /// `Unsupported` if it is of a later version.
@@ -80,71 +94,16 @@ impl Metadata {
     /// The checksum catches damage, not forgery. UCX parses the address and key in it unchecked, so
     /// connecting with metadata that was altered and given a new checksum can crash the process.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let open = |version| {
-            Ok((
-                version,
-                Format {
-                    version,
-                    ..METADATA
-                }
-                .open(bytes)?,
-            ))
-        };
-        let (protocol, mut reader) = open(1).or_else(|_: Error| open(PROTOCOL))?;
-        let reader = &mut reader;
-        let info = AgentInfo {
-            protocol,
-            name: name(reader)?,
-            incarnation: reader.u64()?,
-            process: Identity {
-                boot: reader.u64()?,
-                pid_namespace: reader.u64()?,
-                pid: reader.u32()?,
-                offers_cma: reader.u8()? == 1,
-            },
-            heartbeat: reader.u32()?,
-            tcp_segment: reader.u32()?,
-            backend: name(reader)?,
-            address: reader.bytes()?.to_vec(),
-            probe_buffer: Keys::read(reader)?,
-        };
-        if info.address.is_empty() {
-            return Err(reader.malformed("its address is empty"));
-        }
-        reader.finish()?;
-        Ok(Self(Arc::new(info)))
+        let format = METADATA.or_first_version(bytes);
+        Ok(Self(Arc::new(AgentInfo {
+            protocol: format.version,
+            ..format.decode(bytes)?
+        })))
     }
 
     /// The envelope, to send by any means.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let AgentInfo {
-            protocol,
-            name,
-            incarnation,
-            process,
-            heartbeat,
-            tcp_segment,
-            backend,
-            address,
-            probe_buffer,
-        } = &*self.0;
-        let version = *protocol;
-        Format {
-            version,
-            ..METADATA
-        }
-        .seal(|writer| {
-            writer.bytes(name.as_bytes()).u64(*incarnation);
-            writer
-                .u64(process.boot)
-                .u64(process.pid_namespace)
-                .u32(process.pid);
-            writer
-                .u8(process.offers_cma.into())
-                .u32(*heartbeat)
-                .u32(*tcp_segment);
-            probe_buffer.write(writer.bytes(backend.as_bytes()).bytes(address));
-        })
+        METADATA.in_version(self.0.protocol).encode(&*self.0)
     }
 
     pub(crate) fn check_protocol(&self) -> Result<()> {
@@ -176,31 +135,16 @@ impl Descriptor {
     /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or
     /// `Unsupported` if it is of a later version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let reader = &mut DESCRIPTOR.open(bytes)?;
-        let descriptor = Self {
-            owner: name(reader)?,
-            incarnation: reader.u64()?,
-            export: reader.u64()?,
-            access: reader.access()?,
-            layout: reader.layout()?,
-            location: reader.location()?,
-        };
-        reader.finish()?;
-        Ok(descriptor)
+        DESCRIPTOR.decode(bytes)
     }
 
     /// The envelope, to send by any means.
     pub fn to_bytes(&self) -> Vec<u8> {
-        DESCRIPTOR.seal(|writer| {
-            writer
-                .bytes(self.owner.as_bytes())
-                .u64(self.incarnation)
-                .u64(self.export);
-            writer
-                .access(self.access)
-                .layout(&self.layout)
-                .location(self.location);
-        })
+        DESCRIPTOR.encode(self)
+    }
+
+    fn check(&self) -> Result<(), &str> {
+        check_name(&self.owner)
     }
 
     /// What holders may do.
@@ -219,10 +163,10 @@ impl Descriptor {
     }
 }
 
-impl Keys {
-    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self> {
+impl Codec<'_> for Keys {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
         let (layout, location) = (reader.layout()?, reader.location()?);
-        let mappable = location != Location::Host && reader.u8()? == 1;
+        let mappable = location != Location::Host && reader.flag()?;
         let mut regions = Vec::new();
         for _ in 0..layout.regions() {
             let (address, key) = (reader.usize()?, reader.bytes()?);
@@ -239,7 +183,7 @@ impl Keys {
         })
     }
 
-    pub(crate) fn write(&self, writer: &mut Writer<'_>) {
+    fn encode(&self, writer: &mut Writer<'_>) {
         writer.layout(&self.layout).location(self.location);
         if self.location != Location::Host {
             writer.u8(self.mappable.into());
@@ -248,7 +192,9 @@ impl Keys {
             writer.usize(*address).bytes(key);
         }
     }
+}
 
+impl Keys {
     /// The UCX domains that every region is registered with.
     pub(crate) fn domains(&self) -> Domains {
         let regions = self.regions.iter().map(|(_, key)| Domains::of_key(key));
@@ -281,12 +227,10 @@ pub(crate) fn place(location: Location) -> (MemoryKind, u64) {
     }
 }
 
-fn name(reader: &mut Reader<'_>) -> Result<String> {
-    let name = reader.str()?;
-    if !is_name(name) {
-        return Err(reader.malformed("a name is empty, too long or has a NUL"));
-    }
-    Ok(name.to_owned())
+fn check_name(name: &str) -> Result<(), &str> {
+    is_name(name)
+        .then_some(())
+        .ok_or("a name is empty, too long or has a NUL")
 }
 
 pub(crate) fn is_name(name: &str) -> bool {

@@ -137,9 +137,9 @@ fn a_gpu_pools_keys_match_their_golden_bytes() {
         regions: vec![(0x1000, b"key".to_vec())],
     };
     let mut bytes = Vec::new();
-    keys.write(&mut Writer::new(&mut bytes));
+    Writer::new(&mut bytes).put(&keys);
     assert_eq!(hex(&bytes), GPU_KEYS);
-    assert_eq!(Keys::read(&mut Reader::new("keys", &bytes)).unwrap(), keys);
+    assert_eq!(Reader::new("keys", &bytes).only::<Keys>().unwrap(), keys);
 }
 
 fn hex(bytes: &[u8]) -> String {

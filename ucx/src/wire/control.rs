@@ -2,7 +2,7 @@
 
 use memory::Result;
 use memory::engine::Segment;
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::{Codec, Reader, Writer, codec};
 
 use super::refusal::Refusal;
 use super::service::Service;
@@ -101,121 +101,46 @@ pub(crate) enum Control<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentList<'a>(&'a [[u8; SegmentList::ENTRY_BYTES]]);
 
+codec!(enum Control<'a> {
+    1 => Hello,
+    2 => Goodbye { drained },
+    3 => Ping,
+    4 => Pong,
+    5 => Credit { bytes },
+    6 => Import { key, export },
+    7 => Grant { key, holder },
+    8 => Deny { key, refusal },
+    9 => Waive { holder },
+    10 => Revoke { key },
+    11 => Release { holder },
+    12 => Read { ticket, holder, offset },
+    13 => Data { ticket, offset, whole },
+    14 => Write { ticket, holder, total, last, segments },
+    15 => Done { ticket, bytes, refusal },
+} nested {
+    32..=35 => Service,
+    128.. => Optional,
+});
+
 impl<'a> Control<'a> {
     /// Replaces `header` with this message's.
     pub fn write(&self, header: &mut Vec<u8>) {
         header.clear();
-        let mut writer = Writer::new(header);
-        match *self {
-            Self::Service(service) => service.write(&mut writer),
-            Self::Optional(header) => writer.raw(header),
-            Self::Hello => writer.u8(1),
-            Self::Goodbye { drained } => writer.u8(2).u8(drained.into()),
-            Self::Ping => writer.u8(3),
-            Self::Pong => writer.u8(4),
-            Self::Credit { bytes } => writer.u8(5).u64(bytes),
-            Self::Import { key, export } => writer.u8(6).u64(key).u64(export),
-            Self::Grant { key, holder } => writer.u8(7).u64(key).u64(holder),
-            Self::Deny { key, refusal } => writer.u8(8).u64(key).u8(refusal as u8),
-            Self::Waive { holder } => writer.u8(9).u64(holder),
-            Self::Revoke { key } => writer.u8(10).u64(key),
-            Self::Release { holder } => writer.u8(11).u64(holder),
-            Self::Read {
-                ticket,
-                holder,
-                offset,
-            } => writer.u8(12).u64(ticket).u64(holder).u64(offset),
-            Self::Data {
-                ticket,
-                offset,
-                whole,
-            } => writer.u8(13).u64(ticket).u64(offset).u8(whole.into()),
-            Self::Write {
-                ticket,
-                holder,
-                total,
-                last,
-                segments,
-            } => {
-                writer.u8(14).u64(ticket).u64(holder).u64(total);
-                writer.u8(last.into()).raw(segments.0.as_flattened())
-            }
-            Self::Done {
-                ticket,
-                bytes,
-                refusal,
-            } => {
-                writer.u8(15).u64(ticket).u64(bytes);
-                writer.u8(refusal.map_or(0, |refusal| refusal as u8))
-            }
-        };
+        self.encode(&mut Writer::new(header));
     }
 
     pub fn parse(header: &'a [u8]) -> Result<Self> {
-        let reader = &mut Reader::new("peer's control message", header);
-        let control = match reader.u8()? {
-            1 => Self::Hello,
-            2 => Self::Goodbye {
-                drained: flag(reader)?,
-            },
-            3 => Self::Ping,
-            4 => Self::Pong,
-            5 => Self::Credit {
-                bytes: reader.u64()?,
-            },
-            6 => Self::Import {
-                key: reader.u64()?,
-                export: reader.u64()?,
-            },
-            7 => Self::Grant {
-                key: reader.u64()?,
-                holder: reader.u64()?,
-            },
-            8 => Self::Deny {
-                key: reader.u64()?,
-                refusal: Refusal::read(reader)?.ok_or_else(|| reader.malformed("no reason"))?,
-            },
-            9 => Self::Waive {
-                holder: reader.u64()?,
-            },
-            10 => Self::Revoke { key: reader.u64()? },
-            11 => Self::Release {
-                holder: reader.u64()?,
-            },
-            12 => Self::Read {
-                ticket: reader.u64()?,
-                holder: reader.u64()?,
-                offset: reader.u64()?,
-            },
-            13 => Self::Data {
-                ticket: reader.u64()?,
-                offset: reader.u64()?,
-                whole: flag(reader)?,
-            },
-            14 => Self::Write {
-                ticket: reader.u64()?,
-                holder: reader.u64()?,
-                total: reader.u64()?,
-                last: flag(reader)?,
-                segments: SegmentList::parse(reader.rest())?,
-            },
-            15 => Self::Done {
-                ticket: reader.u64()?,
-                bytes: reader.u64()?,
-                refusal: Refusal::read(reader)?,
-            },
-            128.. => return Ok(Self::Optional(header)),
-            kind => Self::Service(Service::parse(kind, reader)?),
-        };
-        reader.finish()?;
-        Ok(control)
+        Reader::new("peer's control message", header).only()
     }
 }
 
-fn flag(reader: &mut Reader<'_>) -> Result<bool> {
-    match reader.u8()? {
-        value @ 0..=1 => Ok(value == 1),
-        _ => Err(reader.malformed("a flag is neither 0 nor 1")),
+impl<'a> Codec<'a> for SegmentList<'a> {
+    fn encode(&self, writer: &mut Writer<'_>) {
+        writer.raw(self.0.as_flattened());
+    }
+
+    fn decode(reader: &mut Reader<'a>) -> Result<Self> {
+        Self::parse(reader.rest())
     }
 }
 

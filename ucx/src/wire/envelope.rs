@@ -4,8 +4,8 @@ use std::fmt;
 
 use memory::cuda::engine::DeviceHandle;
 use memory::engine::ShareHandle;
-use memory::engine::wire::{Format, Reader};
-use memory::{Access, Error, Layout, Location, Result};
+use memory::engine::wire::{Format, Reader, codec};
+use memory::{Access, Layout, Location, Result};
 
 /// The version of all that travels on a connection. Users store descriptors, so those have a
 /// version of their own. An address has that of its worker, which would not answer any other.
@@ -100,6 +100,11 @@ pub(crate) enum Share {
     Device(DeviceHandle),
 }
 
+codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::check);
+codec!(struct Descriptor { worker, export, access, location, layout });
+codec!(struct Hello { worker, connection, answers, sequence, window, segment, address } checked by Self::check);
+codec!(struct RegionKey { address, key });
+
 impl Address {
     pub(crate) fn new(worker: u64, native: Vec<u8>) -> Self {
         let protocol = PROTOCOL;
@@ -110,16 +115,20 @@ impl Address {
         }
     }
 
+    fn check(&self) -> Result<(), &str> {
+        self.native
+            .first()
+            .map(drop)
+            .ok_or("its native part is empty")
+    }
+
     pub(crate) fn check_protocol(&self) -> Result<()> {
         Reader::new(ADDRESS.name, &[]).check_version(self.protocol, PROTOCOL)
     }
 
     /// The address in a versioned envelope with a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let version = self.protocol;
-        Format { version, ..ADDRESS }.seal(|writer| {
-            writer.u64(self.worker).bytes(&self.native);
-        })
+        ADDRESS.in_version(self.protocol).encode(self)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
@@ -130,14 +139,10 @@ impl Address {
     /// # Errors
     /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let open = |version| Ok((version, Format { version, ..ADDRESS }.open(bytes)?));
-        let (protocol, mut reader) = open(1).or_else(|_: Error| open(PROTOCOL))?;
-        let (worker, native) = (reader.u64()?, filled(&mut reader)?);
-        reader.finish()?;
+        let format = ADDRESS.or_first_version(bytes);
         Ok(Self {
-            worker,
-            native,
-            protocol,
+            protocol: format.version,
+            ..format.decode(bytes)?
         })
     }
 
@@ -156,7 +161,7 @@ impl fmt::Debug for Address {
 impl Descriptor {
     /// The descriptor in a versioned envelope with a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        DESCRIPTOR.seal(|writer| self.write(writer))
+        DESCRIPTOR.encode(self)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
@@ -164,10 +169,7 @@ impl Descriptor {
     /// # Errors
     /// `Malformed` for anything else, and `Unsupported` for a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let mut reader = DESCRIPTOR.open(bytes)?;
-        let descriptor = Self::read(&mut reader)?;
-        reader.finish()?;
-        Ok(descriptor)
+        DESCRIPTOR.decode(bytes)
     }
 
     /// How the exported memory divides into blocks.
@@ -184,63 +186,31 @@ impl Descriptor {
     pub fn location(&self) -> Location {
         self.location
     }
-
-    fn write(&self, writer: &mut memory::engine::wire::Writer<'_>) {
-        writer.u64(self.worker).u64(self.export).access(self.access);
-        writer.location(self.location).layout(&self.layout);
-    }
-
-    fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self {
-            worker: reader.u64()?,
-            export: reader.u64()?,
-            access: reader.access()?,
-            location: reader.location()?,
-            layout: reader.layout()?,
-        })
-    }
 }
 
 impl Hello {
     pub fn to_bytes(&self) -> Vec<u8> {
-        HELLO.seal(|writer| {
-            writer
-                .u64(self.worker)
-                .u64(self.connection)
-                .u64(self.answers)
-                .u32(self.sequence);
-            writer
-                .u64(self.window)
-                .u32(self.segment)
-                .bytes(&self.address);
-        })
+        HELLO.encode(self)
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let mut reader = HELLO.open(bytes)?;
-        let hello = Self {
-            worker: reader.u64()?,
-            connection: reader.u64()?,
-            answers: reader.u64()?,
-            sequence: reader.u32()?,
-            window: reader.u64()?,
-            segment: reader.u32()?,
-            address: reader.bytes()?.to_vec(),
-        };
-        reader.finish()?;
-        if !(1..1 << 62).contains(&hello.window) {
-            return Err(reader.malformed("its receive queue has an impossible size"));
-        }
-        Ok(hello)
+        HELLO.decode(bytes)
+    }
+
+    fn check(&self) -> Result<(), &str> {
+        let is_possible = (1..1 << 62).contains(&self.window);
+        is_possible
+            .then_some(())
+            .ok_or("its receive queue has an impossible size")
     }
 }
 
 impl Grant {
     pub fn to_bytes(&self) -> Vec<u8> {
         GRANT.seal(|writer| {
-            self.descriptor.write(writer);
+            writer.put(&self.descriptor);
             for region in &self.regions {
-                writer.u64(region.address).bytes(&region.key);
+                writer.put(region);
             }
             let Some((revocations, share)) = &self.direct else {
                 writer.u8(0);
@@ -262,15 +232,15 @@ impl Grant {
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut reader = GRANT.open(bytes)?;
-        let descriptor = Descriptor::read(&mut reader)?;
+        let descriptor: Descriptor = reader.get()?;
         let mut regions = Vec::new();
         for _ in 0..descriptor.layout.regions() {
-            let (address, key) = (reader.u64()?, filled(&mut reader)?);
+            let region: RegionKey = reader.get()?;
             let len = descriptor.layout.region_bytes() as u64;
-            if address.checked_add(len).is_none() {
-                return Err(reader.malformed("a region wraps round the address space"));
+            if region.key.is_empty() || region.address.checked_add(len).is_none() {
+                return Err(reader.malformed("a region wraps round or has no key"));
             }
-            regions.push(RegionKey { address, key });
+            regions.push(region);
         }
         let direct = match reader.u8()? {
             0 => None,
@@ -296,12 +266,5 @@ impl Grant {
             regions,
             direct,
         })
-    }
-}
-
-fn filled(reader: &mut Reader<'_>) -> Result<Vec<u8>> {
-    match reader.bytes()? {
-        [] => Err(reader.malformed("its native part is empty")),
-        bytes => Ok(bytes.to_vec()),
     }
 }

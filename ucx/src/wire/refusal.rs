@@ -1,31 +1,29 @@
 //! The reasons that an owner gives.
 
-use memory::engine::wire::Reader;
-use memory::{Error, ErrorKind, Result};
+use memory::engine::wire::{NonZero, codec};
+use memory::{Error, ErrorKind};
 
 /// Why an owner turns a request down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
-    Stale = 1,
-    Forbidden = 2,
-    OutOfRange = 3,
-    Overloaded = 4,
-    Unsupported = 5,
+    Stale,
+    Forbidden,
+    OutOfRange,
+    Overloaded,
+    Unsupported,
 }
 
-impl Refusal {
-    pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Self>> {
-        Ok(Some(match reader.u8()? {
-            0 => return Ok(None),
-            1 => Self::Stale,
-            2 => Self::Forbidden,
-            3 => Self::OutOfRange,
-            4 => Self::Overloaded,
-            5 => Self::Unsupported,
-            _ => return Err(reader.malformed("its reason is unknown")),
-        }))
-    }
+codec!(enum Refusal {
+    1 => Stale,
+    2 => Forbidden,
+    3 => OutOfRange,
+    4 => Overloaded,
+    5 => Unsupported,
+});
 
+impl NonZero for Refusal {}
+
+impl Refusal {
     #[cold]
     pub fn error(self) -> Error {
         let (kind, why) = match self {
