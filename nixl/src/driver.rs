@@ -67,17 +67,9 @@ impl Driver {
         let wakeup = Wakeup::new()
             .map_err(|error| Error::io("could not make the agent's descriptors", error))?;
         let queues = Arc::new(Queues::new(wakeup, quarantine));
-        let busy_poll = settings.busy_poll;
-        let (hand_over, handed) = mpsc::channel::<Arc<Self>>();
-        let body = move || {
-            let Ok(driver) = handed.recv() else { return };
-            // A panic can only be ours. Every caller then gets an error.
-            _ = catch_unwind(AssertUnwindSafe(|| driver.run(busy_poll)));
-            driver.finish();
-        };
-        let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
-        spawned.map_err(|error| Error::io("could not start the agent's thread", error))?;
-        check_threads()?;
+        #[cfg(sim)]
+        use crate::scenario::spawn;
+        let hand_over = spawn(settings.busy_poll)?;
         let engine = Engine::new(settings, queues.clone());
         let driver = Arc::new(Self {
             queues,
@@ -237,67 +229,66 @@ impl Driver {
         self.complete(ticket, Outcome { result, value });
     }
 
-    fn run(&self, busy_poll: bool) {
-        let (queues, start) = (&*self.queues, Instant::now());
-        let (mut worked, mut heard, mut visited) = (start, start, start);
-        loop {
-            let traffic = queues.wakeup.take_traffic();
-            let mut engine = Locked {
-                driver: self,
-                guard: Some(self.lock_for_turn()),
-                bound: self.bind(),
-            };
-            let turn = engine.turn();
-            let (now, hears) = (Instant::now(), engine.hears_traffic);
-            if self.visited.swap(false, Relaxed) {
-                visited = now;
-            }
-            let short_tick = now < visited + TICK;
-            self.short_tick.store(short_tick, Relaxed);
-            engine.unlock();
-            if turn.finished {
-                return;
-            }
-
-            // A lone arrival, such as a heartbeat, is no reason to expect another.
-            if turn.active || (traffic && now < heard + SHORT_TICK) {
-                worked = now;
-            }
-            if traffic {
-                heard = now;
-            }
-            // A caller that polls is faster without a second thread reaching for the lock.
-            let yields = self.assisted.swap(false, Relaxed) & !queues.wanted.swap(false, Relaxed)
-                && !turn.active;
-            if !yields && (busy_poll || now < worked + SPIN) {
-                thread::yield_now();
-                continue;
-            }
-            let tick = if short_tick {
-                SHORT_TICK
-            } else if hears && turn.busy {
-                TICK
-            } else if hears {
-                IDLE_TICK
-            } else {
-                CALLER_POLLING_TICK
-            };
-            let backing_off = !yields && (turn.busy || !hears);
-            let nap = if backing_off {
-                ((now - worked) / 8).clamp(SHORTEST_NAP, tick)
-            } else {
-                tick
-            };
-            queues.caller_polling.store(yields, Relaxed);
-            queues.wakeup.sleep(
-                turn.due
-                    .map_or(nap, |due| nap.min(due.saturating_duration_since(now))),
-                !yields,
-            );
+    /// One turn of the thread, and the sleep after it. Returns false once the engine has finished.
+    pub(crate) fn step(&self, busy_poll: bool, last: &mut [Instant; 3]) -> bool {
+        let (queues, [worked, heard, visited]) = (&*self.queues, last);
+        let traffic = queues.wakeup.take_traffic();
+        let mut engine = Locked {
+            driver: self,
+            guard: Some(self.lock_for_turn()),
+            bound: self.bind(),
+        };
+        let turn = engine.turn();
+        let (now, hears) = (Instant::now(), engine.hears_traffic);
+        if self.visited.swap(false, Relaxed) {
+            *visited = now;
         }
+        let short_tick = now < *visited + TICK;
+        self.short_tick.store(short_tick, Relaxed);
+        engine.unlock();
+        if turn.finished {
+            return false;
+        }
+
+        // A lone arrival, such as a heartbeat, is no reason to expect another.
+        if turn.active || (traffic && now < *heard + SHORT_TICK) {
+            *worked = now;
+        }
+        if traffic {
+            *heard = now;
+        }
+        // A caller that polls is faster without a second thread reaching for the lock.
+        let yields = self.assisted.swap(false, Relaxed) & !queues.wanted.swap(false, Relaxed)
+            && !turn.active;
+        if !yields && (busy_poll || now < *worked + SPIN) {
+            thread::yield_now();
+            return true;
+        }
+        let tick = if short_tick {
+            SHORT_TICK
+        } else if hears && turn.busy {
+            TICK
+        } else if hears {
+            IDLE_TICK
+        } else {
+            CALLER_POLLING_TICK
+        };
+        let backing_off = !yields && (turn.busy || !hears);
+        let nap = if backing_off {
+            ((now - *worked) / 8).clamp(SHORTEST_NAP, tick)
+        } else {
+            tick
+        };
+        queues.caller_polling.store(yields, Relaxed);
+        queues.wakeup.sleep(
+            turn.due
+                .map_or(nap, |due| nap.min(due.saturating_duration_since(now))),
+            !yields,
+        );
+        true
     }
 
-    fn finish(&self) {
+    pub(crate) fn finish(&self) {
         let (mut engine, bound) = (lock(&self.engine), self.bind());
         let destroyed = catch_unwind(AssertUnwindSafe(|| engine.take().map(Engine::destroy)));
         drop((engine, bound));
@@ -319,6 +310,22 @@ impl Driver {
         let wakers = lock(&self.queues.completions).fail_all();
         run(wakers.into_iter().map(Deferred::Wake));
     }
+}
+
+/// Starts the thread, which runs the driver that it is sent.
+fn spawn(busy_poll: bool) -> Result<mpsc::Sender<Arc<Driver>>> {
+    let (hand_over, handed) = mpsc::channel::<Arc<Driver>>();
+    let body = move || {
+        let Ok(driver) = handed.recv() else { return };
+        let mut last = [Instant::now(); 3];
+        let run = || while driver.step(busy_poll, &mut last) {};
+        // A panic can only be ours. Every caller then gets an error.
+        _ = catch_unwind(AssertUnwindSafe(run));
+        driver.finish();
+    };
+    let spawned = thread::Builder::new().name("nixl-agent".into()).spawn(body);
+    spawned.map_err(|error| Error::io("could not start the agent's thread", error))?;
+    check_threads().map(|()| hand_over)
 }
 
 /// Repeats `attempt` until it succeeds or `HANDOVER` has passed.

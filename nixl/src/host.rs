@@ -1,7 +1,10 @@
-//! What this host can tell about itself, and about a peer that runs on it.
+//! What this host can tell about itself, its sockets, and a peer that runs on it.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 use std::{fs, io, process};
 
 use crate::wakeup::owned;
@@ -80,4 +83,46 @@ pub(crate) fn is_read_only(address: usize) -> bool {
 
 pub(crate) fn has_rdma() -> bool {
     fs::read_dir("/dev/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// The descriptors in an epoll set.
+pub(crate) fn members(set: RawFd) -> io::Result<Vec<RawFd>> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{set}"))?;
+    let entries = info.lines().filter_map(|row| row.strip_prefix("tfd:"));
+    let fds = entries.filter_map(|entry| entry.split_whitespace().next()?.parse().ok());
+    Ok(fds.collect())
+}
+
+pub(crate) fn fingerprint(fd: RawFd) -> Option<u64> {
+    // SAFETY: the stream is only asked for its addresses, and is not closed.
+    let stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
+    let ends = [stream.local_addr().ok()?, stream.peer_addr().ok()?];
+    // An IPv6 scope is one host's own number, and is left out.
+    let [a, b] = ends.map(|end| (end.port(), end.ip()));
+    let (low, high) = (a.min(b), a.max(b));
+    let hosts = crc32fast::hash(format!("{} {}", low.1, high.1).as_bytes());
+    Some(u64::from(hosts) << 32 | u64::from(low.0) << 16 | u64::from(high.0))
+}
+
+pub(crate) fn inode(fd: RawFd) -> Option<libc::ino_t> {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the call takes any number, and fills `status` if it succeeds.
+    unsafe { (libc::fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init().st_ino) }
+}
+
+pub(crate) fn shut_down(socket: RawFd) {
+    // SAFETY: the call takes no pointers. It fails only if the connection is over anyway.
+    unsafe { libc::shutdown(socket, libc::SHUT_RDWR) };
+}
+
+/// How long ago a TCP socket last received bytes.
+pub(crate) fn silence(socket: RawFd) -> Option<Duration> {
+    let mut info = MaybeUninit::<libc::tcp_info>::zeroed();
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    let (level, name) = (libc::IPPROTO_TCP, libc::TCP_INFO);
+    // SAFETY: the call writes at most `len` bytes, and any bytes are a `tcp_info`.
+    unsafe {
+        (libc::getsockopt(socket, level, name, info.as_mut_ptr().cast(), &mut len) == 0)
+            .then(|| Duration::from_millis(info.assume_init().tcpi_last_data_recv.into()))
+    }
 }
