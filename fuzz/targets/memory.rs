@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use memory::engine::wire::{Format, Reader, Writer};
+use memory::engine::wire::{Codec, Format, Reader, Writer};
 use memory::engine::{Segment, Selection, ShareHandle};
 use memory::{Access, Layout, Location, Result, Window};
 

@@ -6,8 +6,9 @@
 pub use crate::buffer::{from_raw, into_raw};
 pub use crate::failure::failure;
 pub use crate::pool::{pool_from_raw, raw_pool};
-pub use crate::raw::budget::check_fits_in_memory;
+pub use crate::raw::budget::{check_fits_in_memory, zeroed};
 pub use crate::raw::cleanup::{Deferred, defer};
+pub use crate::raw::config;
 pub use crate::raw::copy::Copier;
 pub use crate::raw::headroom::{check_descriptors, check_threads};
 pub use crate::raw::pinning::check_locked_memory;
@@ -19,4 +20,4 @@ pub use crate::raw::selection::Selection;
 pub use crate::raw::settle::{Pending, Returned, Settler, settlement};
 pub use crate::raw::shared::{ShareHandle, SharedMemory};
 pub use crate::raw::sync::lock;
-pub use crate::raw::wire::{self, random_id};
+pub use crate::raw::wire::{self, boot_id, random_id};

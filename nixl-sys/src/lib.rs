@@ -21,6 +21,7 @@
 //! The bindings are generated from NIXL's `wrapper.h`. With no header or no libclang, a snapshot
 //! of the same output is used.
 
+mod common;
 mod hooks;
 mod library;
 mod modules;
@@ -49,8 +50,10 @@ mod bindings {
 }
 
 pub use bindings::*;
+#[doc(hidden)]
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
+#[doc(hidden)]
 pub use plugin::{Created, Endpoint, WorkerFlush};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};

@@ -1,13 +1,12 @@
 //! Loads NIXL.
 
 use std::ffi::c_void;
-use std::ops::Deref;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{fmt, fs};
 
 use crate::bindings::Functions;
-use crate::object::{self, MissingSymbol, Object, file_holding};
+use crate::object::{self, Object, file_holding};
 use crate::providers;
 use crate::rdma::{self, RdmaUnusable};
 use crate::search::{LoadError, Rejection, Version, Wanted};
@@ -44,17 +43,12 @@ pub fn load() -> Result<&'static Library, LoadError> {
 
 /// The loaded NIXL. It dereferences to [`Functions`], which has a field for each C function.
 pub struct Library {
-    functions: Functions,
-    path: PathBuf,
+    pub(crate) functions: Functions,
+    pub(crate) path: PathBuf,
     version: Option<Version>,
 }
 
 impl Library {
-    /// The file that was loaded.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// The version that the wheel's metadata or the pkg-config file beside the library states.
     /// NIXL's C API cannot tell, so with neither this is `None`.
     pub fn version(&self) -> Option<Version> {
@@ -80,12 +74,7 @@ impl Library {
 
     fn open(path: &Path) -> Result<Self, Rejection> {
         let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
-        let lacks = |MissingSymbol(name)| {
-            Rejection::Unsuitable(format!(
-                "it lacks {}; NIXL {MIN_VERSION} or later is needed",
-                name.to_string_lossy()
-            ))
-        };
+        let lacks = |missing| NIXL.lacks(missing, MIN_VERSION);
 
         // SAFETY: every NIXL declares the function so.
         let is_stub: unsafe extern "C" fn() -> bool =
@@ -111,24 +100,6 @@ impl Library {
             path,
             version,
         })
-    }
-}
-
-impl Deref for Library {
-    type Target = Functions;
-
-    #[inline]
-    fn deref(&self) -> &Functions {
-        &self.functions
-    }
-}
-
-impl fmt::Debug for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Library")
-            .field("path", &self.path)
-            .field("version", &self.version)
-            .finish_non_exhaustive()
     }
 }
 

@@ -6,10 +6,10 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
-use std::ptr::{self, NonNull};
-use std::slice;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use crate::common::printed;
 use crate::object::{self, file_holding};
 use crate::sockets::redirect;
 
@@ -91,18 +91,10 @@ impl Endpoint {
     #[doc(alias = "ucp_ep_print_info")]
     pub unsafe fn describe(&self) -> Option<String> {
         let ucx = UCX.get()?;
-        let (mut text, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: the caller vouches for the endpoint. Closing the stream leaves `len` bytes from
-        // `malloc` in `text`.
-        unsafe {
-            let stream = NonNull::new(libc::open_memstream(&mut text, &mut len))?.as_ptr();
-            (ucx.print_endpoint)(self.raw.as_ptr(), stream);
-            libc::fclose(stream);
-            let bytes = slice::from_raw_parts(NonNull::new(text)?.as_ptr().cast(), len);
-            let description = String::from_utf8_lossy(bytes).into_owned();
-            libc::free(text.cast());
-            Some(description)
-        }
+        // SAFETY: the caller vouches for the endpoint.
+        Some(printed(|stream| unsafe {
+            (ucx.print_endpoint)(self.raw.as_ptr(), stream)
+        }))
     }
 
     /// Starts a flush of the endpoint's worker.

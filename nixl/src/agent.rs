@@ -1,9 +1,9 @@
 //! The agent and its builder.
 
 use std::collections::BTreeMap;
+use std::ptr;
 use std::sync::{Arc, Once};
 use std::time::Duration;
-use std::{fmt, ptr};
 
 use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{Quarantine, check_locked_memory, lock, raw_pool};
@@ -429,10 +429,4 @@ impl Agent {
     }
 }
 
-impl fmt::Debug for Agent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Agent")
-            .field("name", &self.name())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Agent, |it| name = it.name());

@@ -29,11 +29,8 @@ pub(crate) struct Neighbour {
 
 impl Identity {
     pub(crate) fn this(offers_cma: bool) -> Self {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .ok()
-            .and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
         Self {
-            boot: boot.unwrap_or(0) as u64,
+            boot: memory::engine::boot_id().unwrap_or(0) as u64,
             pid_namespace: fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino()),
             pid: process::id(),
             offers_cma,

@@ -1,6 +1,5 @@
 //! The stream of notifications.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -90,8 +89,4 @@ impl Drop for Notifications {
     }
 }
 
-impl fmt::Debug for Notifications {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notifications").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Notifications);

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::{mem, thread};
 
 use bytes::Bytes;
 use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
@@ -383,14 +383,6 @@ impl Future for Lost {
     }
 }
 
-impl<B> fmt::Debug for Transfer<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Transfer<B>);
 
-impl<T> fmt::Debug for Completion<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Completion").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Completion<T>);

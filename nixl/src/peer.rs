@@ -1,7 +1,6 @@
 //! A connection to another agent.
 
 use std::ffi::CStr;
-use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -331,14 +330,7 @@ impl Peer {
     }
 }
 
-impl fmt::Debug for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Peer")
-            .field("name", &self.name())
-            .field("transport", &self.transport())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Peer, |it| name = it.name(), transport = it.transport());
 
 #[cfg(test)]
 mod tests;

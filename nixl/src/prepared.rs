@@ -1,6 +1,5 @@
 //! Transfers that are built once and posted many times.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -194,14 +193,6 @@ impl<B: Buffer> Future for Posted<B> {
     }
 }
 
-impl<B> fmt::Debug for Prepared<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Prepared").field(&self.parts.blocks).finish()
-    }
-}
+memory::impl_debug!(Prepared<B>, |it| blocks = it.parts.blocks);
 
-impl<B> fmt::Debug for Posted<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Posted").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Posted<B>);

@@ -1,6 +1,5 @@
 //! Registered pools, and their exports.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -149,14 +148,6 @@ impl<V: Visibility, P: Place> Clone for Registration<V, P> {
     }
 }
 
-impl<V: Visibility, P: Place> fmt::Debug for Registration<V, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Registration").field(&self.pool).finish()
-    }
-}
+memory::impl_debug!(Registration<V: Visibility, P: Place>, |it| pool = it.pool);
 
-impl fmt::Debug for Export {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Export").field(self.descriptor()).finish()
-    }
-}
+memory::impl_debug!(Export, |it| descriptor = it.descriptor());

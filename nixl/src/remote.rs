@@ -1,6 +1,5 @@
 //! A peer's pool, and the blocks of it that a transfer names.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -121,20 +120,14 @@ impl RemoteBlocks {
     }
 }
 
-impl fmt::Debug for RemoteKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteKey")
-            .field("peer", &self.key.connection.name)
-            .field("layout", self.layout())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(
+    RemoteKey,
+    |it| peer = it.key.connection.name,
+    layout = it.layout()
+);
 
-impl fmt::Debug for RemoteBlocks {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteBlocks")
-            .field("peer", &self.key.connection.name)
-            .field("len", &self.len())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(
+    RemoteBlocks,
+    |it| peer = it.key.connection.name,
+    len = it.len()
+);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use memory::cuda::MappingLifetime;
 use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
+use memory::engine::config::{allows, parse_size};
 use memory::engine::{Quarantine, random_id};
 use memory::{Error, ErrorKind, Result};
 
@@ -174,7 +175,7 @@ impl Settings {
     /// `TCP_RX_SEG_SIZE` in bytes. UCX takes it for granted that a peer's is the same.
     pub(crate) fn tcp_segment(&self) -> Result<u32> {
         let text = lookup(&self.ucx, "TCP_RX_SEG_SIZE").unwrap_or("64k".into());
-        bytes(&text).ok_or_else(|| {
+        parse_size(&text).ok_or_else(|| {
             let message = format!("TCP_RX_SEG_SIZE must be a size such as 256k, not {text:?}");
             Error::new(ErrorKind::InvalidInput, message)
         })
@@ -254,37 +255,4 @@ fn lookup(ucx: &BTreeMap<String, String>, key: &str) -> Option<String> {
     env::var(format!("UCX_{key}"))
         .ok()
         .or_else(|| ucx.get(key).cloned())
-}
-
-/// A size as UCX writes it, such as `65536`, `64k` or `1MB`.
-fn bytes(text: &str) -> Option<u32> {
-    let text = text.trim().to_ascii_lowercase();
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let unit = match &text[digits.len()..] {
-        "" | "b" => 1,
-        "k" | "kb" => 1 << 10,
-        "m" | "mb" => 1 << 20,
-        _ => return None,
-    };
-    digits.parse::<u32>().ok()?.checked_mul(unit)
-}
-
-/// Whether a `UCX_TLS` list admits a transport that goes by any of `names`.
-fn allows(list: Option<&str>, names: &[&str]) -> bool {
-    let list = list.unwrap_or("all");
-    let mut items = list.trim_start_matches('^').split(',');
-    let listed = items.any(|item| item == "all" || names.contains(&item.trim_start_matches('\\')));
-    listed != list.starts_with('^')
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn transport_lists_are_read_as_ucx_reads_them() {
-        let cma = |list| allows(list, &["cma", "sm"]);
-        assert!(cma(None) && cma(Some("all")) && cma(Some("tcp,sm")) && cma(Some("^tcp")));
-        assert!(!cma(Some("tcp")) && !cma(Some("^ib,cma")) && !cma(Some("tcp,cuda_ipc")));
-    }
 }

@@ -1,6 +1,5 @@
 //! Files, objects and block devices, which a backend of this agent reads and writes.
 
-use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -290,11 +289,8 @@ fn fit(file: &File, len: usize) -> Result<Access> {
     }
 }
 
-impl fmt::Debug for Storage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Storage")
-            .field("name", &self.0.key.connection.name)
-            .field("len", &self.len())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(
+    Storage,
+    |it| name = it.0.key.connection.name,
+    len = it.len()
+);

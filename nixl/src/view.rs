@@ -1,6 +1,5 @@
 //! Memory views.
 
-use std::fmt;
 use std::ptr;
 use std::sync::Arc;
 
@@ -33,8 +32,4 @@ impl MemoryView {
     }
 }
 
-impl fmt::Debug for MemoryView {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("MemoryView").field(&self.as_raw()).finish()
-    }
-}
+memory::impl_debug!(MemoryView, |it| raw = it.as_raw());

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -217,15 +216,12 @@ impl ExchangeBuilder {
     }
 }
 
-impl fmt::Debug for ExchangeBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ExchangeBuilder")
-            .field("name", &self.name)
-            .field("shape", &self.shape)
-            .field("listen", &self.listen)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(
+    ExchangeBuilder,
+    |it| name = it.name,
+    shape = it.shape,
+    listen = it.listen
+);
 
 /// Reports the quarantine, and closes the exchange if the runtime drops this task.
 fn watch(node: Arc<Node>) -> impl Future<Output = ()> {

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -180,11 +179,4 @@ impl<P: Place> Clone for Exchange<P> {
     }
 }
 
-impl<P: Place> fmt::Debug for Exchange<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exchange")
-            .field("identity", self.identity())
-            .field("local_addr", &self.local_addr)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Exchange<P: Place>, |it| identity = it.identity(), local_addr = it.local_addr);

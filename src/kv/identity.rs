@@ -106,11 +106,4 @@ impl Applicant {
     }
 }
 
-impl fmt::Debug for Applicant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Applicant")
-            .field("identity", &self.identity)
-            .field("addr", &self.addr)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Applicant, |it| identity = it.identity, addr = it.addr);

@@ -1,6 +1,5 @@
 //! Small messages about a request: notifications and aborts.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -142,11 +141,4 @@ impl IntoFuture for Notifications {
     }
 }
 
-impl fmt::Debug for Notifications {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notifications")
-            .field("key", &self.key)
-            .field("count", &self.count)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Notifications, |it| key = it.key, count = it.count);

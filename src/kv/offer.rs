@@ -1,6 +1,5 @@
 //! The producer's side of a pull.
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -126,13 +125,7 @@ impl<P: Place> IntoFuture for Offer<P> {
     }
 }
 
-impl<P: Place> fmt::Debug for Offer<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Offer")
-            .field("key", &self.key)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Offer<P: Place>, |it| key = it.key);
 
 /// Answers a consumer's pull, which may have come before the offer.
 pub(super) async fn answer(

@@ -1,6 +1,5 @@
 //! The consumer's side of a pull.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -177,11 +176,4 @@ impl<P: Place> IntoFuture for Pull<P> {
     }
 }
 
-impl<P: Place> fmt::Debug for Pull<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pull")
-            .field("key", &self.key)
-            .field("producers", &self.producers)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Pull<P: Place>, |it| key = it.key, producers = it.producers);

@@ -1,6 +1,5 @@
 //! The producer's side of a push.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -110,11 +109,4 @@ impl<B: Leased> IntoFuture for Push<B> {
     }
 }
 
-impl<B> fmt::Debug for Push<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Push")
-            .field("key", &self.plan.key)
-            .field("consumer", &self.plan.consumer)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Push<B>, |it| key = it.plan.key, consumer = it.plan.consumer);

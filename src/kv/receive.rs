@@ -1,6 +1,5 @@
 //! The consumer's side of a push.
 
-use std::fmt;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
@@ -133,13 +132,7 @@ impl<P: Place> IntoFuture for Receive<P> {
     }
 }
 
-impl<P: Place> fmt::Debug for Receive<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receive")
-            .field("key", &self.key)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Receive<P: Place>, |it| key = it.key);
 
 /// Hands a producer's push to its reservation, which may not have been made yet.
 pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::{Codec, Reader, Writer};
 use memory::engine::{ShareHandle, SharedMemory, random_id};
 
 /// The blocks in each pool.

@@ -9,11 +9,10 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
-use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr};
 
-use crate::object::{self, Loaded, Object};
+use crate::object::{Loaded, ucs_copies};
 
 const VM_UNMAPPED: c_int = 1 << 17;
 const NO_INSTALL: c_int = 1 << 24;
@@ -38,12 +37,12 @@ struct Events {
 /// Links the copies that have been loaded since the last call to those before them.
 pub(crate) fn chain() {
     static LINKED: Mutex<usize> = Mutex::new(1);
-    let files = loaded_copies();
-    if files.len() < 2 {
+    let loaded = ucs_copies();
+    if loaded.len() < 2 {
         return;
     }
     // Opening waits for a copy that another thread is still loading.
-    let mut copies: Vec<_> = files.iter().filter_map(|file| Events::of(file)).collect();
+    let mut copies: Vec<_> = loaded.iter().filter_map(Events::of).collect();
     // Two may be bound to one `libucm`, which would then tell itself without end.
     let mut seen = HashSet::new();
     copies.retain(|copy| seen.insert(copy.report as usize));
@@ -65,15 +64,15 @@ pub(crate) fn chain() {
 /// runtime library, and otherwise gives peers the old memory's keys for new memory at its address.
 #[doc(alias = "ucm_vm_munmap")]
 pub fn report_unmapped(start: usize, len: usize) {
-    for copy in loaded_copies().iter().filter_map(|file| Events::of(file)) {
+    for copy in ucs_copies().iter().filter_map(Events::of) {
         // SAFETY: the range is only compared. Registrations in use last until they are released.
         unsafe { (copy.report)(ptr::without_provenance_mut(start), len) };
     }
 }
 
 impl Events {
-    fn of(file: &Path) -> Option<Self> {
-        let ucs = Object::open(file, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+    fn of(ucs: &Loaded) -> Option<Self> {
+        let ucs = ucs.pin()?;
         // SAFETY: every supported release declares the functions so.
         unsafe {
             Some(Self {
@@ -102,10 +101,4 @@ impl Events {
 unsafe extern "C" fn pass_on(_: c_int, event: *const Unmapped, report: *mut c_void) {
     // SAFETY: the handler was set for this event alone, with a `Report` as its argument.
     unsafe { mem::transmute::<*mut c_void, Report>(report)((*event).start, (*event).len) }
-}
-
-/// Each `libucs`, whose constructor makes the patches, in the order of loading.
-fn loaded_copies() -> Vec<PathBuf> {
-    let copies = object::loaded().into_iter().filter(Loaded::is_ucs);
-    copies.map(|object| object.file).collect()
 }

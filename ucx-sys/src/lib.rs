@@ -15,6 +15,7 @@
 //! The bindings are generated from the installed headers. With no headers, headers older than
 //! 1.22 or no libclang, a snapshot of the same output is used.
 
+mod common;
 mod hooks;
 mod library;
 mod macros;
@@ -46,9 +47,12 @@ mod bindings {
 }
 
 pub use bindings::*;
+pub use common::printed;
+#[doc(hidden)]
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 pub use macros::*;
+#[doc(hidden)]
 pub use ports::{LocalPorts, screened};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};

@@ -1,8 +1,6 @@
 //! Loads UCX.
 
-use std::ffi::{c_uint, c_void};
-use std::fmt;
-use std::ops::Deref;
+use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -10,7 +8,7 @@ use crate::bindings::{
     Functions, UCP_API_MAJOR, UCP_API_MINOR, ucp_config_t, ucp_context_h, ucp_params_t,
     ucs_status_t,
 };
-use crate::object::{MissingSymbol, Object, file_holding};
+use crate::object::{Object, file_holding};
 use crate::rdma::{self, RdmaUnusable};
 use crate::search::{LoadError, Rejection, Version, Wanted};
 
@@ -45,18 +43,13 @@ pub fn load() -> Result<&'static Library, LoadError> {
 
 /// The loaded UCX. It dereferences to [`Functions`], which has a field for each C function.
 pub struct Library {
-    functions: Functions,
+    pub(crate) functions: Functions,
     object: Object,
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     version: Version,
 }
 
 impl Library {
-    /// The file that was loaded.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// The version of the loaded library, which may differ from that of the headers.
     #[doc(alias = "ucp_get_version")]
     pub fn version(&self) -> Version {
@@ -95,27 +88,16 @@ impl Library {
     fn open(path: &Path) -> Result<Self, Rejection> {
         load_siblings(path);
         let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
-        let lacks = |MissingSymbol(name)| {
-            Rejection::Unsuitable(format!(
-                "it lacks {}; UCX {MIN_VERSION} or later is needed",
-                name.to_string_lossy()
-            ))
-        };
-
-        type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
-        // SAFETY: every UCX declares the function so.
-        let get_version: GetVersion =
-            unsafe { object.function(c"ucp_get_version") }.map_err(lacks)?;
-        let mut version = Version::new(0, 0, 0);
-        // SAFETY: it writes the three integers and nothing else.
-        unsafe { get_version(&mut version.major, &mut version.minor, &mut version.patch) };
+        let lacks = |missing| UCX.lacks(missing, MIN_VERSION);
+        let version = object.ucx_version().map_err(lacks)?;
         if version < MIN_VERSION || version.major != UCP_API_MAJOR {
             return Err(Rejection::Unsuitable(format!(
                 "it is UCX {version}; {MIN_VERSION} or a later 1.x is needed"
             )));
         }
         let functions = Functions::resolve(&object).map_err(lacks)?;
-        let path = file_holding(get_version as *const c_void).unwrap_or_else(|| path.into());
+        let path =
+            file_holding(functions.ucp_get_version as *const c_void).unwrap_or_else(|| path.into());
         // If the process already had a libucs, the dynamic linker has bound this libucp to that.
         let folder = |file: &Path| file.parent()?.canonicalize().ok();
         if let Some(ucs) = file_holding(functions.ucs_status_string as *const c_void)
@@ -133,24 +115,6 @@ impl Library {
             path,
             version,
         })
-    }
-}
-
-impl Deref for Library {
-    type Target = Functions;
-
-    #[inline]
-    fn deref(&self) -> &Functions {
-        &self.functions
-    }
-}
-
-impl fmt::Debug for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Library")
-            .field("path", &self.path)
-            .field("version", &self.version)
-            .finish_non_exhaustive()
     }
 }
 

@@ -69,11 +69,6 @@ impl Loaded {
         name.as_bytes().starts_with(prefix.as_bytes())
     }
 
-    /// Whether it is a copy of UCX's `libucs`. A wheel adds a hash to the name.
-    pub(crate) fn is_ucs(&self) -> bool {
-        self.is_named("libucs.") || self.is_named("libucs-")
-    }
-
     fn segment(&self, kind: u32) -> Option<Range<usize>> {
         let found = self.segments.iter().find(|each| each.p_type == kind)?;
         let start = self.base + found.p_vaddr as usize;
@@ -153,4 +148,10 @@ pub(crate) fn loaded() -> Vec<Loaded> {
     // SAFETY: the callback has the declared type, and the vector outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
     all
+}
+
+/// Each copy of UCX's `libucs`, in the order of loading. A wheel adds a hash to the name.
+pub(crate) fn ucs_copies() -> Vec<Loaded> {
+    let is_ucs = |each: &Loaded| each.is_named("libucs.") || each.is_named("libucs-");
+    loaded().into_iter().filter(is_ucs).collect()
 }

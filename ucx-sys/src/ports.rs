@@ -31,7 +31,7 @@ pub fn screened<T>(create: impl FnOnce() -> T) -> T {
 }
 
 fn redirect_listen() {
-    for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
+    for ucs in &object::ucs_copies() {
         // SAFETY: the replacement has the function's type.
         unsafe { redirect(ucs, c"listen", listen as *const ()) };
     }

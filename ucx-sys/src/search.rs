@@ -2,9 +2,11 @@
 //!
 //! Both sys crates compile this file.
 
+use std::ffi::c_uint;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
+use crate::object::{MissingSymbol, Object};
 use crate::python;
 use crate::signals::SignalGuard;
 
@@ -50,6 +52,20 @@ impl Version {
             minor,
             patch,
         }
+    }
+}
+
+impl Object {
+    /// The release of the UCX that it is, or links.
+    pub(crate) fn ucx_version(&self) -> Result<Version, MissingSymbol> {
+        type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
+        let mut version = Version::new(0, 0, 0);
+        // SAFETY: every UCX declares the function so, and it only writes the three integers.
+        unsafe {
+            let get: GetVersion = self.function(c"ucp_get_version")?;
+            get(&mut version.major, &mut version.minor, &mut version.patch);
+        }
+        Ok(version)
     }
 }
 
@@ -136,6 +152,18 @@ impl Wanted {
             wanted: self,
             attempts,
         })
+    }
+
+    /// Rejects a library that is older than `oldest`, by the function that it lacks.
+    pub(crate) fn lacks(
+        &self,
+        MissingSymbol(function): MissingSymbol,
+        oldest: Version,
+    ) -> Rejection {
+        let (function, name) = (function.to_string_lossy(), self.name);
+        Rejection::Unsuitable(format!(
+            "it lacks {function}; {name} {oldest} or later is needed"
+        ))
     }
 
     fn places(&self) -> Vec<PathBuf> {

@@ -30,7 +30,7 @@ static RESERVE: Mutex<Option<File>> = Mutex::new(None);
 
 /// Redirects the calls of each copy that has been loaded.
 pub(crate) fn mend() {
-    for ucs in object::loaded().iter().filter(|each| each.is_ucs()) {
+    for ucs in &object::ucs_copies() {
         // SAFETY: each replacement has the type of its function.
         unsafe {
             redirect(ucs, c"socket", socket as *const ());

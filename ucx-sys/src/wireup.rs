@@ -59,13 +59,11 @@ pub(crate) fn mend(user: &object::Object) {
 }
 
 fn mend_endpoints(ucp: &Loaded) -> Option<()> {
-    type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
-    let (symbols, [mut major, mut minor, mut patch]) = (ucp.pin()?, [0; 3]);
+    let symbols = ucp.pin()?;
+    let minor = symbols.ucx_version().ok()?.minor;
     // SAFETY: every release up to the last known declares the functions with these types, but that
     // older ones take a lane's number in the register of the set of lanes.
     unsafe {
-        let get_version: GetVersion = symbols.function(c"ucp_get_version").ok()?;
-        get_version(&mut major, &mut minor, &mut patch);
         let (name, index, original) = (FAIL.into_iter())
             .filter(|_| minor <= LAST_KNOWN_MINOR)
             .find_map(|(name, index)| Some((name, index, symbols.function(name).ok()?)))?;

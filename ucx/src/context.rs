@@ -6,6 +6,7 @@ use std::{env, fmt};
 
 use memory::cuda::MappingLifetime;
 use memory::cuda::engine::ucx_defaults;
+use memory::engine::config::{is_off, parse_size};
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::Version;
 
@@ -117,13 +118,7 @@ impl Context {
     }
 }
 
-impl fmt::Debug for Context {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context")
-            .field("transports", &self.transports)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Context, |it| transports = it.transports);
 
 impl ContextBuilder {
     /// Sets one of UCX's options, named as in the environment but without `UCX_`.
@@ -160,12 +155,7 @@ impl ContextBuilder {
         native::check_descriptors()?;
         native::check_threads()?;
         let _log = native::log::FlushOnDrop;
-        static WARNED: Once = Once::new();
-        let context = self.build_for_efa_if(|transport| transport == "srd")?;
-        if let Err(error) = context.rdma_devices() {
-            WARNED.call_once(|| tracing::warn!(%error, "UCX runs without RDMA"));
-        }
-        Ok(context)
+        self.build_for_efa_if(|transport| transport == "srd")
     }
 
     /// `is_efa` picks out the transport that needs EFA's settings.
@@ -174,7 +164,7 @@ impl ContextBuilder {
         // otherwise. So that is what is sent, in place of 8 KiB.
         let segment = self
             .value(RECEIVE_SEGMENT)
-            .map_or(Ok(64 << 10), |text| parse_size(&text))?;
+            .map_or(Ok(64 << 10), |text| parse_segment(&text))?;
         self.check_hazards()?;
         let size = segment.to_string();
         let mut defaults = vec![
@@ -198,20 +188,18 @@ impl ContextBuilder {
             native::Context::new(&unset, &self.settings, wakes)
         };
         let mut native = start(&defaults, true)?;
+        let rdma = native.ucx.rdma_devices().inspect_err(|error| {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!(%error, "UCX runs without RDMA"));
+        });
+        let found = native.transports();
+        let has = |is: fn(&str) -> bool| found.iter().any(|(name, _)| is(name));
         // EFA raises no events, and UCX makes no lane on it for a context that wants them.
-        if native.transports().iter().any(|(name, _)| is_efa(name)) {
+        if has(is_efa) {
             drop(native);
             defaults.extend(EFA_DEFAULTS);
             native = start(&defaults, false)?;
-        } else if !native
-            .transports()
-            .iter()
-            .any(|(name, _)| native::is_verbs(name))
-            && native
-                .ucx
-                .rdma_devices()
-                .is_ok_and(|devices| !devices.is_empty())
-        {
+        } else if !has(native::is_verbs) && rdma.is_ok_and(|devices| !devices.is_empty()) {
             // A listener would take requests over RDMA, and refuse each with no second try over TCP.
             drop(native);
             defaults.push(("SOCKADDR_TLS_PRIORITY", "tcp"));
@@ -244,9 +232,7 @@ impl ContextBuilder {
         // UCX takes the setting under each of these prefixes, and under none.
         let is_on = |prefix| {
             let value = self.value(&format!("{prefix}ERROR_HANDLING"));
-            value.is_some_and(|value| {
-                !["n", "no", "off", "0"].contains(&value.trim().to_ascii_lowercase().as_str())
-            })
+            value.is_some_and(|value| !is_off(&value))
         };
         if !self.unguarded && ["MM_", "POSIX_", "SYSV_", ""].into_iter().any(is_on) {
             return refuse(
@@ -269,18 +255,8 @@ impl ContextBuilder {
 }
 
 /// Any peer may send 64 KiB before it has heard of a smaller segment.
-fn parse_size(text: &str) -> Result<usize> {
-    let lower = text.trim().to_ascii_lowercase();
-    let number = lower.trim_end_matches('b');
-    let (digits, unit) = match (number.strip_suffix('k'), number.strip_suffix('m')) {
-        (Some(digits), _) => (digits, 1 << 10),
-        (_, Some(digits)) => (digits, 1 << 20),
-        _ => (number, 1),
-    };
-    let size = digits
-        .parse()
-        .ok()
-        .and_then(|count: usize| count.checked_mul(unit));
+fn parse_segment(text: &str) -> Result<usize> {
+    let size = parse_size(text).map(|size| size as usize);
     size.filter(|size| (64 << 10..=64 << 20).contains(size))
         .ok_or_else(|| {
             let text = format!("{RECEIVE_SEGMENT} is {text:?}, and must be from 64k to 64m");

@@ -1,6 +1,5 @@
 //! Listening for peers, and deciding which to accept.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -131,14 +130,6 @@ impl Drop for Incoming {
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.address).finish()
-    }
-}
+memory::impl_debug!(Listener, |it| address = it.address);
 
-impl fmt::Debug for Incoming {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Incoming").field(&self.peer).finish()
-    }
-}
+memory::impl_debug!(Incoming, |it| peer = it.peer);

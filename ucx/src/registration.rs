@@ -1,6 +1,5 @@
 //! Pools that UCX has been told about.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -72,8 +71,4 @@ impl<V: Visibility, P: Place> Clone for Registration<V, P> {
     }
 }
 
-impl<V: Visibility, P: Place> fmt::Debug for Registration<V, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Registration").field(&self.pool).finish()
-    }
-}
+memory::impl_debug!(Registration<V: Visibility, P: Place>, |it| pool = it.pool);

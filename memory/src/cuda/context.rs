@@ -1,6 +1,5 @@
 //! A GPU's primary context, and the streams made in it.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use super::driver::{CAPTURE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status, driver};
@@ -26,17 +25,27 @@ pub struct Bound {
     on_one_thread: PhantomData<*const ()>,
 }
 
-/// A stream that waits for no other, and whose kernels go ahead of the application's.
-pub(super) struct Stream {
-    context: Context,
-    pub handle: Handle,
+/// An object of the driver's, with the function that releases it on drop.
+pub(super) struct Owned<T: Copy> {
+    pub context: Context,
+    pub raw: T,
+    release: unsafe extern "C" fn(T) -> Status,
 }
+
+// SAFETY: these are handles and addresses, which the driver accepts on any thread.
+unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: as above, and nothing changes through a shared reference.
+unsafe impl<T: Copy> Sync for Owned<T> {}
+
+/// A stream that waits for no other, and whose kernels go ahead of the application's. The driver
+/// lets its work end before it destroys it.
+pub(super) type Stream = Owned<Handle>;
 
 impl Context {
     pub fn retain(ordinal: u32) -> Result<Self> {
         let driver = driver()?;
         let info = DeviceInfo::query(driver, ordinal)?;
-        let mut handle = Handle::NULL;
+        let mut handle = Handle::default();
         // SAFETY: the device is the driver's, and the pointer is to a live handle.
         let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut handle, info.device) };
         driver.check(status, "open the GPU's context")?;
@@ -73,19 +82,29 @@ impl Context {
         self.driver.check(call(self.driver), what)
     }
 
-    /// Like [`call`](Self::call), for a destructor.
-    pub fn release(&self, what: &str, call: impl FnOnce(&Driver) -> Status) {
-        if let Err(error) = self.call(what, call)
-            && error.kind() != ErrorKind::Closed
-        {
-            tracing::warn!(gpu = self.ordinal, "{error}");
-        }
+    /// Like [`call`](Self::call), for a call that makes an object.
+    ///
+    /// # Safety
+    /// `release` undoes `create`, and the result is dropped only after the object's last use.
+    pub unsafe fn create<T: Copy + Default>(
+        self,
+        what: &str,
+        release: unsafe extern "C" fn(T) -> Status,
+        create: impl FnOnce(&Driver, &mut T) -> Status,
+    ) -> Result<Owned<T>> {
+        let mut raw = T::default();
+        self.call(what, |driver| create(driver, &mut raw))?;
+        Ok(Owned {
+            context: self,
+            raw,
+            release,
+        })
     }
 }
 
 impl Drop for Bound {
     fn drop(&mut self) {
-        let mut popped = Handle::NULL;
+        let mut popped = Handle::default();
         // SAFETY: this undoes `bind` on the thread that called it.
         unsafe {
             let _ = (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
@@ -94,24 +113,22 @@ impl Drop for Bound {
     }
 }
 
-impl fmt::Debug for Bound {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Bound")
-    }
-}
+crate::impl_debug!(Bound);
 
 impl Stream {
     pub fn new(context: Context) -> Result<Self> {
-        let (mut least, mut greatest, mut handle) = (0, 0, Handle::NULL);
+        let (mut least, mut greatest) = (0, 0);
         // SAFETY: the pointers are to live integers.
         context.call("read the GPU's stream priorities", |driver| unsafe {
             (driver.cuCtxGetStreamPriorityRange)(&mut least, &mut greatest)
         })?;
+        let destroy = context.driver.cuStreamDestroy_v2;
         // SAFETY: the pointer is to a live handle.
-        context.call("create a CUDA stream", |driver| unsafe {
-            (driver.cuStreamCreateWithPriority)(&mut handle, STREAM_NON_BLOCKING, greatest)
-        })?;
-        Ok(Self { context, handle })
+        unsafe {
+            context.create("create a CUDA stream", destroy, |driver, stream| {
+                (driver.cuStreamCreateWithPriority)(stream, STREAM_NON_BLOCKING, greatest)
+            })
+        }
     }
 
     /// Whether all its work has ended. An error means that the context has failed, which ends
@@ -119,7 +136,7 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         let (driver, _bound) = (self.context.driver, self.context.bind()?);
         // SAFETY: the stream is live.
-        let status = unsafe { (driver.cuStreamQuery)(self.handle) };
+        let status = unsafe { (driver.cuStreamQuery)(self.raw) };
         driver.finished(status, "finish a copy on the GPU")
     }
 
@@ -127,17 +144,19 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.context.call("wait for the GPU", |driver| unsafe {
-            (driver.cuStreamSynchronize)(self.handle)
+            (driver.cuStreamSynchronize)(self.raw)
         })
     }
 }
 
-impl Drop for Stream {
+impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours, and the driver lets its work end first.
-        self.context
-            .release("destroy a CUDA stream", |driver| unsafe {
-                (driver.cuStreamDestroy_v2)(self.handle)
-            });
+        // SAFETY: the promise made to `create`.
+        let release = |_: &Driver| unsafe { (self.release)(self.raw) };
+        if let Err(error) = self.context.call("release memory or a stream", release)
+            && error.kind() != ErrorKind::Closed
+        {
+            tracing::warn!(gpu = self.context.ordinal, "{error}");
+        }
     }
 }

@@ -8,14 +8,20 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::sync::LazyLock;
 
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
 use crate::error::{Error, ErrorKind, Result};
 
-const LIBRARY: &CStr = c"libcuda.so.1";
 /// The kernel's PTX is of this release.
-const OLDEST_VERSION: i32 = 12_000;
+const OLDEST_MAJOR: u32 = 12;
+
+static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(|| {
+    // SAFETY: loading runs the initialisers of NVIDIA's driver, which is never unloaded.
+    unsafe { Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL) }
+});
 
 /// A context, stream, event, module or function of the driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub(super) struct Handle(pub *mut c_void);
 
@@ -46,16 +52,11 @@ macro_rules! declare {
         }
 
         impl Driver {
-            /// # Safety
-            /// `library` is an open handle of NVIDIA's driver.
-            unsafe fn resolve(library: *mut c_void) -> Result<Self> {
+            fn resolve(library: &'static Library) -> Result<Self> {
                 Ok(Self {$(
                     // SAFETY: the driver's function of this name has this signature.
-                    $name: unsafe {
-                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> Status>(
-                            symbol(library, concat!(stringify!($name), "\0"))?,
-                        )
-                    },
+                    $name: *unsafe { library.get(stringify!($name).as_bytes()) }
+                        .map_err(|_| too_old(concat!("it lacks ", stringify!($name))))?,
                 )*})
             }
         }
@@ -145,12 +146,7 @@ pub(super) fn driver() -> Result<&'static Driver> {
 
 /// Whether the driver's library can be loaded, in any build. This does not start CUDA.
 pub(super) fn is_installed() -> bool {
-    static INSTALLED: LazyLock<bool> = LazyLock::new(|| !open().is_null());
-    *INSTALLED
-}
-
-impl Handle {
-    pub const NULL: Self = Self(ptr::null_mut());
+    LIBRARY.is_ok()
 }
 
 impl Driver {
@@ -188,42 +184,26 @@ impl Driver {
         self.check(status, what).map(|()| true)
     }
 
-    /// The CUDA release that the driver supports, as 1000 × major + 10 × minor.
-    pub fn version(&self) -> Result<i32> {
+    /// The CUDA release that the driver supports, as major and minor.
+    pub fn version(&self) -> Result<(u32, u32)> {
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
         let status = unsafe { (self.cuDriverGetVersion)(&mut version) };
         self.check(status, "read the CUDA driver's version")?;
-        Ok(version)
+        Ok((version as u32 / 1000, version as u32 % 1000 / 10))
     }
-}
-
-fn open() -> *mut c_void {
-    // SAFETY: loading runs the initialisers of NVIDIA's driver, which is never unloaded.
-    unsafe { libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) }
 }
 
 fn load() -> Result<Driver> {
-    let library = open();
-    if library.is_null() {
-        // SAFETY: after a failed `dlopen`, `dlerror` returns this thread's message.
-        let why = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
-        return Err(Error::new(
-            ErrorKind::LibraryMissing,
-            format!(
-                "cannot load the CUDA driver ({why}): install NVIDIA's driver, or give the container a GPU"
-            ),
-        ));
-    }
-    // SAFETY: the library was just opened.
-    let driver = unsafe { Driver::resolve(library)? };
-    let version = driver.version()?;
-    if version < OLDEST_VERSION {
-        return Err(too_old(&format!(
-            "it is for CUDA {}.{}",
-            version / 1000,
-            version % 1000 / 10
-        )));
+    let driver = Driver::resolve(LIBRARY.as_ref().map_err(|why| {
+        let text = format!(
+            "cannot load the CUDA driver ({why}): install NVIDIA's driver, or give the container a GPU"
+        );
+        Error::new(ErrorKind::LibraryMissing, text)
+    })?)?;
+    let (major, minor) = driver.version()?;
+    if major < OLDEST_MAJOR {
+        return Err(too_old(&format!("it is for CUDA {major}.{minor}")));
     }
     // SAFETY: the flags must be 0.
     let status = unsafe { (driver.cuInit)(0) };
@@ -232,20 +212,6 @@ fn load() -> Result<Driver> {
         "start CUDA (check nvidia-smi and CUDA_VISIBLE_DEVICES)",
     )?;
     Ok(driver)
-}
-
-/// # Safety
-/// `library` is open, and `name` ends in a zero byte.
-unsafe fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
-    // SAFETY: the caller's promise.
-    let address = unsafe { libc::dlsym(library, name.as_ptr().cast()) };
-    if address.is_null() {
-        return Err(too_old(&format!(
-            "it lacks {}",
-            name.trim_end_matches('\0')
-        )));
-    }
-    Ok(address)
 }
 
 fn too_old(why: &str) -> Error {

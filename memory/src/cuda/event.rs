@@ -1,7 +1,6 @@
 //! Orders transfers after the application's own work on the GPU.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,9 +9,9 @@ use super::gpu::Gpu;
 use crate::error::Result;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Device, Location, Visibility};
-use crate::raw::cleanup::Deferred;
+use crate::raw::cleanup::defer;
 use crate::raw::dependency::{Action, Dependency};
-use crate::raw::exit::Guarded;
+use crate::raw::exit::unless_exiting;
 use crate::raw::raw_lease::RawLease;
 use crate::split::Piece;
 
@@ -26,7 +25,7 @@ pub struct Event(Arc<Recorded>);
 struct Recorded {
     handle: Handle,
     happened: AtomicBool,
-    _owner: Deferred<Box<dyn Send + Sync>>,
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 struct EventDependency {
@@ -45,14 +44,17 @@ impl Event {
         Self(Arc::new(Recorded {
             handle: Handle(event),
             happened: AtomicBool::new(false),
-            _owner: Deferred::new(Box::new(Guarded::new(owner))),
+            owner: Some(Box::new(owner)),
         }))
     }
 }
 
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Event").field(&self.0.handle.0).finish()
+crate::impl_debug!(Event, |it| handle = it.0.handle.0);
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        let owner = self.owner.take();
+        defer(move || unless_exiting(move || drop(owner)));
     }
 }
 

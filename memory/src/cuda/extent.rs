@@ -161,20 +161,19 @@ impl Spans {
 /// The GPU that can address `pool`, if it is a device pool or pinned for `gpu`, and where its
 /// regions are for that GPU.
 fn regions(gpu: u32, pool: &RawPool) -> Option<(u32, Box<[u64]>)> {
-    let regions = pool.regions().iter();
     if let Location::Cuda(ordinal) = pool.location() {
-        return Some((
-            ordinal,
-            regions
-                .map(|region| region.start.addr().get() as u64)
-                .collect(),
-        ));
+        return Some((ordinal, addresses(pool)));
     }
     let pinned = pool.pin()?.downcast_ref::<Pinned>()?;
+    let on_gpu = |region| pinned.address(gpu, region);
     Some((
         gpu,
-        regions
-            .map(|region| pinned.address(gpu, region))
-            .collect::<Option<_>>()?,
+        pool.regions().iter().map(on_gpu).collect::<Option<_>>()?,
     ))
+}
+
+/// Where each region of a device pool starts.
+pub(super) fn addresses(pool: &RawPool) -> Box<[u64]> {
+    let starts = pool.regions().iter().map(|region| region.start.addr());
+    starts.map(|start| start.get() as u64).collect()
 }

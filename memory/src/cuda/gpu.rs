@@ -1,7 +1,6 @@
-use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::allocation::{Allocation, Pinned, device_region};
+use super::allocation::{Pinned, allocate_zeroed, device_region};
 use super::context::{Bound, Context};
 use super::copy_engine::{CopyEngine, Job};
 use super::extent::{Addressing, Extent};
@@ -76,10 +75,9 @@ impl Gpu {
     pub fn pool<V: Visibility>(&self, layout: Layout) -> Result<Pool<V, Device>> {
         layout.check()?;
         let pitch = layout.region_bytes().next_multiple_of(REGION_ALIGN);
-        let memory = Allocation::new(self.0.context, pitch * layout.regions())?;
-        memory.clear()?;
+        let memory = allocate_zeroed(self.0.context, pitch * layout.regions())?;
         let regions = (0..layout.regions())
-            .map(|region| device_region(memory.address + (region * pitch) as u64, pitch))
+            .map(|region| device_region(memory.raw + (region * pitch) as u64, pitch))
             .collect::<Result<Vec<_>>>()?;
         // SAFETY: the regions are disjoint parts of an allocation that nothing else knows.
         unsafe { Pool::from_raw_parts(layout, Location::Cuda(self.ordinal()), &regions, memory) }
@@ -92,7 +90,7 @@ impl Gpu {
         let pool = RawPool::allocate(layout, V::EXPOSED)?;
         // SAFETY: the pool is one mapping, and drops its pin before that.
         pool.set_pin(Box::new(unsafe {
-            Pinned::new(self.0.context, pool.regions())?
+            Pinned::register(self.0.context, pool.regions())?
         }));
         // SAFETY: a new host pool, made as `V` asks.
         Ok(unsafe { pool_from_raw(pool) })
@@ -104,11 +102,7 @@ impl Gpu {
     }
 }
 
-impl fmt::Debug for Gpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Gpu").field(&self.ordinal()).finish()
-    }
-}
+crate::impl_debug!(Gpu, |it| ordinal = it.ordinal());
 
 /// Makes the GPU's context current on this thread, as UCX and NIXL need for device memory.
 pub fn bind(gpu: &Gpu) -> Result<Bound> {

@@ -32,8 +32,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 /// [`devices`] does.
 #[doc(alias = "cuDriverGetVersion")]
 pub fn driver_version() -> Result<(u32, u32)> {
-    let version = driver()?.version()? as u32;
-    Ok((version / 1000, version % 1000 / 10))
+    driver()?.version()
 }
 
 impl DeviceInfo {

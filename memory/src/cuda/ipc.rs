@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
-use std::{fmt, fs};
 
-use super::context::Context;
+use super::context::{Context, Owned};
 use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
-use super::extent::{Addressable, Addressing, Extent};
+use super::extent::{Addressable, Addressing, Extent, addresses};
 use super::gpu::Gpu;
 use super::info::devices;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,7 +19,7 @@ use crate::raw::cleanup::{Deferred, defer};
 use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
 use crate::raw::sync::lock;
-use crate::raw::wire::{Reader, Writer, random_id};
+use crate::raw::wire::{Reader, Writer, boot_id, random_id};
 
 /// The pools that this process shares, by token. CUDA refuses to open a process's own handle.
 static SHARED: Mutex<BTreeMap<u64, RawPool>> = Mutex::new(BTreeMap::new());
@@ -49,13 +48,8 @@ pub struct DeviceMapping {
 struct View {
     gpu: Gpu,
     regions: Box<[u64]>,
-    _opened: Vec<Opened>,
+    _opened: Vec<Owned<u64>>,
     _own_pool: Option<RawPool>,
-}
-
-struct Opened {
-    context: Context,
-    address: u64,
 }
 
 impl DeviceShare {
@@ -180,13 +174,7 @@ impl DeviceMapping {
     }
 }
 
-impl fmt::Debug for DeviceMapping {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeviceMapping")
-            .field("layout", &self.layout)
-            .finish_non_exhaustive()
-    }
-}
+crate::impl_debug!(DeviceMapping, |it| layout = it.layout);
 
 impl View {
     fn map(gpu: Gpu, handle: &DeviceHandle, layout: &Layout) -> Result<Self> {
@@ -194,8 +182,8 @@ impl View {
         let mut opened = Vec::new();
         let mut regions = Vec::new();
         for same in handle.regions.chunk_by(|one, next| one.0 == next.0) {
-            let allocation = Opened::new(context, same[0].0)?;
-            let room = allocation_around(context, allocation.address)?.end - allocation.address;
+            let allocation = open(context, same[0].0)?;
+            let room = allocation_around(context, allocation.raw)?.end - allocation.raw;
             for &(_, offset) in same {
                 if offset.saturating_add(layout.region_bytes() as u64) > room {
                     return Err(Error::new(
@@ -203,7 +191,7 @@ impl View {
                         "the peer's GPU allocation is smaller than its descriptor says",
                     ));
                 }
-                regions.push(allocation.address + offset);
+                regions.push(allocation.raw + offset);
             }
             opened.push(allocation);
         }
@@ -219,9 +207,7 @@ impl View {
         match pool.location() {
             Location::Cuda(ordinal) if pool.layout() == layout => Ok(Self {
                 gpu: Gpu::new(ordinal)?,
-                regions: (pool.regions().iter())
-                    .map(|region| region.start.addr().get() as u64)
-                    .collect(),
+                regions: addresses(&pool),
                 _opened: Vec::new(),
                 _own_pool: Some(pool),
             }),
@@ -230,24 +216,13 @@ impl View {
     }
 }
 
-impl Opened {
-    fn new(context: Context, handle: IpcHandle) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live integer, and the driver checks the handle.
-        context.call("map the peer's GPU memory", |driver| unsafe {
-            (driver.cuIpcOpenMemHandle_v2)(&mut address, handle, IPC_LAZY_PEER_ACCESS)
-        })?;
-        Ok(Self { context, address })
-    }
-}
-
-impl Drop for Opened {
-    fn drop(&mut self) {
-        // SAFETY: this ends one open of ours, whose last copy has finished.
-        self.context
-            .release("unmap a peer's GPU memory", |driver| unsafe {
-                (driver.cuIpcCloseMemHandle)(self.address)
-            });
+fn open(context: Context, handle: IpcHandle) -> Result<Owned<u64>> {
+    let close = context.driver.cuIpcCloseMemHandle;
+    // SAFETY: the driver checks the handle, and a mapping is dropped after its last copy.
+    unsafe {
+        context.create("map the peer's GPU memory", close, |driver, address| {
+            (driver.cuIpcOpenMemHandle_v2)(address, handle, IPC_LAZY_PEER_ACCESS)
+        })
     }
 }
 
@@ -305,11 +280,8 @@ fn allocation_around(context: Context, address: u64) -> Result<Range<u64>> {
 
 /// Names this boot of this host. A handle from elsewhere could name unrelated memory here.
 fn host_id() -> u64 {
-    static ID: LazyLock<u64> = LazyLock::new(|| {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        u128::from_str_radix(&boot.trim().replace('-', ""), 16)
-            .map_or_else(|_| random_id(), |id| id as u64 ^ (id >> 64) as u64)
-    });
+    static ID: LazyLock<u64> =
+        LazyLock::new(|| boot_id().map_or_else(random_id, |id| id as u64 ^ (id >> 64) as u64));
     *ID
 }
 

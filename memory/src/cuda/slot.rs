@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
-use super::allocation::{Allocation, Staging};
-use super::context::{Context, Stream};
+use super::allocation::{Pinned, allocate};
+use super::context::{Context, Owned, Stream};
 use super::driver::Handle;
 use super::extent::{Addressable, Addressing, Extent};
 use super::plan::{BLOCK_THREADS, Plan, TABLE_BYTES, Table};
@@ -22,16 +22,16 @@ pub(super) struct Slot {
     context: Context,
     kernel: Handle,
     stream: Stream,
-    host_table: Staging,
-    device_table: Allocation,
-    staging: Staging,
+    host_table: Pinned,
+    device_table: Owned<u64>,
+    staging: Pinned,
     /// The bytes that the launch leaves in `staging` for a pageable target.
     staged: usize,
 }
 
 /// Has the driver compile the kernel. Its module stays loaded for good.
 pub(super) fn load_kernel(context: Context) -> Result<Handle> {
-    let (mut module, mut kernel) = (Handle::NULL, Handle::NULL);
+    let (mut module, mut kernel) = (Handle::default(), Handle::default());
     // SAFETY: the image is PTX text that ends in a zero byte.
     context.call("compile the copy kernel", |driver| unsafe {
         (driver.cuModuleLoadData)(&mut module, PTX.as_ptr().cast())
@@ -45,16 +45,16 @@ pub(super) fn load_kernel(context: Context) -> Result<Handle> {
 
 impl Slot {
     pub fn new(context: Context, kernel: Handle) -> Result<Self> {
-        let host_table = Staging::new(context, TABLE_BYTES)?;
+        let host_table = Pinned::allocate(context, TABLE_BYTES)?;
         // SAFETY: the allocation has this size. A slice will be made of it, so it is initialised.
-        unsafe { host_table.start.write_bytes(0, TABLE_BYTES) };
+        unsafe { host_table.start().write_bytes(0, TABLE_BYTES) };
         Ok(Self {
             context,
             kernel,
             stream: Stream::new(context)?,
             host_table,
-            device_table: Allocation::new(context, TABLE_BYTES)?,
-            staging: Staging::new(context, STAGING_BYTES)?,
+            device_table: allocate(context, TABLE_BYTES)?,
+            staging: Pinned::allocate(context, STAGING_BYTES)?,
             staged: 0,
         })
     }
@@ -77,7 +77,7 @@ impl Slot {
                 let len = target.next_launch().min(STAGING_BYTES);
                 // SAFETY: the caller vouches for the source, and the staging buffer holds `len`.
                 source.take(len, |offset, start, len| unsafe {
-                    Copier::cached().copy(self.staging.start.add(offset), start, len)
+                    Copier::cached().copy(self.staging.start().add(offset), start, len)
                 });
                 // SAFETY: the caller's promise.
                 unsafe { self.run(&mut self.staging_blocks()?, target, len) }
@@ -107,7 +107,7 @@ impl Slot {
         if let Addressing::Pageable(target) = &mut target.0 {
             // SAFETY: `launch`'s caller vouched for the target, and the kernel has ended.
             target.take(self.staged, |offset, start, len| unsafe {
-                Copier::cached().copy(start, self.staging.start.add(offset), len)
+                Copier::cached().copy(start, self.staging.start().add(offset), len)
             });
         }
         Ok(true)
@@ -135,17 +135,17 @@ impl Slot {
     ) -> Result<()> {
         let mut table = Table {
             // SAFETY: the table is initialised, and the idle stream does not read it.
-            bytes: unsafe { std::slice::from_raw_parts_mut(self.host_table.start, TABLE_BYTES) },
+            bytes: unsafe { std::slice::from_raw_parts_mut(self.host_table.start(), TABLE_BYTES) },
             used: 0,
-            address: self.device_table.address,
+            address: self.device_table.raw,
         };
         let (mut plan, grid) = Plan::take(source, target, len, &mut table);
-        let (used, address, stream) = (table.used, table.address, self.stream.handle);
+        let (used, address, stream) = (table.used, table.address, self.stream.raw);
         let (driver, _bound) = (self.context.driver, self.context.bind()?);
 
         // SAFETY: both tables hold `used` bytes, and the slot keeps them until the stream ends.
         let status = unsafe {
-            (driver.cuMemcpyHtoDAsync_v2)(address, self.host_table.start.cast(), used, stream)
+            (driver.cuMemcpyHtoDAsync_v2)(address, self.host_table.start().cast(), used, stream)
         };
         driver.check(status, "send block ids to the GPU")?;
         let mut arguments = [(&raw mut plan).cast::<c_void>()];

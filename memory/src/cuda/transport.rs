@@ -2,6 +2,7 @@
 
 use super::driver::is_installed;
 use crate::error::{Error, ErrorKind, Result};
+use crate::raw::config::{allows, is_off};
 
 /// How long UCX keeps a peer's GPU memory mapped after it has copied through CUDA IPC. While it is
 /// mapped, that memory cannot go back to the GPU, even if its owner has freed it or died.
@@ -24,8 +25,7 @@ impl MappingLifetime {
     /// Refuses a value of UCX's `CUDA_IPC_CACHE`, set some other way, that would override this.
     #[doc(hidden)]
     pub fn check(self, cache: Option<&str>) -> Result<()> {
-        let off = |value: &str| ["n", "no", "0", "off"].contains(&&*value.to_lowercase());
-        if self == Self::Transfer && !cache.is_none_or(off) {
+        if self == Self::Transfer && !cache.is_none_or(is_off) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "MappingLifetime::Transfer contradicts the setting of UCX_CUDA_IPC_CACHE: unset that",
@@ -59,8 +59,5 @@ pub fn ucx_defaults(
 
 /// Whether this value of UCX's `TLS` admits CUDA IPC.
 pub fn allows_cuda_ipc(tls: Option<&str>) -> bool {
-    let list = tls.unwrap_or("all");
-    let mut names = list.trim_start_matches('^').split(',');
-    let listed = names.any(|name| ["all", "cuda", "cuda_ipc", "\\cuda_ipc"].contains(&name));
-    listed != list.starts_with('^')
+    allows(tls, &["cuda", "cuda_ipc"])
 }

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::mapping::page_bytes;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -28,20 +30,24 @@ pub fn check_fits_in_memory(len: usize) -> Result<()> {
     Ok(())
 }
 
+/// `vec![0; len]`, with an error where that would abort. Its pages cost nothing until they are used.
+pub fn zeroed<T: bytemuck::Zeroable>(len: usize, purpose: &str) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| {
+        let text = format!("cannot allocate {} bytes {purpose}", len * size_of::<T>());
+        Error::new(ErrorKind::OutOfMemory, text)
+    })
+}
+
 /// A memfd counts as a file, and growing one past the limit raises the fatal `SIGXFSZ`.
 pub(crate) fn check_file_size_limit(len: usize) -> Result<()> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
-    };
-    // SAFETY: `limit` is valid for the call.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if len as libc::rlim_t > limit.rlim_cur {
+    if let Some(limit) = getrlimit(Resource::Fsize)
+        .current
+        .filter(|&limit| len as u64 > limit)
+    {
         return Err(Error::new(
             ErrorKind::LimitReached,
             format!(
-                "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {} bytes",
-                limit.rlim_cur
+                "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {limit} bytes"
             ),
         ));
     }

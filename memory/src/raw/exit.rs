@@ -17,9 +17,6 @@ static INSIDE: AtomicUsize = AtomicUsize::new(0);
 /// Marks a call of the CUDA driver, which `exit` waits for.
 pub(crate) struct DriverCallGuard(());
 
-/// Another's value whose destructor calls the driver. Once `exit` has begun, it is not dropped.
-pub(crate) struct Guarded<T>(Option<T>);
-
 /// Runs `release`, which may call the driver. Once `exit` has begun, it leaks what that holds.
 pub(crate) fn unless_exiting(release: impl FnOnce()) {
     match DriverCallGuard::begin() {
@@ -55,18 +52,5 @@ impl DriverCallGuard {
 impl Drop for DriverCallGuard {
     fn drop(&mut self) {
         INSIDE.fetch_sub(1, SeqCst);
-    }
-}
-
-impl<T> Guarded<T> {
-    pub fn new(value: T) -> Self {
-        Self(Some(value))
-    }
-}
-
-impl<T> Drop for Guarded<T> {
-    fn drop(&mut self) {
-        let value = self.0.take();
-        unless_exiting(move || drop(value));
     }
 }

@@ -3,7 +3,9 @@
 pub(crate) mod budget;
 pub(crate) mod cleanup;
 pub(crate) mod codec;
+pub mod config;
 pub(crate) mod copy;
+mod debug;
 pub(crate) mod dependency;
 pub(crate) mod disjoint;
 pub(crate) mod exit;

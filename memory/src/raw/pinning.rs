@@ -5,6 +5,8 @@
 
 use std::{fs, io, ptr};
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::error::{Error, ErrorKind, Result};
 
 /// Kept free for UCX's buffers, of which one worker pinned 80 MiB on RC with UD beside it.
@@ -12,15 +14,9 @@ const BUFFERS: usize = 128 << 20;
 
 /// Checks that `len` more bytes can be pinned, with room left for UCX's buffers.
 pub fn check_locked_memory(len: usize) -> Result<()> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
-    };
-    // SAFETY: `limit` is valid for the call.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    if limit.rlim_cur == libc::RLIM_INFINITY {
+    let Some(limit) = getrlimit(Resource::Memlock).current else {
         return Ok(());
-    }
+    };
     let needed = pinned().saturating_add(len).saturating_add(BUFFERS);
     if may_lock(needed) {
         return Ok(());
@@ -30,7 +26,7 @@ pub fn check_locked_memory(len: usize) -> Result<()> {
          with `ulimit -l unlimited`, LimitMEMLOCK=infinity under systemd or IPC_LOCK in a \
          container, or do without RDMA by UCX_TLS=^ib",
         needed.div_ceil(1 << 20),
-        limit.rlim_cur >> 10,
+        limit >> 10,
     );
     Err(Error::new(ErrorKind::LimitReached, text))
 }

@@ -1,13 +1,15 @@
-use std::ffi::{CString, c_int};
+use std::ffi::c_int;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::ptr::NonNull;
 
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
 use super::budget::{check_file_size_limit, check_fits_in_memory};
 use super::mapping::Mapping;
-use super::wire::{Reader, Writer, random_id};
+use super::wire::{codec, random_id};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Memory that another process of the same user on this host can map.
@@ -35,42 +37,23 @@ impl SharedMemory {
     pub fn create(len: usize) -> Result<Self> {
         check_fits_in_memory(len)?;
         check_file_size_limit(len)?;
-        let failed = |error| {
-            Error::io(
-                format_args!("cannot create {len} bytes of shared memory"),
-                error,
-            )
-        };
         let token = random_id();
-        let name = CString::new(file_name(token)).map_err(|error| failed(error.into()))?;
-        // SAFETY: `name` is a C string.
-        let fd = unsafe {
-            libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING)
+        let create = || {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = File::from(memfd_create(file_name(token), flags)?);
+            file.set_len(len as u64)?;
+            fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(file)
         };
-        if fd < 0 {
-            return Err(failed(io::Error::last_os_error()));
-        }
-        // SAFETY: the descriptor is new and nothing else owns it.
-        let file = unsafe { File::from_raw_fd(fd) };
-        file.set_len(len as u64).map_err(failed)?;
-        // SAFETY: the descriptor is open.
-        if unsafe {
-            libc::fcntl(
-                fd,
-                libc::F_ADD_SEALS,
-                libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL,
-            )
-        } < 0
-        {
-            return Err(failed(io::Error::last_os_error()));
-        }
+        let what = format_args!("cannot create {len} bytes of shared memory");
+        let file = create().map_err(|error| Error::io(what, error))?;
         let mut mapping = Mapping::file(file.as_fd(), len, true)?;
         mapping.commit();
         Ok(Self {
             mapping,
             handle: ShareHandle {
                 pid: std::process::id(),
-                fd: fd as u32,
+                fd: file.as_raw_fd() as u32,
                 token,
                 len,
             },
@@ -153,26 +136,7 @@ impl SharedMemory {
     }
 }
 
-impl ShareHandle {
-    /// Writes the process id and descriptor as `u32`, then the token and size as `u64`.
-    pub fn encode(&self, writer: &mut Writer<'_>) {
-        writer
-            .u32(self.pid)
-            .u32(self.fd)
-            .u64(self.token)
-            .usize(self.len);
-    }
-
-    /// Reads what [`encode`](Self::encode) wrote.
-    pub fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self {
-            pid: reader.u32()?,
-            fd: reader.u32()?,
-            token: reader.u64()?,
-            len: reader.usize()?,
-        })
-    }
-}
+codec!(struct ShareHandle { pid, fd, token, len });
 
 /// Sets or asks about a lock on one byte, and returns the kind of lock that the kernel reports.
 fn lock_byte(file: &File, command: c_int, kind: c_int, byte: usize) -> io::Result<c_int> {

@@ -1,7 +1,7 @@
-use std::alloc;
 use std::collections::BTreeMap;
 use std::task::Waker;
 
+use super::budget::zeroed;
 use crate::error::{Error, ErrorKind, Result};
 
 const EXCLUSIVE: u32 = u32::MAX;
@@ -25,12 +25,7 @@ pub(crate) struct Table {
 impl Table {
     pub fn new(blocks: usize) -> Result<Self> {
         Ok(Self {
-            holders: zeros(blocks).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::OutOfMemory,
-                    format!("cannot allocate the table for {blocks} blocks"),
-                )
-            })?,
+            holders: zeroed(blocks, "for the table of blocks")?,
             free: blocks,
             cursor: 0,
             waiters: BTreeMap::new(),
@@ -146,13 +141,4 @@ impl Table {
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
         ids
     }
-}
-
-/// `vec![0; len]`, which aborts where this fails.
-fn zeros(len: usize) -> Option<Vec<u32>> {
-    let layout = alloc::Layout::array::<u32>(len.max(1)).ok()?;
-    // SAFETY: the layout is not empty.
-    let start = unsafe { alloc::alloc_zeroed(layout) }.cast::<u32>();
-    // SAFETY: the global allocator made it for this capacity, and zeros are valid values.
-    (!start.is_null()).then(|| unsafe { Vec::from_raw_parts(start, len, len.max(1)) })
 }

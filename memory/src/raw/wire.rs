@@ -50,6 +50,12 @@ pub fn random_id() -> u64 {
     RandomState::new().hash_one((std::process::id(), SystemTime::now()))
 }
 
+/// Names this boot of this host's kernel.
+pub fn boot_id() -> Option<u128> {
+    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()
+}
+
 impl Format {
     /// An envelope round what `payload` writes. The caller keeps to [`limit`](Self::limit).
     pub fn seal(&self, payload: impl FnOnce(&mut Writer<'_>)) -> Vec<u8> {

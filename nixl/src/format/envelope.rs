@@ -1,6 +1,5 @@
 //! The two envelopes that users carry from one agent to another.
 
-use std::fmt;
 use std::sync::Arc;
 
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
@@ -122,14 +121,11 @@ impl Metadata {
     }
 }
 
-impl fmt::Debug for Metadata {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Metadata")
-            .field("name", &self.name())
-            .field("incarnation", &self.incarnation())
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(
+    Metadata,
+    |it| name = it.name(),
+    incarnation = it.incarnation()
+);
 
 impl Descriptor {
     /// Checks and reads what [`to_bytes`](Self::to_bytes) made. Anything else is `Malformed`, or

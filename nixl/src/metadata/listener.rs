@@ -1,7 +1,6 @@
 //! The server's side of NIXL's listener protocol.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::net::{Shutdown, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -128,13 +127,7 @@ impl Drop for MetadataListener {
     }
 }
 
-impl fmt::Debug for MetadataListener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("MetadataListener")
-            .field(&self.address)
-            .finish()
-    }
-}
+memory::impl_debug!(MetadataListener, |it| address = it.address);
 
 async fn accept(listener: Arc<TcpListener>, shared: Arc<Shared>) {
     let mut tasks = JoinSet::new();

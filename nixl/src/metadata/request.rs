@@ -1,6 +1,5 @@
 //! One exchange with a server, which keeps to the caller's deadline.
 
-use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -66,11 +65,7 @@ impl<T> Future for DirectoryRequest<T> {
     }
 }
 
-impl<T> fmt::Debug for DirectoryRequest<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DirectoryRequest").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(DirectoryRequest<T>);
 
 /// Runs `work` until the deadline, which the caller may move.
 async fn until<T>(

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr;
 use std::sync::{Mutex, Weak};
 
@@ -159,22 +159,5 @@ impl Drop for Config {
     }
 }
 
-/// What `print` writes to a C stream.
-pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
-    let (mut text, mut len) = (ptr::null_mut(), 0);
-    // SAFETY: both variables outlive the stream, and closing it leaves a C string to be freed.
-    unsafe {
-        let stream = libc::open_memstream(&raw mut text, &raw mut len);
-        if stream.is_null() {
-            return String::new();
-        }
-        print(stream);
-        libc::fclose(stream);
-        if text.is_null() {
-            return String::new();
-        }
-        let owned = CStr::from_ptr(text).to_string_lossy().into_owned();
-        libc::free(text.cast());
-        owned
-    }
-}
+/// What a function writes to a C stream.
+pub(super) use ucx_sys::printed;

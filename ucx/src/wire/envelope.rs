@@ -212,19 +212,13 @@ impl Grant {
             for region in &self.regions {
                 writer.put(region);
             }
-            let Some((revocations, share)) = &self.direct else {
-                writer.u8(0);
-                return;
-            };
-            match share {
-                Share::Host { memory, base } => {
-                    revocations.encode(writer.u8(1));
-                    memory.encode(writer);
-                    writer.u64(*base);
+            match &self.direct {
+                None => _ = writer.u8(0),
+                Some((revocations, Share::Host { memory, base })) => {
+                    writer.u8(1).put(revocations).put(memory).u64(*base);
                 }
-                Share::Device(handle) => {
-                    revocations.encode(writer.u8(2));
-                    handle.encode(writer);
+                Some((revocations, Share::Device(handle))) => {
+                    handle.encode(writer.u8(2).put(revocations));
                 }
             }
         })
@@ -245,12 +239,11 @@ impl Grant {
         let direct = match reader.u8()? {
             0 => None,
             1 => {
-                let revocations = ShareHandle::decode(&mut reader)?;
-                let (memory, base) = (ShareHandle::decode(&mut reader)?, reader.u64()?);
+                let (revocations, memory, base) = (reader.get()?, reader.get()?, reader.u64()?);
                 Some((revocations, Share::Host { memory, base }))
             }
             2 => {
-                let revocations = ShareHandle::decode(&mut reader)?;
+                let revocations = reader.get()?;
                 let handle = DeviceHandle::decode(&descriptor.layout, &mut reader)?;
                 Some((revocations, Share::Device(handle)))
             }

@@ -1,5 +1,5 @@
 use memory::cuda::engine::DeviceHandle;
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::{Codec, Reader, Writer};
 use memory::engine::{Segment, ShareHandle};
 use memory::{Access, ErrorKind, Layout, Location, Result};
 use proptest::prelude::*;

@@ -1,7 +1,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use memory::engine::wire::{Reader, Writer};
+use memory::engine::wire::{Codec, Reader, Writer};
 use memory::engine::{ShareHandle, SharedMemory, raw_pool};
 use memory::{ErrorKind, Layout, Pool};
 use support::{Channel, Probe, isolated, pattern, peer};

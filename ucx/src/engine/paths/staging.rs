@@ -130,9 +130,5 @@ fn gpu_at(location: Location) -> Result<Gpu> {
 
 /// Fresh pages cost nothing until the transfer touches them, which is outside this call.
 fn zeroed(len: usize) -> Result<Vec<u8>> {
-    Vec::<u8>::new().try_reserve_exact(len).map_err(|_| {
-        let text = format!("cannot allocate {len} bytes to stage GPU memory");
-        Error::new(ErrorKind::OutOfMemory, text)
-    })?;
-    Ok(vec![0; len])
+    memory::engine::zeroed(len, "to stage GPU memory")
 }
