@@ -55,12 +55,24 @@ pub enum ErrorKind {
     Native,
 }
 
+/// A status code, and the library whose it is. Their numbers overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum NativeStatus {
+    /// A `ucs_status_t`.
+    Ucx(i32),
+    /// A `nixl_capi_status_t`.
+    Nixl(i32),
+    /// A `CUresult`.
+    Cuda(u32),
+}
+
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
     peer: Option<String>,
-    status: Option<i32>,
+    status: Option<NativeStatus>,
     /// An `io::Error` alone would keep `Error` from crossing `catch_unwind`.
     source: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
@@ -108,7 +120,7 @@ impl Error {
 
     /// Records the native library's status code.
     #[must_use]
-    pub fn with_status(mut self, status: i32) -> Self {
+    pub fn with_status(mut self, status: NativeStatus) -> Self {
         Arc::make_mut(&mut self.0).status = Some(status);
         self
     }
@@ -124,7 +136,7 @@ impl Error {
     }
 
     /// The native library's status code, if it reported the error.
-    pub fn status(&self) -> Option<i32> {
+    pub fn status(&self) -> Option<NativeStatus> {
         self.0.status
     }
 }

@@ -16,10 +16,10 @@ pub struct Failure<B>(Box<Inner<B>>);
 
 struct Inner<B> {
     error: Error,
-    buffer: State<B>,
+    buffer: BufferState<B>,
 }
 
-enum State<B> {
+enum BufferState<B> {
     Here(B),
     /// The function restores the type that the buffer had.
     Away(Pending, unsafe fn(RawBuffer) -> B),
@@ -33,7 +33,7 @@ impl<B> Failure<B> {
     pub fn new(error: Error, buffer: B) -> Self {
         Self(Box::new(Inner {
             error,
-            buffer: State::Here(buffer),
+            buffer: BufferState::Here(buffer),
         }))
     }
 
@@ -54,7 +54,7 @@ impl<B> Failure<B> {
     ) -> Self {
         Self(Box::new(Inner {
             error,
-            buffer: State::Coming(Box::pin(settled)),
+            buffer: BufferState::Coming(Box::pin(settled)),
         }))
     }
 
@@ -71,21 +71,21 @@ impl<B> Failure<B> {
     /// The buffer if it has settled, or else the failure again.
     pub fn try_buffer(mut self) -> Result<B, Self> {
         match self.0.buffer {
-            State::Here(buffer) => Ok(buffer),
-            State::Coming(ref mut settled) => match settled
+            BufferState::Here(buffer) => Ok(buffer),
+            BufferState::Coming(ref mut settled) => match settled
                 .as_mut()
                 .poll(&mut Context::from_waker(Waker::noop()))
             {
                 Poll::Ready(Some(buffer)) => Ok(buffer),
                 Poll::Ready(None) => {
-                    self.0.buffer = State::Lost;
+                    self.0.buffer = BufferState::Lost;
                     Err(self)
                 }
                 Poll::Pending => Err(self),
             },
-            State::Lost => Err(self),
+            BufferState::Lost => Err(self),
             // SAFETY: `failure`'s caller vouched for what arrives.
-            State::Away(ref pending, restore) => pending
+            BufferState::Away(ref pending, restore) => pending
                 .take()
                 .map(|raw| unsafe { restore(raw) })
                 .ok_or(self),
@@ -98,10 +98,10 @@ impl<B> Failure<B> {
     /// allocated for good. Dropping the future frees the buffer once it has settled.
     pub async fn buffer(self) -> Option<B> {
         match self.0.buffer {
-            State::Here(buffer) => Some(buffer),
-            State::Coming(settled) => settled.await,
-            State::Lost => None,
-            State::Away(pending, restore) => {
+            BufferState::Here(buffer) => Some(buffer),
+            BufferState::Coming(settled) => settled.await,
+            BufferState::Lost => None,
+            BufferState::Away(pending, restore) => {
                 let raw = poll_fn(|context| pending.poll(context)).await?;
                 // SAFETY: `failure`'s caller vouched for what arrives.
                 Some(unsafe { restore(raw) })
@@ -145,7 +145,7 @@ pub unsafe fn failure<B: Buffer>(error: Error, returned: Returned) -> Failure<B>
         Returned::Now(raw) => Failure::new(error, unsafe { from_raw(raw) }),
         Returned::Later(pending) => Failure(Box::new(Inner {
             error,
-            buffer: State::Away(pending, from_raw::<B>),
+            buffer: BufferState::Away(pending, from_raw::<B>),
         })),
     }
 }

@@ -16,11 +16,12 @@
 //! # Ok::<(), memory::Error>(())
 //! ```
 //!
-//! The `ucx` and `nixl` crates re-export everything here but [`engine`].
+//! The `ucx` and `nixl` crates re-export everything here.
 
 mod access;
 mod buffer;
 pub mod cuda;
+#[doc(hidden)]
 pub mod engine;
 mod error;
 mod failure;
@@ -42,7 +43,7 @@ pub mod user {
     pub use crate::access::Access;
     pub use crate::buffer::{Buffer, BufferMut, ExposedBuffer, Leased};
     pub use crate::cuda;
-    pub use crate::error::{Error, ErrorKind, Result};
+    pub use crate::error::{Error, ErrorKind, NativeStatus, Result};
     pub use crate::failure::Failure;
     pub use crate::foreign::Memory;
     pub use crate::layout::Layout;

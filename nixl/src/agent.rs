@@ -271,8 +271,8 @@ impl Agent {
 
     /// Registers a file, an object or a block device, with the first backend that handles it.
     pub fn register_storage(&self, source: StorageSource) -> Result<Storage> {
-        let (kind, backend) = source.kind_and_backend();
-        Storage::register(self.engine_for(kind, backend), source)
+        let engine = self.engine_for(source.spec.kind, source.backend.as_deref());
+        Storage::register(engine, source)
     }
 
     fn engine_for(&self, kind: MemoryKind, name: Option<&str>) -> &Arc<Running> {

@@ -180,6 +180,11 @@ pub enum Transport {
 }
 
 impl Transport {
+    /// Its name, as it is displayed.
+    pub fn name(self) -> &'static str {
+        ["cma", "rdma", "tcp", "unknown", "cuda_ipc"][self as usize]
+    }
+
     /// Whether transfers need nothing of the process that owns the memory.
     pub fn is_one_sided(self) -> bool {
         matches!(self, Self::Cma | Self::Rdma | Self::CudaIpc)
@@ -188,7 +193,7 @@ impl Transport {
 
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["cma", "rdma", "tcp", "unknown", "cuda_ipc"][*self as usize])
+        f.pad(self.name())
     }
 }
 

@@ -80,18 +80,16 @@ impl Claim {
     #[inline]
     fn open(driver: &Arc<Driver>, connection: u64) -> (Self, Ticket) {
         let ticket = lock(&driver.queues.completions).open();
-        (
-            Self {
-                driver: driver.clone(),
-                ticket: Some(ticket),
-                connection,
-                deadline: None,
-                small: false,
-                polled: false,
-                delivers: false,
-            },
-            ticket,
-        )
+        let claim = Self {
+            driver: driver.clone(),
+            ticket: Some(ticket),
+            connection,
+            deadline: None,
+            small: false,
+            polled: false,
+            delivers: false,
+        };
+        (claim, ticket)
     }
 
     fn update(&self, update: OpUpdate) {
@@ -158,6 +156,12 @@ impl Drop for Claim {
     }
 }
 
+/// Fails an operation without the engine.
+fn refuse(driver: &Driver, ticket: Ticket, error: Error, value: Value) {
+    let result = Err(error);
+    driver.complete(ticket, Outcome { result, value });
+}
+
 /// `limit` from now, or in thirty years if that is sooner.
 pub(crate) fn deadline(limit: Duration) -> Instant {
     Instant::now() + limit.min(Duration::from_secs(1 << 30))
@@ -180,26 +184,15 @@ impl<B: Buffer> Transfer<B> {
         match check(&key, &buffer) {
             Ok(()) => {
                 claim.small = remote.len() <= SMALL && key.is_memory();
-                driver.submit(
-                    Command::Start(
-                        ticket,
-                        Op::Transfer(TransferRequest {
-                            how,
-                            buffer,
-                            key,
-                            remote,
-                        }),
-                    ),
-                    claim.small,
-                );
+                let request = TransferRequest {
+                    how,
+                    buffer,
+                    key,
+                    remote,
+                };
+                driver.submit(Command::Start(ticket, Op::Transfer(request)), claim.small);
             }
-            Err(error) => driver.complete(
-                ticket,
-                Outcome {
-                    result: Err(error),
-                    value: Value::Buffer(Returned::Now(buffer)),
-                },
-            ),
+            Err(error) => refuse(driver, ticket, error, Value::Buffer(Returned::Now(buffer))),
         }
         Self {
             claim,
@@ -282,23 +275,16 @@ impl Completion {
                 && !lock(&driver.queues.completions).is_ready(ticket)
             {
                 let message = "storage has not finished: the agent ends once it has";
-                let result = Err(Error::new(ErrorKind::TimedOut, message));
-                let value = Value::None;
-                driver.complete(ticket, Outcome { result, value });
+                let error = Error::new(ErrorKind::TimedOut, message);
+                refuse(&driver, ticket, error, Value::None);
             }
         };
         let spawned = thread::Builder::new()
             .name("nixl-shutdown".into())
             .spawn(watch);
         if let Err(error) = spawned {
-            let result = Err(Error::io(
-                "could not start a thread to wait for the shutdown",
-                error,
-            ));
-            let value = Value::None;
-            self.claim
-                .driver
-                .complete(ticket, Outcome { result, value });
+            let error = Error::io("could not start a thread to wait for the shutdown", error);
+            refuse(&self.claim.driver, ticket, error, Value::None);
         }
         // The thread ends when this future resolves or is dropped.
         self.finish = Some(Box::new(move |_| {
@@ -323,13 +309,7 @@ impl<T> Completion<T> {
                 let light = matches!(&start, Op::Notify(_, bytes) if bytes.len() <= SMALL);
                 driver.submit(Command::Start(ticket, start), light);
             }
-            Err(error) => driver.complete(
-                ticket,
-                Outcome {
-                    result: Err(error),
-                    value: Value::None,
-                },
-            ),
+            Err(error) => refuse(driver, ticket, error, Value::None),
         }
         Self {
             claim,
@@ -344,6 +324,13 @@ impl<T> Completion<T> {
         self.claim.timeout(limit);
         self.twin = self.twin.map(|twin| Box::new(twin.timeout(limit)));
         self
+    }
+
+    /// Fails with `Cancelled` unless it has finished by then. It stops what a timeout would: a close,
+    /// revocation or shutdown goes on.
+    pub fn cancel(&self) {
+        self.claim.update(OpUpdate::Cancel);
+        self.twin.iter().for_each(|twin| twin.cancel());
     }
 }
 
@@ -370,6 +357,11 @@ impl Lost {
     /// Resolves to a `TimedOut` error if the connection is still up after `limit`.
     pub fn timeout(self, limit: Duration) -> Self {
         Self(self.0.timeout(limit))
+    }
+
+    /// Resolves to a `Cancelled` error if the connection is still up.
+    pub fn cancel(&self) {
+        self.0.cancel();
     }
 }
 

@@ -29,9 +29,9 @@ use crate::remote::{RemoteBlocks, RemoteKey};
 /// the one transfer. Its length must be that of the remote blocks. Transfers that are under way
 /// together land in no particular order.
 #[derive(Clone)]
-pub struct Peer(Arc<Held>);
+pub struct Peer(Arc<PeerInner>);
 
-struct Held {
+struct PeerInner {
     backend: String,
     connection: Arc<Connection>,
     _token: Token,
@@ -45,7 +45,7 @@ impl Peer {
         token: Token,
         backend: String,
     ) -> Self {
-        Self(Arc::new(Held {
+        Self(Arc::new(PeerInner {
             backend,
             connection,
             _token: token,
@@ -79,22 +79,18 @@ impl Peer {
         self.0.connection.error.get().cloned()
     }
 
-    /// Asks the peer for the keys of one of its exports. One that is revoked, or that an earlier incarnation
-    /// of the peer made, is `Stale`; another agent's is a `Mismatch`.
+    /// Asks the peer for the keys of one of its exports. One that is revoked, or that another agent
+    /// or an earlier incarnation of the peer made, is `Stale`.
     pub fn import(&self, descriptor: &Descriptor) -> Completion<RemoteKey> {
         let connection = &self.0.connection;
         let start = if connection.incarnation == Some(descriptor.incarnation) {
             Ok(Op::Import(connection.clone(), descriptor.export))
-        } else if connection.incarnation.is_some() && connection.name == descriptor.owner {
-            Err(connection.error(
-                ErrorKind::Stale,
-                "the descriptor is of another life of the peer: ask for a new one",
-            ))
         } else {
-            Err(connection.error(
-                ErrorKind::Mismatch,
-                format!("the descriptor is of the agent {}", descriptor.owner),
-            ))
+            let owner = &descriptor.owner;
+            let text = format!(
+                "the descriptor, made by {owner}, is not of this incarnation of the peer: ask for a new one"
+            );
+            Err(connection.error(ErrorKind::Stale, text))
         };
         Completion::start_then(&self.0.running, connection.id, start, |value| {
             value.into_handle().map(|key| RemoteKey { key })
@@ -315,16 +311,9 @@ impl Peer {
     fn check(&self, direction: Direction, key: &Key, local: usize, remote: usize) -> Result<()> {
         let connection = &self.0.connection;
         if !Arc::ptr_eq(connection, &key.connection) {
-            return Err(match key.connection.name == connection.name {
-                true => connection.error(
-                    ErrorKind::Stale,
-                    "the key is of another connection to this peer: import it again",
-                ),
-                false => connection.error(
-                    ErrorKind::Mismatch,
-                    format!("the key is of the peer {}", key.connection.name),
-                ),
-            });
+            let owner = &key.connection.name;
+            let text = format!("the key is of another connection, to {owner}: import it again");
+            return Err(connection.error(ErrorKind::Stale, text));
         }
         key.check(direction, local, remote)
     }

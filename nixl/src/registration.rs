@@ -22,10 +22,10 @@ use crate::view::MemoryView;
 pub struct Registration<V: Visibility = Private, P: Place = Host> {
     pool: Pool<V, P>,
     pub(crate) domains: Domains,
-    held: Arc<Held>,
+    held: Arc<RegistrationInner>,
 }
 
-struct Held {
+struct RegistrationInner {
     /// One for each engine that has the pool.
     _tokens: Vec<Token>,
     running: Arc<Running>,
@@ -35,14 +35,14 @@ struct Held {
 ///
 /// Dropping the last clone revokes it, without waiting.
 #[derive(Clone)]
-pub struct Export(Arc<Offer>);
+pub struct Export(Arc<ExportInner>);
 
-struct Offer {
+struct ExportInner {
     descriptor: Descriptor,
     /// It was in raw metadata, which the engine forgets with the export.
     plain: AtomicBool,
     _token: Token,
-    registration: Arc<Held>,
+    registration: Arc<RegistrationInner>,
 }
 
 impl<V: Visibility, P: Place> Registration<V, P> {
@@ -55,7 +55,7 @@ impl<V: Visibility, P: Place> Registration<V, P> {
         Self {
             pool,
             domains,
-            held: Arc::new(Held {
+            held: Arc::new(RegistrationInner {
                 _tokens: tokens,
                 running,
             }),
@@ -93,7 +93,7 @@ impl<P: Place> Registration<Exposed, P> {
             layout: *self.layout(),
             location: self.location(),
         };
-        Ok(Export(Arc::new(Offer {
+        Ok(Export(Arc::new(ExportInner {
             descriptor,
             plain: AtomicBool::new(false),
             _token: running.queues.token(Resource::Export(export)),

@@ -18,18 +18,9 @@ use crate::operation::Transfer;
 use crate::queues::{Key, TransferKind};
 
 /// Storage for [`Agent::register_storage`](crate::Agent::register_storage).
-#[derive(Debug)]
 pub struct StorageSource {
-    what: What,
-    len: usize,
-    backend: Option<String>,
-}
-
-#[derive(Debug)]
-enum What {
-    File(File),
-    Object(String),
-    Block(u64),
+    pub(crate) spec: StoreSpec,
+    pub(crate) backend: Option<String>,
 }
 
 /// A registered file, object or block device.
@@ -49,9 +40,9 @@ enum What {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Storage(Arc<Held>);
+pub struct Storage(Arc<StorageInner>);
 
-struct Held {
+struct StorageInner {
     key: Arc<Key>,
     backend: Backend,
     running: Arc<Running>,
@@ -65,11 +56,15 @@ impl StorageSource {
     /// read, a read during which it is modified is `Stale`. Open it to write as well if it is to be
     /// read while other parts of it are written.
     pub fn file(file: File, len: usize) -> Self {
-        Self {
-            what: What::File(file),
+        let fd = file.as_raw_fd() as u64;
+        let mut source = Self::new(
+            MemoryKind::File,
+            format!("file descriptor {fd}"),
+            Some(fd),
             len,
-            backend: None,
-        }
+        );
+        source.spec.file = Some(file);
+        source
     }
 
     /// The first `len` bytes of the object `key`, for a backend such as OBJ. A write replaces the
@@ -78,20 +73,13 @@ impl StorageSource {
     ///
     /// No part of the key between slashes may be empty, `.` or `..`, though it may end with a slash.
     pub fn object(key: impl Into<String>, len: usize) -> Self {
-        Self {
-            what: What::Object(key.into()),
-            len,
-            backend: None,
-        }
+        Self::new(MemoryKind::Object, key.into(), None, len)
     }
 
     /// The first `len` bytes of the device that a backend such as GUSLI knows by this number.
     pub fn block_device(device: u64, len: usize) -> Self {
-        Self {
-            what: What::Block(device),
-            len,
-            backend: None,
-        }
+        let name = format!("block device {device}");
+        Self::new(MemoryKind::Block, name, Some(device), len)
     }
 
     /// Chooses among the agent's backends.
@@ -102,21 +90,8 @@ impl StorageSource {
         self
     }
 
-    pub(crate) fn kind_and_backend(&self) -> (MemoryKind, Option<&str>) {
-        let kind = match self.what {
-            What::File(_) => MemoryKind::File,
-            What::Object(_) => MemoryKind::Object,
-            What::Block(_) => MemoryKind::Block,
-        };
-        (kind, self.backend.as_deref())
-    }
-}
-
-impl Storage {
-    pub(crate) fn register(running: &Arc<Running>, source: StorageSource) -> Result<Self> {
-        let StorageSource { what, len, backend } = source;
-        Selection::all(&memory::Layout::paged(1, len))?;
-        let spec = |kind, name, device| StoreSpec {
+    fn new(kind: MemoryKind, name: String, device: Option<u64>, len: usize) -> Self {
+        let spec = StoreSpec {
             kind,
             name,
             device,
@@ -124,31 +99,24 @@ impl Storage {
             access: Access::ReadWrite,
             file: None,
         };
-        let spec = match what {
-            What::Object(key) => {
-                check_key(key.as_bytes())?;
-                spec(MemoryKind::Object, key, None)
-            }
-            What::Block(device) => spec(
-                MemoryKind::Block,
-                format!("block device {device}"),
-                Some(device),
-            ),
-            What::File(file) => {
-                let (access, fd) = (fit(&file, len)?, file.as_raw_fd());
-                StoreSpec {
-                    access,
-                    file: Some(file),
-                    ..spec(
-                        MemoryKind::File,
-                        format!("file descriptor {fd}"),
-                        Some(fd as u64),
-                    )
-                }
-            }
-        };
+        Self {
+            spec,
+            backend: None,
+        }
+    }
+}
+
+impl Storage {
+    pub(crate) fn register(running: &Arc<Running>, source: StorageSource) -> Result<Self> {
+        let StorageSource { mut spec, backend } = source;
+        Selection::all(&memory::Layout::paged(1, spec.len))?;
+        if let Some(file) = &spec.file {
+            spec.access = fit(file, spec.len)?;
+        } else if spec.kind == MemoryKind::Object {
+            check_key(spec.name.as_bytes())?;
+        }
         let (key, backend) = running.lock()?.register_storage(spec, backend.as_deref())?;
-        Ok(Self(Arc::new(Held {
+        Ok(Self(Arc::new(StorageInner {
             key: Arc::new(key),
             backend,
             running: running.clone(),
@@ -289,6 +257,7 @@ fn fit(file: &File, len: usize) -> Result<Access> {
     }
 }
 
+memory::impl_debug!(StorageSource, |it| name = it.spec.name);
 memory::impl_debug!(
     Storage,
     |it| name = it.0.key.connection.name,

@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 
 use super::message::{Greeting, Proof};
 use super::stream::{receive, send};
-use super::token::{Nonces, Role, Token, VARIABLE, nonce};
+use super::token::{Nonces, Prover, Token, VARIABLE, nonce};
 use crate::{Error, ErrorKind, Result};
 
 /// What an exchange asks of its peers, whichever side dials.
@@ -47,11 +47,11 @@ impl Authentication {
         };
         let proof = Proof {
             nonce: nonces.client,
-            mac: self.prove(Role::Client, &nonces),
+            mac: self.prove(Prover::Client, &nonces),
         };
         send(socket, &Greeting(Ok(proof))).await?;
         let theirs = receive::<Greeting>(socket).await?.0?;
-        if self.needs_proof() && !self.verifies(Role::Server, &nonces, &theirs.mac) {
+        if self.needs_proof() && !self.verifies(Prover::Server, &nonces, &theirs.mac) {
             return Err(Error::new(
                 ErrorKind::Refused,
                 "the server does not have this side's token: give both the same, or neither",
@@ -69,8 +69,8 @@ impl Authentication {
             server,
             client: theirs.nonce,
         };
-        if self.verifies(Role::Client, &nonces, &theirs.mac) {
-            return send(socket, &greeting(self.prove(Role::Server, &nonces))).await;
+        if self.verifies(Prover::Client, &nonces, &theirs.mac) {
+            return send(socket, &greeting(self.prove(Prover::Server, &nonces))).await;
         }
         // A stranger gets no proof, against which it could try guesses at leisure.
         if !self.needs_proof() {
@@ -89,12 +89,12 @@ impl Authentication {
         self.token.is_some() && !self.allows_anyone
     }
 
-    fn prove(&self, role: Role, nonces: &Nonces) -> Vec<u8> {
-        let proof = self.token.as_ref().map(|token| token.prove(role, nonces));
+    fn prove(&self, prover: Prover, nonces: &Nonces) -> Vec<u8> {
+        let proof = self.token.as_ref().map(|token| token.prove(prover, nonces));
         proof.unwrap_or_default()
     }
 
-    fn verifies(&self, role: Role, nonces: &Nonces, mac: &[u8]) -> bool {
-        (self.token.as_ref()).is_some_and(|token| token.verifies(role, nonces, mac))
+    fn verifies(&self, prover: Prover, nonces: &Nonces, mac: &[u8]) -> bool {
+        (self.token.as_ref()).is_some_and(|token| token.verifies(prover, nonces, mac))
     }
 }

@@ -83,16 +83,12 @@ async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
             offer::answer(&node, call, &key, Some(blocks), last).await
         }
         Purpose::Push { blocks, extent } => {
-            receive::answer(
-                &node,
-                &key,
-                Delivery {
-                    call,
-                    blocks,
-                    extent,
-                },
-            )
-            .await
+            let delivery = Delivery {
+                call,
+                blocks,
+                extent,
+            };
+            receive::answer(&node, &key, delivery).await
         }
         Purpose::Notify(payload) => {
             node.notifications

@@ -10,6 +10,7 @@ use super::identity::Identity;
 use super::node::Owner;
 use super::notify::Notifications;
 use super::offer::Offer;
+use super::operation::Scope;
 use super::peer::{Peer, newest};
 use super::pull::Pull;
 use super::push::Push;
@@ -98,7 +99,7 @@ impl<P: Place> Exchange<P> {
     /// withdraws the offer. The blocks are let go at once in every case: a pull that is still
     /// reading them then fails, and never yields their next contents.
     pub fn offer(&self, key: &str, blocks: SharedLease<Exposed, P>) -> Offer<P> {
-        Offer::new(&self.node, &self.pool, key, blocks)
+        Offer::new(Scope::new(&self.node, key), &self.pool, blocks)
     }
 
     /// Fills `blocks` from what `producers` offer under `key`, waiting for an offer not yet made.
@@ -114,11 +115,8 @@ impl<P: Place> Exchange<P> {
         key: &str,
         blocks: Lease<Exposed, P>,
     ) -> Pull<P> {
-        Pull::new(
-            Target::new(&self.node, &self.pool, blocks),
-            key,
-            producers.into_iter().cloned().collect(),
-        )
+        let target = Target::new(Scope::new(&self.node, key), &self.pool, blocks);
+        Pull::new(target, producers.into_iter().cloned().collect())
     }
 
     /// Sends layers of `blocks` into the blocks that `consumer` [reserves](Self::receive) under
@@ -128,7 +126,7 @@ impl<P: Place> Exchange<P> {
     /// split one; layers or heads outside the window of `blocks` are `OutOfRange`. A second push of a
     /// layer is `Busy`. Dropping a push that the consumer has begun to read fails its reservation.
     pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
-        Push::new(&self.node, &self.pool, consumer, key, blocks)
+        Push::new(Scope::new(&self.node, key), &self.pool, consumer, blocks)
     }
 
     /// Reserves `blocks` for pushes under `key`, and yields them when every layer of every head has
@@ -137,14 +135,16 @@ impl<P: Place> Exchange<P> {
     /// After a failure, or if the future is dropped, further pushes are `Stale` and the blocks come
     /// back only when nothing can land in them any more.
     pub fn receive(&self, key: &str, blocks: Lease<Exposed, P>) -> Receive<P> {
-        Receive::new(Target::new(&self.node, &self.pool, blocks), key)
+        let target = Target::new(Scope::new(&self.node, key), &self.pool, blocks);
+        Receive { target }
     }
 
     /// Waits for `count` [notifications](Peer::notify) under `key`, those that came early included.
     ///
     /// Cancel safe: a wait that is dropped or times out takes none.
     pub fn notifications(&self, key: &str, count: usize) -> Notifications {
-        Notifications::new(&self.node, key, count)
+        let scope = Scope::new(&self.node, key);
+        Notifications { scope, count }
     }
 
     /// Fails this side's operations under `key` with `Cancelled`, those that start later included,

@@ -5,39 +5,37 @@
 //! A producer may reuse its blocks at any time, so a read counts only once the producer has confirmed,
 //! afterwards, that it still held them.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use futures_util::future::try_join_all;
 
 use super::extent::Extent;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::Message;
-use super::node::{Owner, own_ids};
-use super::shape::Shape;
+use super::node::own_ids;
+use super::operation::Scope;
+use super::shape::{Shape, agree};
 use super::unsettled::Unsettled;
-use crate::{Error, ErrorKind, Exposed, Failure, Lease, Place, Pool, Result, Split};
+use crate::{Error, Exposed, Failure, Lease, Place, Pool, Result, Split};
+
+pub(super) type Filled<P> = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>>;
 
 /// A lease that is being filled, and with what.
 pub(super) struct Target<P: Place> {
-    pub node: Arc<Owner>,
+    pub scope: Scope,
     pub extent: Extent,
     pub blocks: usize,
-    pub timeout: Duration,
     split: Split<Exposed, P>,
     unsettled: Unsettled<P>,
     refusal: Option<Error>,
 }
 
 impl<P: Place> Target<P> {
-    pub fn new(node: &Arc<Owner>, pool: &Pool<Exposed, P>, lease: Lease<Exposed, P>) -> Self {
+    pub fn new(scope: Scope, pool: &Pool<Exposed, P>, lease: Lease<Exposed, P>) -> Self {
         let blocks = lease.ids().len();
         Self {
-            node: node.clone(),
-            extent: node.identity.shape.extent(),
+            extent: scope.node.identity.shape.extent(),
+            scope,
             blocks,
-            timeout: node.settings.timeout,
             refusal: own_ids(pool, &lease).err(),
             split: lease.split(),
             unsettled: Unsettled::new(),
@@ -45,7 +43,7 @@ impl<P: Place> Target<P> {
     }
 
     pub fn shape(&self) -> &Shape {
-        &self.node.identity.shape
+        &self.scope.node.identity.shape
     }
 
     pub fn check(&self) -> Result<()> {
@@ -58,22 +56,18 @@ impl<P: Place> Target<P> {
     pub async fn fetch(&self, mut call: Call, blocks: &[u32], parts: &[Extent]) -> Result<usize> {
         let link = call.link().clone();
         let read = call.during(async {
-            if blocks.len() != self.blocks {
-                return Err(Error::new(
-                    ErrorKind::Mismatch,
-                    format!(
-                        "the producer has {} blocks and the consumer {}",
-                        blocks.len(),
-                        self.blocks
-                    ),
-                ));
-            }
+            agree(
+                "the number of blocks",
+                self.blocks,
+                "the producer",
+                blocks.len(),
+            )?;
             let (channel, _moving) = (link.channel()?, link.silence.excuse());
             let reads = parts.iter().map(|part| async {
                 let piece = self.split.piece(self.shape().window(part)?)?;
                 let bytes = piece.len();
                 let window = link.peer.shape.window(part)?;
-                let read = channel.read(piece, blocks, window, self.timeout)?;
+                let read = channel.read(piece, blocks, window, self.scope.timeout)?;
                 self.unsettled.run(read).await?;
                 Ok::<_, Error>(bytes)
             });
@@ -89,24 +83,18 @@ impl<P: Place> Target<P> {
     }
 
     /// Reports an error at once, and gives the lease back once every read has settled.
-    pub async fn finish(
-        self,
-        outcome: Result<()>,
-    ) -> Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>> {
-        let Self {
-            split, unsettled, ..
-        } = self;
+    pub async fn finish(self, outcome: Result<()>) -> Filled<P> {
         match outcome {
-            Ok(()) => Ok(split.join().await),
+            Ok(()) => Ok(self.split.join().await),
             Err(error) => Err(Failure::settling_or_lost(error, async move {
-                unsettled.settled().await?;
-                Some(split.join().await)
+                self.unsettled.settled().await?;
+                Some(self.split.join().await)
             })),
         }
     }
 }
 
-/// The options that every transfer has. The arguments lead to its extent and its timeout.
+/// The options that every transfer has. The argument names the field with its extent and scope.
 macro_rules! transfer_options {
     ($($field:ident).*) => {
         /// Moves only these layers. The default is all of them.
@@ -124,7 +112,7 @@ macro_rules! transfer_options {
         /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout), which covers the wait for the
         /// other side as well as the transfer.
         pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
-            self$(.$field)*.timeout = timeout;
+            self$(.$field)*.scope.timeout = timeout;
             self
         }
     };

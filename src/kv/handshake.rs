@@ -16,7 +16,7 @@ use super::node::Node;
 use super::stream::{broken, receive, send};
 use crate::{Error, ErrorKind, Result};
 
-/// Asks the exchange that listens at `addr`, a `server_half:port`, who it is, without becoming its peer. The
+/// Asks the exchange that listens at `addr`, a `host:port`, who it is, without becoming its peer. The
 /// [token](super::ExchangeBuilder::token), if there is one, comes from `XFERGUARD_TOKEN`.
 ///
 /// This needs a tokio runtime, whose `timeout` gives it a deadline. Cancel safe.
@@ -53,9 +53,9 @@ pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask> {
         .at(socket.local_addr().map_err(broken)?.ip())
         .await?;
     let _descriptors = node.descriptors.reserve().await?;
-    let (ours, pending) = plane.client_half(socket.peer_addr().map_err(broken)?)?;
-    send(&mut socket, &Welcome(Ok(ours))).await?;
-    let channel = connect_engines(&mut socket, pending.join(theirs), true).await?;
+    send(&mut socket, &Welcome(Ok(plane.keys(None)?))).await?;
+    let joining = plane.join(None, socket.peer_addr().map_err(broken)?, theirs);
+    let channel = connect_engines(&mut socket, joining, true).await?;
     Ok(Link::begin(server, channel, socket, true))
 }
 
@@ -106,9 +106,10 @@ pub(super) async fn admit(
         authorize(node, &applicant, has_room)?;
         let descriptors = node.descriptors.reserve().await?;
         let plane = node.planes.at(local.ip()).await?;
-        Ok::<_, Error>((plane.server_half(local, addr)?, descriptors))
+        let listener = plane.listen(local)?;
+        Ok::<_, Error>((plane.keys(listener.as_ref())?, plane, listener, descriptors))
     };
-    let ((ours, pending), _descriptors) = match invitation.await {
+    let (ours, plane, listener, _descriptors) = match invitation.await {
         Ok(invitation) => invitation,
         Err(error) => {
             send(&mut socket, &Welcome(Err(error.clone()))).await?;
@@ -117,7 +118,7 @@ pub(super) async fn admit(
     };
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let channel = connect_engines(&mut socket, pending.join(theirs), false).await?;
+    let channel = connect_engines(&mut socket, plane.join(listener, addr, theirs), false).await?;
     Ok(Link::begin(client, channel, socket, false))
 }
 
@@ -147,7 +148,7 @@ fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
 }
 
 /// Connects the engines. Each side then says how that went, so neither waits on one that failed.
-/// The server leaves the news of its success to [`Link::begin`].
+/// A server that succeeds says so later, in [`Link::begin`].
 async fn connect_engines(
     socket: &mut TcpStream,
     joining: impl Future<Output = Result<Channel>>,
@@ -159,15 +160,8 @@ async fn connect_engines(
         if channel.is_ok() && !dialled {
             return channel;
         }
-        let outcome = channel.as_ref().map(|_| ()).map_err(Error::clone);
-        send(
-            &mut writer,
-            &Frame {
-                ticket: 0,
-                message: Message::End(outcome),
-            },
-        )
-        .await?;
+        let message = Message::End(channel.as_ref().map(drop).map_err(Error::clone));
+        send(&mut writer, &Frame { ticket: 0, message }).await?;
         channel
     };
     let theirs = async {

@@ -35,7 +35,7 @@ pub(super) struct Link {
     runtime: Handle,
 }
 
-/// A short exchange of messages about one request. Dropping it tells the peer that it is off.
+/// A short exchange of messages about one request. Dropping it cancels it at the peer.
 pub(super) struct Call {
     link: Arc<Link>,
     ticket: u64,
@@ -61,15 +61,15 @@ struct Live {
 
 struct Outgoing {
     frame: Frame,
-    /// A call's permit leaves with its last frame, which is what bounds the outbox.
+    /// A call holds its permit until its last frame has been sent, which bounds the outbox.
     _permit: Option<OwnedSemaphorePermit>,
     /// Dropped once the frame is with the kernel.
     sent: Option<oneshot::Sender<()>>,
 }
 
-/// How long a confirmation that left before the peer did may take to be read.
+/// How long to go on reading after the engine reports a loss: a confirmation may be on its way.
 const DRAIN_GRACE: Duration = Duration::from_millis(200);
-/// The pauses before a call that found no room to wait is made again.
+/// The first and longest pause before a call is repeated after a `Retry`.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 

@@ -108,41 +108,30 @@ codec!(enum Purpose {
     4 => Abort,
 });
 
+const fn format(tag: &[u8; 4], name: &'static str, limit: usize) -> Format {
+    Format {
+        tag: *tag,
+        version: PROTOCOL,
+        name,
+        limit,
+    }
+}
+
 impl Framed for Greeting {
     // Every version begins with this tag, so that the versions are what two peers disagree on.
-    const FORMAT: Format = Format {
-        tag: *b"KVHI",
-        version: PROTOCOL,
-        name: "handshake",
-        limit: 8 << 10,
-    };
+    const FORMAT: Format = format(b"KVHI", "handshake", 8 << 10);
 }
 
 impl Framed for Hello {
-    const FORMAT: Format = Format {
-        tag: *b"KVID",
-        version: PROTOCOL,
-        name: "peer's identity",
-        limit: 16 << 10,
-    };
+    const FORMAT: Format = format(b"KVID", "peer's identity", 16 << 10);
 }
 
 impl Framed for Welcome {
-    const FORMAT: Format = Format {
-        tag: *b"KVWE",
-        version: PROTOCOL,
-        name: "answer to the handshake",
-        limit: 32 << 20,
-    };
+    const FORMAT: Format = format(b"KVWE", "answer to the handshake", 32 << 20);
 }
 
 impl Framed for Frame {
-    const FORMAT: Format = Format {
-        tag: *b"KVCT",
-        version: PROTOCOL,
-        name: "control message",
-        limit: 4 * MAX_TRANSFER_BLOCKS + 1024,
-    };
+    const FORMAT: Format = format(b"KVCT", "control message", 4 * MAX_TRANSFER_BLOCKS + 1024);
 }
 
 impl Codec<'_> for Frame {

@@ -27,7 +27,7 @@
 //! ```
 //!
 //! Every operation is a builder that starts when it is awaited, owns all it needs, and is called
-//! off by dropping it.
+//! off by dropping it or with [`Operation::cancel`].
 
 mod authentication;
 mod blocking;
@@ -51,6 +51,7 @@ mod notification_queue;
 mod notify;
 mod observe;
 mod offer;
+mod operation;
 mod peer;
 mod plan;
 mod pull;
@@ -73,15 +74,13 @@ pub use limits::*;
 pub use notification_queue::Notification;
 pub use notify::{Notifications, Signal};
 pub use offer::Offer;
+pub use operation::Operation;
 pub use peer::Peer;
 pub use pull::Pull;
 pub use push::Push;
 pub use receive::Receive;
 pub use shape::{Order, Shape};
 pub use ucx::Path;
-
-/// The future that each operation becomes.
-type Running<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
 
 #[cfg(fuzzing)]
 #[doc(hidden)]

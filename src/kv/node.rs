@@ -48,7 +48,7 @@ pub(super) struct Settings {
     pub vet: Option<Vet>,
 }
 
-/// The user's hold on a node. Tasks hold the node itself, so they end with the last of these.
+/// Shared by the user's handles, and closes the node when the last is dropped. Tasks hold only the node.
 pub(super) struct Owner(pub Arc<Node>);
 
 impl Node {

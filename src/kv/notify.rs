@@ -1,33 +1,27 @@
 //! Small messages about a request: notifications and aborts.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Running;
 use super::limits::{MAX_EARLY_NOTIFICATIONS, at_most};
 use super::message::{Message, Purpose};
-use super::node::Owner;
 use super::notification_queue::Notification;
+use super::operation::{Scope, operation};
 use super::peer::Peer;
 use crate::Result;
 
 /// A notification or an abort on its way. It resolves when the peer has it.
-#[derive(Debug)]
 #[must_use = "nothing is sent until this is awaited"]
 pub struct Signal {
     peer: Peer,
-    key: String,
     purpose: Purpose,
-    timeout: Duration,
+    scope: Scope,
 }
 
 /// A wait for notifications. See [`Exchange::notifications`](super::Exchange::notifications).
 #[must_use = "nothing is awaited until this is"]
 pub struct Notifications {
-    node: Arc<Owner>,
-    key: String,
-    count: usize,
-    timeout: Duration,
+    pub(super) scope: Scope,
+    pub(super) count: usize,
 }
 
 impl Peer {
@@ -48,9 +42,8 @@ impl Peer {
     fn signal(&self, key: &str, purpose: Purpose) -> Signal {
         Signal {
             peer: self.clone(),
-            key: key.into(),
             purpose,
-            timeout: self.node.settings.timeout,
+            scope: Scope::new(&self.node, key),
         }
     }
 }
@@ -58,87 +51,46 @@ impl Peer {
 impl Signal {
     /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.scope.timeout = timeout;
         self
     }
-}
 
-impl IntoFuture for Signal {
-    type Output = Result<()>;
-    type IntoFuture = Running<Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        let Self {
-            peer,
-            key,
-            purpose,
-            timeout,
-        } = self;
-        Box::pin(async move {
-            purpose.check(&key)?;
-            if matches!(purpose, Purpose::Abort) {
-                peer.node.requests.abort(&key)?;
+    async fn run(self) -> Result<()> {
+        let (Scope { node, key, .. }, peer) = (&self.scope, &self.peer);
+        self.purpose.check(key)?;
+        let work = async {
+            if matches!(self.purpose, Purpose::Abort) {
+                node.requests.abort(key)?;
             }
-            let work = async {
-                let link = peer.link().await;
-                link.ask(&key, purpose, Message::end).await.map(drop)
-            };
-            peer.node
-                .within(
-                    timeout,
-                    || format!("{} did not take a message about {key:?}", peer.describe()),
-                    work,
-                )
-                .await
-        })
+            let link = peer.link().await;
+            link.ask(key, self.purpose, Message::end).await.map(drop)
+        };
+        let unfinished = || format!("{} did not take a message about {key:?}", peer.describe());
+        self.scope.within(unfinished, work).await
     }
 }
 
 impl Notifications {
-    pub(super) fn new(node: &Arc<Owner>, key: &str, count: usize) -> Self {
-        Self {
-            node: node.clone(),
-            key: key.into(),
-            count,
-            timeout: node.settings.timeout,
-        }
-    }
-
     /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.scope.timeout = timeout;
         self
     }
-}
 
-impl IntoFuture for Notifications {
-    type Output = Result<Vec<Notification>>;
-    type IntoFuture = Running<Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        let Self {
-            node,
-            key,
+    async fn run(self) -> Result<Vec<Notification>> {
+        let (Scope { node, key, .. }, count) = (&self.scope, self.count);
+        at_most(
+            "the number of notifications",
             count,
-            timeout,
-        } = self;
-        Box::pin(async move {
-            at_most(
-                "the number of notifications",
-                count,
-                MAX_EARLY_NOTIFICATIONS,
-            )?;
-            let request = node.requests.enter(&key)?;
-            let work =
-                request.unless_aborted(async { Ok(node.notifications.take(&key, count).await) });
-            node.within(
-                timeout,
-                || format!("{count} notifications for {key:?} did not arrive"),
-                work,
-            )
-            .await
-        })
+            MAX_EARLY_NOTIFICATIONS,
+        )?;
+        let work = async { Ok(node.notifications.take(key, count).await) };
+        let unfinished = || format!("{count} notifications for {key:?} did not arrive");
+        self.scope.run(unfinished, work).await
     }
 }
 
-memory::impl_debug!(Notifications, |it| key = it.key, count = it.count);
+operation!(Signal, scope => Result<()>);
+operation!(Notifications, scope => Result<Vec<Notification>>);
+memory::impl_debug!(Signal, |it| key = it.scope.key, peer = it.peer);
+memory::impl_debug!(Notifications, |it| key = it.scope.key, count = it.count);

@@ -3,40 +3,37 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Running;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::Message;
-use super::node::{Node, Owner, own_ids};
-use super::request::{Offered, OfferedBlocks, Request, Slot, State};
+use super::node::{Node, own_ids};
+use super::operation::{Scope, operation};
+use super::request::{Offered, OfferedBlocks, Phase, Request, State};
 use super::watch_map::OnDrop;
 use crate::{Error, ErrorKind, Exposed, Place, Pool, Result, SharedLease};
 
 /// Blocks for consumers to pull. See [`Exchange::offer`](super::Exchange::offer).
 #[must_use = "nothing is offered until this is awaited"]
 pub struct Offer<P: Place> {
-    node: Arc<Owner>,
-    key: String,
+    /// Its timeout is the lease time.
+    scope: Scope,
     ids: Result<Arc<[u32]>>,
     blocks: SharedLease<Exposed, P>,
     consumers: usize,
-    lease: Duration,
 }
 
 impl<P: Place> Offer<P> {
     pub(super) fn new(
-        node: &Arc<Owner>,
+        mut scope: Scope,
         pool: &Pool<Exposed, P>,
-        key: &str,
         blocks: SharedLease<Exposed, P>,
     ) -> Self {
+        scope.timeout = scope.node.settings.lease;
         Self {
-            node: node.clone(),
-            key: key.into(),
+            scope,
             ids: own_ids(pool, &blocks),
             blocks,
             consumers: 1,
-            lease: node.settings.lease,
         }
     }
 
@@ -48,52 +45,35 @@ impl<P: Place> Offer<P> {
 
     /// Replaces the exchange's [lease time](super::ExchangeBuilder::lease_duration). `Duration::MAX` never expires.
     pub fn lease_duration(mut self, duration: Duration) -> Self {
-        self.lease = duration;
+        self.scope.timeout = duration;
         self
     }
 
     async fn run(self) -> Result<()> {
-        let Self {
-            node,
-            key,
-            ids,
-            blocks: held,
-            consumers,
-            lease,
-        } = self;
-        let (ids, extent) = (ids?, node.identity.shape.extent_of(&held)?);
-        let request = node.requests.enter(&key)?;
-        let ready = request.unless_aborted(held.ready());
-        node.within(
-            lease,
-            || format!("the GPU did not finish request {key:?}"),
-            ready,
-        )
-        .await?;
+        let (scope @ Scope { node, key, .. }, held) = (&self.scope, &self.blocks);
         let blocks = Arc::new(OfferedBlocks {
-            ids,
-            extent,
+            ids: self.ids.clone()?,
+            extent: node.identity.shape.extent_of(held)?,
             sorted: OnceLock::new(),
         });
-        request.0.update(|state| {
-            state.offer.open(
-                &key,
-                Offered {
-                    blocks: blocks.clone(),
-                    consumers,
-                    confirming: 0,
-                },
-            )
-        })?;
+        let request = node.requests.enter(key)?;
+        let unready = || format!("the GPU did not finish request {key:?}");
+        scope.run(unready, held.ready()).await?;
+        let offered = Offered {
+            blocks: blocks.clone(),
+            consumers: self.consumers,
+            confirming: 0,
+        };
+        request.0.update(|state| state.offer.open(key, offered))?;
         // Says whether every consumer had been counted.
         let end = || {
             request.0.update(|state| {
                 let complete = state.holding(&blocks)?.consumers == 0;
-                state.offer = Slot::Ended(ended(&request));
+                state.offer = Phase::Ended(ended(&request));
                 Some(complete)
             })
         };
-        // Declared after `held`, so the offer ends before its blocks can be reused.
+        // Dropped before `self`, so the offer ends before its blocks can be reused.
         let _open = OnDrop(|| {
             end();
             node.requests.remember(request.clone());
@@ -104,28 +84,16 @@ impl<P: Place> Offer<P> {
             request.0.until(over).await;
             Ok(())
         };
-        let outcome = node.within(
-            lease,
-            || format!("not every consumer pulled request {key:?}"),
-            request.unless_aborted(pulled),
-        );
-        match (outcome.await, end()) {
+        let unpulled = || format!("not every consumer pulled request {key:?}");
+        match (scope.run(unpulled, pulled).await, end()) {
             (Err(error), Some(true)) if error.kind() == ErrorKind::TimedOut => Ok(()),
             (outcome, _) => outcome,
         }
     }
 }
 
-impl<P: Place> IntoFuture for Offer<P> {
-    type Output = Result<()>;
-    type IntoFuture = Running<Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.run())
-    }
-}
-
-memory::impl_debug!(Offer<P: Place>, |it| key = it.key);
+operation!(Offer<P: Place>, scope => Result<()>);
+memory::impl_debug!(Offer<P: Place>, |it| key = it.scope.key);
 
 /// Answers a consumer's pull, which may have come before the offer.
 pub(super) async fn answer(
@@ -172,7 +140,7 @@ async fn serve_pull(
     let blocks = call.park(offered).await?;
     call.send(Message::Grant(blocks.pick(wanted)?, blocks.extent.clone()));
 
-    let is_held = |state: &State| matches!(&state.offer, Slot::Open(offer) if Arc::ptr_eq(&offer.blocks, &blocks));
+    let is_held = |state: &State| matches!(&state.offer, Phase::Open(offer) if Arc::ptr_eq(&offer.blocks, &blocks));
     tokio::select! {
         done = call.done() => done?,
         () = request.0.until(|state| (!is_held(state)).then_some(())) => {}
@@ -195,7 +163,7 @@ impl State {
     /// The offer of `blocks` while it is open. A later one under the same key is another.
     fn holding(&mut self, blocks: &Arc<OfferedBlocks>) -> Option<&mut Offered> {
         match &mut self.offer {
-            Slot::Open(offer) if Arc::ptr_eq(&offer.blocks, blocks) => Some(offer),
+            Phase::Open(offer) if Arc::ptr_eq(&offer.blocks, blocks) => Some(offer),
             _ => None,
         }
     }

@@ -10,7 +10,7 @@ use super::link::Link;
 use super::peer::{Peer, newest};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) struct Plan<'a> {
+pub(super) struct PullPlan<'a> {
     wanted: &'a Extent,
     named: &'a [Peer],
     /// What has been given to a read.
@@ -38,7 +38,7 @@ pub(super) enum Role {
     Read,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> PullPlan<'a> {
     pub fn new(wanted: &'a Extent, named: &'a [Peer]) -> Self {
         Self {
             wanted,

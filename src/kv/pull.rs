@@ -8,14 +8,15 @@ use futures_util::future::{join_all, select_all};
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::oneshot;
 
-use super::fetch::{Target, transfer_options};
+use super::fetch::{Filled, Target, transfer_options};
 use super::link::Link;
 use super::message::{Message, Purpose};
+use super::observe;
+use super::operation::operation;
 use super::peer::Peer;
-use super::plan::{Plan, Role};
+use super::plan::{PullPlan, Role};
 use super::shape::agree;
-use super::{Running, observe};
-use crate::{Error, Exposed, Failure, Lease, Place, Result};
+use crate::{Error, Place, Result};
 
 /// How long a finished pull waits to be counted by a producer that it did not read from.
 const SPARE_GRACE: Duration = Duration::from_millis(100);
@@ -24,17 +25,15 @@ const SPARE_GRACE: Duration = Duration::from_millis(100);
 #[must_use = "nothing is pulled until this is awaited"]
 pub struct Pull<P: Place> {
     target: Target<P>,
-    key: String,
     producers: Vec<Peer>,
     blocks: Option<Arc<[u32]>>,
     last: bool,
 }
 
 impl<P: Place> Pull<P> {
-    pub(super) fn new(target: Target<P>, key: &str, producers: Vec<Peer>) -> Self {
+    pub(super) fn new(target: Target<P>, producers: Vec<Peer>) -> Self {
         Self {
             target,
-            key: key.into(),
             producers,
             blocks: None,
             last: true,
@@ -57,8 +56,14 @@ impl<P: Place> Pull<P> {
 
     transfer_options!(target);
 
-    async fn run(&self) -> Result<usize> {
-        let Self { target, key, .. } = self;
+    async fn run(self) -> Filled<P> {
+        let Target { scope, blocks, .. } = &self.target;
+        let outcome = observe::transfer("pull", &scope.key, *blocks, self.pull()).await;
+        self.target.finish(outcome).await
+    }
+
+    async fn pull(&self) -> Result<usize> {
+        let (target, scope) = (&self.target, &self.target.scope);
         target.check()?;
         if let Some(ids) = &self.blocks {
             agree(
@@ -69,26 +74,29 @@ impl<P: Place> Pull<P> {
             )?;
         }
         for producer in &self.producers {
-            producer.check_belongs_to(&target.node)?;
+            producer.check_belongs_to(&scope.node)?;
         }
-        let (request, started) = (target.node.requests.enter(key)?, Instant::now());
-        let mut plan = Plan::new(&target.extent, &self.producers);
-        let work = request.unless_aborted(self.read(&mut plan));
+        let started = Instant::now();
+        let mut plan = PullPlan::new(&target.extent, &self.producers);
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
-            format!("request {key:?} did not come from {}", producers.join(", "))
+            format!(
+                "request {:?} did not come from {}",
+                scope.key,
+                producers.join(", ")
+            )
         };
-        let (bytes, is_counted) = target.node.within(target.timeout, unfinished, work).await?;
+        let (bytes, is_counted) = scope.run(unfinished, self.read(&mut plan)).await?;
         if self.last && !is_counted {
-            let left = target.timeout.saturating_sub(started.elapsed());
+            let left = scope.timeout.saturating_sub(started.elapsed());
             let counted = plan.producers.iter().map(|producer| {
-                let patience = if producer.role == Role::Read {
-                    left
-                } else {
-                    left.min(SPARE_GRACE)
+                let mut scope = scope.clone();
+                scope.timeout = match producer.role {
+                    Role::Read => left,
+                    _ => left.min(SPARE_GRACE),
                 };
-                let counted = request.unless_aborted(self.count(&producer.link));
-                target.node.within(patience, String::new, counted)
+                let counted = self.count(&producer.link);
+                async move { scope.run(String::new, counted).await }
             });
             // The blocks are in hand. A producer that never hears lets its lease expire.
             join_all(counted).await;
@@ -98,7 +106,7 @@ impl<P: Place> Pull<P> {
 
     /// Returns the bytes read, and whether the producer has counted the pull. Only a lone one does:
     /// of several, none may count a pull that can still fail at another.
-    async fn read(&self, plan: &mut Plan<'_>) -> Result<(usize, bool)> {
+    async fn read(&self, plan: &mut PullPlan<'_>) -> Result<(usize, bool)> {
         let (mut grants, mut reads) = (FuturesUnordered::new(), FuturesUnordered::new());
         let (mut bytes, mut is_counted) = (0, false);
         while !(reads.is_empty() && plan.is_complete()) {
@@ -111,7 +119,10 @@ impl<P: Place> Pull<P> {
                     Some(blocks) => Purpose::Pull { last, blocks },
                     None => Purpose::PullAll { last },
                 };
-                grants.push(async move { link.ask(&self.key, purpose, Message::grant).await });
+                grants.push(async move {
+                    link.ask(&self.target.scope.key, purpose, Message::grant)
+                        .await
+                });
             }
             let away = plan.away.clone();
             let arrival = async {
@@ -141,7 +152,8 @@ impl<P: Place> Pull<P> {
     /// Counts as one of the offer's consumers, by a last pull of no blocks. That goes on, for up to
     /// the pull's timeout, if the future is dropped.
     fn count(&self, link: &Arc<Link>) -> impl Future<Output = Result<()>> + use<P> {
-        let (link, key, timeout) = (link.clone(), self.key.clone(), self.target.timeout);
+        let scope = &self.target.scope;
+        let (link, key, timeout) = (link.clone(), scope.key.clone(), scope.timeout);
         let count = async move {
             let purpose = Purpose::Pull {
                 blocks: [].into(),
@@ -152,7 +164,7 @@ impl<P: Place> Pull<P> {
             call.confirmed().await
         };
         let (running, ended) = oneshot::channel::<()>();
-        self.target.node.spawn(async move {
+        scope.node.spawn(async move {
             let _running = running;
             _ = tokio::time::timeout(timeout, count).await;
         });
@@ -163,17 +175,5 @@ impl<P: Place> Pull<P> {
     }
 }
 
-impl<P: Place> IntoFuture for Pull<P> {
-    type Output = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>>;
-    type IntoFuture = Running<Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let outcome =
-                observe::transfer("pull", &self.key, self.target.blocks, self.run()).await;
-            self.target.finish(outcome).await
-        })
-    }
-}
-
-memory::impl_debug!(Pull<P: Place>, |it| key = it.key, producers = it.producers);
+operation!(Pull<P: Place>, target.scope => Filled<P>);
+memory::impl_debug!(Pull<P: Place>, |it| key = it.target.scope.key, producers = it.producers);

@@ -8,34 +8,33 @@ use tokio::sync::mpsc;
 
 use super::claims::{Claims, Conflict, source_id};
 use super::extent::{Coverage, Extent};
-use super::fetch::{Target, transfer_options};
+use super::fetch::{Filled, Target, transfer_options};
 use super::node::Node;
-use super::request::{Delivery, Request, Slot};
+use super::observe;
+use super::operation::{Scope, operation};
+use super::request::{Delivery, Phase, Request};
 use super::watch_map::OnDrop;
-use super::{Running, observe};
-use crate::{Error, Exposed, Failure, Lease, Place, Result};
+use crate::{Error, Place, Result};
 
 /// Blocks reserved for a push. See [`Exchange::receive`](super::Exchange::receive).
 #[must_use = "nothing is reserved until this is awaited"]
 pub struct Receive<P: Place> {
-    target: Target<P>,
-    key: String,
+    pub(super) target: Target<P>,
 }
 
 impl<P: Place> Receive<P> {
-    pub(super) fn new(target: Target<P>, key: &str) -> Self {
-        Self {
-            target,
-            key: key.into(),
-        }
-    }
-
     transfer_options!(target);
 
-    async fn run(&self) -> Result<usize> {
-        let Self { target, key } = self;
-        target.check()?;
-        let request = target.node.requests.enter(key)?;
+    async fn run(self) -> Filled<P> {
+        let Target { scope, blocks, .. } = &self.target;
+        let outcome = observe::transfer("receive", &scope.key, *blocks, self.receive()).await;
+        self.target.finish(outcome).await
+    }
+
+    async fn receive(&self) -> Result<usize> {
+        let scope @ Scope { node, key, .. } = &self.target.scope;
+        self.target.check()?;
+        let request = node.requests.enter(key)?;
         // Further pushes wait in their own tasks, which end if their producers give up.
         let (sender, mut deliveries) = mpsc::channel(1);
         request.0.update(|state| {
@@ -45,17 +44,12 @@ impl<P: Place> Receive<P> {
         let _open = OnDrop(|| {
             request
                 .0
-                .update(|state| state.reservation = Slot::Ended(ended(&request)));
-            target.node.requests.remember(request.clone());
+                .update(|state| state.reservation = Phase::Ended(ended(&request)));
+            node.requests.remember(request.clone());
         });
-        let work = request.unless_aborted(self.fill(&request, &mut deliveries));
-        target
-            .node
-            .within(
-                target.timeout,
-                || format!("not all of request {key:?} was pushed"),
-                work,
-            )
+        let unfinished = || format!("not all of request {key:?} was pushed");
+        scope
+            .run(unfinished, self.fill(&request, &mut deliveries))
             .await
     }
 
@@ -119,20 +113,8 @@ impl<P: Place> Receive<P> {
     }
 }
 
-impl<P: Place> IntoFuture for Receive<P> {
-    type Output = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>>;
-    type IntoFuture = Running<Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let outcome =
-                observe::transfer("receive", &self.key, self.target.blocks, self.run()).await;
-            self.target.finish(outcome).await
-        })
-    }
-}
-
-memory::impl_debug!(Receive<P: Place>, |it| key = it.key);
+operation!(Receive<P: Place>, target.scope => Filled<P>);
+memory::impl_debug!(Receive<P: Place>, |it| key = it.target.scope.key);
 
 /// Hands a producer's push to its reservation, which may not have been made yet.
 pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {

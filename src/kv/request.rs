@@ -27,13 +27,13 @@ pub(super) struct Request(pub Arc<Watched<State>>);
 #[derive(Default)]
 pub(super) struct State {
     aborted: bool,
-    pub offer: Slot<Offered>,
-    pub reservation: Slot<mpsc::Sender<Delivery>>,
+    pub offer: Phase<Offered>,
+    pub reservation: Phase<mpsc::Sender<Delivery>>,
     pub claims: Claims,
 }
 
 #[derive(Default)]
-pub(super) enum Slot<T> {
+pub(super) enum Phase<T> {
     #[default]
     Empty,
     Open(T),
@@ -115,7 +115,7 @@ impl Request {
     }
 }
 
-impl<T> Slot<T> {
+impl<T> Phase<T> {
     pub fn open(&mut self, key: &str, value: T) -> Result<()> {
         if matches!(self, Self::Open(_)) {
             return Err(Error::new(

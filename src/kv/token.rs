@@ -17,7 +17,7 @@ pub(super) struct Token(Vec<u8>);
 
 /// Whose proof it is. Neither side's can pass for the other's.
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub(super) enum Prover {
     Client,
     Server,
 }
@@ -46,21 +46,21 @@ impl Token {
         Self::new(env::var_os(VARIABLE)?.as_bytes()).ok()
     }
 
-    pub fn prove(&self, role: Role, nonces: &Nonces) -> Vec<u8> {
-        self.mac(role, nonces).finalize().into_bytes().to_vec()
+    pub fn prove(&self, prover: Prover, nonces: &Nonces) -> Vec<u8> {
+        self.mac(prover, nonces).finalize().into_bytes().to_vec()
     }
 
     /// Compares in constant time.
-    pub fn verifies(&self, role: Role, nonces: &Nonces, proof: &[u8]) -> bool {
-        self.mac(role, nonces).verify_slice(proof).is_ok()
+    pub fn verifies(&self, prover: Prover, nonces: &Nonces, proof: &[u8]) -> bool {
+        self.mac(prover, nonces).verify_slice(proof).is_ok()
     }
 
-    fn mac(&self, role: Role, nonces: &Nonces) -> Hmac<Sha256> {
+    fn mac(&self, prover: Prover, nonces: &Nonces) -> Hmac<Sha256> {
         Hmac::<Sha256>::new_from_slice(&self.0)
             .expect("HMAC takes a key of any length")
-            .chain_update(match role {
-                Role::Client => "xferguard client",
-                Role::Server => "xferguard server",
+            .chain_update(match prover {
+                Prover::Client => "xferguard client",
+                Prover::Server => "xferguard server",
             })
             .chain_update(nonces.server)
             .chain_update(nonces.client)

@@ -15,7 +15,7 @@ enum Ending<P: Place> {
     Failed(Failure<Piece<Exposed, P>>),
 }
 
-struct Running<'a, P: Place> {
+struct PendingRead<'a, P: Place> {
     read: Option<Read<P>>,
     unsettled: &'a Unsettled<P>,
 }
@@ -27,7 +27,7 @@ impl<P: Place> Unsettled<P> {
 
     /// Awaits `read`, and keeps it if it fails or this future is dropped once polled.
     pub async fn run(&self, read: Read<P>) -> Result<()> {
-        let mut running = Running {
+        let mut running = PendingRead {
             read: None,
             unsettled: self,
         };
@@ -56,7 +56,7 @@ impl<P: Place> Unsettled<P> {
     }
 }
 
-impl<P: Place> Drop for Running<'_, P> {
+impl<P: Place> Drop for PendingRead<'_, P> {
     fn drop(&mut self) {
         if let Some(read) = self.read.take() {
             lock(&self.unsettled.0).push(Ending::GivenUp(read));

@@ -1,5 +1,6 @@
 //! Drivers that are missing or broken. These need no GPU, and use none that there is.
 
+use memory::NativeStatus::Cuda;
 use memory::cuda::{self, Gpu};
 use memory::{ErrorKind, Layout, Private, Wait};
 use support::eventually;
@@ -62,7 +63,7 @@ fn a_gpu_fault_fails_waiting_and_later_copies_and_returns_their_blocks() {
 
         simulator(c"simulator_fault");
         for copy in [waiting, gpu().copy(pool.lease(&[1]).unwrap(), vec![0; 64])] {
-            assert_eq!(copy.wait().unwrap_err().error().status(), Some(700));
+            assert_eq!(copy.wait().unwrap_err().error().status(), Some(Cuda(700)));
         }
         eventually("the blocks to return", || pool.free_blocks() == 2);
     });
@@ -92,7 +93,10 @@ fn a_forced_direct_path_reports_why_mapping_failed() {
                 .connect(&Owner::start(LAYOUT, &[]).contact)
                 .err()
                 .unwrap();
-            assert_eq!((error.kind(), error.status()), (ErrorKind::Native, Some(1)));
+            assert_eq!(
+                (error.kind(), error.status()),
+                (ErrorKind::Native, Some(Cuda(1)))
+            );
         },
     );
 }

@@ -86,7 +86,7 @@ fn the_exchange_can_cross_threads() {
     );
     assert_all!(Sync: Applicant, ExchangeBuilder);
     assert_all!(IntoFuture:
-        Notifications, Offer<Host>, Pull<Host>, Push<Lease>, Receive<Host>, Signal,
+        Notifications, Offer<Host>, Pull<Host>, Push<Lease>, Receive<Host>, Signal, Operation<()>,
     );
     let _ = |offer: Offer<Host>, pull: Pull<Host>, push: Push<Lease>, receive: Receive<Host>| {
         spawnable(offer);

@@ -3,6 +3,7 @@
 mod api;
 mod both;
 mod command;
+mod conventions;
 mod examples;
 mod kv;
 mod manual;

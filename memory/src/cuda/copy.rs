@@ -17,12 +17,12 @@ use crate::raw::sync::lock;
 #[derive(Debug)]
 #[must_use = "the copy runs anyway, but its buffers and its error are lost"]
 pub struct Copying<S, T> {
-    shared: Arc<Mutex<State>>,
+    shared: Arc<Mutex<CopyState>>,
     buffers: PhantomData<fn() -> (S, T)>,
 }
 
 #[derive(Debug)]
-struct State {
+struct CopyState {
     buffers: Option<[RawBuffer; 2]>,
     outcome: Option<Result<()>>,
     waiter: Option<Waker>,
@@ -38,7 +38,7 @@ impl Gpu {
     /// 2 MiB a launch. When it resolves, the bytes are visible to work on any stream.
     #[doc(alias = "cuMemcpy")]
     pub fn copy<S: Buffer, T: BufferMut>(&self, source: S, target: T) -> Copying<S, T> {
-        let shared = Arc::new(Mutex::new(State {
+        let shared = Arc::new(Mutex::new(CopyState {
             buffers: Some([into_raw(source), into_raw(target)]),
             outcome: None,
             waiter: None,
@@ -74,13 +74,13 @@ impl<S: Buffer, T: BufferMut> Future for Copying<S, T> {
     }
 }
 
-fn advance(gpu: &Gpu, shared: &Arc<Mutex<State>>) {
+fn advance(gpu: &Gpu, shared: &Arc<Mutex<CopyState>>) {
     if let Err(error) = start_when_ready(gpu, shared) {
         finish(shared, Err(error));
     }
 }
 
-fn start_when_ready(gpu: &Gpu, shared: &Arc<Mutex<State>>) -> Result<()> {
+fn start_when_ready(gpu: &Gpu, shared: &Arc<Mutex<CopyState>>) -> Result<()> {
     let (state, shared) = (lock(shared), shared.clone());
     let Some(buffers) = &state.buffers else {
         return Ok(());
@@ -100,7 +100,7 @@ fn start_when_ready(gpu: &Gpu, shared: &Arc<Mutex<State>>) -> Result<()> {
     unsafe { start_copy(gpu, source, target, move |outcome| finish(&shared, outcome)) }
 }
 
-fn finish(shared: &Mutex<State>, outcome: Result<()>) {
+fn finish(shared: &Mutex<CopyState>, outcome: Result<()>) {
     let mut state = lock(shared);
     state.outcome = Some(outcome);
     let waiter = state.waiter.take();

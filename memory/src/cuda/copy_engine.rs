@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::extent::{Addressing, Extent};
-use super::slot::{Slot, load_kernel};
+use super::slot::{LaunchSlot, load_kernel};
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw::dependency::{Action, Dependency};
 use crate::raw::sync::lock;
@@ -25,27 +25,27 @@ const MAX_SLEEP: Duration = Duration::from_millis(1);
 
 pub(super) struct CopyEngine {
     pub context: Context,
-    inbox: Mutex<Inbox>,
+    inbox: Mutex<CopyQueue>,
     arrived: Condvar,
 }
 
-pub(super) struct Job {
+pub(super) struct CopyJob {
     pub source: Extent,
     pub target: Extent,
     pub done: Box<dyn FnOnce(Result<()>) + Send>,
 }
 
 #[derive(Default)]
-struct Inbox {
-    idle: Vec<Slot>,
-    queued: VecDeque<Job>,
-    running: Vec<Running>,
+struct CopyQueue {
+    idle: Vec<LaunchSlot>,
+    queued: VecDeque<CopyJob>,
+    running: Vec<Launch>,
     watched: Vec<(Arc<dyn Dependency>, Action)>,
 }
 
-struct Running {
-    slot: Slot,
-    job: Job,
+struct Launch {
+    slot: LaunchSlot,
+    job: CopyJob,
     launched: Result<()>,
 }
 
@@ -54,13 +54,13 @@ impl CopyEngine {
     pub fn start(context: Context) -> Result<Arc<Self>> {
         let kernel = load_kernel(context)?;
         let idle = (0..SLOTS)
-            .map(|_| Slot::new(context, kernel))
+            .map(|_| LaunchSlot::new(context, kernel))
             .collect::<Result<_>>()?;
         let copy_engine = Arc::new(Self {
             context,
-            inbox: Mutex::new(Inbox {
+            inbox: Mutex::new(CopyQueue {
                 idle,
-                ..Inbox::default()
+                ..CopyQueue::default()
             }),
             arrived: Condvar::new(),
         });
@@ -76,7 +76,7 @@ impl CopyEngine {
     ///
     /// # Safety
     /// The extents are of one size and on this GPU or the host, and stay valid until `done`.
-    pub unsafe fn submit(&self, job: Job) -> Result<()> {
+    pub unsafe fn submit(&self, job: CopyJob) -> Result<()> {
         let mut inbox = lock(&self.inbox);
         if inbox.queued.len() >= MAX_QUEUED {
             return Err(Error::new(
@@ -91,7 +91,7 @@ impl CopyEngine {
             && let Some(slot) = inbox.idle.pop()
         {
             drop(inbox);
-            let running = Running::launch(slot, job);
+            let running = Launch::launch(slot, job);
             lock(&self.inbox).running.push(running);
         } else {
             inbox.queued.push_back(job);
@@ -128,7 +128,7 @@ impl CopyEngine {
             let next = inbox.next_launch();
             drop(inbox);
 
-            running.extend(next.map(|(slot, job)| Running::launch(slot, job)));
+            running.extend(next.map(|(slot, job)| Launch::launch(slot, job)));
             let mut index = 0;
             while let Some(launch) = running.get_mut(index) {
                 match launch.poll() {
@@ -154,7 +154,7 @@ impl CopyEngine {
     }
 
     /// A copy that needs more launches goes to the back of the queue, so that it delays no other.
-    fn finish(&self, Running { slot, job, .. }: Running, outcome: Result<()>) {
+    fn finish(&self, Launch { slot, job, .. }: Launch, outcome: Result<()>) {
         let mut inbox = lock(&self.inbox);
         inbox.idle.push(slot);
         if outcome.is_ok() && job.target.len() > 0 {
@@ -166,14 +166,14 @@ impl CopyEngine {
     }
 }
 
-impl Inbox {
+impl CopyQueue {
     fn has_work(&self) -> bool {
         !self.running.is_empty()
             || !self.watched.is_empty()
             || (!self.queued.is_empty() && !self.idle.is_empty())
     }
 
-    fn next_launch(&mut self) -> Option<(Slot, Job)> {
+    fn next_launch(&mut self) -> Option<(LaunchSlot, CopyJob)> {
         if self.queued.is_empty() {
             return None;
         }
@@ -182,8 +182,8 @@ impl Inbox {
     }
 }
 
-impl Running {
-    fn launch(mut slot: Slot, mut job: Job) -> Self {
+impl Launch {
+    fn launch(mut slot: LaunchSlot, mut job: CopyJob) -> Self {
         let launched = match job.target.len() {
             0 => Ok(()),
             // SAFETY: the slot came from the idle list, and `submit`'s caller vouched for the job.

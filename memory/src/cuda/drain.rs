@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::driver::CAPTURE_UNSUPPORTED;
 use super::gpu::Gpu;
+use crate::error::NativeStatus::Cuda;
 use crate::raw::cleanup::defer;
 
 const CAPTURE_RETRY: Duration = Duration::from_millis(10);
@@ -40,7 +41,7 @@ impl Drain {
             // SAFETY: the call takes nothing.
             let wait = || context.call("wait", |driver| unsafe { (driver.cuCtxSynchronize)() });
             // The driver refuses during a graph capture. Any other error has ended all work.
-            while wait().is_err_and(|error| error.status() == Some(CAPTURE_UNSUPPORTED as i32)) {
+            while wait().is_err_and(|error| error.status() == Some(Cuda(CAPTURE_UNSUPPORTED))) {
                 thread::sleep(CAPTURE_RETRY);
             }
         }

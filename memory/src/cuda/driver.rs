@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, NativeStatus, Result};
 
 /// The kernel's PTX is of this release.
 const OLDEST_MAJOR: u32 = 12;
@@ -173,7 +173,7 @@ impl Driver {
             (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
         };
         let name = name.unwrap_or_else(|| format!("CUDA error {}", status.0).into());
-        Error::new(kind, format!("cannot {what}: {name}")).with_status(status.0 as i32)
+        Error::new(kind, format!("cannot {what}: {name}")).with_status(NativeStatus::Cuda(status.0))
     }
 
     /// Whether a queried stream or event has finished.

@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex};
 
 use super::allocation::{Pinned, allocate_zeroed, device_region};
 use super::context::{Bound, Context};
-use super::copy_engine::{CopyEngine, Job};
+use super::copy_engine::{CopyEngine, CopyJob};
 use super::extent::{Addressing, Extent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
@@ -144,7 +144,7 @@ pub unsafe fn start_copy(
     let done = Box::new(done);
     // SAFETY: the checks above, and the caller's promise.
     unsafe {
-        gpu.0.submit(Job {
+        gpu.0.submit(CopyJob {
             source,
             target,
             done,

@@ -20,7 +20,7 @@ const MAX_GRID_OVER_BUS: u64 = 32;
 
 /// The kernel's argument. It and `Side` match the structures in kernel.cu.
 #[repr(C)]
-pub(super) struct Plan {
+pub(super) struct CopyPlan {
     source: Side,
     target: Side,
     len: u64,
@@ -48,7 +48,7 @@ struct Side {
 }
 
 /// A table as the host writes it, and the address at which the kernel will find its copy.
-pub(super) struct Table<'a> {
+pub(super) struct LaunchTable<'a> {
     pub bytes: &'a mut [u8],
     pub used: usize,
     pub address: u64,
@@ -64,7 +64,7 @@ impl Addressable {
     }
 
     /// Describes the next `len` bytes and moves past them.
-    fn describe(&mut self, len: usize, table: &mut Table<'_>) -> Side {
+    fn describe(&mut self, len: usize, table: &mut LaunchTable<'_>) -> Side {
         match &mut self.form {
             Form::Blocks(blocks) => blocks.describe(len, table),
             Form::Listed(spans) => spans.describe(len, table),
@@ -93,7 +93,7 @@ impl Blocks {
         )
     }
 
-    fn describe(&mut self, len: usize, table: &mut Table<'_>) -> Side {
+    fn describe(&mut self, len: usize, table: &mut LaunchTable<'_>) -> Side {
         let (block_bytes, start) = self.cursor();
         let blocks = start / block_bytes..(start + len).div_ceil(block_bytes);
         self.range.start += len;
@@ -125,7 +125,7 @@ impl Blocks {
 }
 
 impl Spans {
-    fn describe(&mut self, len: usize, table: &mut Table<'_>) -> Side {
+    fn describe(&mut self, len: usize, table: &mut LaunchTable<'_>) -> Side {
         let mut runs = Vec::new();
         self.take(len, |offset, start, len| {
             runs.push((start.addr() as u64, (offset + len) as u64))
@@ -140,14 +140,14 @@ impl Spans {
     }
 }
 
-impl Plan {
+impl CopyPlan {
     /// Plans the next `len` bytes, at least one and at most either side's `next_launch`, and
     /// moves both sides past them. Returns the size of the grid too.
     pub fn take(
         source: &mut Addressable,
         target: &mut Addressable,
         len: usize,
-        table: &mut Table<'_>,
+        table: &mut LaunchTable<'_>,
     ) -> (Self, u32) {
         let max_grid = if source.on_host || target.on_host {
             MAX_GRID_OVER_BUS
@@ -173,7 +173,7 @@ impl Plan {
     }
 }
 
-impl Table<'_> {
+impl LaunchTable<'_> {
     /// Appends values, aligned, and returns the kernel's address of the first.
     fn push<const N: usize>(&mut self, values: impl ExactSizeIterator<Item = [u8; N]>) -> u64 {
         let start = self.used.next_multiple_of(N);

@@ -7,7 +7,7 @@ use super::allocation::{Pinned, allocate};
 use super::context::{Context, Owned, Stream};
 use super::driver::Handle;
 use super::extent::{Addressable, Addressing, Extent};
-use super::plan::{BLOCK_THREADS, Plan, TABLE_BYTES, Table};
+use super::plan::{BLOCK_THREADS, CopyPlan, LaunchTable, TABLE_BYTES};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::raw::copy::Copier;
@@ -18,7 +18,7 @@ const ENTRY: &CStr = c"xferguard_copy";
 /// What one launch moves to or from pageable memory.
 const STAGING_BYTES: usize = 2 << 20;
 
-pub(super) struct Slot {
+pub(super) struct LaunchSlot {
     context: Context,
     kernel: Handle,
     stream: Stream,
@@ -43,7 +43,7 @@ pub(super) fn load_kernel(context: Context) -> Result<Handle> {
     Ok(kernel)
 }
 
-impl Slot {
+impl LaunchSlot {
     pub fn new(context: Context, kernel: Handle) -> Result<Self> {
         let host_table = Pinned::allocate(context, TABLE_BYTES)?;
         // SAFETY: the allocation has this size. A slice will be made of it, so it is initialised.
@@ -133,13 +133,13 @@ impl Slot {
         target: &mut Addressable,
         len: usize,
     ) -> Result<()> {
-        let mut table = Table {
+        let mut table = LaunchTable {
             // SAFETY: the table is initialised, and the idle stream does not read it.
             bytes: unsafe { std::slice::from_raw_parts_mut(self.host_table.start(), TABLE_BYTES) },
             used: 0,
             address: self.device_table.raw,
         };
-        let (mut plan, grid) = Plan::take(source, target, len, &mut table);
+        let (mut plan, grid) = CopyPlan::take(source, target, len, &mut table);
         let (used, address, stream) = (table.used, table.address, self.stream.raw);
         let (driver, _bound) = (self.context.driver, self.context.bind()?);
 
@@ -183,7 +183,7 @@ mod tests {
         );
         let entry = ENTRY.to_str().unwrap();
         assert!(PTX.contains(&format!(".visible .entry {entry}(")));
-        assert!(PTX.contains(&format!(".b8 {entry}_param_0[{}]", size_of::<Plan>())));
+        assert!(PTX.contains(&format!(".b8 {entry}_param_0[{}]", size_of::<CopyPlan>())));
         assert!(PTX.contains(&format!(".maxntid {BLOCK_THREADS}, 1, 1")));
     }
 }

@@ -10,6 +10,7 @@ mod request;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 
+use memory::NativeStatus::Nixl;
 use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
@@ -60,7 +61,7 @@ fn failure(status: sys::nixl_capi_status_t, function: &str) -> Error {
         sys::NIXL_CAPI_ERROR_NO_TELEMETRY => (ErrorKind::Unsupported, "that telemetry is off"),
         _ => (ErrorKind::Native, "a backend error; its log has the cause"),
     };
-    Error::new(kind, format!("{function} reported {cause}")).with_status(status)
+    Error::new(kind, format!("{function} reported {cause}")).with_status(Nixl(status))
 }
 
 pub(crate) fn c_string(text: &str) -> Result<CString> {

@@ -1,5 +1,6 @@
 //! Tests on the real NIXL, with peers in processes of their own.
 
+mod cancel;
 mod directories;
 mod exchange;
 mod exit;

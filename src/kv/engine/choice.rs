@@ -12,14 +12,14 @@ use crate::{Error, ErrorKind, Result};
 /// [from](From) your own [`ucx::Worker`] or [`nixl::Agent`].
 #[derive(Clone, Debug)]
 pub struct Engine {
-    pub(super) source: Source,
+    pub(super) library: Library,
     pub(super) path: Option<Path>,
     pub(super) unguarded: bool,
 }
 
 /// `None` has the exchange start its own.
 #[derive(Clone, Debug)]
-pub(super) enum Source {
+pub(super) enum Library {
     Ucx(Option<ucx::Worker>),
     Nixl(Option<nixl::Agent>),
 }
@@ -27,12 +27,12 @@ pub(super) enum Source {
 impl Engine {
     /// A UCX worker of the exchange's own, on a thread of its own.
     pub fn ucx() -> Self {
-        Self::new(Source::Ucx(None))
+        Self::new(Library::Ucx(None))
     }
 
     /// A NIXL agent of the exchange's own.
     pub fn nixl() -> Self {
-        Self::new(Source::Nixl(None))
+        Self::new(Library::Nixl(None))
     }
 
     /// Reads from every peer on this path. By default each peer gets the fastest path on which this
@@ -58,9 +58,9 @@ impl Engine {
         self
     }
 
-    fn new(source: Source) -> Self {
+    fn new(library: Library) -> Self {
         Self {
-            source,
+            library,
             path: None,
             unguarded: false,
         }
@@ -68,37 +68,37 @@ impl Engine {
 
     /// Whether the exchange starts it, and so ends it.
     pub(super) fn is_own(&self) -> bool {
-        matches!(self.source, Source::Ucx(None) | Source::Nixl(None))
+        matches!(self.library, Library::Ucx(None) | Library::Nixl(None))
     }
 
     /// Finds what can be known to be wrong before it starts. This loads its library.
     pub(super) fn check(&self) -> Result<()> {
-        match self.source {
-            Source::Ucx(_) => ucx::library().map(drop),
-            Source::Nixl(_) if self.path == Some(Path::Direct) => Err(Error::new(
+        match self.library {
+            Library::Ucx(_) => ucx::library().map(drop),
+            Library::Nixl(_) if self.path == Some(Path::Direct) => Err(Error::new(
                 ErrorKind::Unsupported,
                 "NIXL has no direct path: use UCX, or another path",
             )),
-            Source::Nixl(_) => nixl::library().map(drop),
+            Library::Nixl(_) => nixl::library().map(drop),
         }
     }
 
     pub(in crate::kv) fn kind(&self) -> EngineKind {
-        match self.source {
-            Source::Ucx(_) => EngineKind::Ucx,
-            Source::Nixl(_) => EngineKind::Nixl,
+        match self.library {
+            Library::Ucx(_) => EngineKind::Ucx,
+            Library::Nixl(_) => EngineKind::Nixl,
         }
     }
 }
 
 impl From<ucx::Worker> for Engine {
     fn from(worker: ucx::Worker) -> Self {
-        Self::new(Source::Ucx(Some(worker)))
+        Self::new(Library::Ucx(Some(worker)))
     }
 }
 
 impl From<nixl::Agent> for Engine {
     fn from(agent: nixl::Agent) -> Self {
-        Self::new(Source::Nixl(Some(agent)))
+        Self::new(Library::Nixl(Some(agent)))
     }
 }

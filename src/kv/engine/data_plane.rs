@@ -1,5 +1,4 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -9,7 +8,7 @@ use nixl::Transport;
 use ucx::Path;
 
 use super::channel::Channel;
-use super::choice::{Engine, Source};
+use super::choice::{Engine, Library};
 use super::network::Network;
 use crate::kv::heartbeat::Heartbeat;
 use crate::kv::message::Keys;
@@ -23,7 +22,7 @@ const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 
 /// A running engine, with the pool exported for reading.
 pub(in crate::kv) struct DataPlane {
-    running: Running,
+    started: Started,
     path: Option<Path>,
     unguarded: bool,
     /// Whether the exchange started the engine, and so ends it.
@@ -31,28 +30,13 @@ pub(in crate::kv) struct DataPlane {
     _registration: Box<dyn Send + Sync>,
 }
 
-enum Running {
+enum Started {
     Ucx(ucx::Worker, ucx::Export),
     Nixl(nixl::Agent, nixl::Export, TransportTo),
 }
 
 /// Tells what carries transfers between this side's pool and a peer's.
-type TransportTo = Arc<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
-
-/// One side's half of connecting two engines.
-pub(in crate::kv) struct PendingConnect {
-    side: Side,
-    path: Option<Path>,
-    unguarded: bool,
-}
-
-enum Side {
-    /// UCX parses whatever reaches its port, so each vetted client gets a port that is open only
-    /// until it has arrived.
-    UcxServer(ucx::Listener, IpAddr),
-    UcxClient(ucx::Worker, SocketAddr),
-    Nixl(nixl::Agent, TransportTo),
-}
+type TransportTo = Box<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
 
 impl DataPlane {
     pub(super) fn start<P: Place>(
@@ -63,35 +47,31 @@ impl DataPlane {
         heartbeat: Heartbeat,
     ) -> Result<Self> {
         let is_own = engine.is_own();
-        let Engine {
-            source,
-            path,
-            unguarded,
-        } = engine;
-        let (running, registration): (_, Box<dyn Send + Sync>) = match source {
-            Source::Ucx(worker) => {
+        let (path, unguarded) = (engine.path, engine.unguarded);
+        let (started, registration): (_, Box<dyn Send + Sync>) = match engine.library {
+            Library::Ucx(worker) => {
                 let worker =
                     worker.map_or_else(|| own_worker(unguarded, network, heartbeat), Ok)?;
                 let registration = worker.register(pool)?;
                 (
-                    Running::Ucx(worker, registration.export(Access::Read)?),
+                    Started::Ucx(worker, registration.export(Access::Read)?),
                     Box::new(registration),
                 )
             }
-            Source::Nixl(agent) => {
+            Library::Nixl(agent) => {
                 let agent = agent.map_or_else(|| own_agent(name, network, heartbeat), Ok)?;
                 let registration = agent.register(pool)?;
                 let local = registration.clone();
                 let transport_to =
-                    Arc::new(move |key: &nixl::RemoteKey| key.transport_with(&local));
+                    Box::new(move |key: &nixl::RemoteKey| key.transport_with(&local));
                 (
-                    Running::Nixl(agent, registration.export(Access::Read)?, transport_to),
+                    Started::Nixl(agent, registration.export(Access::Read)?, transport_to),
                     Box::new(registration),
                 )
             }
         };
         Ok(Self {
-            running,
+            started,
             path,
             unguarded,
             is_own,
@@ -99,72 +79,101 @@ impl DataPlane {
         })
     }
 
-    /// The server's keys and its half, for a client that reached it at `local` from `client`.
-    pub fn server_half(
-        &self,
-        mut local: SocketAddr,
-        client: SocketAddr,
-    ) -> Result<(Keys, PendingConnect)> {
-        let Running::Ucx(worker, export) = &self.running else {
-            return self.client_half(client);
+    /// For a server that a client has reached at `local`. UCX parses whatever reaches its port, so
+    /// each vetted client gets a port that is open only until it has arrived. NIXL needs none.
+    pub fn listen(&self, mut local: SocketAddr) -> Result<Option<ucx::Listener>> {
+        let Started::Ucx(worker, _) = &self.started else {
+            return Ok(None);
         };
         local.set_port(0);
-        let listener = match worker.listen(for_ucx(local)) {
-            Err(error) => worker.listen(over_ipv6(local, error)?)?,
-            Ok(listener) => listener,
-        };
-        let keys = Keys {
-            contact: listener.local_addr().port().to_le_bytes().into(),
-            descriptor: export.descriptor().to_bytes(),
-        };
-        Ok((
-            keys,
-            self.pending(Side::UcxServer(listener, for_ucx(client).ip())),
-        ))
+        let listener = worker.listen(for_ucx(local));
+        listener
+            .or_else(|error| worker.listen(over_ipv6(local, error)?))
+            .map(Some)
     }
 
-    /// The client's keys and its half.
-    pub fn client_half(&self, server: SocketAddr) -> Result<(Keys, PendingConnect)> {
-        let (contact, descriptor, side) = match &self.running {
-            Running::Ucx(worker, export) => (
-                Vec::new(),
-                export.descriptor().to_bytes(),
-                Side::UcxClient(worker.clone(), server),
-            ),
-            Running::Nixl(agent, export, transport_to) => (
-                agent.metadata()?.to_bytes(),
-                export.descriptor().to_bytes(),
-                Side::Nixl(agent.clone(), transport_to.clone()),
-            ),
-        };
-        let keys = Keys {
-            contact,
-            descriptor,
-        };
-        Ok((keys, self.pending(side)))
+    /// What the peer needs to connect and to read the pool.
+    pub fn keys(&self, listener: Option<&ucx::Listener>) -> Result<Keys> {
+        let port = listener.map(|listener| listener.local_addr().port().to_le_bytes().into());
+        Ok(match &self.started {
+            Started::Ucx(_, export) => Keys {
+                contact: port.unwrap_or_default(),
+                descriptor: export.descriptor().to_bytes(),
+            },
+            Started::Nixl(agent, export, _) => Keys {
+                contact: agent.metadata()?.to_bytes(),
+                descriptor: export.descriptor().to_bytes(),
+            },
+        })
     }
 
-    fn pending(&self, side: Side) -> PendingConnect {
-        PendingConnect {
-            side,
-            path: self.path,
-            unguarded: self.unguarded,
+    /// Connects to the engine of the peer at `addr`, and imports its pool.
+    pub async fn join(
+        &self,
+        listener: Option<ucx::Listener>,
+        mut addr: SocketAddr,
+        theirs: Keys,
+    ) -> Result<Channel> {
+        match (&self.started, listener) {
+            (Started::Ucx(..), Some(listener)) => {
+                accept(&listener, for_ucx(addr).ip(), &theirs, self.path).await
+            }
+            (Started::Ucx(worker, _), None) => {
+                addr.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
+                let endpoint = match worker.connect(for_ucx(addr)).await {
+                    Err(error) => worker.connect(over_ipv6(addr, error)?).await?,
+                    Ok(endpoint) => endpoint,
+                };
+                import(endpoint, &theirs, self.path).await
+            }
+            (Started::Nixl(agent, _, transport_to), _) => {
+                let metadata = nixl::Metadata::from_bytes(&theirs.contact)?;
+                let descriptor = nixl::Descriptor::from_bytes(&theirs.descriptor)?;
+                let peer = agent.connect(&metadata).await?;
+                let key = peer.import(&descriptor).await?;
+                self.nixl_channel(peer, transport_to(&key), key)
+            }
         }
     }
 
+    fn nixl_channel(
+        &self,
+        peer: nixl::Peer,
+        transport: Transport,
+        key: nixl::RemoteKey,
+    ) -> Result<Channel> {
+        let (path, key) = match (self.path, transport.is_one_sided()) {
+            (None | Some(Path::Native), true) => (Path::Native, key),
+            #[expect(unsafe_code)]
+            // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
+            (Some(Path::Native), false) if self.unguarded => {
+                (Path::Native, unsafe { key.allow_emulated_reads() })
+            }
+            (Some(Path::Native), false) => {
+                let text = format!(
+                    "UCX would emulate the native path over {transport}, and abort the producer if this \
+                     process died: leave the path automatic, or accept that with Engine::allow_unguarded"
+                );
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            _ => (Path::Served, key),
+        };
+        Ok(Channel::Nixl(peer, key, path, transport))
+    }
+
     pub fn quarantined(&self) -> Quarantined {
-        match &self.running {
-            Running::Ucx(worker, _) => worker.quarantined(),
-            Running::Nixl(agent, ..) => agent.quarantined(),
+        match &self.started {
+            Started::Ucx(worker, _) => worker.quarantined(),
+            Started::Nixl(agent, ..) => agent.quarantined(),
         }
     }
 
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
-        match &self.running {
-            Running::Ucx(worker, _) if self.is_own => worker.shutdown(timeout).await,
-            Running::Nixl(agent, ..) if self.is_own => agent.shutdown(timeout).await,
-            Running::Ucx(_, export) => export.revoke().timeout(timeout).await,
-            Running::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
+        match &self.started {
+            Started::Ucx(worker, _) if self.is_own => worker.shutdown(timeout).await,
+            Started::Nixl(agent, ..) if self.is_own => agent.shutdown(timeout).await,
+            Started::Ucx(_, export) => export.revoke().timeout(timeout).await,
+            Started::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
         }
     }
 }
@@ -212,52 +221,6 @@ fn over_ipv6(addr: SocketAddr, error: Error) -> Result<SocketAddr> {
         return Err(error);
     }
     Ok((Ipv6Addr::LOCALHOST, addr.port()).into())
-}
-
-impl PendingConnect {
-    /// Connects to the peer's engine and imports its pool.
-    pub async fn join(self, theirs: Keys) -> Result<Channel> {
-        let endpoint = match self.side {
-            Side::Nixl(agent, transport_to) => {
-                let peer = agent
-                    .connect(&nixl::Metadata::from_bytes(&theirs.contact)?)
-                    .await?;
-                let key = peer
-                    .import(&nixl::Descriptor::from_bytes(&theirs.descriptor)?)
-                    .await?;
-                let transport = transport_to(&key);
-                let path = self.path.unwrap_or(match transport.is_one_sided() {
-                    true => Path::Native,
-                    false => Path::Served,
-                });
-                let key = match path == Path::Native && !transport.is_one_sided() {
-                    false => key,
-                    #[expect(unsafe_code)]
-                    // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
-                    true if self.unguarded => unsafe { key.allow_emulated_reads() },
-                    true => {
-                        let text = format!(
-                            "UCX would emulate the native path over {transport}, and abort the producer if this \
-                             process died: leave the path automatic, or accept that with Engine::allow_unguarded"
-                        );
-                        return Err(Error::new(ErrorKind::Unsupported, text));
-                    }
-                };
-                return Ok(Channel::Nixl(peer, key, path, transport));
-            }
-            Side::UcxServer(listener, client) => {
-                return accept(&listener, client, &theirs, self.path).await;
-            }
-            Side::UcxClient(worker, mut server) => {
-                server.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
-                match worker.connect(for_ucx(server)).await {
-                    Err(error) => worker.connect(over_ipv6(server, error)?).await?,
-                    Ok(endpoint) => endpoint,
-                }
-            }
-        };
-        import(endpoint, &theirs, self.path).await
-    }
 }
 
 /// Waits for the worker whose keys are `theirs`. Another from the same host can import nothing,

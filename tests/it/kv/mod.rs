@@ -1,6 +1,7 @@
 //! Each test runs in a process of its own, with the other side in another.
 
 mod accidents;
+mod cancel;
 mod exposure;
 mod forgery;
 mod handshake;

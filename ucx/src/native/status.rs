@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::fmt;
 
+use memory::NativeStatus::Ucx;
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::*;
 
@@ -39,14 +40,15 @@ impl Status {
         match self.local_kind() {
             Some(kind) => self.error(kind, "UCX refused the operation"),
             None if self.0 == UCS_ERR_CANCELED => {
-                Error::new(ErrorKind::PeerLost, "the connection failed").with_status(self.0.into())
+                Error::new(ErrorKind::PeerLost, "the connection failed")
+                    .with_status(Ucx(self.0.into()))
             }
             None => self.error(ErrorKind::PeerLost, "the connection failed"),
         }
     }
 
     pub fn error(self, kind: ErrorKind, what: impl fmt::Display) -> Error {
-        Error::new(kind, format!("{what}: {self}")).with_status(self.0.into())
+        Error::new(kind, format!("{what}: {self}")).with_status(Ucx(self.0.into()))
     }
 
     fn local_kind(self) -> Option<ErrorKind> {
