@@ -1,7 +1,18 @@
 //! A child of the engine's `driver` module, which hands each driver to the simulator.
 
-use super::Driver;
+use std::time::Instant;
 
-pub(super) fn adopt(_driver: Driver) -> memory::Result<()> {
+use super::{Driver, Next};
+use crate::scenario::driver::{self, Sleep};
+
+pub(super) fn adopt(mut driver: Driver) -> memory::Result<()> {
+    driver::adopt(Box::new(move |waker| match driver.step(waker) {
+        Next::Again => Some(Sleep::default()),
+        Next::Sleep { until, armed } => Some(Sleep {
+            time: until.saturating_duration_since(Instant::now()),
+            armed,
+        }),
+        Next::Exit => None,
+    }));
     Ok(())
 }
