@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use memory::{ErrorKind, Exposed, Layout, Pool, Wait, Window};
-use support::{Env, PATIENCE, eventually, pattern};
+use support::{Env, PATIENCE, eventually, is_pending, pattern};
 
 use crate::harness::{BusyStream, download, filled, gpu, is_simulated, on_gpu, scattered};
-use crate::order::is_pending;
 use crate::pair::{Engine, Owner, is, original, use_the_gpu};
 
 const DIRECT: Env = &[("ENGINE", "ucx"), ("WANTED", "direct")];

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use memory::cuda::cudarc::driver::CudaContext;
 use memory::{Access, ErrorKind, Exposed, Layout, Private, Wait};
-use support::{eventually, pattern};
+use support::{eventually, is_pending, pattern};
 
 use crate::harness::{download, gpu, on_simulator, simulator};
-use crate::order::is_pending;
 use crate::pair::{Engine, Owner, is};
 
 const LAYOUT: Layout = Layout::paged(8, 4096);
@@ -22,13 +21,6 @@ fn stalled<T>(start: impl FnOnce() -> T) -> T {
         simulator(c"simulator_stalled") > 0
     });
     started
-}
-
-/// Gives what must not happen the time to, and lets the GPU go on.
-fn resume_after_a_while(mut nothing_happened: impl FnMut() -> bool) {
-    thread::sleep(Duration::from_millis(700));
-    assert!(nothing_happened());
-    simulator(c"simulator_resume");
 }
 
 #[test]
@@ -51,7 +43,9 @@ fn when_the_owner_dies_the_buffer_returns_only_after_the_gpu_has_let_go() {
             assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::PeerLost);
             drop(link);
 
-            resume_after_a_while(|| pool.free_blocks() == 5);
+            engine.catch_up(&pool);
+            assert_eq!(pool.free_blocks(), 5);
+            simulator(c"simulator_resume");
             eventually("the blocks to return", || pool.free_blocks() == 8);
         });
     }
@@ -69,12 +63,12 @@ fn a_kernel_that_overlaps_a_revocation_is_stale_and_delays_it() {
             link.read(pool.lease(&[]).unwrap(), &[]).wait().is_err()
         });
 
-        resume_after_a_while(|| {
-            owner
-                .process
-                .recv_timeout(Duration::from_millis(1))
-                .is_err()
-        });
+        // The owner answers this after any release of the key, and then does all that it can.
+        let refused = engine.connect(&owner.contact).err().unwrap();
+        assert_eq!(refused.kind(), ErrorKind::Stale);
+        owner.process.probe().at_rest();
+        assert!(owner.process.recv_timeout(Duration::ZERO).is_err());
+        simulator(c"simulator_resume");
         assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::Stale);
         owner.process.expect("freed");
     });
@@ -100,7 +94,13 @@ fn a_revocation_waits_for_a_served_write_that_is_on_its_way_to_the_gpu() {
         let _put = stalled(|| endpoint.put(pattern::bytes(1, 4096), key.blocks(&[3]).unwrap()));
 
         let mut revoked = pin!(export.revoke());
-        resume_after_a_while(|| is_pending(&mut revoked));
+        // The writer has heard of it by the first answer, and the owner of the writer by the second.
+        for _ in 0..2 {
+            let refused = endpoint.import(export.descriptor()).wait().unwrap_err();
+            assert_eq!(refused.kind(), ErrorKind::Stale);
+        }
+        assert!(is_pending(&mut revoked));
+        simulator(c"simulator_resume");
         revoked.wait().unwrap();
         pattern::check(1, &download(pool.lease(&[3]).unwrap(), 4096));
     });

@@ -1,18 +1,11 @@
 //! Stream order, and never waiting for the GPU on the caller's thread.
 
 use std::pin::pin;
-use std::task::{Context, Waker};
 
 use memory::{Layout, Private, Wait, Window};
-use support::eventually;
+use support::{eventually, is_pending};
 
 use crate::harness::{BusyStream, download, gpu, on_gpu};
-
-pub fn is_pending(future: impl Future) -> bool {
-    pin!(future)
-        .poll(&mut Context::from_waker(Waker::noop()))
-        .is_pending()
-}
 
 #[test]
 fn a_copy_waits_for_its_leases_event_and_holds_up_no_other() {

@@ -117,6 +117,24 @@ impl Engine {
         })
     }
 
+    /// Returns once the engine has run its periodic timers several times. Each round waits for what
+    /// only its own thread resolves: a deadline in `ucx`, and a revocation in `nixl`.
+    ///
+    /// The caller keeps `pool` registered, because deregistering would wait for the GPU.
+    pub fn catch_up<P: Place>(&self, pool: &Pool<Exposed, P>) {
+        let period = Duration::from_millis(100);
+        for _ in 0..4 {
+            match self {
+                Self::Ucx(worker) => drop(worker.receive(0).timeout(period).wait().unwrap_err()),
+                Self::Nixl(agent) => {
+                    std::thread::sleep(period);
+                    let export = agent.register(pool).unwrap().export(Access::Read);
+                    export.unwrap().revoke().wait().unwrap();
+                }
+            }
+        }
+    }
+
     /// `WANTED` is `direct`, `native` or `served` to force one of the paths of `ucx`.
     pub fn connect(&self, [address, descriptor]: &[Vec<u8>; 2]) -> Result<Link> {
         Ok(match self {

@@ -1,7 +1,5 @@
 //! GPU leases in the rest of the API: messages, and the KV exchange.
 
-use std::time::Duration;
-
 use memory::{Exposed, Layout, Private, Wait};
 use support::pattern;
 use xferguard::kv::{Engine, Exchange, Shape};
@@ -57,10 +55,16 @@ fn the_exchange_offers_gpu_blocks_only_after_their_event() {
         let start = from.as_raw().next().unwrap().as_ptr().cast();
         blocks.wait_for(&busy.fill(start, 8192, 9)).unwrap();
         let (offered, pulled, ()) = tokio::join!(
+            biased;
             prefill.offer("request", blocks.into_shared()),
             decode.pull([&producer], "request", to.lease(&[3, 2]).unwrap()),
             async {
-                tokio::time::sleep(Duration::from_millis(300)).await;
+                // A later request goes all the way while the first waits.
+                let (offered, pulled) = tokio::join!(
+                    prefill.offer("later", from.lease(&[2]).unwrap().into_shared()),
+                    decode.pull([&producer], "later", to.lease(&[0]).unwrap()),
+                );
+                assert!(offered.is_ok() && pulled.is_ok());
                 busy.finish();
             },
         );

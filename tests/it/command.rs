@@ -331,7 +331,7 @@ fn outlives_killed_clients(engine: &'static str) {
         assert_eq!(server.report("")["verified"], true);
     };
     kill(20);
-    let (descriptors, resident) = (probe.descriptors(), probe.resident_bytes());
+    let (descriptors, resident) = (probe.at_rest().descriptors(), probe.resident_bytes());
     kill(180);
     eventually("descriptors to be flat", || {
         probe.descriptors() <= descriptors
@@ -359,17 +359,13 @@ fn a_nixl_server_outlives_200_clients_killed_mid_pull_over_tcp() {
 }
 
 #[test]
-fn an_idle_server_uses_under_one_percent_of_a_core() {
-    let servers = ENGINES.map(|engine| Server::start(engine, &[], "--blocks 4"));
-    let before = servers.each_ref().map(|server| {
+fn an_idle_server_sleeps() {
+    for engine in ENGINES {
+        let server = Server::start(engine, &[], "--blocks 4");
         server.report("");
-        server.process.probe().cpu_time()
-    });
-    let idle = Duration::from_secs(8);
-    std::thread::sleep(idle);
-    for (server, before) in servers.iter().zip(before) {
-        let used = server.process.probe().cpu_time() - before;
-        assert!(used < idle / 100, "{} used {used:?}", server.engine);
+        // On a host with RDMA, a NIXL agent polls every 4 ms.
+        let polls = engine == "nixl" && fs::exists("/dev/infiniband").unwrap();
+        (server.process.probe()).assert_idle(if polls { 800 } else { 100 });
     }
 }
 

@@ -53,7 +53,15 @@ fn every_message_in_troubleshooting_is_in_the_source() {
     let source: String = [".", "memory", "ucx", "ucx-sys", "nixl", "nixl-sys"]
         .iter()
         .flat_map(|package| files(&root().join(package).join("src"), "rs"))
-        .map(|file| fs::read_to_string(file).unwrap())
+        .filter(|file| {
+            let path = file.strip_prefix(root()).unwrap();
+            !path.to_str().unwrap().contains("tests")
+        })
+        .map(|file| {
+            let text = fs::read_to_string(file).unwrap();
+            let code = text.split("\nmod tests {").next().unwrap().lines();
+            String::from_iter(code.filter(|line| !line.trim_start().starts_with("//")))
+        })
         .collect();
     let page = fs::read_to_string(root().join("docs/troubleshooting.md")).unwrap();
     let messages: Vec<_> = page

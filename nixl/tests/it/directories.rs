@@ -122,9 +122,10 @@ fn a_waiting_fetch_outlasts_a_restart_of_etcd() {
     with_etcd(|| {
         let (directory, mut etcd, data) = start();
         let mut fetch = directory.fetch("a").timeout(PATIENCE);
-        let before = ranges_served();
-        eventually("the fetch is waiting", || ranges_served() > before + 1);
+        until_asked_again(address(0));
         etcd.kill();
+        let before = refused_connections();
+        eventually("it has tried again", || refused_connections() > before + 1);
         assert!(is_pending(&mut fetch));
         let _etcd = spawn(0, 1, data.path());
         wait_for(0).publish("a", b"bytes").wait().unwrap();
@@ -156,9 +157,24 @@ fn a_cluster_is_reached_past_a_member_that_is_silent_or_dead() {
     });
 }
 
+/// In this network namespace.
+fn refused_connections() -> u64 {
+    let table = std::fs::read_to_string("/proc/net/snmp").unwrap();
+    let mut rows = table.lines().filter(|row| row.starts_with("Tcp:"));
+    let [names, values] = [(); 2].map(|()| rows.next().unwrap().split(' '));
+    let failed = names.zip(values).find(|&(name, _)| name == "AttemptFails");
+    failed.unwrap().1.parse().unwrap()
+}
+
+/// Returns once a fetch has found nothing in `etcd`, and has asked again.
+pub fn until_asked_again(etcd: SocketAddr) {
+    let before = ranges_served(etcd);
+    eventually("the fetch is waiting", || ranges_served(etcd) > before + 1);
+}
+
 /// From etcd's own metrics.
-fn ranges_served() -> u64 {
-    let mut socket = TcpStream::connect(address(0)).unwrap();
+fn ranges_served(etcd: SocketAddr) -> u64 {
+    let mut socket = TcpStream::connect(etcd).unwrap();
     socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut metrics = String::new();
     socket.read_to_string(&mut metrics).unwrap();

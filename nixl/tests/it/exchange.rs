@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use nixl::{Announcement, Directory, ErrorKind, Metadata, MetadataListener, Wait};
 use support::{PATIENCE, Process, TempDir, eventually, pattern};
 
+use crate::directories::until_asked_again;
 use crate::rig::*;
 
 pub fn any_port() -> SocketAddr {
@@ -121,7 +122,8 @@ fn etcd_holds_metadata_until_it_is_withdrawn_and_a_frozen_one_times_out() {
             directory.clone().label("layer 1"),
             pattern::bytes(2, 100_000),
         );
-        let mut early = directory.fetch("a");
+        let mut early = directory.fetch("a").timeout(support::PATIENCE);
+        until_asked_again(etcd.address);
         assert!(is_pending(&mut early));
         directory.publish("a", bytes.clone()).wait().unwrap();
         labelled.publish("a", b"partial").wait().unwrap();

@@ -114,6 +114,7 @@ fn a_transfer_that_failed_in_flight_is_reissued_on_a_new_connection() {
         );
         // The transfer alone keeps the key now.
         drop(remote);
+        catch_up(&agent);
         assert!(is_pending(&mut transfer));
         owner.process.kill();
         let failure = transfer.wait().unwrap_err();
@@ -199,7 +200,7 @@ fn nothing_of_a_peer_stays_mapped_and_reconnecting_costs_no_descriptor() {
         };
         // UCX keeps one socket while the peer lives.
         visit();
-        let descriptors = probe.descriptors();
+        let descriptors = probe.at_rest().descriptors();
         (0..20).for_each(|_| visit());
         assert_eq!(probe.mapped_files(), files);
         eventually("no descriptor is added", || {
@@ -307,6 +308,7 @@ fn blocks_that_several_transfers_fill_come_back_only_after_all_have_settled() {
         drop(failure);
     }
     let mut joined = Box::pin(split.join());
+    catch_up(&client.agent);
     assert!(is_pending(&mut joined));
     frozen.process.resume();
     assert!(joined.wait().to_vec()[BLOCK..] == contents([1]));

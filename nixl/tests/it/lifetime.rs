@@ -25,10 +25,8 @@ fn a_dropped_64_mib_read_frees_its_memory_only_after_the_last_byte() {
             remote.slice(0..64 << 20).unwrap(),
         ));
         drop((local, pool, remote, peer));
-        assert!(
-            freed.recv_timeout(BRIEF).is_err(),
-            "{way:?}: freed in flight"
-        );
+        catch_up(&agent);
+        assert!(freed.try_recv().is_err(), "{way:?}: freed in flight");
         owner.process.resume();
         assert!(
             freed.recv_timeout(PATIENCE).unwrap() == contents(0..2048),
@@ -55,10 +53,8 @@ fn a_transfer_that_outlasts_its_drain_is_quarantined_until_it_settles() {
         eventually("it is quarantined", || {
             client.agent.quarantined().bytes() == LARGE * BLOCK
         });
-        assert!(
-            freed.recv_timeout(BRIEF).is_err(),
-            "{way:?}: freed in flight"
-        );
+        catch_up(&client.agent);
+        assert!(freed.try_recv().is_err(), "{way:?}: freed in flight");
         owner.process.resume();
         freed.recv_timeout(PATIENCE).unwrap();
         assert!(client.agent.quarantined().is_empty());
@@ -100,7 +96,11 @@ fn a_timed_out_transfer_keeps_its_buffer_until_the_peer_resumes_or_dies() {
             let mut lease = failure.buffer().wait().unwrap();
             assert!(client.agent.quarantined().is_empty());
             lease.fill(0xEE);
-            std::thread::sleep(BRIEF);
+            if !dies {
+                // The answer follows whatever the owner had left to send.
+                client.peer.import(&owner.descriptors[1]).wait().unwrap();
+            }
+            catch_up(&client.agent);
             assert!(
                 lease.to_vec() == vec![0xEE; LARGE * BLOCK],
                 "{way:?} over {tls} landed late"
@@ -174,8 +174,10 @@ fn a_transfer_outlives_the_runtime_that_awaited_it() {
         .unwrap();
     owner.process.freeze();
     runtime.spawn(client.start(Way::Read));
-    std::thread::sleep(BRIEF);
+    // Its one thread polls the tasks in order.
+    runtime.spawn(async {}).wait().unwrap();
     drop(runtime);
+    catch_up(&client.agent);
     assert_eq!(client.local.free_blocks(), 0);
     owner.process.resume();
     eventually("the lease is back", || client.local.free_blocks() == LARGE);
@@ -209,7 +211,7 @@ fn shutting_down_stops_transfers_to_a_frozen_peer_and_returns_their_buffers() {
             ),
             ErrorKind::Closed
         );
-        client.agent.shutdown(BRIEF).wait().unwrap();
+        client.agent.shutdown(PATIENCE).wait().unwrap();
     }
 }
 
@@ -227,10 +229,11 @@ fn a_pull_that_a_neighbour_may_still_write_is_never_freed() {
     );
     assert_eq!(kind(agent.shutdown(BRIEF).wait()), ErrorKind::TimedOut);
     assert!(pull.wait().unwrap_err().buffer().wait().is_none());
-    drop((local, pool));
+    // The agent has been destroyed, so a free would happen within this drop.
+    drop((local, pool, remote, peer, agent));
     owner.process.resume();
-    assert!(freed.recv_timeout(BRIEF).is_err());
     owner.finish();
+    assert!(freed.try_recv().is_err());
 }
 
 #[test]

@@ -85,7 +85,9 @@ fn control_traffic_never_reaches_the_stream() {
     let (owner, client) = pair(transport(), 4);
     client.start(Way::Pull).wait().unwrap();
     assert_eq!(owner.ask("revoke 0"), b"Ok(())");
-    std::thread::sleep(2 * BRIEF);
+    // Each side sends a heartbeat, which the close then follows.
+    owner.ask("catch-up");
+    catch_up(&client.agent);
     client.peer.close().wait().unwrap();
     assert!(client.agent.notifications().try_receive().is_none());
     assert_eq!(owner.ask("pending"), [0]);

@@ -45,7 +45,10 @@ fn no_write_lands_after_a_revocation_has_resolved() {
         let mut lease = local.lease_all().unwrap();
         lease.fill(0);
         holder.expect("Err(Stale)");
-        std::thread::sleep(BRIEF);
+        // This follows every write that the holder has posted.
+        holder.send("notify");
+        agent.notifications().receive().wait().unwrap();
+        catch_up(&agent);
         assert!(lease.to_vec() == vec![0; LARGE * BLOCK]);
     }
 }
@@ -72,7 +75,8 @@ fn an_exported_pool_is_freed_only_when_its_frozen_holder_answers_or_dies() {
             ErrorKind::TimedOut
         );
         drop((export, pool));
-        assert!(freed.recv_timeout(BRIEF).is_err());
+        catch_up(&agent);
+        assert!(freed.try_recv().is_err());
         if dies {
             _ = holder.kill()
         } else {
@@ -139,7 +143,7 @@ fn an_owner_outlives_clients_killed_mid_pull_over_tcp() {
         let agent = builder("owner", transport()).build().unwrap();
         let export = exposed(&agent, 160).export(Access::Read).unwrap();
         let (probe, mut random) = (Probe::this(), fastrand::Rng::with_seed(2));
-        let (descriptors, mut resident) = (probe.descriptors(), 0);
+        let (descriptors, mut resident) = (probe.at_rest().descriptors(), 0);
         for client in 1..=40 {
             let mut holder = holder(&agent, &export, transport());
             holder.send("keep pulling");
@@ -197,6 +201,7 @@ fn an_owner_outlives_writers_of_any_size_killed_over_tcp() {
                 parent.send("ready");
                 parent.recv();
                 let mut writes = [(); 50].map(|()| write());
+                catch_up(&agent);
                 parent.send([u8::from(is_pending(&mut writes[49]))]);
                 parent.recv();
             });

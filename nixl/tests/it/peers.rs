@@ -95,6 +95,7 @@ fn a_frozen_peer_stalls_no_other() {
         .wait()
         .unwrap();
     }
+    catch_up(&client.agent);
     assert!(is_pending(&mut stuck[0]));
 }
 

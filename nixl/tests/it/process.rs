@@ -1,6 +1,7 @@
 //! What an agent costs the process that has it.
 
 use std::alloc::{GlobalAlloc, System};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, mem, ptr, thread};
@@ -93,13 +94,9 @@ fn an_idle_agent_with_64_peers_sleeps() {
         });
         crowd.send(metadata);
         crowd.expect("connected");
-        let before = server.probe().cpu_time();
-        thread::sleep(Duration::from_secs(3));
-        let used = server.probe().cpu_time() - before;
-        assert!(
-            used <= Duration::from_millis(300),
-            "it used {used:?} in 3 s"
-        );
+        // Each peer costs a heartbeat a second. On a host with RDMA it also polls, 250 times.
+        let polls = fs::exists("/dev/infiniband").unwrap();
+        server.probe().assert_idle(if polls { 800 } else { 250 });
     });
 }
 
@@ -120,12 +117,12 @@ fn an_agent_leaves_signals_alone_and_nothing_behind() {
         builder("first", CMA)
             .build()
             .unwrap()
-            .shutdown(BRIEF)
+            .shutdown(support::PATIENCE)
             .wait()
             .unwrap();
         assert_eq!(handlers(), before);
         eventually("its thread has ended", || !has_agent_thread());
-        let (descriptors, threads) = (probe.descriptors(), probe.threads());
+        let (descriptors, threads) = (probe.at_rest().descriptors(), probe.threads());
         (0..3).for_each(|_| drop(builder("next", CMA).build().unwrap()));
         eventually("nothing is left", || {
             probe.descriptors() <= descriptors && probe.threads() <= threads
@@ -230,21 +227,26 @@ fn a_blocking_call_within_with_raw_is_refused() {
 #[test]
 fn callers_that_never_stop_locking_an_agent_do_not_starve_its_thread() {
     let (_owner, client) = pair(transport(), 1);
-    let (calls, done) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let (calls, timer) = (AtomicUsize::new(0), Mutex::new(None));
+    let done = AtomicBool::new(false);
+    // The callers start the timer and watch it, so only their own calls count against it.
+    let call = || {
+        let hold = |_| thread::sleep(Duration::from_millis(2));
+        client.agent.with_raw(hold).unwrap();
+        let mut timer = timer.lock().unwrap();
+        if calls.fetch_add(1, Relaxed) > 8 && !done.load(Relaxed) {
+            let timer = timer.get_or_insert_with(|| client.peer.lost().timeout(Duration::ZERO));
+            done.store(!is_pending(timer), Relaxed);
+        }
+    };
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                while !done.load(Relaxed) && calls.fetch_add(1, Relaxed) < 2000 {
-                    let hold = |_| thread::sleep(Duration::from_millis(2));
-                    client.agent.with_raw(hold).unwrap();
+                while !done.load(Relaxed) && calls.load(Relaxed) < 500 {
+                    call();
                 }
             });
         }
-        eventually("they contend", || calls.load(Relaxed) > 8);
-        let before = calls.load(Relaxed);
-        let timer = client.peer.lost().timeout(Duration::ZERO).wait();
-        done.store(true, Relaxed);
-        assert_eq!(timer.kind(), ErrorKind::TimedOut);
-        assert!(calls.load(Relaxed) - before < 500);
     });
+    assert!(done.load(Relaxed) && client.peer.error().is_none());
 }

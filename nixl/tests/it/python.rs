@@ -128,9 +128,10 @@ impl Pair {
         self.tell("notify 00ff00");
         notified(&[0, 0xFF, 0]);
 
-        // Several heartbeats would have been sent by now.
-        std::thread::sleep(3 * BRIEF);
-        assert_eq!(self.tell("notifications 3"), "01,02,00ff");
+        // A heartbeat would come before the last of these.
+        catch_up(&self.agent);
+        peer.notify([3]).wait().unwrap();
+        assert_eq!(self.tell("notifications 4"), "01,02,00ff,03");
     }
 }
 
@@ -196,11 +197,14 @@ fn python_and_rust_transfer_with_metadata_through_pythons_listener() {
 fn fetches_leave_no_descriptors_in_pythons_listener() {
     in_network_namespace(&[], || {
         let pair = Pair::start(PORT, None);
-        let before = pair.python.probe().descriptors();
-        for _ in 0..10 {
+        let fetch = || {
             let directory = Directory::listener(([127, 0, 0, 1], PORT).into());
             directory.fetch("python").wait().unwrap();
-        }
+        };
+        // Its thread has started once it has answered.
+        fetch();
+        let before = pair.python.probe().descriptors();
+        (0..10).for_each(|_| fetch());
         support::eventually("the listener has closed its sockets", || {
             pair.python.probe().descriptors() <= before
         });
@@ -255,6 +259,7 @@ fn notifications_to_a_frozen_plain_peer_are_bounded_and_a_close_waits_for_them()
         pair.python.freeze();
         (0..3).for_each(|_| peer.notify(&large).wait().unwrap());
         let mut fourth = peer.notify(&large);
+        catch_up(&pair.agent);
         assert!(is_pending(&mut fourth));
         pair.python.resume();
         fourth.timeout(PATIENCE).wait().unwrap();
@@ -262,6 +267,7 @@ fn notifications_to_a_frozen_plain_peer_are_bounded_and_a_close_waits_for_them()
         pair.python.freeze();
         peer.notify(&large).wait().unwrap();
         let mut close = peer.close();
+        catch_up(&pair.agent);
         assert!(is_pending(&mut close));
         pair.python.resume();
         close.wait().unwrap();

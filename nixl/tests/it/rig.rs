@@ -1,24 +1,23 @@
 //! An owner process that does as it is told, and this process's side of a connection to it.
 
 use std::fmt::Debug;
-use std::pin::Pin;
 use std::ptr::NonNull;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::task::{Context, Waker};
 use std::time::Duration;
 
 use nixl::{
     Access, Agent, AgentBuilder, Descriptor, Error, ErrorKind, Exposed, Layout, Metadata, Peer,
     Pool, Registration, RemoteKey, Wait,
 };
-pub use support::transport;
 use support::{Channel, PATIENCE, pattern};
+pub use support::{is_pending, transport};
 
 pub const BLOCK: usize = 32 << 10;
 /// 24 MiB: more than the crate posts at once.
 pub const LARGE: usize = 768;
 /// A deadline that is meant to pass.
 pub const BRIEF: Duration = Duration::from_millis(150);
+const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// The values of `UCX_TLS` for the same-host default, and for a test that is about TCP.
 pub const CMA: &str = "all";
@@ -35,7 +34,7 @@ pub fn builder(name: &str, tls: &str) -> AgentBuilder {
     Agent::builder(name)
         .set("NET_DEVICES", support::devices())
         .set("TLS", tls)
-        .heartbeat(Duration::from_millis(100), 10 * PATIENCE)
+        .heartbeat(HEARTBEAT, 10 * PATIENCE)
         .drain_timeout(PATIENCE)
 }
 
@@ -49,12 +48,19 @@ pub fn address<V: nixl::Visibility>(pool: &Pool<V>) -> usize {
     pool.as_raw().next().unwrap().addr().get()
 }
 
-/// Whether the future is still unresolved a little later.
-pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
-    std::thread::sleep(BRIEF);
-    Pin::new(future)
-        .poll(&mut Context::from_waker(Waker::noop()))
-        .is_pending()
+/// Returns once the agent's thread has taken every earlier call, sent a heartbeat, checked its peers
+/// and made more passes, so it has done whatever it would do with no news from a peer. A revocation
+/// resolves only at the end of a pass over every connection and operation.
+pub fn catch_up(agent: &Agent) {
+    let pool = exposed(agent, 1);
+    let pass = || {
+        let export = pool.export(Access::Read).unwrap();
+        export.revoke().timeout(PATIENCE).wait().unwrap();
+    };
+    pass();
+    // The next pass finds its timers due.
+    std::thread::sleep(HEARTBEAT);
+    (0..3).for_each(|_| pass());
 }
 
 /// Memory that tells when it is freed, and what it held at that moment.
@@ -250,6 +256,15 @@ fn own(parent: Channel) {
                     .wait()
                     .map_err(|error| error.kind())
             )),
+            "start-revoking" => {
+                let revoke = exports[number as usize].revoke().timeout(BRIEF);
+                assert_eq!(kind(revoke.wait()), ErrorKind::TimedOut);
+                parent.send("");
+            }
+            "catch-up" => {
+                catch_up(&agent);
+                parent.send("");
+            }
             "notification" => parent.send(notifications.receive().wait().unwrap().data()),
             "pending" => parent.send([u8::from(notifications.try_receive().is_some())]),
             "shutdown" => parent.send(format!("{:?}", agent.shutdown(PATIENCE).wait())),
@@ -290,6 +305,10 @@ pub fn holder(agent: &Agent, export: &nixl::Export, tls: &str) -> support::Peer 
                 "keep writing" => (Way::Write, 10_000),
                 "keep reading" => (Way::Read, 10_000),
                 "keep pulling" => (Way::Pull, 10_000),
+                "notify" => {
+                    peer.notify("last").wait().unwrap();
+                    continue;
+                }
                 _ => return,
             };
             let result = (1..=rounds).try_for_each(|round: u32| {

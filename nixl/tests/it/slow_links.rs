@@ -32,6 +32,12 @@ fn a_peer_is_not_lost_while_its_bytes_arrive() {
     });
 }
 
+fn received_on_slow_rail() -> usize {
+    let devices = std::fs::read_to_string("/proc/net/dev").unwrap();
+    let mut counts = devices.split_once("rail0:").unwrap().1.split_whitespace();
+    counts.next().unwrap().parse().unwrap()
+}
+
 #[test]
 fn no_byte_of_a_killed_owner_lands_from_a_second_rail_once_the_buffer_is_back() {
     support::in_network_namespace(&[("UCX_NET_DEVICES", "rail0,rail1")], || {
@@ -49,15 +55,20 @@ fn no_byte_of_a_killed_owner_lands_from_a_second_rail_once_the_buffer_is_back() 
         let _links = support::link_to_far_host(&owner);
         let agent = builder("near", TCP).build().unwrap();
         let (local, probe) = (exposed(&agent, 256), Probe::this());
-        let descriptors = probe.descriptors();
+        let descriptors = probe.at_rest().descriptors();
         let metadata = Metadata::from_bytes(&owner.recv()).unwrap();
         let peer = agent.connect(&metadata).timeout(PATIENCE).wait().unwrap();
         let descriptor = Descriptor::from_bytes(&owner.recv()).unwrap();
         let remote = peer.import(&descriptor).wait().unwrap();
 
         let blocks = remote.slice(0..256 * BLOCK).unwrap();
+        let before = received_on_slow_rail();
         let mut pull = peer.pull(local.lease_all().unwrap(), blocks);
-        (0..4).for_each(|_| assert!(is_pending(&mut pull)));
+        eventually("blocks are crossing the slow rail", || {
+            received_on_slow_rail() > before + 4 * BLOCK
+        });
+        catch_up(&agent);
+        assert!(is_pending(&mut pull));
         owner.kill();
         let failure = pull.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost);

@@ -96,17 +96,13 @@ fn a_staged_read_of_a_revoked_export_is_stale() {
             .peer
             .read(vec![0; 200 * BLOCK], key.slice(0..200 * BLOCK).unwrap())
     };
-    // The first chunks are asked for after the owner has begun to revoke, unless it is very slow.
+    // The read starts after the owner has begun to revoke, and before this side has heard.
     let late = client.agent.with_raw(|_| {
-        owner.process.send("revoke 1");
-        assert!(owner.process.recv_timeout(BRIEF).is_err());
+        owner.ask("start-revoking 1");
         read()
     });
-    assert_eq!(owner.process.recv(), b"Ok(())");
-    match late.unwrap().wait() {
-        Ok(bytes) => assert!(bytes == contents(0..200)),
-        Err(failure) => assert_eq!(failure.kind(), ErrorKind::Stale),
-    }
+    assert_eq!(kind(late.unwrap().wait().map(drop)), ErrorKind::Stale);
+    assert_eq!(owner.ask("revoke 1"), b"Ok(())");
     assert_eq!(kind(read().wait().map(drop)), ErrorKind::Stale);
     assert!(client.peer.error().is_none());
 }

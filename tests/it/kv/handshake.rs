@@ -183,7 +183,8 @@ fn silent_and_babbling_connections_cost_a_server_nothing_lasting() {
 fn connecting_to_something_else_is_a_typed_error() {
     on_one_path(|| {
         run(async {
-            let exchange = build(builder("consumer").timeout(Duration::from_secs(2))).await;
+            let exchange = build(builder("consumer")).await;
+            let hasty = build(builder("hasty").timeout(BRIEF)).await;
             let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
             let addr = listener.local_addr().unwrap();
             let server = std::thread::spawn(move || {
@@ -197,7 +198,7 @@ fn connecting_to_something_else_is_a_typed_error() {
             );
             let listener = server.join().unwrap();
             assert_eq!(
-                exchange.connect(addr).await.unwrap_err().kind(),
+                hasty.connect(addr).await.unwrap_err().kind(),
                 ErrorKind::TimedOut
             );
             drop(listener);

@@ -125,23 +125,27 @@ fn a_full_mailbox_admits_no_more_than_are_awaited() {
 
 #[test]
 fn a_queue_that_is_being_worked_through_outlasts_the_lease_time() {
-    const LEASE: Duration = Duration::from_secs(3);
     const ORDERS: u32 = 20;
+    // The whole life of the producer's exchange is on a clock that moves only when told to.
+    #[tokio::main(flavor = "current_thread", start_paused = true)]
+    async fn work(parent: Channel) {
+        // The clock does not advance by itself while a blocking task runs.
+        let (_running, ended) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || ended.recv());
+        let exchange = listen(builder("producer").lease_duration(PATIENCE / 4), &parent).await;
+        assert_eq!(parent.recv_async().await, b"queued");
+        for _ in 0..ORDERS {
+            exchange.notifications("work", 1).await.unwrap();
+            tokio::time::advance(PATIENCE / 2 / ORDERS).await;
+        }
+    }
     on_one_path(|| {
         run(async {
-            let (mut child, _exchange, peer) = pair(|parent| {
-                run(async {
-                    let exchange = listen(builder("producer").lease_duration(LEASE), &parent).await;
-                    for _ in 0..ORDERS {
-                        exchange.notifications("work", 1).await.unwrap();
-                        tokio::time::sleep(LEASE * 3 / 2 / ORDERS).await;
-                    }
-                })
-            })
-            .await;
+            let (mut child, _exchange, peer) = pair(work).await;
             try_join_all((0..ORDERS).map(|_| peer.notify("work", []).into_future()))
                 .await
                 .unwrap();
+            child.send("queued");
             child.join();
         })
     });

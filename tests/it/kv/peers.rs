@@ -98,29 +98,30 @@ fn a_timeout_names_the_request_even_if_the_engine_reports_it_first() {
 fn time_spent_frozen_is_not_counted_as_the_peers_silence() {
     const LIMIT: Duration = Duration::from_secs(4);
     on_the_network(|| {
-        let mut producer = support::peer("producer", &[], standing);
-        let mut consumer = support::peer("consumer", &[], |parent| {
+        let mut consumer = support::peer("consumer", &[], |_| {
             run(async {
+                let mut producer = support::peer("producer", &[], standing);
                 let exchange = build(builder("consumer").heartbeat(BRIEF, LIMIT)).await;
-                let peer = exchange.connect(parent.recv_string()).await.unwrap();
-                let lost = peer.lost();
-                parent.send("connected");
-                parent.expect("resumed");
+                let peer = exchange.connect(producer.recv_string()).await.unwrap();
+                let mut lost = std::pin::pin!(peer.lost());
+                // As when their machine is suspended. Nothing is left to read on waking.
+                producer.freeze();
+                let probe = support::Probe::this();
+                support::eventually("all has been read", || probe.unread_bytes() == 0);
+                // SAFETY: the call takes no pointer.
+                unsafe { libc::raise(libc::SIGSTOP) };
+                // This timer is behind the exchange's, which are overdue.
+                assert!(tokio::time::timeout(BRIEF, &mut lost).await.is_err());
+                producer.resume();
                 pull(&exchange, &peer).await;
                 assert!(lost.now_or_never().is_none());
             })
         });
-        consumer.send(producer.recv());
-        consumer.expect("connected");
-        // As when their machine is suspended.
-        producer.freeze();
-        std::thread::sleep(BRIEF);
-        consumer.freeze();
-        std::thread::sleep(LIMIT);
+        support::eventually("it has stopped", || {
+            consumer.status().is_some() || consumer.probe().is_stopped()
+        });
+        std::thread::sleep(LIMIT + BRIEF);
         consumer.resume();
-        std::thread::sleep(BRIEF);
-        producer.resume();
-        consumer.send("resumed");
         consumer.join();
     });
 }

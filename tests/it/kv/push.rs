@@ -128,6 +128,8 @@ fn a_push_that_is_dropped_after_it_was_read_fails_the_reservation() {
                     // It is never polled to say that it held the blocks throughout.
                     let push = begun(exchange.push(&consumer, "r", filled(&exchange, &[1], 4)));
                     parent.send("pushing");
+                    let later = exchange.push(&consumer, "s", filled(&exchange, &[2], 4));
+                    later.await.unwrap();
                     parent.expect("drop it");
                     drop(push);
                     parent.recv();
@@ -137,7 +139,13 @@ fn a_push_that_is_dropped_after_it_was_read_fails_the_reservation() {
             child.expect("pushing");
             catch_up(&peer).await;
             let mut receive = exchange.receive("r", lease(&exchange, &[0])).into_future();
-            assert!(tokio::time::timeout(BRIEF, &mut receive).await.is_err());
+            // This one is read after it, on the same connection.
+            let later = exchange.receive("s", lease(&exchange, &[1]));
+            tokio::select! {
+                biased;
+                _ = &mut receive => panic!("it ended before the producer had confirmed"),
+                later = later => drop(later.unwrap()),
+            }
             child.send("drop it");
             assert_eq!(receive.await.unwrap_err().kind(), ErrorKind::Cancelled);
         })

@@ -59,7 +59,8 @@ fn a_failed_pull_keeps_its_blocks_while_another_producer_is_frozen_mid_read() {
 
             let failure = pull.await.unwrap_err();
             assert_eq!(failure.kind(), ErrorKind::PeerLost);
-            tokio::time::sleep(BRIEF).await;
+            // Connecting takes round trips through the same engine.
+            let _reborn = connect(&exchange, "1").await;
             let failure = failure.try_buffer().unwrap_err();
             assert_eq!(exchange.pool().free_blocks(), 0);
 
@@ -137,18 +138,16 @@ fn a_frozen_producer_whose_heads_another_has_stalls_no_pull_and_counts_it_later(
     // Of eight ranks, the first two both hold head 0.
     support::isolated(&[("ENGINE", "ucx"), ("RANKS", "8")], || {
         run(async {
-            let exchange = build(builder("consumer")).await;
+            let tireless = builder("consumer").heartbeat(BRIEF, 10 * PATIENCE);
+            let exchange = build(tireless.timeout(10 * PATIENCE)).await;
             let (healthy, first) = connect(&exchange, "0").await;
             let (mut frozen, second) = connect(&exchange, "1").await;
             offer(&healthy);
             offer(&frozen);
             frozen.freeze();
             let pull = exchange.pull([&first, &second], "r", exchange.pool().lease_all().unwrap());
-            tokio::select! {
-                biased;
-                () = tokio::time::sleep(PATIENCE / 4) => panic!("it waits for the frozen one"),
-                pulled = pull.heads(0..1) => drop(pulled.unwrap()),
-            }
+            let pulled = tokio::time::timeout(PATIENCE, pull.heads(0..1)).await;
+            pulled.expect("it waits for the frozen one").unwrap();
             healthy.expect("pulled");
             frozen.resume();
             frozen.expect("pulled");

@@ -37,4 +37,4 @@ pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
 pub use store::{ObjectStore, StoreFault};
 pub use tools::{TempDir, etcd, libfabric, native, python, skip};
-pub use wait::{PATIENCE, eventually, eventually_async, unblock};
+pub use wait::{PATIENCE, eventually, eventually_async, is_pending, unblock};

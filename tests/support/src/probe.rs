@@ -1,9 +1,11 @@
 //! What a process holds and uses. Tests share a process, so measure inside
 //! [`isolated`](crate::isolated) or measure a peer.
 
-use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use crate::wait::eventually;
 
 /// Reads one process's figures from `/proc`.
 #[derive(Clone, Debug)]
@@ -40,17 +42,57 @@ impl Probe {
         statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * page_size()
     }
 
-    /// Processor time of all threads, in user and kernel mode, to the clock tick (10 ms).
-    pub fn cpu_time(&self) -> Duration {
-        let stat = fs::read_to_string(self.folder.join("stat")).unwrap();
-        let ticks: u64 = after_name(&stat)
-            .split(' ')
-            .skip(11)
-            .take(2)
-            .map(|field| field.parse::<u64>().unwrap())
-            .sum();
-        // SAFETY: sysconf has no preconditions.
-        Duration::from_secs(ticks) / unsafe { libc::sysconf(libc::_SC_CLK_TCK) } as u32
+    /// Waits for a moment at which every thread but the caller's is blocked, so that none is in the
+    /// middle of starting, opening or closing something. Take a baseline after this.
+    #[track_caller]
+    pub fn at_rest(&self) -> &Self {
+        // SAFETY: gettid has no preconditions.
+        let caller = unsafe { libc::gettid() };
+        eventually("every thread is asleep", || {
+            self.of_each_thread("stat").all(|stat| {
+                stat.starts_with(&format!("{caller} ")) || after_name(&stat).starts_with('S')
+            })
+        });
+        self
+    }
+
+    /// Requires that the process neither spins nor polls: it comes to rest, and its threads wake at
+    /// most `rate` times a second. A loaded machine only lowers that count.
+    #[track_caller]
+    pub fn assert_idle(&self, rate: u32) {
+        let count = || -> u64 {
+            let sleeps = |status: String| {
+                let (_, rest) = status.split_once("\nvoluntary_ctxt_switches:").unwrap();
+                rest.split_whitespace().next()?.parse::<u64>().ok()
+            };
+            self.at_rest();
+            self.of_each_thread("status").filter_map(sleeps).sum()
+        };
+        let (start, before) = (Instant::now(), count());
+        // Long enough to include heartbeats.
+        thread::sleep(Duration::from_secs(2));
+        let (wakeups, time) = (count().saturating_sub(before), start.elapsed());
+        assert!(
+            wakeups as f64 <= f64::from(rate) * time.as_secs_f64(),
+            "it woke {wakeups} times in {time:?}"
+        );
+    }
+
+    /// The bytes that wait in its TCP sockets over IPv4. A connection that it has yet to accept
+    /// counts as one.
+    pub fn unread_bytes(&self) -> usize {
+        let table = fs::read_to_string(self.folder.join("net/tcp")).unwrap();
+        let open: Vec<_> = fs::read_dir(self.folder.join("fd"))
+            .unwrap()
+            .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
+            .collect();
+        let unread = |row: &str| {
+            let fields: Vec<_> = row.split_whitespace().collect();
+            let is_own = open.contains(&format!("socket:[{}]", fields[9]).into());
+            let (_, queued) = fields[4].split_once(':').filter(|_| is_own)?;
+            usize::from_str_radix(queued, 16).ok()
+        };
+        table.lines().filter_map(unread).sum()
     }
 
     /// The files mapped into the process, each once.
@@ -67,10 +109,14 @@ impl Probe {
 
     /// Whether every thread is stopped by a signal.
     pub fn is_stopped(&self) -> bool {
+        self.of_each_thread("stat")
+            .all(|stat| after_name(&stat).starts_with('T'))
+    }
+
+    fn of_each_thread(&self, file: &str) -> impl Iterator<Item = String> {
         fs::read_dir(self.folder.join("task"))
             .unwrap()
-            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("stat")).ok())
-            .all(|stat| after_name(&stat).starts_with('T'))
+            .filter_map(move |task| fs::read_to_string(task.ok()?.path().join(file)).ok())
     }
 }
 

@@ -1,8 +1,9 @@
 //! Waiting for a condition, with or without an async runtime.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
@@ -28,6 +29,14 @@ pub async fn eventually_async(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         unblock(|| thread::sleep(TICK)).await;
     }
+}
+
+/// Polls `future` once. That it is pending means something only after a barrier which shows that
+/// its engine has had the chance to resolve it.
+pub fn is_pending(future: impl Future) -> bool {
+    pin!(future)
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_pending()
 }
 
 /// Runs blocking `work` on a thread of its own. Its panic becomes the caller's.

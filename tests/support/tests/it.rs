@@ -102,6 +102,25 @@ fn probes_see_memory_come_and_go() {
 }
 
 #[test]
+fn probes_see_unread_bytes_and_a_thread_that_polls() {
+    isolated(&[], || {
+        let probe = Probe::this();
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let _server = listener.accept().unwrap();
+        assert_eq!(probe.unread_bytes(), 0);
+        std::io::Write::write_all(&mut client, &[0; 100]).unwrap();
+        support::eventually("they arrive", || probe.unread_bytes() == 100);
+
+        let poller = peer("poller", &[], |parent| {
+            while parent.recv_timeout(Duration::from_millis(1)).is_err() {}
+        });
+        let probe = poller.probe();
+        assert!(std::panic::catch_unwind(|| probe.assert_idle(0)).is_err());
+    });
+}
+
+#[test]
 fn a_pattern_shows_its_first_wrong_byte() {
     for length in 0..20 {
         let good = pattern::bytes(3, length);

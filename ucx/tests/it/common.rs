@@ -296,7 +296,13 @@ impl Freed {
     }
 }
 
-/// Gives what should not happen the time to.
-pub fn linger() {
-    thread::sleep(BRIEF * 3);
+/// Returns once the worker's driver has run its periodic timers and taken several more turns, so
+/// it has done whatever it would do with no news from a peer. Only a turn makes a deadline pass,
+/// and `BRIEF` is the timers' longest period.
+#[track_caller]
+pub fn catch_up(worker: &Worker) {
+    for limit in [BRIEF].into_iter().chain([BRIEF / 100; 8]) {
+        let unsent = worker.receive(Message::MAX_ID).timeout(limit);
+        assert_eq!(kind(unsent.wait()), ErrorKind::TimedOut);
+    }
 }

@@ -103,11 +103,14 @@ fn dropping_a_listener_rejects_what_is_unanswered_and_frees_its_port() {
 fn a_dropped_accept_leaves_its_request_for_the_next() {
     let (client, server) = (worker(), worker());
     let listener = server.listen(any_port()).unwrap();
-    let (dropped, connect) = (listener.accept(), client.connect(listener.local_addr()));
-    linger();
+    let (dropped, behind) = (listener.accept(), listener.accept());
+    let connects = [(); 2].map(|()| client.connect(listener.local_addr()));
+    // The one behind gets a request only once the first has its own.
+    behind.timeout(PATIENCE).wait().unwrap().reject();
     drop(dropped);
     let accepted = listener.accept().timeout(PATIENCE).wait().unwrap().accept();
-    exchange(&connect.wait().unwrap(), &accepted.wait().unwrap());
+    let connected = connects.into_iter().find_map(|connect| connect.wait().ok());
+    exchange(&connected.unwrap(), &accepted.wait().unwrap());
 }
 
 #[test]
@@ -133,11 +136,10 @@ fn workers_that_connect_to_each_other_share_one_connection() {
         let (one, other) = (worker(), worker());
         for _ in 0..3 {
             let there = one.connect_to(&other.address().unwrap());
-            if !simultaneous {
-                linger();
-            }
-            let back = other.connect_to(&one.address().unwrap());
-            let (there, back) = (there.wait().unwrap(), back.wait().unwrap());
+            let back = || other.connect_to(&one.address().unwrap());
+            let early = simultaneous.then(back);
+            let there = there.wait().unwrap();
+            let back = early.unwrap_or_else(back).wait().unwrap();
             exchange(&there, &back);
             there.close().wait().unwrap();
             assert_eq!(
@@ -321,7 +323,7 @@ fn silent_connections_cost_a_server_nothing_lasting() {
         let (server, client) = (Server::new(hasty, Layout::paged(1, 8)), worker());
         // librdmacm keeps a device open from its first connection on.
         let _connected = support::on_verbs().then(|| server.contact.connect(&client, Link::Socket));
-        let before = Probe::this().descriptors();
+        let before = Probe::this().at_rest().descriptors();
         let sockets = [(); 8].map(|()| TcpStream::connect(server.contact.socket).unwrap());
         // These complete UCX's handshake and never greet.
         let mute = [(); 8].map(|()| client.connect_plain(server.contact.socket));

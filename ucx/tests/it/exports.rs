@@ -201,7 +201,9 @@ fn a_holder_that_has_not_heard_of_a_revocation_gets_no_reused_blocks_and_writes_
         let get = |len| endpoint.get(vec![0; len], remote.slice(0..len).unwrap());
         // As much as is asked for at once, which is more than the sockets hold.
         let overlapping = get(16 << 20);
-        linger();
+        // This follows the request, so the owner has begun to serve that.
+        drop(endpoint.send(7, vec![0]));
+        server.worker.receive(7).timeout(PATIENCE).wait().unwrap();
         drop(server.export.revoke());
         server.pool.lease_all().unwrap().fill(1);
         let late = [

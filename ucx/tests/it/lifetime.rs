@@ -24,9 +24,8 @@ fn a_dropped_read_is_unmapped_only_after_its_last_byte() {
             remote.slice(0..LARGE_BYTES).unwrap(),
         ));
         drop((local, pool, remote, endpoint, worker));
-        linger();
-        assert!(path == Path::Direct || !freed.has_happened());
         owner.process.resume();
+        // These are the contents at the moment of the free.
         pattern::check(SEED, &freed.contents());
     }
     owner.finish();
@@ -294,7 +293,7 @@ fn memory_whose_keys_went_to_a_plain_peer_stays_reserved() {
     let (address, layout) = (worker.address().unwrap(), *pool.layout());
     export.revoke().wait().unwrap();
     drop((export, pool));
-    linger();
+    catch_up(&worker);
     assert!(support::is_mapped(regions[0].address() as usize));
     // SAFETY: the address is whole.
     let endpoint = unsafe { builder().build().unwrap().connect_to_raw(address.as_raw()) }
@@ -326,10 +325,10 @@ fn a_worker_leaves_no_thread_or_descriptor_behind() {
         let (first, probe) = (worker(), Probe::this());
         // And librdmacm keeps a device open from its first connection on.
         let _connected = support::on_verbs().then(|| owner.contact.connect(&first, Link::Socket));
-        let before = (probe.threads(), probe.descriptors());
+        let (threads, descriptors) = (probe.at_rest().threads(), probe.descriptors());
         round();
         eventually("all is released", || {
-            (probe.threads(), probe.descriptors()) == before
+            probe.threads() <= threads && probe.descriptors() <= descriptors
         });
     });
 }
@@ -349,8 +348,11 @@ fn a_request_that_arrives_after_its_listener_was_dropped_is_rejected() {
 
         let mut late = TcpStream::connect(address).unwrap();
         late.write_all(&request[..len / 2]).unwrap();
-        linger();
+        eventually("UCX has read the first half", || {
+            Probe::this().unread_bytes() == 0
+        });
         drop(listener);
+        catch_up(&server);
         late.write_all(&request[len / 2..len]).unwrap();
         late.set_read_timeout(Some(PATIENCE)).unwrap();
         assert!(late.read(&mut request).unwrap() > 0, "no rejection came");

@@ -59,7 +59,9 @@ fn scattered_leases_are_sent_and_received_into() {
         target.fill(0);
         let send = endpoint.send(ECHO, source);
         if !early {
-            linger();
+            // This fails once the reply is here, and leaves it queued.
+            let short = endpoint.receive_into(ECHO, vec![0]).timeout(PATIENCE);
+            assert_eq!(kind(short.wait()), ErrorKind::OutOfRange);
         }
         let reply = endpoint
             .receive_into(ECHO, target)
@@ -219,7 +221,8 @@ fn messages_sent_before_a_close_are_still_received() {
         (0..50).for_each(|index| drop(sender.send(id, vec![index; 3000])));
         sender.close().wait().unwrap();
     }
-    linger();
+    receiver.lost().timeout(PATIENCE).wait();
+    catch_up(&server);
     for index in 0..50 {
         assert_eq!(receiver.receive(7).wait().unwrap().data(), [index; 3000]);
         assert_eq!(

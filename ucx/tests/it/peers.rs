@@ -194,7 +194,7 @@ fn what_is_sent_to_a_peer_that_dies_never_succeeds() {
             endpoint.send(7, local.lease(&ids[256..]).unwrap()),
             endpoint.flush(),
         );
-        linger();
+        catch_up(&worker);
         owner.process.kill();
         let kinds = [
             kind(small.wait()),
@@ -219,7 +219,7 @@ fn heartbeats_find_a_frozen_peer_and_spare_a_quiet_one() {
             ErrorKind::PeerLost
         );
     }
-    linger();
+    // These are older, so they have been quiet for longer than the limit too.
     for endpoint in to_quiet {
         endpoint.send(ECHO, vec![0]).wait().unwrap();
         endpoint.receive(ECHO).wait().unwrap();
@@ -234,10 +234,11 @@ fn a_process_that_was_frozen_does_not_blame_its_peers() {
     let mut sleeper = support::peer("sleeper", &[], |parent| {
         let worker = builder().heartbeat(BRIEF * 10, BRIEF * 20).build().unwrap();
         let endpoint = Contact::receive(|| parent.recv()).connect(&worker, Link::Socket);
-        linger();
+        // The timers take note of the greeting, which would otherwise excuse the silence.
+        catch_up(&worker);
         parent.send("connected");
         parent.recv();
-        linger();
+        catch_up(&worker);
         assert!(endpoint.error().is_none());
     });
     owner.contact.send(|bytes| sleeper.send(bytes));
@@ -272,7 +273,6 @@ fn giving_up_on_a_frozen_peer_with_a_full_socket_stalls_no_other() {
         // An owner can abort on what is left of an emulated put, so it is not asked after.
         if resume {
             owner.process.resume();
-            linger();
         } else {
             owner.process.kill();
         }
@@ -321,7 +321,7 @@ fn blocks_that_several_transfers_fill_come_back_after_all_have_settled() {
     killed.process.kill();
     assert_eq!(kind(failed.0.wait()), ErrorKind::PeerLost);
     drop((slow.0, split));
-    linger();
+    catch_up(&worker);
     assert_eq!(local.free_blocks(), 0);
     frozen.process.resume();
     eventually("the blocks are back", || local.free_blocks() == 2);

@@ -62,12 +62,21 @@ fn every_method_that_the_page_names_exists() {
         .filter_map(|file| fs::read_to_string(file.unwrap().path()).ok())
         .collect();
     let paths = rows().flat_map(|(_, answer)| quoted(answer));
-    let methods = paths.filter_map(|path| Some(path.split_once("::")?.1));
-    for method in methods.filter(|name| name.starts_with(char::is_lowercase)) {
-        let declares = |after| source.contains(&format!("pub fn {method}{after}"));
+    let is_word = |each: char| each.is_alphanumeric() || each == '_';
+    let blocks: Vec<_> = (source.split("\nimpl").skip(1))
+        .filter_map(|block| block.split("\n}").next()?.split_once('{'))
+        .collect();
+    let methods = paths.filter_map(|path| path.split_once("::"));
+    for (owner, method) in methods.filter(|(_, name)| name.starts_with(char::is_lowercase)) {
+        let declares = |(head, body): &(&str, &str)| {
+            head.split(|each| !is_word(each)).any(|word| word == owner)
+                && ["(", "<"]
+                    .iter()
+                    .any(|after| body.contains(&format!("pub fn {method}{after}")))
+        };
         assert!(
-            declares('(') || declares('<'),
-            "there is no method {method}"
+            blocks.iter().any(declares),
+            "{owner} has no method {method}"
         );
     }
 }

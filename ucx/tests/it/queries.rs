@@ -265,7 +265,8 @@ mod lifetime {
             parent.send(export.descriptor().to_bytes());
             parent.recv();
         });
-        let endpoint = worker()
+        let worker = worker();
+        let endpoint = worker
             .connect_to(&Address::from_bytes(&owner.recv()).unwrap())
             .wait()
             .unwrap();
@@ -275,7 +276,7 @@ mod lifetime {
         owner.kill();
         endpoint.lost().wait();
         assert_eq!(kind(endpoint.map(&remote)), ErrorKind::PeerLost);
-        linger();
+        catch_up(&worker);
         pattern::check(5, &contents(&mapping));
     }
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::time::Duration;
 
-use support::{Channel, Env, PATIENCE, Peer, eventually, pattern};
+use support::{Channel, Env, PATIENCE, Peer, Probe, eventually, pattern};
 use ucx::*;
 
 use crate::common::*;
@@ -76,17 +76,18 @@ fn no_revocation_succeeds_after_a_holder_went_silent_on_tcp_by_address() {
 /// Leaves as much of a native put in the sockets as they hold.
 fn flood(parent: Channel) {
     let contact = Contact::receive(|| parent.recv());
-    let (endpoint, key) = contact.open(&worker(), Link::Socket, Path::Native);
+    let worker = worker();
+    let (endpoint, key) = contact.open(&worker, Link::Socket, Path::Native);
     endpoint.send(2, vec![0]).wait().unwrap();
     parent.recv();
     let _put = endpoint.put(vec![0xee; 256 * BLOCK], key.slice(0..256 * BLOCK).unwrap());
-    linger();
+    catch_up(&worker);
     parent.send("flooded");
     parent.recv();
 }
 
-/// The owner's driver is a task of a runtime that runs only in `block_on`, so the put waits in its
-/// socket, and nothing reads that between the revocation and the reuse.
+/// The owner is locked until the holder is dead, so the put waits in its socket. Its driver is a task
+/// of a runtime that runs only in `block_on`, so it pauses between the revocation and the reuse.
 #[test]
 fn no_put_that_a_dead_holder_left_in_a_socket_lands_after_a_revocation() {
     support::on_loopback(&[("UCX_TLS", "tcp")], || {
@@ -98,10 +99,16 @@ fn no_put_that_a_dead_holder_left_in_a_socket_lands_after_a_revocation() {
         server.contact.send(|bytes| peer.send(bytes));
         let greeting = server.worker.receive(2).timeout(PATIENCE);
         let endpoint = runtime.block_on(greeting).unwrap().sender().unwrap();
+        // SAFETY: nothing of the worker's is used meanwhile.
+        let stopped = unsafe { server.worker.lock_raw() };
         peer.send("flood");
         peer.expect("flooded");
+        let probe = Probe::this();
+        eventually("the put is here", || probe.unread_bytes() > BLOCK);
         peer.kill();
-        linger();
+        // UCX's event thread has seen the death.
+        probe.at_rest();
+        drop(stopped);
 
         runtime.block_on(async {
             endpoint.lost().await;
@@ -110,7 +117,8 @@ fn no_put_that_a_dead_holder_left_in_a_socket_lands_after_a_revocation() {
         server.pool.lease_all().unwrap().fill(0);
         // A thread takes the driver over.
         drop(runtime);
-        linger();
+        eventually("no socket holds any of it", || probe.unread_bytes() == 0);
+        catch_up(&server.worker);
         assert!(!server.bytes().contains(&0xee), "a put landed afterwards");
     });
 }
@@ -142,17 +150,19 @@ fn a_failed_send_keeps_its_buffer_while_the_peer_can_still_read_it() {
         let send = endpoint.tag_send(TAG, pattern::bytes(SEED, LEN));
         let failure = send.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost);
+        catch_up(&server.worker);
+        let failure = failure
+            .try_buffer()
+            .map(drop)
+            .expect_err("the buffer came back early");
         let reuse = std::thread::spawn(|| {
             let mut buffer = failure.buffer().wait().unwrap();
             buffer.fill(0);
             buffer
         });
-        linger();
-        let early = reuse.is_finished();
         peer.resume();
         peer.send("report");
         peer.expect("sound");
-        assert!(!early, "the buffer came back early");
         assert_eq!(reuse.join().unwrap().len(), LEN);
     });
 }
@@ -177,7 +187,7 @@ fn a_connection_to_a_frozen_server_times_out_and_harms_neither_side() {
 
         owner.process.freeze();
         let connect = worker.connect(owner.contact.socket);
-        linger();
+        catch_up(&worker);
         worker.shutdown(PATIENCE).wait().unwrap();
         assert_eq!(kind(connect.wait()), ErrorKind::Closed);
         owner.process.resume();

@@ -4,7 +4,6 @@ use std::alloc::{GlobalAlloc, Layout as Shape, System};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::Poll;
-use std::thread;
 use std::time::Duration;
 
 use support::{PATIENCE, Probe, pattern};
@@ -44,16 +43,21 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// Queues grow to fit the worst timing that they have met, so the steady state is the first run of
-/// `round`s that needs no more.
+/// Queues grow to fit the worst timing that they have met, so a few rounds may allocate. The steady
+/// state is a long run of rounds that do not.
 #[track_caller]
 fn assert_settles_to_no_allocation(what: &str, mut round: impl FnMut()) {
-    let mut counts = Vec::with_capacity(20);
-    while counts.last() != Some(&0) {
-        assert!(counts.len() < 20, "{what} allocated {counts:?} times");
+    // A round takes up to a second in an emulated guest.
+    let run = if support::on_verbs() { 10 } else { 100 };
+    let (mut clean, mut growths) = (0, 0);
+    while clean < run {
         let before = ALLOCATIONS.load(SeqCst);
-        (0..10).for_each(|_| round());
-        counts.push(ALLOCATIONS.load(SeqCst) - before);
+        round();
+        clean += 1;
+        if ALLOCATIONS.load(SeqCst) != before {
+            (clean, growths) = (0, growths + 1);
+            assert!(growths < 32, "{what} keeps allocating");
+        }
     }
 }
 
@@ -168,9 +172,10 @@ fn a_busy_receive_keeps_its_place_and_its_message() {
     (1..=2).for_each(send);
     assert_eq!(line.map(byte), [1, 2]);
 
-    let dropped = receiver.receive(7);
+    let (marker, dropped) = (receiver.receive(8), receiver.receive(7));
     (4..=5).for_each(send);
-    linger();
+    drop(sender.send(8, vec![0]));
+    marker.timeout(PATIENCE).wait().unwrap();
     drop(dropped);
     assert_eq!([(); 2].map(|()| byte(receiver.receive(7))), [4, 5]);
 
@@ -226,7 +231,7 @@ fn no_put_of_a_burst_resolves_before_it_has_landed() {
             // Whichever puts make the flushes, some of them fail while others wait for those.
             let called_off = puts.iter().skip(round.into()).step_by(3);
             let called_off = called_off.inspect(|put| put.cancel()).count();
-            linger();
+            catch_up(&worker);
             let mut context = std::task::Context::from_waker(std::task::Waker::noop());
             puts.retain_mut(|put| match Pin::new(put).poll(&mut context) {
                 Poll::Ready(result) => kind(result) != ErrorKind::Cancelled,
@@ -249,7 +254,7 @@ fn no_put_of_a_burst_resolves_before_it_has_landed() {
     });
 }
 
-/// The bound is far from the benchmark's. It tells sleeping from spinning in any build.
+/// Each peer costs a ping and a pong a second. Polling would wake it a thousand times.
 #[test]
 fn an_idle_worker_with_many_peers_sleeps() {
     support::on_loopback(&[], || {
@@ -257,12 +262,7 @@ fn an_idle_worker_with_many_peers_sleeps() {
         let _endpoints: Vec<_> = (0..64)
             .map(|index| owner.contact.connect(&worker, LINKS[index % 2]))
             .collect();
-        let probes = [Probe::this(), owner.process.probe()];
-        let before = probes.each_ref().map(Probe::cpu_time);
-        thread::sleep(Duration::from_secs(3));
-        for (probe, before) in probes.iter().zip(before) {
-            let used = probe.cpu_time() - before;
-            assert!(used < Duration::from_millis(150), "{used:?}");
-        }
+        Probe::this().assert_idle(400);
+        owner.process.probe().assert_idle(400);
     });
 }

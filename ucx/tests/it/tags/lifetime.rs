@@ -19,7 +19,7 @@ fn a_dropped_send_keeps_its_buffer_until_the_peer_has_received_it() {
         let mut lease = worker.register(&pool).unwrap().lease_all().unwrap();
         lease.write(0, &pattern::bytes(1, LEN)).unwrap();
         drop((partner.endpoint.tag_send(1, lease), pool));
-        linger();
+        catch_up(&worker);
         assert!(!freed.has_happened());
         assert!(partner.ask("receive", 1, 0) == freed.contents());
         partner.finish();
@@ -91,7 +91,7 @@ fn half_an_eager_message_of_a_killed_sender_leaves_nothing_in_quarantine() {
         partner.ask("send", 1, LEN);
         partner.process.freeze();
         drop(stopped);
-        linger();
+        catch_up(&worker);
         partner.process.kill();
         let failure = posted.unwrap_or_else(receive).wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost);

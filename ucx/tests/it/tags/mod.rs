@@ -229,7 +229,7 @@ fn a_peers_death_fails_its_own_operations_and_no_others() {
         }
         assert_eq!(kind(probe.wait()), ErrorKind::PeerLost);
 
-        linger();
+        catch_up(&worker);
         let past_the_dead = worker.tag_receive(5, vec![0; 16 << 20]);
         for tag in [5, 0x11, 0x12, 0x13] {
             healthy.ask("send", tag, 8);
