@@ -31,7 +31,7 @@ const SPARE_KEYS: usize = 1 << 10;
 /// How far UCX has got with failing the endpoint.
 enum Failure {
     None,
-    /// Its queue pairs may still take the peer's writes. UCX leaves one working for as long as its
+    /// Its queue pairs may still move bytes, either way. UCX leaves one working for as long as its
     /// send queue is full, and only a flush of the worker waits for that.
     Discarding(Option<WorkerFlush>),
     Discarded,
@@ -465,7 +465,7 @@ impl RemoteAgent {
 
     /// Whether everything posted before probe number `probe` has ended.
     pub(super) fn has_flushed(&self, probe: u64) -> bool {
-        self.flushed >= probe || self.is_severed()
+        self.flushed >= probe || matches!(self.failure, Failure::Discarded)
     }
 
     /// Whether the peer could reach this process's memory without the connection.
