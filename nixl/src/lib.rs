@@ -23,8 +23,10 @@
 //! assert_eq!(lease.to_vec(), [42; 4096]);
 //! # Ok::<(), nixl::Error>(())
 //! ```
+#![cfg_attr(sim, allow(dead_code, unused_imports))]
 
 mod agent;
+#[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/beacon.rs")]
 mod beacon;
 mod caller;
 mod completions;
@@ -33,6 +35,7 @@ mod driver;
 mod engine;
 mod exit;
 mod format;
+#[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/host.rs")]
 mod host;
 mod inbox;
 mod info;
@@ -48,6 +51,7 @@ mod remote;
 mod settings;
 mod storage;
 mod view;
+#[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/wakeup.rs")]
 mod wakeup;
 
 pub use agent::{Agent, AgentBuilder};
@@ -75,3 +79,6 @@ pub use view::MemoryView;
 pub fn library() -> Result<Library> {
     native::load().map(Library)
 }
+
+#[cfg(sim)]
+include!("../../tests/sim/nixl/scenario/root.rs");
