@@ -26,20 +26,24 @@ libfuzzer_sys::fuzz_target!(init: fuzz::sow(seeds()), |bytes: &[u8]| {
 
 fn handle(mut reader: Reader<'_>) -> Result<()> {
     let whole = reader.clone().rest();
-    let (name, access, location) = (reader.str()?, reader.access()?, reader.location()?);
-    let (layout, handle) = (reader.layout()?, ShareHandle::decode(&mut reader)?);
+    let (name, access, location) = (
+        reader.str()?,
+        reader.get::<Access>()?,
+        reader.get::<Location>()?,
+    );
+    let (layout, handle) = (reader.get::<Layout>()?, ShareHandle::decode(&mut reader)?);
     reader.finish()?;
     let mut again = Vec::new();
     let mut writer = Writer::new(&mut again);
-    writer.bytes(name.as_bytes()).access(access);
-    handle.encode(writer.location(location).layout(&layout));
+    writer.bytes(name.as_bytes()).put(&access);
+    handle.encode(writer.put(&location).put(&layout));
     assert_eq!(again, whole);
     Ok(())
 }
 
 /// What is accepted lies inside the pool, and means the same after another trip over the wire.
 fn selection(mut reader: Reader<'_>) -> Result<()> {
-    let layout = reader.layout()?;
+    let layout = reader.get::<Layout>()?;
     let selection = Selection::decode(&layout, &mut reader)?;
     // Parts that touch are merged one by one, which takes as long as there are parts.
     if layout.parts().saturating_mul(selection.ids().len()) > PARTS {
@@ -78,8 +82,8 @@ fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for layout in layouts {
         seeds.push(FORMAT.seal(|writer| {
-            writer.bytes(b"name").access(Access::Read);
-            writer.location(Location::Cuda(1)).layout(&layout);
+            writer.bytes(b"name").put(&Access::Read);
+            writer.put(&Location::Cuda(1)).put(&layout);
             writer.u32(1).u32(2).u64(3).usize(4096);
         }));
         for ids in [[3, 4, 5], [9, 0, 15]] {
@@ -88,7 +92,7 @@ fn seeds() -> Vec<Vec<u8>> {
                 selection.set_window(window).unwrap();
                 let mut bytes = Vec::new();
                 let mut writer = Writer::new(&mut bytes);
-                selection.encode(0..selection.len(), writer.layout(&layout));
+                selection.encode(0..selection.len(), writer.put(&layout));
                 writer.usize(17);
                 seeds.push(bytes);
             }

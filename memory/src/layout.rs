@@ -24,6 +24,10 @@ pub struct Layout {
     part_stride: usize,
 }
 
+crate::codec!(struct Layout {
+    blocks, part_bytes, regions, region_parts, block_stride, part_stride
+} checked by Self::check);
+
 impl Layout {
     /// The most blocks in a pool, and in one lease or transfer.
     pub const MAX_BLOCKS: usize = 1 << 28;

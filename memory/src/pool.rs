@@ -51,12 +51,7 @@ impl<V: Visibility> Pool<V, Host> {
         }
         // SAFETY: `Memory` vouches for each region, and moving the vector does not move the values.
         Ok(Self::wrap(unsafe {
-            RawPool::adopt(
-                layout,
-                Location::Host,
-                &bytes,
-                Box::new(Unreachable(regions)),
-            )
+            RawPool::adopt(layout, Location::Host, &bytes, Box::new(regions))
         }))
     }
 }
@@ -84,7 +79,7 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         }
         // SAFETY: the caller's promise, and the regions were checked above.
         Ok(Self::wrap(unsafe {
-            RawPool::adopt(layout, location, regions, Box::new(Unreachable(owner)))
+            RawPool::adopt(layout, location, regions, Box::new(owner))
         }))
     }
 
@@ -183,10 +178,6 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         RawLease::acquire(&self.raw, &mut self.raw.table(), selection, exclusive)
     }
 }
-
-/// An owner that `RawPool::owner` cannot be downcast to, since a reference to it would alias the
-/// pool's leases.
-pub(crate) struct Unreachable<T>(pub T);
 
 /// A place in the queue for free blocks.
 struct Queued {

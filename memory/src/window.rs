@@ -21,7 +21,7 @@ pub struct Window {
 
 /// A window's parts and runs, proved to fit a layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Shape {
+pub(crate) struct FittedWindow {
     pub first_part: usize,
     pub parts: usize,
     pub offset: usize,
@@ -60,7 +60,11 @@ impl Window {
 
     /// Fits the window to `blocks` blocks of a checked layout.
     #[inline]
-    pub(crate) fn fit(&self, layout: &Layout, blocks: usize) -> Result<(Shape, Range<usize>)> {
+    pub(crate) fn fit(
+        &self,
+        layout: &Layout,
+        blocks: usize,
+    ) -> Result<(FittedWindow, Range<usize>)> {
         let parts = within("parts", self.parts.clone(), layout.parts())?;
         let (first, stride, runs) = self.runs.clone().unwrap_or((0..layout.part_bytes(), 0, 1));
         let first = within("run", Some(first), layout.part_bytes())?;
@@ -84,7 +88,7 @@ impl Window {
         } else {
             (first.len(), runs)
         };
-        let shape = Shape {
+        let shape = FittedWindow {
             first_part: parts.start,
             parts: parts.len(),
             offset: first.start,

@@ -36,7 +36,7 @@ impl Peer {
     /// Waits until the peer is connected. Fails only if the exchange shuts down. Cancel safe.
     pub async fn connected(&self) -> Result<Identity> {
         tokio::select! {
-            link = self.links.until(newest) => Ok(link.peer.clone()),
+            link = self.link() => Ok(link.peer.clone()),
             error = self.node.closed() => Err(error),
         }
     }

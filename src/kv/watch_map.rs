@@ -24,18 +24,12 @@ impl<T: Default> WatchMap<T> {
 
     pub fn enter(&self, name: &str) -> Arc<Watched<T>> {
         let mut entries = lock(&self.0);
-        entries
-            .get(name)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| {
-                let entry = Arc::new(Watched {
-                    name: name.into(),
-                    state: watch::Sender::default(),
-                    map: Arc::downgrade(&self.0),
-                });
-                entries.insert(name.into(), Arc::downgrade(&entry));
-                entry
-            })
+        let found = entries.get(name).and_then(Weak::upgrade);
+        found.unwrap_or_else(|| {
+            let entry = Watched::new(name.into(), Arc::downgrade(&self.0));
+            entries.insert(name.into(), Arc::downgrade(&entry));
+            entry
+        })
     }
 
     pub fn entries(&self) -> Vec<Arc<Watched<T>>> {
@@ -43,17 +37,15 @@ impl<T: Default> WatchMap<T> {
     }
 }
 
-impl<T> Watched<T> {
+impl<T: Default> Watched<T> {
     /// An entry that is in no map.
-    pub fn detached(name: String) -> Arc<Self>
-    where
-        T: Default,
-    {
-        Arc::new(Self {
-            name,
-            state: watch::Sender::default(),
-            map: Weak::new(),
-        })
+    pub fn detached(name: String) -> Arc<Self> {
+        Self::new(name, Weak::new())
+    }
+
+    fn new(name: String, map: Weak<Entries<T>>) -> Arc<Self> {
+        let state = watch::Sender::default();
+        Arc::new(Self { name, state, map })
     }
 
     pub fn name(&self) -> &str {

@@ -248,7 +248,7 @@ impl Owner {
     pub fn start(layout: Layout, env: Env) -> Self {
         let process = support::peer("owner", env, own);
         let mut bytes = Vec::new();
-        Writer::new(&mut bytes).layout(&layout);
+        Writer::new(&mut bytes).put(&layout);
         process.send(bytes);
         let contact = [process.recv(), process.recv()];
         Self { process, contact }

@@ -91,7 +91,7 @@ impl CopyEngine {
             && let Some(slot) = inbox.idle.pop()
         {
             drop(inbox);
-            let running = Launch::launch(slot, job);
+            let running = Launch::start(slot, job);
             lock(&self.inbox).running.push(running);
         } else {
             inbox.queued.push_back(job);
@@ -128,7 +128,7 @@ impl CopyEngine {
             let next = inbox.next_launch();
             drop(inbox);
 
-            running.extend(next.map(|(slot, job)| Launch::launch(slot, job)));
+            running.extend(next.map(|(slot, job)| Launch::start(slot, job)));
             let mut index = 0;
             while let Some(launch) = running.get_mut(index) {
                 match launch.poll() {
@@ -183,7 +183,7 @@ impl CopyQueue {
 }
 
 impl Launch {
-    fn launch(mut slot: LaunchSlot, mut job: CopyJob) -> Self {
+    fn start(mut slot: LaunchSlot, mut job: CopyJob) -> Self {
         let launched = match job.target.len() {
             0 => Ok(()),
             // SAFETY: the slot came from the idle list, and `submit`'s caller vouched for the job.

@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
-use crate::pool::{Pool, Unreachable, pool_from_raw};
+use crate::pool::{Pool, pool_from_raw};
 use crate::raw::raw_pool::RawPool;
 
 impl Gpu {
@@ -35,12 +35,7 @@ impl Gpu {
         match regions {
             // SAFETY: each slice owns its device memory, and the pool owns the slices.
             Ok(regions) => Ok(unsafe {
-                pool_from_raw(RawPool::adopt(
-                    layout,
-                    location,
-                    &regions,
-                    Box::new(Unreachable(slices)),
-                ))
+                pool_from_raw(RawPool::adopt(layout, location, &regions, Box::new(slices)))
             }),
             Err(error) => Err(Failure::new(error, slices)),
         }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::wire::{Reader, Writer};
 use crate::access::Access;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Layout;
 use crate::marker::Location;
 
 /// A value with one encoding. It may borrow from the bytes that it is read from.
@@ -56,7 +55,7 @@ macro_rules! codec {
                         $($(let $item = reader.get()?;)*)?
                         Ok(Self::$variant $({ $($field: reader.get()?),* })? $(($($item),*))?)
                     })*
-                    _ => Err(reader.malformed(concat!("a ", stringify!($type), " is of an unknown kind"))),
+                    _ => Err(reader.malformed(&format!("it has a value of the unknown kind {kind}"))),
                 }
             }
         }
@@ -116,9 +115,30 @@ primitives! {
     Arc<[u32]>: writer.list(value), Ok(reader.list()?.map(u32::from_le_bytes).collect());
     // A borrowed slice is all that is left, so it has no length and comes last.
     &'a [u8]: writer.raw(value), Ok(reader.rest());
-    Access: writer.access(*value), reader.access();
-    Layout: writer.layout(value), reader.layout();
-    Location: writer.location(*value), reader.location();
+}
+
+codec!(enum Access {
+    1 => Read,
+    2 => Write,
+    3 => ReadWrite,
+});
+
+/// A `u8`, 0 for the host and 1 for CUDA, and a `u32` device ordinal.
+impl Codec<'_> for Location {
+    fn encode(&self, writer: &mut Writer<'_>) {
+        match *self {
+            Self::Host => writer.u8(0).u32(0),
+            Self::Cuda(ordinal) => writer.u8(1).u32(ordinal),
+        };
+    }
+
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        match (reader.u8()?, reader.u32()?) {
+            (0, 0) => Ok(Self::Host),
+            (1, ordinal) => Ok(Self::Cuda(ordinal)),
+            _ => Err(reader.malformed("its kind of memory is unknown")),
+        }
+    }
 }
 
 impl<'a, T: Codec<'a> + NonZero> Codec<'a> for Option<T> {

@@ -2,13 +2,13 @@ use std::collections::BTreeMap;
 
 use super::selection::Selection;
 use crate::layout::Layout;
-use crate::window::Shape;
+use crate::window::FittedWindow;
 
 /// Windows on the same blocks, no two of which share a byte.
 #[derive(Debug, Default)]
 pub(crate) struct Disjoint {
     /// The end of each window's bytes, by its shape and their start.
-    windows: BTreeMap<(Shape, usize), usize>,
+    windows: BTreeMap<(FittedWindow, usize), usize>,
 }
 
 /// A shape, repeated over blocks that are laid end to end. A position counts all their bytes, and an
@@ -16,7 +16,7 @@ pub(crate) struct Disjoint {
 #[derive(Clone, Copy)]
 struct Pattern<'a> {
     layout: &'a Layout,
-    shape: Shape,
+    shape: FittedWindow,
 }
 
 impl Disjoint {
@@ -80,7 +80,7 @@ impl Pattern<'_> {
 
     /// The first selected position from `position` on.
     fn next(self, position: usize) -> usize {
-        let Shape {
+        let FittedWindow {
             first_part,
             parts,
             offset,

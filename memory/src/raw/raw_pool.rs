@@ -54,7 +54,7 @@ struct Inner {
 enum Backing {
     Anonymous(Mapping),
     Shared(SharedMemory),
-    Foreign(Box<dyn Any + Send + Sync>),
+    Foreign(Box<dyn Send + Sync>),
 }
 
 static DEVICE_FREE: OnceLock<fn(usize, usize)> = OnceLock::new();
@@ -110,7 +110,7 @@ impl RawPool {
         layout: Layout,
         location: Location,
         regions: &[NonNull<[u8]>],
-        owner: Box<dyn Any + Send + Sync>,
+        owner: Box<dyn Send + Sync>,
     ) -> Self {
         Self::new(
             layout,
@@ -186,14 +186,6 @@ impl RawPool {
     pub fn shared(&self) -> Option<&SharedMemory> {
         match &self.0.backing {
             Some(Backing::Shared(memory)) => Some(memory),
-            _ => None,
-        }
-    }
-
-    /// The value that keeps foreign memory alive.
-    pub fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
-        match &self.0.backing {
-            Some(Backing::Foreign(owner)) => Some(&**owner),
             _ => None,
         }
     }

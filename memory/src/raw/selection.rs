@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::wire::{Reader, Writer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
-use crate::window::{Shape, Window};
+use crate::window::{FittedWindow, Window};
 
 /// Some blocks of a layout seen through a window, proved to lie inside the layout's regions.
 ///
@@ -13,7 +13,7 @@ use crate::window::{Shape, Window};
 pub struct Selection {
     pub(crate) layout: Layout,
     pub(crate) ids: Ids,
-    pub(crate) shape: Shape,
+    pub(crate) shape: FittedWindow,
     pub(crate) bytes: Range<usize>,
 }
 
@@ -124,7 +124,7 @@ impl Selection {
     /// If `range` is not within `0..self.len()`.
     pub fn encode(&self, range: Range<usize>, writer: &mut Writer<'_>) {
         assert!(range.start <= range.end && range.end <= self.len());
-        let Shape {
+        let FittedWindow {
             first_part,
             parts,
             offset,

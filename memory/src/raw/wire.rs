@@ -8,11 +8,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
 pub use super::codec::{Codec, NonZero};
-use crate::access::Access;
 pub use crate::codec;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Layout;
-use crate::marker::Location;
 
 /// The bytes of an envelope before its payload.
 pub const HEADER_BYTES: usize = 14;
@@ -188,29 +185,6 @@ impl<'a> Writer<'a> {
     pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         self.u32(bytes.len() as u32).raw(bytes)
     }
-
-    /// Writes six `u64`: blocks, part size, regions, parts per region, block and part stride.
-    pub fn layout(&mut self, layout: &Layout) -> &mut Self {
-        self.usize(layout.blocks())
-            .usize(layout.part_bytes())
-            .usize(layout.regions());
-        self.usize(layout.region_parts())
-            .usize(layout.block_stride())
-            .usize(layout.part_stride())
-    }
-
-    /// Writes a `u8`: 1 to read, 2 to write, 3 for both.
-    pub fn access(&mut self, access: Access) -> &mut Self {
-        self.u8(u8::from(access.can_read()) | u8::from(access.can_write()) << 1)
-    }
-
-    /// Writes a `u8`, 0 for the host and 1 for CUDA, and a `u32` device ordinal.
-    pub fn location(&mut self, location: Location) -> &mut Self {
-        match location {
-            Location::Host => self.u8(0).u32(0),
-            Location::Cuda(ordinal) => self.u8(1).u32(ordinal),
-        }
-    }
 }
 
 impl<'a> Reader<'a> {
@@ -285,37 +259,6 @@ impl<'a> Reader<'a> {
     /// Reads what [`Writer::bytes`] wrote, as UTF-8.
     pub fn str(&mut self) -> Result<&'a str> {
         str::from_utf8(self.bytes()?).map_err(|_| self.malformed("a name is not UTF-8"))
-    }
-
-    /// Reads and checks what [`Writer::layout`] wrote.
-    pub fn layout(&mut self) -> Result<Layout> {
-        let layout = Layout::paged(self.usize()?, self.usize()?)
-            .with_regions(self.usize()?)
-            .with_parts(self.usize()?)
-            .with_strides(self.usize()?, self.usize()?);
-        layout
-            .check()
-            .map_err(|error| self.malformed(&error.to_string()))?;
-        Ok(layout)
-    }
-
-    /// Reads what [`Writer::access`] wrote.
-    pub fn access(&mut self) -> Result<Access> {
-        match self.u8()? {
-            1 => Ok(Access::Read),
-            2 => Ok(Access::Write),
-            3 => Ok(Access::ReadWrite),
-            _ => Err(self.malformed("its permissions are unknown")),
-        }
-    }
-
-    /// Reads what [`Writer::location`] wrote.
-    pub fn location(&mut self) -> Result<Location> {
-        match (self.u8()?, self.u32()?) {
-            (0, 0) => Ok(Location::Host),
-            (1, ordinal) => Ok(Location::Cuda(ordinal)),
-            _ => Err(self.malformed("its kind of memory is unknown")),
-        }
     }
 
     /// Refuses any version but `known`, and says which side is the older.

@@ -52,11 +52,11 @@ proptest! {
         let location = device.map_or(Location::Host, Location::Cuda);
         let bytes = KEY.seal(|writer| {
             writer.u8(numbers.0).u16(numbers.1).u32(numbers.2).u64(numbers.3).usize(numbers.4);
-            writer.bytes(text.as_bytes()).layout(&layout).access(access).location(location);
+            writer.bytes(text.as_bytes()).put(&layout).put(&access).put(&location);
         });
         let mut r = KEY.open(&bytes)?;
         assert_eq!((r.u8()?, r.u16()?, r.u32()?, r.u64()?, r.usize()?), numbers);
-        assert_eq!((r.str()?, r.layout()?, r.access()?, r.location()?), (&*text, layout, access, location));
+        assert_eq!((r.str()?, r.get::<Layout>()?, r.get::<Access>()?, r.get::<Location>()?), (&*text, layout, access, location));
         r.finish()?;
     }
 }
@@ -67,8 +67,8 @@ fn version_1_has_these_bytes() {
         writer
             .u16(0x0102)
             .bytes(b"hi")
-            .access(Access::Write)
-            .location(Location::Cuda(3));
+            .put(&Access::Write)
+            .put(&Location::Cuda(3));
     });
     assert_eq!(
         bytes,
@@ -83,7 +83,7 @@ fn a_layout_has_these_bytes() {
         .with_regions(3)
         .with_strides(20, 9);
     let mut bytes = Vec::new();
-    Writer::new(&mut bytes).layout(&layout);
+    Writer::new(&mut bytes).put(&layout);
     assert_eq!(
         bytes,
         [5u64, 7, 3, 2, 20, 9].map(u64::to_le_bytes).as_flattened()
@@ -142,13 +142,16 @@ fn values_that_mean_nothing_are_malformed() {
     let read = |bytes| Reader::new("value", bytes);
     assert_eq!(kind(read(&[255, 255, 255, 255, 0]).bytes()), MALFORMED);
     assert_eq!(kind(read(&[1, 0, 0, 0, 255]).str()), MALFORMED);
-    assert_eq!(kind(read(&[0]).access()), MALFORMED);
-    assert_eq!(kind(read(&[4]).access()), MALFORMED);
-    assert_eq!(kind(read(&[2, 0, 0, 0, 0]).location()), MALFORMED);
+    assert_eq!(kind(read(&[0]).get::<Access>()), MALFORMED);
+    assert_eq!(kind(read(&[4]).get::<Access>()), MALFORMED);
+    assert_eq!(kind(read(&[2, 0, 0, 0, 0]).get::<Location>()), MALFORMED);
     assert_eq!(kind(read(&[0]).take(usize::MAX)), MALFORMED);
     let mut overlapping = Vec::new();
-    Writer::new(&mut overlapping).layout(&Layout::paged(2, 8).with_strides(7, 0));
-    assert_eq!(kind(Reader::new("value", &overlapping).layout()), MALFORMED);
+    Writer::new(&mut overlapping).put(&Layout::paged(2, 8).with_strides(7, 0));
+    assert_eq!(
+        kind(Reader::new("value", &overlapping).get::<Layout>()),
+        MALFORMED
+    );
 }
 
 #[test]

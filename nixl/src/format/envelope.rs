@@ -161,7 +161,7 @@ impl Descriptor {
 
 impl Codec<'_> for Keys {
     fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        let (layout, location) = (reader.layout()?, reader.location()?);
+        let (layout, location) = (reader.get::<Layout>()?, reader.get::<Location>()?);
         let mappable = location != Location::Host && reader.flag()?;
         let mut regions = Vec::new();
         for _ in 0..layout.regions() {
@@ -180,7 +180,7 @@ impl Codec<'_> for Keys {
     }
 
     fn encode(&self, writer: &mut Writer<'_>) {
-        writer.layout(&self.layout).location(self.location);
+        writer.put(&self.layout).put(&self.location);
         if self.location != Location::Host {
             writer.u8(self.mappable.into());
         }

@@ -9,7 +9,7 @@ const LIMITS: [&str; 4] = [
     "a C or Python peer that uses emulated RMA (no RDMA hardware) is not checked, and can crash the owner",
     "over TCP, a reader that dies in a plain NIXL READ or on UCX's native path can abort the owner; the default paths avoid both",
     "stray bytes on the ports that UCX opens itself can abort it: keep them behind a firewall",
-    "UCX's own descriptors are not close-on-exec",
+    "apart from its sockets, UCX's own descriptors are not close-on-exec",
 ];
 
 pub fn run(args: &Doctor) -> Result<()> {

@@ -37,27 +37,15 @@ impl Route {
 
 impl Channel {
     pub fn route(&self) -> Route {
-        match self {
-            Self::Ucx(_, key) if key.path() == Path::Direct => Route {
-                path: Path::Direct,
-                transport: "mapped memory".into(),
-            },
+        let (path, transport) = match self {
+            Self::Ucx(_, key) if key.path() == Path::Direct => (key.path(), "mapped memory".into()),
             Self::Ucx(endpoint, key) => {
-                let names: Vec<_> = endpoint
-                    .transports()
-                    .iter()
-                    .map(ToString::to_string)
-                    .collect();
-                Route {
-                    path: key.path(),
-                    transport: names.join(","),
-                }
+                let names = Vec::from_iter(endpoint.transports().iter().map(ToString::to_string));
+                (key.path(), names.join(","))
             }
-            Self::Nixl(_, _, path, transport) => Route {
-                path: *path,
-                transport: transport.to_string(),
-            },
-        }
+            Self::Nixl(_, _, path, transport) => (*path, transport.to_string()),
+        };
+        Route { path, transport }
     }
 
     /// The engine keeps `piece` until nothing can write it, even if the read is dropped.

@@ -145,8 +145,8 @@ impl DataPlane {
         let (path, key) = match (self.path, transport.is_one_sided()) {
             (None | Some(Path::Native), true) => (Path::Native, key),
             #[expect(unsafe_code)]
-            // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
             (Some(Path::Native), false) if self.unguarded => {
+                // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
                 (Path::Native, unsafe { key.allow_emulated_reads() })
             }
             (Some(Path::Native), false) => {

@@ -28,17 +28,13 @@ impl Direct {
     /// # Safety
     /// `word` lies in the pool's layout and has the update's size, and the mapping is writable.
     pub unsafe fn atomic(&self, word: Segment, update: Update) -> Result<u64> {
-        let check = || self.access.is_valid().then_some(()).ok_or(Refusal::Stale);
-        let apply = || {
-            let Mapping::Host(mapping) = &self.mapping else {
-                return Err(Refusal::Unsupported);
-            };
-            check()?;
-            // SAFETY: the caller's promise, and no reference into a mapping exists.
-            let found =
-                unsafe { update.apply(mapping.address(word)) }.ok_or(Refusal::OutOfRange)?;
-            check().map(|()| found)
+        let Mapping::Host(mapping) = &self.mapping else {
+            return Err(Refusal::Unsupported.error());
         };
-        apply().map_err(Refusal::error)
+        self.check()?;
+        // SAFETY: the caller's promise, and no reference into a mapping exists.
+        let found = unsafe { update.apply(mapping.address(word)) };
+        self.check()?;
+        found.ok_or_else(|| Refusal::OutOfRange.error())
     }
 }

@@ -97,26 +97,6 @@ fn an_owner_may_use_pools_in_its_destructor() {
 }
 
 #[test]
-fn adopted_memory_cannot_be_borrowed_beside_its_leases() {
-    let pool = Pool::<Private>::from_memory(Layout::paged(1, 8), vec![vec![0u8; 8]]).unwrap();
-    let owner = raw_pool(&pool).owner();
-    assert!(!owner.is_some_and(|owner| owner.is::<Vec<Vec<u8>>>()));
-
-    let mut bytes = vec![0u8; 8];
-    let regions = [bytes.bytes()];
-    // SAFETY: `bytes` keeps the region, and nothing else uses it.
-    let pool = unsafe {
-        Pool::<Private>::from_raw_parts(Layout::paged(1, 8), Location::Host, &regions, bytes)
-    }
-    .unwrap();
-    assert!(
-        !raw_pool(&pool)
-            .owner()
-            .is_some_and(|owner| owner.is::<Vec<u8>>())
-    );
-}
-
-#[test]
 fn an_exposure_keeps_the_pool_until_it_is_released() {
     let (pool, drops) = watched::<Exposed>();
     let exposure = raw_pool(&pool).expose();
