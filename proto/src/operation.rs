@@ -93,12 +93,11 @@ impl<E> Operation<E> {
     }
 
     /// The engine has proved that nothing can touch its memory any more. No timer does that.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self) {
-        match mem::replace(&mut self.0, State::Settled(None)) {
-            State::InFlight { .. } | State::Abandoned(_) => {}
-            State::Failed(error, _) => self.0 = State::Settled(Some(error)),
-            State::Quarantined(error) | State::Settled(error) => self.0 = State::Settled(error),
+        match self.0 {
+            State::InFlight { .. } => self.0 = State::Settled(None),
+            _ => self.0 = State::Settled(self.take_error()),
         }
     }
 
@@ -124,10 +123,17 @@ impl<E> Operation<E> {
             drain.warnings = waited.div_duration_f64(WARNING_INTERVAL) as u32;
             return Some(Expiry::Slow(waited));
         }
-        if let State::Failed(error, _) = mem::replace(&mut self.0, State::Quarantined(None)) {
-            self.0 = State::Quarantined(Some(error));
-        }
+        self.0 = State::Quarantined(self.take_error());
         Some(Expiry::Overdue(waited))
+    }
+
+    #[cold]
+    fn take_error(&mut self) -> Option<E> {
+        match mem::replace(&mut self.0, State::Settled(None)) {
+            State::Failed(error, _) => Some(error),
+            State::Quarantined(error) | State::Settled(error) => error,
+            State::InFlight { .. } | State::Abandoned(_) => None,
+        }
     }
 }
 

@@ -122,7 +122,7 @@ impl Endpoint {
         let state = self.handle.shared.lock();
         let connection = state.connections.get(self.connection).into_iter();
         connection
-            .flat_map(|each| &each.transports)
+            .flat_map(|each| each.lanes.names())
             .map(Transport::new)
             .collect()
     }

@@ -58,7 +58,7 @@ impl Export {
 
     /// The number of peers' keys that may still reach the pool through this export.
     pub fn holders(&self) -> usize {
-        self.0.handle.shared.lock().holders_of(self.0.id)
+        self.0.handle.shared.lock().grants.holders_of(self.0.id)
     }
 
     /// Makes every key stale, and resolves when no holder can read or write any more.
@@ -80,7 +80,7 @@ impl Export {
     /// Nothing checks such a peer's access or can revoke it, so the pool's address range stays
     /// reserved for good. Where UCX emulates put and get, that peer's death can abort this process.
     pub fn raw_regions(&self) -> Result<Vec<RawRegion>> {
-        let regions = self.0.handle.shared.lock().raw_keys(self.0.id)?;
+        let regions = self.0.handle.shared.lock().grants.raw_keys(self.0.id)?;
         Ok(regions.into_iter().map(RawRegion).collect())
     }
 }

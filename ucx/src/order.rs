@@ -43,7 +43,7 @@ impl Worker {
         let mut state = self.handle.shared.lock();
         let open = state
             .connections
-            .select(|each| each.opened && each.error.is_none());
+            .select(|each| each.life.has_opened() && each.life.error().is_none());
         FlushAll {
             error: state.admit().err(),
             tickets: open.into_iter().map(|id| state.flush(id)).collect(),

@@ -13,7 +13,7 @@ use crate::context::{Context, Library};
 use crate::endpoint::Endpoint;
 use crate::engine::{Guard, Shared, State};
 use crate::listener::{Incoming, Listener};
-use crate::native;
+
 use crate::registration::Registration;
 use crate::remote::RemoteKey;
 use crate::worker::Worker;
@@ -79,10 +79,9 @@ impl Worker {
     pub unsafe fn lock_raw(&self) -> RawLock<'_> {
         let shared = &self.handle.shared;
         let mut state = shared.lock();
-        state.native.iter().for_each(native::Worker::open_ports);
+        state.native.iter().for_each(|native| native.open_ports());
         // The caller's requests will need progress.
-        state.wake_driver = true;
-        state.active = true;
+        state.keep_driving();
         RawLock { shared, state }
     }
 

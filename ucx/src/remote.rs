@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use memory::engine::{Selection, into_raw};
+use memory::engine::{RawBuffer, Selection, into_raw};
 use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Location, Result, Window};
 
 use crate::direct::Direction;
@@ -159,6 +159,7 @@ impl Endpoint {
     /// }
     /// ```
     #[doc(alias = "ucp_get_nbx")]
+    #[inline]
     pub fn get<B: BufferMut>(&self, buffer: B, source: RemoteBlocks) -> Transfer<B> {
         // SAFETY: the buffer is writable.
         unsafe { self.transfer(Direction::Get, buffer, &source) }
@@ -167,6 +168,7 @@ impl Endpoint {
     /// Writes `buffer` to the peer's `target`, which must be as long. Success means that the data
     /// has arrived. After a failure, any part of it may have.
     #[doc(alias = "ucp_put_nbx")]
+    #[inline]
     pub fn put<B: Buffer>(&self, buffer: B, target: RemoteBlocks) -> Transfer<B> {
         // SAFETY: a put only reads the buffer.
         unsafe { self.transfer(Direction::Put, buffer, &target) }
@@ -174,27 +176,33 @@ impl Endpoint {
 
     /// # Safety
     /// A get's buffer is writable.
-    #[inline]
+    #[inline(always)]
     unsafe fn transfer<B: Buffer>(
         &self,
         direction: Direction,
         buffer: B,
         remote: &RemoteBlocks,
     ) -> Transfer<B> {
-        let (buffer, shared) = (into_raw(buffer), &self.handle.shared);
-        let ticket = match remote.check(shared, direction, buffer.len()) {
+        // SAFETY: the caller's promise, and the buffer was a `B`.
+        unsafe { Transfer::new(self.start(direction, into_raw(buffer), remote)) }
+    }
+
+    /// # Safety
+    /// A get's buffer is writable.
+    unsafe fn start(
+        &self,
+        direction: Direction,
+        buffer: RawBuffer,
+        remote: &RemoteBlocks,
+    ) -> Ticket<()> {
+        let (shared, connection) = (&self.handle.shared, self.connection);
+        match remote.check(shared, direction, buffer.len()) {
             // SAFETY: the caller's promise and the check; the selection was made from the key.
             Ok(key) => unsafe {
-                shared.transfer((self.connection, key), direction, buffer, &remote.selection)
+                shared.transfer(connection, key, direction, buffer, &remote.selection)
             },
-            Err(error) => Ticket::ready(Err(error), Some(buffer)),
-        };
-        let ticket = match direction {
-            Direction::Put => ticket.for_put(shared, self.connection),
-            Direction::Get => ticket,
-        };
-        // SAFETY: the buffer was a `B`.
-        unsafe { Transfer::new(ticket) }
+            Err(error) => (shared.lock()).refuse_transfer(connection, direction, error, buffer),
+        }
     }
 }
 
@@ -295,6 +303,7 @@ impl RemoteBlocks {
     }
 
     /// The number of bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.selection.len()
     }
@@ -305,7 +314,7 @@ impl RemoteBlocks {
     }
 
     /// The key, if `worker` may use it to move `len` bytes in `direction`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         &self,
         worker: &Arc<Shared>,
@@ -313,16 +322,12 @@ impl RemoteBlocks {
         len: usize,
     ) -> Result<Id> {
         let Imported { key, access, .. } = &*self.key.0;
-        let permitted = match direction {
-            Direction::Get => access.can_read(),
-            Direction::Put => access.can_write(),
-        };
         if !Arc::ptr_eq(worker, &key.shared) {
             Err(Error::new(
                 ErrorKind::Stale,
                 "the key was imported on another worker",
             ))
-        } else if !permitted {
+        } else if !direction.is_permitted(*access) {
             Err(Refusal::Forbidden.error())
         } else if len != self.len() {
             let text = format!(

@@ -198,7 +198,7 @@ fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
                 endpoint
                     .handle
                     .shared
-                    .transfer(names, direction, buffer, selection),
+                    .transfer(names.0, names.1, direction, buffer, selection),
             )
         };
         assert_eq!(

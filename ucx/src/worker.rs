@@ -6,6 +6,7 @@ use std::{fmt, thread};
 
 use memory::engine::Quarantine;
 use memory::{Error, ErrorKind, Quarantined, Result};
+use proto::Heartbeat;
 
 use crate::context::Context;
 use crate::engine::{self, Handle, Settings, Shared};
@@ -37,8 +38,7 @@ impl Context {
         WorkerBuilder {
             context: self.clone(),
             settings: Settings {
-                heartbeat_interval: Duration::from_secs(1),
-                heartbeat_limit: Duration::from_secs(10),
+                heartbeat: Heartbeat::DEFAULT,
                 drain_timeout: Duration::from_secs(10),
                 spin: Duration::from_micros(50),
                 busy_poll: false,
@@ -65,8 +65,7 @@ impl WorkerBuilder {
     /// after `limit`, which also bounds connecting. The defaults are 1 s and 10 s. The peer need not
     /// have the same, and `Duration::MAX` turns either off.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
-        self.settings.heartbeat_interval = interval;
-        self.settings.heartbeat_limit = limit;
+        self.settings.heartbeat = Heartbeat { interval, limit };
         self
     }
 
@@ -155,19 +154,14 @@ impl WorkerBuilder {
     }
 
     fn check(&self) -> Result<()> {
-        let Settings {
-            heartbeat_interval: interval,
-            heartbeat_limit: limit,
-            ..
-        } = self.settings;
         let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
         if self.settings.put_lists && !native::mlx5_takes_lists(self.context.native.ucx) {
             Err(Error::new(
                 ErrorKind::Unsupported,
                 "scatter-gather puts need UCX 1.22 or later, with a plugin that gives them to rc_mlx5",
             ))
-        } else if interval.is_zero() || (interval >= limit && limit != Duration::MAX) {
-            invalid("the heartbeat's interval must be above zero and below its limit")
+        } else if let Err(text) = self.settings.heartbeat.check() {
+            invalid(text)
         } else if !(1..=256).contains(&self.settings.copy_threads) {
             invalid("there must be from 1 to 256 copy threads")
         } else if !(1 << 10..1 << 48).contains(&(self.settings.receive_queue as u64)) {

@@ -71,10 +71,18 @@ impl Quarantine {
     }
 
     /// Refuses new work while the quarantine is full.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self) -> Result<()> {
+        match self.0.operations.load(Relaxed) {
+            0 => Ok(()),
+            _ => self.check_limits(),
+        }
+    }
+
+    #[cold]
+    fn check_limits(&self) -> Result<()> {
         let Quarantined { operations, bytes } = self.usage();
-        if operations == 0 || (bytes < self.0.limit && operations < Self::MAX_OPERATIONS) {
+        if bytes < self.0.limit && operations < Self::MAX_OPERATIONS {
             return Ok(());
         }
         Err(Error::new(

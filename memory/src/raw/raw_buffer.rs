@@ -49,7 +49,7 @@ impl RawBuffer {
     }
 
     /// The number of bytes to transfer.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.0 {
             Kind::Vec(vec) => vec.len(),
@@ -66,7 +66,7 @@ impl RawBuffer {
     }
 
     /// The pool and the selection of it, if the buffer is a lease.
-    #[inline]
+    #[inline(always)]
     pub fn lease(&self) -> Option<(&RawPool, &Selection)> {
         match &self.0 {
             Kind::Lease(lease) => Some((lease.pool(), lease.selection())),
@@ -75,7 +75,7 @@ impl RawBuffer {
     }
 
     /// Where the memory is.
-    #[inline]
+    #[inline(always)]
     pub fn location(&self) -> Location {
         self.lease()
             .map_or(Location::Host, |(pool, _)| pool.location())
@@ -127,12 +127,23 @@ impl RawBuffer {
         }
     }
 
-    /// The address of the bytes if they are one unbroken range; a dangling one if there are none.
+    /// The address of the bytes if they are one unbroken range, which may dangle if there are none.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
+        self.flat_start().or_else(|| self.only_segment())
+    }
+
+    /// The same, if that takes no walk through its segments. The range is then in region 0.
+    #[inline(always)]
+    pub fn flat_start(&self) -> Option<*mut u8> {
         match &self.0 {
             Kind::Vec(vec) => Some(vec.as_ptr().cast_mut()),
-            _ => self.only_segment(),
+            Kind::Bytes(bytes) => Some(bytes.as_ptr().cast_mut()),
+            Kind::Lease(lease) => Some(lease.pool().address(Segment {
+                offset: lease.selection().flat_offset()?,
+                ..Segment::default()
+            })),
+            Kind::Chain(_) => None,
         }
     }
 

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use super::selection::{Ids, Selection};
+use super::selection::Selection;
 
 /// An unbroken, non-empty range of one region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,6 +44,12 @@ struct Cursor<'a> {
 }
 
 impl Selection {
+    /// Where it starts in region 0, if it is a range of neighbouring blocks of a dense layout.
+    #[inline(always)]
+    pub fn flat_offset(&self) -> Option<usize> {
+        self.flat
+    }
+
     /// The segments that hold the bytes `range` of the selection. Starting anywhere costs the
     /// same, so a driver resumes a batch by remembering one offset.
     ///
@@ -53,14 +59,11 @@ impl Selection {
     pub fn segments(&self, range: Range<usize>) -> Segments<'_> {
         assert!(range.start <= range.end && range.end <= self.len());
         let (start, shape) = (self.bytes.start + range.start, &self.shape);
-        let block_bytes = self.layout.block_bytes();
-        let source = match &self.ids {
+        let source = match self.flat {
             _ if range.is_empty() => Source::Flat { offset: 0 },
-            Ids::Span(span) if self.layout.is_dense() && shape.parts * shape.run == block_bytes => {
-                Source::Flat {
-                    offset: span.start as usize * block_bytes + start,
-                }
-            }
+            Some(offset) => Source::Flat {
+                offset: offset + range.start,
+            },
             _ => {
                 let run = start / shape.run;
                 let part = run / shape.runs;

@@ -15,6 +15,7 @@ pub struct Selection {
     pub(crate) ids: Ids,
     pub(crate) shape: FittedWindow,
     pub(crate) bytes: Range<usize>,
+    pub(crate) flat: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ impl Selection {
     /// The whole of every block.
     pub fn all(layout: &Layout) -> Result<Self> {
         layout.check()?;
-        Self::new(layout, Ids::Span(0..layout.blocks() as u32))
+        Self::new(layout, Ids::Span(0..layout.blocks() as u32), &Window::all())
     }
 
     /// The whole of these blocks, in this order.
@@ -49,6 +50,7 @@ impl Selection {
             } else {
                 Ids::List(ids.into())
             },
+            &Window::all(),
         )
     }
 
@@ -60,19 +62,27 @@ impl Selection {
     }
 
     #[inline]
-    fn new(layout: &Layout, ids: Ids) -> Result<Self> {
-        let (shape, bytes) = Window::all().fit(layout, ids.len())?;
+    fn new(layout: &Layout, ids: Ids, window: &Window) -> Result<Self> {
+        let (shape, bytes) = window.fit(layout, ids.len())?;
+        let block = layout.block_bytes();
+        let flat = match &ids {
+            Ids::Span(span) if layout.is_dense() && shape.parts * shape.run == block => {
+                Some(span.start as usize * block + bytes.start)
+            }
+            _ => None,
+        };
         Ok(Self {
             layout: *layout,
             ids,
             shape,
             bytes,
+            flat,
         })
     }
 
     /// Replaces the window. An error leaves the selection as it was.
     pub fn set_window(&mut self, window: &Window) -> Result<()> {
-        (self.shape, self.bytes) = window.fit(&self.layout, self.ids.len())?;
+        *self = Self::new(&self.layout, self.ids.clone(), window)?;
         Ok(())
     }
 
@@ -108,7 +118,7 @@ impl Selection {
     /// The number of bytes selected.
     #[inline]
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.bytes.end - self.bytes.start
     }
 
     /// Whether no byte is selected.
@@ -187,13 +197,7 @@ impl Selection {
                 reader.usize()?,
             )
             .bytes(reader.usize()?..reader.usize()?);
-        let (shape, bytes) = window.fit(layout, ids.len())?;
-        Ok(Self {
-            layout: *layout,
-            ids,
-            shape,
-            bytes,
-        })
+        Self::new(layout, ids, &window)
     }
 }
 

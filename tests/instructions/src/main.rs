@@ -11,7 +11,7 @@ use std::error::Error;
 use std::pin::Pin;
 use std::process::{Command, ExitCode};
 use std::task::{Context, Poll, Waker};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
@@ -110,6 +110,8 @@ fn repeat<S>(mut state: S, mut operation: impl FnMut(S) -> Result<S>) -> Result<
     for _ in 0..REPEATS {
         state = operation(state)?;
         dump();
+        // Or a driver that wants the lock would be starved, and then be woken at every unlock.
+        thread::yield_now();
     }
     Ok(state)
 }
@@ -121,5 +123,6 @@ fn spin<F: Future + Unpin>(mut future: F) -> F::Output {
         if let Poll::Ready(output) = Pin::new(&mut future).poll(context) {
             return output;
         }
+        thread::yield_now();
     }
 }

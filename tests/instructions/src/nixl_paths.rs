@@ -1,5 +1,8 @@
 //! Reads of 8 bytes from an agent on this host. The counts include NIXL's and UCX's own.
 
+use std::thread;
+use std::time::Duration;
+
 use nixl::{Access, Agent, Layout, Pool, Wait};
 
 use crate::{Result, count, repeat, spin};
@@ -14,10 +17,16 @@ pub fn run() -> Result {
     let peer = reader.connect(&owner.metadata()?).wait()?;
     let remote = peer.import(export.descriptor()).wait()?.blocks(&[0])?;
     let lease = repeat(pool.lease_all()?, |lease| {
-        Ok(count(|| spin(peer.read(lease, remote.clone())))?)
+        Ok(count_alone(|| spin(peer.read(lease, remote.clone())))?)
     })?;
     repeat(peer.prepare_read(lease, remote)?, |prepared| {
-        Ok(count(|| spin(prepared.post()))?)
+        Ok(count_alone(|| spin(prepared.post()))?)
     })?;
     Ok(())
+}
+
+/// Lets the agent's thread end its turn first, or it would take the transfer over.
+fn count_alone<T>(body: impl FnOnce() -> T) -> T {
+    thread::sleep(Duration::from_millis(2));
+    count(body)
 }

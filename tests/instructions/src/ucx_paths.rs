@@ -102,11 +102,15 @@ impl Pair {
         let (owner, lock) = unsafe { (self.owner.lock_raw(), self.initiator.lock_raw()) };
         let (worker, endpoint) = (self.initiator.as_raw(&lock)?, self.endpoint.as_raw(&lock)?);
         let (address, key) = self.key.as_raw(&lock)?[0];
+        let memh = self.pool.as_raw_handles()[0];
         let mut pending = 0usize;
         let pending = &raw mut pending;
         let param = || {
             let mut param = ucp_request_param_t {
-                op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA,
+                op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
+                    | sys::UCP_OP_ATTR_FIELD_USER_DATA
+                    | sys::UCP_OP_ATTR_FIELD_MEMH,
+                memh,
                 user_data: pending.cast(),
                 ..Default::default()
             };

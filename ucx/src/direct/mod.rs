@@ -14,20 +14,13 @@ use memory::cuda::engine::{DeviceMapping, DeviceShare, Extent};
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
+pub(crate) use crate::native::Direction;
 use crate::wire::{Grant, Refusal, Share};
 use device::GpuMapping;
 use host::HostMapping;
 use revocation::AccessToken;
 pub(crate) use revocation::RevocationTable;
 pub(crate) use threads::{Job, Threads};
-
-/// Which way a transfer goes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Direction {
-    #[default]
-    Get,
-    Put,
-}
 
 /// A whole transfer: a buffer, and as many bytes of the mapped pool.
 #[derive(Clone, Copy)]

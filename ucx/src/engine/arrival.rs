@@ -3,10 +3,11 @@
 use std::mem;
 
 use memory::{Error, ErrorKind, Location, Result};
+use proto::Phase;
 
+use super::connection::{Connection, Ownership};
 use super::message_queue::{QueuedMessage, Received, Remote, cost};
 use super::receive::Receive;
-use super::records::{Connection, Phase};
 use super::slab::Id;
 use super::state::State;
 use crate::native::Body;
@@ -127,7 +128,7 @@ impl State {
         let entry = &self.operations[receiver];
         let fits = (entry.buffer.as_ref())
             .is_none_or(|buffer| entry.bytes >= len && buffer.location() == Location::Host);
-        fits && !entry.scheduled && self.message_queue.returns.is_empty()
+        fits && !entry.is_scheduled() && self.message_queue.returns.is_empty()
     }
 
     /// Gives a message to a receiver that waits, copying `data` straight into its buffer if it has one.
@@ -136,18 +137,20 @@ impl State {
             state.discharge(&mut queued);
             receive.take_whole(state, receiver, queued.message, data);
         });
-        self.operations[receiver].done = true;
+        self.operations[receiver].stop();
         self.try_settle(receiver);
     }
 
     /// Puts a message that no future has returned back in its place in the queue.
     pub fn give_back(&mut self, mut queued: QueuedMessage) {
+        let ended = queued.message.source.is_some_and(|id| self.has_ended(id));
         let source = queued.message.source.map(|id| self.connections.get(id));
-        let ended = source.is_some_and(|each| each.is_none_or(|each| each.phase >= Phase::Ended));
         if queued.remote.is_some() && (ended || self.destroyed) {
             return self.discard(queued);
         }
-        let is_gone = |each: &Connection| !each.owned && each.phase == Phase::Closed;
+        let is_gone = |each: &Connection| {
+            each.handle != Ownership::Held && each.life.phase() == Phase::Closed
+        };
         if source.is_some_and(|each| each.is_none_or(is_gone)) {
             queued.message.source = None;
             queued.message.charged = false;
@@ -169,8 +172,10 @@ impl State {
     /// Has the next receiver look at the queue: at once, if that cannot need a native call.
     pub(super) fn offer(&mut self, source: Option<Id>, id: u16, eager: bool) {
         match self.message_queue.receiver(source, id) {
-            Some(receiver) if eager && !self.operations[receiver].scheduled => self.step(receiver),
-            Some(receiver) => self.schedule(receiver),
+            Some(receiver) if eager && !self.operations[receiver].is_scheduled() => {
+                self.step(receiver)
+            }
+            Some(receiver) => self.operations.schedule(receiver),
             None => {}
         }
     }

@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
+use proto::Phase;
 
-use super::operations::Scope;
-use super::records::Phase;
+use super::connection::{Connection, Ownership};
 use super::slab::Id;
-use super::state::{Claim, Entry, Operation, State, Step, Topic};
+use super::state::{Entry, Operation, State, Step};
+use super::table::{Claim, Scope, Topic};
 use super::ticket::Ticket;
 use crate::native::{Completion, Local, Posted, Status};
 use crate::wire::{CONTROL_ID, Control};
@@ -26,7 +27,7 @@ struct Closer {
     connection: Id,
     stage: Stage,
     header: Vec<u8>,
-    said_goodbye: bool,
+
     /// The turn in which it was first ready to close the endpoint.
     held_since: Option<u64>,
 }
@@ -55,26 +56,19 @@ impl State {
             return;
         };
         let error = Error::new(ErrorKind::Closed, "the endpoint has been closed");
-        match connection.phase {
-            Phase::Connecting => return drop(self.fail_connection(id, error)),
-            Phase::Open => {
-                let error = error.with_peer(&connection.label);
-                connection.phase = Phase::Draining;
-                connection.error = Some(error.clone());
-                for waiting in self
-                    .operations
-                    .select(|op| op.connection == Some(id) && !op.is_work)
-                {
-                    self.fail(waiting, error.clone());
-                }
-                self.run_closer(id);
-            }
-            Phase::Draining | Phase::Ended => {}
-            Phase::Closed => return,
+        let (error, phase) = (error.with_peer(&connection.label), connection.life.phase());
+        if phase == Phase::Connecting {
+            return drop(self.fail_connection(id, error));
         }
-        let connection = &mut self.connections[id];
-        connection.close_by = [connection.close_by, deadline].into_iter().flatten().min();
+        connection.life.drain(error.clone(), deadline);
         self.wake_at(deadline);
+        if phase == Phase::Open {
+            let waits = |entry: &Entry| entry.scope.connection == Some(id) && !entry.is_work();
+            for waiting in self.operations.select(waits) {
+                self.fail(waiting, error.clone());
+            }
+            self.run_closer(id);
+        }
     }
 
     pub fn drain_deadline(&self) -> Option<Instant> {
@@ -88,36 +82,37 @@ impl State {
             let Some(connection) = state.connections.get(id) else {
                 return Some(Ok(()));
             };
-            if connection.cut_short {
+            if connection.ending.cut_short {
                 let text = "the peer did not let the endpoint drain in time";
                 let error = Error::new(ErrorKind::TimedOut, text);
                 return Some(Err(error.with_peer(&connection.label)));
             }
             // A failed connection has nothing to drain, and may wait for its peer indefinitely.
             let failed = connection
-                .error
-                .as_ref()
+                .life
+                .error()
                 .is_some_and(|e| e.kind() != ErrorKind::Closed);
-            let closed = connection.phase == Phase::Closed || connection.linger_until.is_some();
+            let closed = connection.life.phase() == Phase::Closed
+                || connection.ending.linger_until.is_some();
             (failed || closed || state.destroyed)
-                .then(|| connection.undelivered.clone().map_or(Ok(()), Err))
+                .then(|| connection.life.undelivered().cloned().map_or(Ok(()), Err))
         })
     }
 
     /// The last handle that owned the connection has gone.
     pub fn disown(&mut self, id: Id) {
-        self.connections[id].owned = false;
+        self.connections[id].handle = Ownership::Dropped;
         self.start_closing(id, self.drain_deadline());
         self.tidy_connection(id);
     }
 
     pub fn give_up_draining(&mut self, id: Id) {
         let connection = &mut self.connections[id];
-        connection.close_by = None;
-        if connection.linger_until.is_some() && connection.work == 0 {
+
+        if connection.ending.linger_until.is_some() && connection.work == 0 {
             return;
         }
-        connection.cut_short = true;
+        connection.ending.cut_short = true;
         self.cut_short |= self.stop_by.is_some();
         let text = "the endpoint was closed before the operation had drained";
         self.fail_connection(id, Error::new(ErrorKind::Cancelled, text));
@@ -128,20 +123,20 @@ impl State {
         let deferred =
             drained.then(|| self.insert(Scope::work(id), Claim::Internal, &mut None, prepare));
         match deferred {
-            Some(Ok(operation)) => self.schedule(operation),
+            Some(Ok(operation)) => self.operations.schedule(operation),
             _ => self.end_by_goodbye(id, drained),
         }
     }
 
     fn end_by_goodbye(&mut self, id: Id, drained: bool) {
         if drained {
-            self.dismiss_holders(id, true);
+            self.grants.dismiss_holders(id, true);
         }
         // A forced close drops what is in the send queue, and with no connection manager nothing
         // else would tell the peer.
         let connection = &mut self.connections[id];
-        if connection.by_address && connection.uses_verbs() {
-            connection.linger_until = Some(Instant::now() + LINGER);
+        if connection.by_address && connection.lanes.include_verbs() {
+            connection.ending.linger_until = Some(Instant::now() + LINGER);
         }
         let text = match self.message_queue.has_rendezvous(id) || self.tags.has_rendezvous(id) {
             true => "the peer closed the connection before all its messages had been received",
@@ -150,75 +145,38 @@ impl State {
         self.fail_connection(id, Error::new(ErrorKind::PeerLost, text));
     }
 
-    /// Ends the connection of a failed operation that the peer depends on.
-    pub fn end_soon(&mut self, operation: Id) {
-        let entry = &self.operations[operation];
-        if let (Some(connection), Some(error)) = (entry.connection, entry.error.clone()) {
-            self.fail_connection(connection, error);
-        }
-    }
-
-    /// Ends a connection and fails all that is on it. Returns the error that its operations get.
-    /// This makes no native call.
-    #[cold]
-    pub fn fail_connection(&mut self, id: Id, error: Error) -> Error {
-        let connection = &mut self.connections[id];
-        if connection.phase >= Phase::Ended {
-            let first = connection.error.clone();
-            self.run_closer(id);
-            return first.unwrap_or(error);
-        }
-        let refused = !connection.opened && !connection.by_address;
-        let error = match error.status() {
-            Some(status) if refused && error.kind() == ErrorKind::PeerLost => {
-                let text = "nobody is listening there, or the connection was not accepted";
-                Error::new(ErrorKind::Refused, text).with_status(status)
-            }
-            _ => error,
-        };
-        let error = error.with_peer(&connection.label);
-        connection.phase = Phase::Ended;
-        connection.error.get_or_insert_with(|| error.clone());
-        connection.blocked.clear();
-        connection.drained = !(self.keys.iter())
-            .any(|(_, key)| key.connection == id && key.users > 0 && !key.native.is_empty());
-        let cause = error.clone();
-        self.log(move || tracing::debug!(error = %cause, "a connection has ended"));
+    /// Has every part of the engine let go of a connection whose operations have failed.
+    pub fn wind_down(&mut self, id: Id, error: Error) {
         self.run_closer(id);
-        for operation in self.operations.select(|each| each.connection == Some(id)) {
-            let is_unheard = |entry: &Entry| {
-                entry.is_work && entry.error.is_none() && matches!(entry.claim, Claim::Nobody)
-            };
-            if self.operations.get(operation).is_some_and(is_unheard) {
-                (self.connections[id].undelivered).get_or_insert_with(|| error.clone());
-            }
-            self.fail(operation, error.clone());
-        }
         self.withdraw_keys(id, &error);
-        self.dismiss_holders(id, false);
+        self.grants.dismiss_holders(id, false);
         self.end_tags(id);
         self.wake_stream(id);
         self.drop_rendezvous(Some(id));
-        error
+        self.keep_driving();
+        self.log(move || tracing::debug!(%error, "a connection has ended"));
     }
 
     /// Tells those who wait on the connection, and has its closer look at it.
     pub fn run_closer(&mut self, id: Id) {
+        if self.connections.get(id).is_none() {
+            return;
+        }
         self.promote_fast_receive();
-        self.notify(Topic::Connection(id));
-        if self.connections[id].closer.is_none() {
+        self.operations.notify(Topic::Connection(id));
+        if self.connections[id].ending.closer.is_none() {
             let prepare = |closer: &mut Closer| {
                 closer.connection = id;
                 closer.stage = Stage::Drain;
-                closer.said_goodbye = false;
+
                 closer.held_since = None;
             };
             // With a full table, the tick tries again.
             let closer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare);
-            self.connections[id].closer = closer.ok();
+            self.connections[id].ending.closer = closer.ok();
         }
-        if let Some(closer) = self.connections[id].closer {
-            self.schedule(closer);
+        if let Some(closer) = self.connections[id].ending.closer {
+            self.operations.schedule(closer);
         }
         self.wake_driver = true;
     }
@@ -226,49 +184,39 @@ impl State {
     /// Whether a message in flight may have given its buffer's key to a peer that nothing can stop.
     fn has_lent_a_buffer(&self, id: Id) -> bool {
         let connection = &self.connections[id];
-        let lent = |entry: &Entry| entry.connection == Some(id) && entry.may_be_a_rendezvous();
-        connection.is_connectionless()
+        connection.lanes.are_connectionless()
             && connection.peer_may_live()
-            && self.operations.iter().any(|(_, entry)| lent(entry))
+            && self
+                .operations
+                .on(id)
+                .any(|(_, it)| it.may_be_a_rendezvous())
     }
 
     /// Forgets a closed connection that nothing refers to.
     pub fn tidy_connection(&mut self, id: Id) {
-        let Some(connection) = self.connections.get(id) else {
-            return;
+        let is_unused = |it: &Connection| {
+            it.life.phase() == Phase::Closed && it.handle != Ownership::Held && it.work == 0
         };
-        if connection.phase == Phase::Closed && !connection.owned && connection.work == 0 {
-            // Those who wait on it must see how it ended.
-            for watcher in self
-                .watchers
-                .get(&Topic::Connection(id))
-                .cloned()
-                .unwrap_or_default()
-            {
-                self.step(watcher);
-            }
-            if let Some(connection) = self.connections.remove(id) {
-                self.watchers.remove(&Topic::Work(id));
-                self.forget_stream(id);
-                self.fences.remove(&id);
-                self.orphan_messages(id, !connection.claimed);
-            }
+        if self.connections.get(id).is_some_and(is_unused) {
+            self.end_topic(Topic::Connection(id));
+            self.operations.forget(Topic::Work(id));
+            let handle = self.connections.remove(id).map(|it| it.handle);
+            self.forget_stream(id);
+            self.orphan_messages(id, handle == Some(Ownership::Unclaimed));
         }
     }
 }
 
 impl Operation for PeerGoodbye {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let entries = state.operations.iter().map(|(_, entry)| entry);
-        let ours = entries.filter(|entry| entry.connection == Some(self.0));
         let (mut fetching, mut receiving) = (false, false);
-        for entry in ours {
-            let has_message = (entry.operation.as_ref()).is_some_and(|each| each.holds_a_message());
+        for (_, entry) in state.operations.on(self.0) {
+            let has_message = entry.machine().is_some_and(|it| it.holds_a_message());
             fetching |= has_message && entry.outstanding > 0;
-            receiving |= entry.scheduled && !entry.is_work;
+            receiving |= entry.is_scheduled() && !entry.is_work();
         }
         if fetching {
-            state.watch(me, Topic::Work(self.0));
+            state.watch_work(me, self.0);
             return Ok(Step::Wait);
         }
         if receiving {
@@ -281,14 +229,13 @@ impl Operation for PeerGoodbye {
 
 impl Closer {
     fn say_goodbye(&mut self, state: &mut State, me: Id, drained: bool) {
-        let connection = &state.connections[self.connection];
-        let (Some(native), Some(endpoint)) = (&state.native, &connection.endpoint) else {
+        let connection = &mut state.connections[self.connection];
+        let speaks = !connection.plain && connection.life.say_goodbye();
+        let (true, Some(native), Some(endpoint)) =
+            (speaks, &state.native, connection.working_endpoint())
+        else {
             return;
         };
-        if connection.broken || connection.plain || std::mem::replace(&mut self.said_goodbye, true)
-        {
-            return;
-        }
         Control::Goodbye { drained }.write(&mut self.header);
         let (id, data) = ((CONTROL_ID, true), Local::bytes(&[]));
         // SAFETY: the header is written once, and stays until the operation has settled.
@@ -299,9 +246,7 @@ impl Closer {
 
     fn flush(&self, state: &mut State, me: Id) {
         let connection = &state.connections[self.connection];
-        if let (Some(native), Some(endpoint), false) =
-            (&state.native, &connection.endpoint, connection.broken)
-        {
+        if let (Some(native), Some(endpoint)) = (&state.native, connection.working_endpoint()) {
             let posted = native.flush(endpoint, me.0);
             let _ = state.track(me, posted);
         }
@@ -317,28 +262,33 @@ impl Operation for Closer {
                 if !idle {
                     return Ok(Step::Wait);
                 }
-                state.take_discard_flush(id, status);
+                state.grants.take_flush(id, status);
+                state.wake_driver = true;
                 return Ok(Step::Done);
             }
             let connection = &state.connections[id];
-            let (ended, plain) = (connection.phase >= Phase::Ended, connection.plain);
-            let lingers =
-                (connection.linger_until).map(|until| !connection.broken && Instant::now() < until);
+            let (ended, plain) = (connection.life.has_ended(), connection.plain);
+            let lingers = (connection.ending.linger_until)
+                .map(|until| !connection.ending.broken && Instant::now() < until);
             // Closing a TCP endpoint made by address writes to its socket, blocking, in the middle
             // of whatever is being sent. So it waits until all is sent, or the socket has failed.
             // Closing one that is still connecting leaves the peer a dead socket, which it reuses.
             let fragile = connection.by_address
-                && !connection.broken
-                && (connection.uses(&["tcp"]) || connection.transports.is_empty());
+                && !connection.ending.broken
+                && (connection.lanes.include_tcp() || connection.lanes.names().is_empty());
             self.stage = match self.stage {
                 Stage::Drain if ended => {
-                    if connection.opened || connection.peer.is_some() {
-                        self.say_goodbye(state, me, connection.drained);
+                    if connection.life.has_opened() || connection.peer.is_some() {
+                        self.say_goodbye(state, me, connection.ending.drained);
                     }
                     Stage::AwaitIdle
                 }
                 Stage::Drain if connection.work == 0 => {
-                    let error = connection.error.clone().unwrap_or_else(State::stopped);
+                    let error = connection
+                        .life
+                        .error()
+                        .cloned()
+                        .unwrap_or_else(State::stopped);
                     state.withdraw_keys(id, &error);
                     self.say_goodbye(state, me, true);
                     if plain {
@@ -348,12 +298,13 @@ impl Operation for Closer {
                 }
                 Stage::AwaitPeer if ended => Stage::AwaitIdle,
                 Stage::AwaitPeer if plain && idle => {
+                    // The other parts hear of that between steps, and must before it closes.
                     state.fail_connection(id, State::stopped());
-                    Stage::AwaitIdle
+                    return Ok(Step::Again);
                 }
                 // Closing would complete the request, and the peer could still fetch its buffer.
                 Stage::AwaitIdle if state.has_lent_a_buffer(id) => {
-                    state.watch(me, Topic::Work(id));
+                    state.watch_work(me, id);
                     return Ok(Step::Wait);
                 }
                 Stage::AwaitIdle if !fragile && lingers != Some(true) => Stage::Close,
@@ -365,8 +316,10 @@ impl Operation for Closer {
                     // UCX may have queued a flush to resume at its next progress, with no hold on
                     // the endpoint. It does that only in a turn with work, or in the one after.
                     let waited = state.turns - *self.held_since.get_or_insert(state.turns);
-                    if connection.requests > 0 && !state.is_quiet() && waited < MAX_TURNS_TO_QUIET {
-                        state.await_quiet(me);
+                    let is_quiet = state.turns >= state.last_work + 2;
+                    if connection.requests > 0 && !is_quiet && waited < MAX_TURNS_TO_QUIET {
+                        state.awaiting_quiet.push(me);
+                        state.keep_driving();
                         return Ok(Step::Wait);
                     }
                     let connection = &mut state.connections[id];
@@ -381,10 +334,11 @@ impl Operation for Closer {
                 }
                 Stage::AwaitClose if idle => {
                     let connection = &mut state.connections[id];
-                    connection.phase = Phase::Closed;
-                    connection.close_by = None;
-                    let needs_flush = state.fence_holders(id);
-                    state.notify(Topic::Connection(id));
+                    connection.life.close();
+
+                    let needs_flush = state.grants.fence_holders(id, connection, state.turns);
+                    state.keep_driving();
+                    state.operations.notify(Topic::Connection(id));
                     state.tidy_connection(id);
                     let (Some(native), true) = (&state.native, needs_flush) else {
                         return Ok(Step::Done);
@@ -398,7 +352,7 @@ impl Operation for Closer {
                     }
                 }
                 _ => {
-                    state.watch(me, Topic::Work(id));
+                    state.watch_work(me, id);
                     return Ok(Step::Wait);
                 }
             };

@@ -1,13 +1,12 @@
-//! Sends and takes the messages with which workers manage their connections and keys.
+//! Sends the messages with which workers manage their connections and keys.
 
 use memory::Result;
 
-use super::operations::Scope;
-use super::records::Phase;
 use super::slab::Id;
-use super::state::{Claim, Operation, State, Step};
+use super::state::{Operation, State, Step};
+use super::table::{Claim, Scope};
 use crate::native::Local;
-use crate::wire::{CONTROL_ID, Control, Hello, SegmentList};
+use crate::wire::{CONTROL_ID, Control};
 
 #[derive(Default)]
 struct Outgoing {
@@ -23,7 +22,7 @@ impl State {
         let Some(connection) = self.connections.get_mut(id) else {
             return;
         };
-        if connection.plain || connection.phase >= Phase::Ended {
+        if connection.plain || connection.life.has_ended() {
             return;
         }
         let first = connection.unsent == 0 && self.native.is_some();
@@ -39,77 +38,12 @@ impl State {
                 self.connections[id].unsent += 1;
                 match first {
                     true => self.step(operation),
-                    false => self.schedule(operation),
+                    false => self.operations.schedule(operation),
                 }
             }
             // The peer would wait for the message for ever.
             Err(error) => drop(self.fail_connection(id, error)),
         }
-    }
-
-    /// An error ends the connection.
-    pub fn take_control(
-        &mut self,
-        source: Option<Id>,
-        identity: Option<usize>,
-        header: &[u8],
-        data: &[u8],
-    ) -> Result<()> {
-        let control = Control::parse(header)?;
-        let Some(id) = source else {
-            return match (control, identity) {
-                (Control::Hello, Some(identity)) => {
-                    self.take_unpaired_hello(identity, Hello::from_bytes(data)?)
-                }
-                (Control::Goodbye { .. }, Some(identity)) => {
-                    self.take_unpaired_goodbye(identity);
-                    Ok(())
-                }
-                _ => Ok(()),
-            };
-        };
-        if self.connections[id].plain {
-            return Ok(());
-        }
-        match control {
-            Control::Hello => self.take_hello(id, &Hello::from_bytes(data)?)?,
-            Control::Goodbye { drained } => self.take_goodbye(id, drained),
-            Control::Ping => self.send_control(id, Control::Pong, &[]),
-            // Answering it would never end.
-            Control::Pong => self.connections[id].receiving = false,
-            Control::Optional(_) => {}
-            Control::Service(service) => self.take_service(id, service, data)?,
-            Control::Credit { bytes } => self.take_credit(id, bytes),
-            Control::Import { key, export } => self.take_import(id, key, export),
-            Control::Grant { key, holder } => self.take_grant(id, Id(key), holder, data)?,
-            Control::Deny { key, refusal } => self.withdraw_key(id, Id(key), refusal),
-            Control::Revoke { key } => self.take_revocation(id, Id(key)),
-            Control::Waive { holder } => self.take_waiver(id, Id(holder), false),
-            Control::Release { holder } => self.take_waiver(id, Id(holder), true),
-            Control::Read {
-                ticket,
-                holder,
-                offset,
-            } => self.serve_read(id, ticket, Id(holder), offset, SegmentList::parse(data)?),
-            Control::Write {
-                ticket,
-                holder,
-                total,
-                last,
-                segments,
-            } => self.serve_write(id, (ticket, total, last), Id(holder), segments, data),
-            Control::Data {
-                ticket,
-                offset,
-                whole,
-            } => self.take_data(id, Id(ticket), offset, whole, data)?,
-            Control::Done {
-                ticket,
-                bytes,
-                refusal,
-            } => self.take_done(id, Id(ticket), bytes, refusal),
-        }
-        Ok(())
     }
 }
 
@@ -131,6 +65,6 @@ impl Operation for Outgoing {
 
     fn abort(&mut self, state: &mut State, me: Id) {
         state.connections[self.connection].unsent -= usize::from(self.unsent);
-        state.end_soon(me);
+        state.fail_its_connection(me);
     }
 }

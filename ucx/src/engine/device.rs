@@ -7,9 +7,10 @@ use memory::cuda::engine::{DeviceHandle, DeviceMapping, Drain, Extent, start_cop
 use memory::engine::{RawBuffer, defer};
 use memory::{Error, ErrorKind, Layout, Location, Result};
 
-use super::records::GpuMap;
+use super::key::GpuMap;
 use super::slab::Id;
-use super::state::{Shared, State, Topic};
+use super::state::{Shared, State};
+use super::table::Topic;
 use crate::native::Completion;
 
 impl Shared {
@@ -47,7 +48,7 @@ impl State {
                     .upgrade()
                     .map(|shared| shared.admit_location(location));
                 with_state(&shared, |state| match admitted {
-                    Some(Ok(())) if state.bound => state.schedule(id),
+                    Some(Ok(())) if state.bound => state.operations.schedule(id),
                     Some(Err(error)) => state.fail(id, error),
                     _ => state.fail(id, no_context()),
                 });
@@ -56,7 +57,7 @@ impl State {
         }
         let ready = buffer.is_ready()?;
         if !ready {
-            buffer.when_ready(move || with_state(&shared, |state| state.schedule(id)));
+            buffer.when_ready(move || with_state(&shared, |state| state.operations.schedule(id)));
         }
         Ok(ready)
     }
@@ -82,7 +83,7 @@ impl State {
             match outcome {
                 Ok(()) => state.step(me),
                 Err(error) => {
-                    if let Some(operation) = &mut entry.operation {
+                    if let Some(operation) = entry.machine_mut() {
                         operation.completed(&Completion::failure(me.0));
                     }
                     state.fail(me, error);
@@ -103,9 +104,13 @@ impl State {
         let shared = self.shared.clone();
         DeviceMapping::open(handle, layout, move |outcome| {
             with_state(&shared, |state| {
-                if let Some(each) = state.keys.get_mut(key).filter(|each| each.error.is_none()) {
+                if let Some(each) = state
+                    .keys
+                    .get_mut(key)
+                    .filter(|each| each.life.error().is_none())
+                {
                     each.gpu_map = GpuMap::Opened(outcome);
-                    state.notify(Topic::Key(key));
+                    state.operations.notify(Topic::Key(key));
                 }
             })
         });

@@ -148,7 +148,7 @@ impl Driver {
             until = state.next_timer();
             self.armed_at = Some(now);
             // Some completions, and the end of a peer's mapping, do not show on the descriptor.
-            if state.requests > 0 || !state.leaving.is_empty() || state.stop_by.is_some() {
+            if state.requests > 0 || state.grants.has_leaving() || state.stop_by.is_some() {
                 until = until.min(now + (idle / 2).max(NAP));
             }
         } else {

@@ -156,7 +156,8 @@ impl State {
     #[inline]
     fn post_fast_receive(&mut self, wanted: Option<Id>, id: u16) -> Option<Id> {
         self.promote_fast_receive();
-        let is_open = |id: Id| (self.connections.get(id)).is_some_and(|each| each.error.is_none());
+        let is_open =
+            |id: Id| (self.connections.get(id)).is_some_and(|each| each.life.error().is_none());
         if !self.settings.busy_poll
             || id >= CONTROL_ID
             || !wanted.is_none_or(is_open)

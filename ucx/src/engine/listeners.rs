@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Scope;
-use super::records::{Listener, Request};
+use super::listener::{Listener, Request};
 use super::slab::Id;
-use super::state::{Operation, State, Step, Topic};
+use super::state::{Operation, State, Step};
+use super::table::{Scope, Topic};
 use super::ticket::{Output, Ticket};
 use crate::native::{self, Pause, RawRequest};
 
@@ -66,7 +66,7 @@ impl State {
             let now = Instant::now();
             listener.queue.clear();
             listener.retired = Some((now, RETRY.0));
-            self.notify(Topic::Listener(id));
+            self.operations.notify(Topic::Listener(id));
             self.wake_at(Some(now));
         }
     }
@@ -116,7 +116,7 @@ impl State {
             native,
         };
         listener.queue.push_back(self.incoming.insert(request));
-        self.notify(Topic::Listener(id));
+        self.operations.notify(Topic::Listener(id));
     }
 
     pub fn next_request(&mut self, listener: Id) -> Ticket<(Id, SocketAddr)> {
@@ -151,7 +151,7 @@ impl Operation for NextRequest {
             .filter(|each| each.retired.is_none())
             .ok_or_else(closed)?;
         let Some(id) = listener.queue.pop_front() else {
-            state.watch(me, Topic::Listener(self.listener));
+            state.operations.watch(me, Topic::Listener(self.listener));
             return Ok(Step::Wait);
         };
         self.request = Some((id, state.incoming[id].native.peer));
@@ -168,7 +168,7 @@ impl Operation for NextRequest {
             && let Some(listener) = state.listeners.get_mut(self.listener)
         {
             listener.queue.push_front(id);
-            state.notify(Topic::Listener(self.listener));
+            state.operations.notify(Topic::Listener(self.listener));
         }
     }
 }

@@ -1,36 +1,50 @@
 //! A worker's state, and everything that happens under its one lock.
 //!
-//! `state` defines the lock and the [`Operation`] trait, `operations` the life of an operation, and
-//! `progress` and `driver` what keeps them moving. Each other file adds one subject to `State`. A
-//! new kind of request is a new file with an `Operation` in it.
+//! Calls run one way, down this list:
+//!
+//! 1. `driver`, `timers`, `stop`, `progress` and `dispatch` take the time and UCX's news.
+//! 2. `opening`, `pairing`, `closing` and `listeners` make and end connections.
+//! 3. `paths`, `send`, the receives, `stream`, `imports` and `exports` do the work on them.
+//! 4. `control`, `flush`, `watch`, `post` and `ticket` are what those are built from.
+//! 5. `operations` is the life of an operation. It reaches the parts above only through the
+//!    `Operation` trait and a `Notice`.
+//! 6. `table`, `connection`, `ordering`, `grants`, the queues and the other parts of `state` are
+//!    data, and know nothing of each other's.
 
 mod arrival;
 mod closing;
-mod connections;
+mod connection;
 mod control;
 mod device;
+mod dispatch;
 mod driver;
 mod exports;
 mod fast_receive;
-mod fence;
 mod flush;
-mod keys;
+mod grants;
+mod imports;
+mod key;
+mod listener;
 mod listeners;
 mod message_queue;
+mod opening;
 mod operations;
+mod ordering;
 mod pairing;
 mod paths;
+mod pipe;
 mod pointers;
 mod post;
 mod progress;
-mod queues;
 mod receive;
-mod records;
+mod registrations;
 mod send;
+mod settings;
 mod slab;
 mod state;
 mod stop;
 mod stream;
+mod table;
 mod tag_queue;
 mod tag_receive;
 mod target;
@@ -38,10 +52,13 @@ mod ticket;
 mod timers;
 mod watch;
 
+#[cfg(test)]
+pub(crate) use connection::Lanes;
 pub(crate) use driver::start;
 pub(crate) use fast_receive::ReceiveTicket;
+pub(crate) use key::Route;
 pub(crate) use message_queue::Received;
-pub(crate) use records::{Route, Settings};
+pub(crate) use settings::Settings;
 pub(crate) use slab::Id;
 pub(crate) use state::{Guard, Shared, State};
 pub(crate) use stop::Handle;

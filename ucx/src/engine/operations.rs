@@ -1,46 +1,28 @@
 //! The life of an operation: admitted, advanced, perhaps failed, settled and retired.
+//!
+//! This calls no other part of the engine. What those must hear of, it leaves as a [`Notice`].
 
 use std::any::{Any, TypeId};
 use std::mem;
+use std::sync::Arc;
 use std::time::Instant;
 
-use memory::engine::{Quarantine, RawBuffer};
+use memory::engine::{Quarantine, RawBuffer, RawPool};
 use memory::{Error, ErrorKind, Result};
+use proto::Phase;
 
-use super::records::{Connection, Phase};
+use super::connection::Connection;
 use super::slab::Id;
-use super::state::{Claim, Deferred, Entry, OPERATIONS, Operation, State, Step, Topic};
-use crate::native::{Completion, Status};
+use super::state::{Deferred, Entry, Notice, Operation, State, Step};
+use super::table::{Claim, Role, Scope, Topic};
+use crate::native::{Completion, Mapped, Status};
 
 /// The most boxes of one kind that are kept for reuse.
 const SPARES: usize = 4096;
 
-/// The connection and key that an operation depends on.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Scope {
-    /// It fails when this connection ends.
-    pub connection: Option<Id>,
-    /// Closing the connection waits for it, instead of failing it.
-    pub is_work: bool,
-    /// This key's native parts live until it has settled.
-    pub key: Option<Id>,
-    /// It writes to the peer, so a failure that nobody sees ends the connection.
-    pub is_put: bool,
-}
-
-impl Scope {
-    pub fn work(connection: Id) -> Self {
-        Self {
-            connection: Some(connection),
-            is_work: true,
-            ..Self::default()
-        }
-    }
-}
-
 impl State {
     /// Refuses new work once the worker is shutting down or its quarantine is full.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self) -> Result<()> {
         if self.stop_by.is_some() {
             return Err(Self::stopped());
@@ -51,24 +33,21 @@ impl State {
     /// Refuses new work on a connection that has failed or is closing, with its first error.
     #[inline(always)]
     pub fn admit_on(&self, connection: Id) -> Result<&Connection> {
-        let connection = self
-            .connections
-            .get(connection)
-            .ok_or_else(Connection::gone)?;
-        match &connection.error {
+        let connection = (self.connections.get(connection)).ok_or_else(Connection::gone)?;
+        match connection.life.error() {
             Some(error) => Err(error.clone()),
             None => self.admit().map(|()| connection),
         }
     }
 
-    /// Refuses a caller's operation before the table is too full for heartbeats and answers.
-    #[inline]
-    pub fn admit_operation(&self) -> Result<()> {
-        if self.operations.len() < OPERATIONS {
-            return Ok(());
-        }
-        let text = format!("a worker can have no more than {OPERATIONS} operations");
-        Err(Error::new(ErrorKind::LimitReached, text))
+    pub fn connection_error(&self, id: Id) -> Option<Error> {
+        (self.connections.get(id))
+            .map_or_else(|| Some(Connection::gone()), |it| it.life.error().cloned())
+    }
+
+    /// Whether a connection's operations have been failed.
+    pub fn has_ended(&self, id: Id) -> bool {
+        (self.connections.get(id)).is_none_or(|each| each.life.has_ended())
     }
 
     #[cold]
@@ -76,8 +55,18 @@ impl State {
         Error::new(ErrorKind::Closed, "the worker has shut down")
     }
 
-    /// Puts an operation in the table without advancing it. `prepare` sets every field of a used or
-    /// default value. The buffer is taken only on success.
+    /// A pool's registration, even if it is another worker's or only an export has it. A failed
+    /// rendezvous that did not name it would end only when it has gone.
+    #[inline(always)]
+    pub fn registration(&self, pool: &RawPool) -> Option<Arc<Mapped>> {
+        match self.registrations.get(pool.id()) {
+            Some(mapped) => Some(mapped.clone()),
+            None => Mapped::find(&self.native.as_ref()?.context, pool),
+        }
+    }
+
+    /// Puts an operation of several steps in the table without advancing it. `prepare` sets every
+    /// field of a used or default value. The buffer is taken only on success.
     #[inline]
     pub fn insert<O: Operation + Default>(
         &mut self,
@@ -86,61 +75,40 @@ impl State {
         buffer: &mut Option<RawBuffer>,
         prepare: impl FnOnce(&mut O),
     ) -> Result<Id> {
-        self.operations.reserve()?;
+        let id = self.operations.reserve(&claim)?;
         let spare = self.spares(TypeId::of::<O>()).pop();
-        let mut operation = spare.unwrap_or_else(|| Box::new(O::default()));
-        prepare(downcast(&mut *operation).expect("spares are sorted by type"));
-        let buffer = buffer.take();
-        let pool = buffer.as_ref().and_then(RawBuffer::lease);
-        let mapped = pool.and_then(|(pool, _)| self.registration(pool));
-        let id = self.operations.insert(Entry {
-            operation: Some(operation),
-            bytes: buffer.as_ref().map_or(0, RawBuffer::len),
-            mapped,
-            buffer,
-            connection: scope.connection,
-            is_work: scope.is_work,
-            key: scope.key,
-            puts_on: scope.connection.filter(|_| scope.is_put),
-            topic: None,
-            outstanding: 0,
-            on_gpu: false,
-            fenced: false,
-            scheduled: false,
-            done: false,
-            settled: false,
-            error: None,
-            claim,
-            deadline: None,
-            draining_since: None,
-            held: None,
-        });
-        if let Some(connection) = scope.connection.filter(|_| scope.is_work) {
-            self.connections[connection].work += 1;
-        }
-        if let Some(key) = scope.key {
-            self.keys[key].users += 1;
-            self.enter_fence_queue(scope.connection, id);
+        let mut machine = spare.unwrap_or_else(|| Box::new(O::default()));
+        prepare(downcast(&mut *machine).expect("spares are sorted by type"));
+        let lease = buffer.as_ref().and_then(RawBuffer::lease);
+        let mapped = lease.and_then(|(pool, _)| self.registration(pool));
+        let (entry, bytes) = (
+            self.operations.insert(scope, claim),
+            buffer.as_ref().map_or(0, RawBuffer::len),
+        );
+        entry.load(buffer.take(), bytes, mapped);
+        entry.start(machine);
+        if let Some(connection) = scope.connection.filter(|_| scope.role != Role::Waiter) {
+            let connection = &mut self.connections[connection];
+            connection.work += 1;
+            if let Some(key) = scope.key {
+                self.keys[key].life.acquire();
+                if !connection.fences.enter(id) {
+                    self.operations[id].fence();
+                }
+            }
         }
         Ok(id)
     }
 
     /// Makes an operation work on `connection` from now on.
     pub fn tie(&mut self, id: Id, connection: Id) {
-        let entry = &mut self.operations[id];
-        entry.connection = Some(connection);
-        entry.is_work = true;
+        self.operations[id].scope = Scope::work(connection);
         self.connections[connection].work += 1;
     }
 
     #[inline]
     fn spares(&mut self, kind: TypeId) -> &mut Vec<Box<dyn Operation>> {
-        let known = self.spare.iter().position(|(other, _)| *other == kind);
-        let index = known.unwrap_or_else(|| {
-            self.spare.push((kind, Vec::new()));
-            self.spare.len() - 1
-        });
-        &mut self.spare[index].1
+        self.spare.entry(kind).or_default()
     }
 
     /// Calls an unsettled operation, if `id` names one of type `O` that is not being called.
@@ -150,10 +118,8 @@ impl State {
         id: Id,
         call: impl FnOnce(&mut O, &mut State) -> T,
     ) -> Option<T> {
-        self.operations.get(id).filter(|entry| !entry.settled)?;
-        self.call(id, |operation, state| {
-            Some(call(downcast(operation)?, state))
-        })?
+        self.operations.get(id).filter(|it| !it.life.is_settled())?;
+        self.call(id, |machine, state| Some(call(downcast(machine)?, state)))?
     }
 
     #[inline]
@@ -162,268 +128,319 @@ impl State {
         id: Id,
         call: impl FnOnce(&mut dyn Operation, &mut State) -> T,
     ) -> Option<T> {
-        let mut operation = self.operations.get_mut(id)?.operation.take()?;
-        let result = call(&mut *operation, self);
-        self.operations[id].operation = Some(operation);
+        let mut machine = self.operations.get_mut(id)?.take_machine()?;
+        let result = call(&mut *machine, self);
+        self.operations[id].park(machine);
         Some(result)
-    }
-
-    /// Has an operation advanced before the lock is released, or soon after.
-    #[inline]
-    pub fn schedule(&mut self, id: Id) {
-        if let Some(entry) = self.operations.get_mut(id)
-            && !mem::replace(&mut entry.scheduled, true)
-        {
-            self.ready.push_back(id);
-        }
     }
 
     /// Advances an operation once, and settles it if it can be.
     pub fn step(&mut self, id: Id) {
-        let Some(entry) = self.operations.get(id).filter(|entry| !entry.fenced) else {
-            return;
-        };
-        if !entry.done {
+        if self.operations.get(id).is_some_and(Entry::can_advance) {
             match self.buffer_is_ready(id) {
                 Ok(true) => {}
                 Ok(false) => return,
                 Err(error) => return self.fail(id, error),
             }
-            match self.call(id, |operation, state| operation.advance(state, id)) {
-                None | Some(Ok(Step::Again)) => return self.schedule(id),
+            match self.call(id, |machine, state| machine.advance(state, id)) {
+                None | Some(Ok(Step::Again)) => self.operations.schedule(id),
                 // It may have been failed while it was being called.
                 Some(Ok(Step::Wait)) => {}
-                Some(Ok(Step::Done)) => self.operations[id].done = true,
-                Some(Err(error)) => return self.report(id, error),
+                Some(Ok(Step::Done)) => self.operations[id].stop(),
+                Some(Err(error)) => self.report(id, error),
             }
         }
         self.try_settle(id);
     }
 
-    /// Takes the end of a native request.
-    pub fn complete(&mut self, completion: &Completion) {
-        let id = Id(completion.token);
-        self.requests -= 1;
+    /// Takes the end of an operation's own native request.
+    #[inline(always)]
+    pub fn complete(&mut self, id: Id, completion: &Completion) {
         let entry = &mut self.operations[id];
         entry.outstanding -= 1;
-        let is_callers = !matches!(entry.claim, Claim::Internal);
-        self.active |= is_callers || entry.mapped.is_some();
-        let status = (entry.operation.as_mut()).map_or(completion.status, |operation| {
-            operation.completed(completion)
-        });
-        let done = entry.done;
-        if let Some(connection_id) = entry.connection {
-            let connection = &mut self.connections[connection_id];
-            connection.requests -= 1;
-            // A request that had to wait was let through by the peer.
-            connection.heard |= status == Status::OK;
-            connection.receiving |= is_callers;
-            self.notify_work(connection_id);
+        match completion.status == Status::OK && entry.outstanding == 0 && entry.is_flat() {
+            true => self.settle(id, true),
+            false => self.complete_step(id, completion),
         }
-        if status != Status::OK && self.operations[id].error.is_none() {
-            self.report(id, status.request_error());
-        } else if done {
-            self.try_settle(id);
-        } else {
-            self.schedule(id);
+    }
+
+    #[inline(never)]
+    fn complete_step(&mut self, id: Id, completion: &Completion) {
+        let entry = &mut self.operations[id];
+        let is_callers = !entry.is_internal();
+        self.active |= is_callers || entry.mapped.is_some();
+        let status = (entry.machine_mut()).map_or(completion.status, |it| it.completed(completion));
+        if let Some(connection) = entry.scope.connection {
+            self.connections[connection].end_request(status, is_callers);
+            self.notify_work(connection);
+        }
+        if status != Status::OK && self.operations[id].life.error().is_none() {
+            return self.report(id, status.request_error());
+        }
+        self.operations.schedule(id);
+        self.try_settle(id);
+    }
+
+    /// A connection's work or requests have become fewer.
+    pub fn notify_work(&mut self, id: Id) {
+        if mem::take(&mut self.connections[id].work_watched) {
+            self.operations.notify(Topic::Work(id));
+        }
+    }
+
+    /// Has an operation advanced when a connection's work or requests next become fewer.
+    pub fn watch_work(&mut self, id: Id, connection: Id) {
+        self.operations.watch(id, Topic::Work(connection));
+        self.connections[connection].work_watched = true;
+    }
+
+    /// Advances the watchers of a topic now, since its subject is about to go.
+    pub fn end_topic(&mut self, topic: Topic) {
+        for watcher in self.operations.forget(topic) {
+            self.step(watcher);
         }
     }
 
     /// Fails an operation, and with it the connection if the error says that the peer is lost.
     #[cold]
-    pub fn report(&mut self, id: Id, error: Error) {
-        match self.operations[id].connection {
-            Some(connection) if error.kind() == ErrorKind::PeerLost => {
-                let error = self.fail_connection(connection, error);
-                self.fail(id, error);
-            }
-            _ => self.fail(id, error),
+    pub fn report(&mut self, id: Id, mut error: Error) {
+        if let Some(connection) = self.operations[id].scope.connection
+            && error.kind() == ErrorKind::PeerLost
+        {
+            error = self.fail_connection(connection, error);
         }
+        self.fail(id, error);
     }
 
     /// Gives an operation its one error. It stays in the table until it has settled.
     #[cold]
     pub fn fail(&mut self, id: Id, mut error: Error) {
-        let Some(entry) = self.operations.get_mut(id).filter(|entry| !entry.settled) else {
+        let Some(entry) = self.operations.get_mut(id) else {
             return;
         };
-        if entry.error.is_none() {
-            if let Some(connection) = entry.connection.filter(|_| error.peer().is_none()) {
-                error = error.with_peer(&self.connections[connection].label);
+        let connection = entry.scope.connection.filter(|_| error.peer().is_none());
+        if let Some(connection) = connection.and_then(|id| self.connections.get(id)) {
+            error = error.with_peer(&connection.label);
+        }
+        if entry.life.fail(error, Instant::now()) {
+            entry.stop();
+            if let Claim::Future(waker) = &mut entry.claim {
+                self.deferred.extend(waker.take().map(Deferred::Wake));
             }
-            entry.error = Some(error);
-            entry.done = true;
-            self.call(id, |operation, state| operation.abort(state, id));
-            self.wake(id);
-            self.start_draining(id);
+            self.set_timer(id);
+            self.call(id, |machine, state| machine.abort(state, id));
         }
         self.try_settle(id);
     }
 
-    /// A message or put has failed with nobody to hear of it, so no later one may be delivered.
+    /// Has the timers run when an operation is next due.
+    pub fn set_timer(&mut self, id: Id) {
+        self.wake_at(self.operations[id].life.due(self.settings.drain_timeout));
+    }
+
+    /// Ends a connection and fails all that is on it. Returns the error that its operations get.
+    /// This makes no native call.
     #[cold]
-    pub fn lose_message(&mut self, connection: Id, error: &Error) {
-        let Some(record) = self.connections.get_mut(connection) else {
-            return;
+    pub fn fail_connection(&mut self, id: Id, error: Error) -> Error {
+        let connection = &mut self.connections[id];
+        let refused = !connection.life.has_opened() && !connection.by_address;
+        let error = match error.status() {
+            Some(status) if refused && error.kind() == ErrorKind::PeerLost => {
+                let text = "nobody is listening there, or the connection was not accepted";
+                Error::new(ErrorKind::Refused, text).with_status(status)
+            }
+            _ => error,
         };
-        if error.kind() == ErrorKind::Cancelled {
-            return;
+        let error = error.with_peer(&connection.label);
+        if !connection.life.fail(error.clone()) {
+            self.notices.push_back(Notice::ConnectionChanged(id));
+            return connection.life.error().cloned().unwrap_or(error);
         }
-        let text =
-            format!("the connection has ended, since a message or put on it was lost: {error}");
-        let error = Error::new(ErrorKind::PeerLost, text);
-        record.undelivered.get_or_insert_with(|| error.clone());
-        if record.phase < Phase::Ended {
+        connection.credit.clear();
+        connection.ending.drained = !(self.keys.iter())
+            .any(|(_, key)| key.connection == id && key.life.is_in_use() && !key.native.is_empty());
+        let ours = self.operations.select(|it| it.scope.connection == Some(id));
+        let is_unheard = |entry: &Entry| {
+            entry.is_work() && entry.life.error().is_none() && matches!(entry.claim, Claim::Nobody)
+        };
+        if ours.iter().any(|&each| is_unheard(&self.operations[each])) {
+            connection.life.lose(error.clone());
+        }
+        (self.notices).push_back(Notice::ConnectionEnded(id, error.clone()));
+        for operation in ours {
+            self.fail(operation, error.clone());
+        }
+        error
+    }
+
+    /// The error of a request that has no operation, which ends the connection if the peer is lost.
+    #[cold]
+    pub fn request_error(&mut self, connection: Id, status: Status) -> Error {
+        match status.request_error() {
+            error if error.kind() == ErrorKind::PeerLost => self.fail_connection(connection, error),
+            error => error.with_peer(&self.connections[connection].label),
+        }
+    }
+
+    /// Ends the connection of a failed operation that the peer depends on.
+    pub fn fail_its_connection(&mut self, id: Id) {
+        let Entry { scope, life, .. } = &self.operations[id];
+        if let Some((connection, error)) = scope.connection.zip(life.error().cloned()) {
             self.fail_connection(connection, error);
         }
     }
 
-    /// Starts the clock after which an unsettled operation is quarantined.
-    pub fn start_draining(&mut self, id: Id) {
-        if self.operations[id].draining_since.is_none() {
-            let now = Instant::now();
-            self.operations[id].draining_since = Some(now);
-            self.set_drain_deadline(id, now);
-        }
-    }
-
-    #[inline]
-    fn wake(&mut self, id: Id) {
-        if let Claim::Future(waker) = &mut self.operations[id].claim {
-            self.deferred.extend(waker.take().map(Deferred::Wake));
+    /// A message or put has failed with nobody to hear of it, so no later one may be delivered.
+    #[cold]
+    pub fn lose_message(&mut self, id: Id, error: &Error) {
+        if let Some(connection) = self.connections.get_mut(id)
+            && error.kind() != ErrorKind::Cancelled
+        {
+            let text =
+                format!("the connection has ended, since a message or put on it was lost: {error}");
+            let error = Error::new(ErrorKind::PeerLost, text);
+            connection.life.lose(error.clone());
+            self.fail_connection(id, error);
         }
     }
 
     /// Releases what an operation holds, if nothing can touch it any more.
-    #[inline]
     pub fn try_settle(&mut self, id: Id) {
-        let Some(entry) = self.operations.get(id) else {
-            return;
-        };
-        if !entry.done || entry.settled || entry.outstanding > 0 {
-            return;
-        }
-        if entry.error.is_some() {
-            self.call(id, |operation, state| operation.wind_down(state, id));
-        }
-        let entry = &self.operations[id];
-        if entry.outstanding == 0
-            && (entry.operation.as_ref()).is_some_and(|operation| operation.is_settled(self, id))
+        if let Some(entry) = self.operations.get(id).filter(|entry| entry.is_idle())
+            && (entry.machine().is_none() || self.finish_machine(id))
         {
-            self.settle(id);
+            self.settle(id, false);
         }
     }
 
-    pub fn settle(&mut self, id: Id) {
-        self.call(id, |operation, state| operation.finish(state, id));
-        self.unwatch(id);
+    /// Says whether the state machine of an idle operation is done with all that it holds.
+    fn finish_machine(&mut self, id: Id) -> bool {
+        let finish = |machine: &mut dyn Operation, state: &mut State| {
+            if state.operations[id].life.error().is_some() {
+                machine.wind_down(state, id);
+            }
+            let is_settled = state.operations[id].outstanding == 0 && machine.is_settled(state, id);
+            if is_settled {
+                machine.finish(state, id);
+                state.operations.unwatch(id);
+            }
+            is_settled
+        };
+        self.call(id, finish) == Some(true)
+    }
+
+    /// `completed` says that its last request has just succeeded.
+    #[inline(always)]
+    fn settle(&mut self, id: Id, completed: bool) {
         let entry = &mut self.operations[id];
-        entry.settled = true;
-        entry.deadline = None;
-        if entry.held.take().is_some() {
-            let bytes = entry.bytes;
-            self.log(move || Quarantine::log_settled(bytes));
-        }
-        let entry = &mut self.operations[id];
-        let (connection, is_work, key) = (entry.connection.take(), entry.is_work, entry.key.take());
-        self.deferred
-            .extend(entry.mapped.take().map(Deferred::Mapped));
-        if let Some(key) = key {
-            self.leave_fence_queue(connection, id);
-            self.keys[key].users -= 1;
-            self.tidy_key(key);
-        }
-        if let Some(connection) = connection.filter(|_| is_work) {
-            self.connections[connection].work -= 1;
-            self.notify_work(connection);
-            if self.connections[connection].phase == Phase::Closed {
-                self.tidy_connection(connection);
+        entry.life.settle();
+        let mut has_news = entry.held.is_some();
+        if let Some(owner) = entry.scope.connection.filter(|_| entry.is_work()) {
+            let connection = &mut self.connections[owner];
+            connection.work -= 1;
+            if completed {
+                connection.end_request(Status::OK, true);
+            }
+            has_news = has_news || connection.work_watched || connection.life.has_ended();
+            if let Some(key) = entry.scope.key {
+                let key = &mut self.keys[key].life;
+                key.release();
+                if !entry.was_withheld() {
+                    connection.fences.leave();
+                }
+                has_news = has_news || key.can_be_returned() || connection.fences.holds_back();
             }
         }
-        if matches!(self.operations[id].claim, Claim::Future(_)) {
-            self.active = true;
-            self.wake(id);
-        } else {
+        let (mapped, is_awaited) = (entry.mapped.take(), matches!(entry.claim, Claim::Future(_)));
+        if let Claim::Future(waker @ Some(_)) = &mut entry.claim {
+            self.deferred.extend(waker.take().map(Deferred::Wake));
+        }
+        self.active |= is_awaited;
+        self.release(mapped);
+        if has_news {
+            self.announce_settled(id);
+        }
+        if !is_awaited {
             self.retire(id);
         }
     }
 
-    /// Takes a settled operation out of the table.
-    pub fn retire(&mut self, id: Id) {
-        let Some(entry) = self.operations.remove(id) else {
+    /// Tells whatever waits for an operation that has just settled.
+    #[inline(never)]
+    fn announce_settled(&mut self, id: Id) {
+        let entry = &mut self.operations[id];
+        let (scope, bytes, is_work) = (entry.scope, entry.bytes, entry.is_work());
+        if entry.held.take().is_some() {
+            self.log(move || Quarantine::log_settled(bytes));
+        }
+        let Some(owner) = scope.connection.filter(|_| is_work) else {
             return;
         };
-        let unheard = entry.error.filter(|_| matches!(entry.claim, Claim::Nobody));
-        match (entry.claim, entry.buffer) {
+        self.notify_work(owner);
+        if let Some(key) = scope.key {
+            self.notices.push_back(Notice::KeyIdle(key));
+            self.pass_fence(owner, id);
+        }
+        if self.connections[owner].life.phase() == Phase::Closed {
+            self.notices.push_back(Notice::ConnectionIdle(owner));
+        }
+    }
+
+    /// Starts or cancels what was held back, now that the operation `id` has settled.
+    fn pass_fence(&mut self, connection: Id, id: Id) {
+        let (entry, fences) = (
+            &self.operations[id],
+            &mut self.connections[connection].fences,
+        );
+        let cancelled = match entry.life.error() {
+            Some(_) => fences.cancel_after(Some(id).filter(|_| entry.was_withheld())),
+            None => Vec::new(),
+        };
+        fences.release(|next| self.operations.unfence(next));
+        for id in cancelled {
+            let text = "the operation was not started: one before its fence had failed";
+            let error = (self.connection_error(connection))
+                .filter(|error| error.kind() != ErrorKind::Closed)
+                .unwrap_or_else(|| Error::new(ErrorKind::Cancelled, text));
+            self.fail(id, error);
+        }
+    }
+
+    /// Takes a settled operation out of the table, with whatever no future has taken.
+    pub fn retire(&mut self, id: Id) {
+        let entry = &mut self.operations[id];
+        let is_unheard = matches!(entry.claim, Claim::Nobody);
+        let unheard = entry.life.error().filter(|_| is_unheard).cloned();
+        let mut gap = entry.scope.puts_on();
+        entry.life = proto::Operation::default();
+        entry.life.settle();
+        match (
+            mem::replace(&mut entry.claim, Claim::Nobody),
+            entry.buffer.take(),
+        ) {
             (Claim::Failure(settler), Some(buffer)) => {
                 self.deferred.push(Deferred::Settle(settler, buffer));
             }
-            (Claim::Failure(settler), None) => {
-                self.deferred.push(Deferred::Other(Box::new(settler)))
-            }
-            (claim, buffer) => {
-                self.deferred.extend(buffer.map(Deferred::Buffer));
-                if let Claim::Future(Some(waker)) = claim {
-                    self.deferred.push(Deferred::Waker(waker));
-                }
-            }
+            (Claim::Failure(settler), None) => self.deferred.push(Deferred::other(settler)),
+            (_, buffer) => self.deferred.extend(buffer.map(Deferred::Buffer)),
         }
-        if let Some(mut operation) = entry.operation {
-            operation.retire(self);
-            if let Some(error) = unheard
-                && let Some(connection) = entry.puts_on.or(operation.leaves_a_gap())
-            {
-                self.lose_message(connection, &error);
-            }
-            let spares = self.spares((&*operation as &dyn Any).type_id());
+        let machine = entry.remove_machine();
+        self.operations.free(id);
+        if let Some(mut machine) = machine {
+            machine.retire(self);
+            gap = gap.or(machine.leaves_a_gap());
+            let spares = self.spares((&*machine as &dyn Any).type_id());
             if spares.len() < SPARES {
-                spares.push(operation);
+                spares.push(machine);
             }
         }
-    }
-
-    /// Has an operation advanced at the next change in `topic`.
-    pub fn watch(&mut self, id: Id, topic: Topic) {
-        if self.operations[id].topic != Some(topic) {
-            self.unwatch(id);
-            self.operations[id].topic = Some(topic);
-            self.watchers.entry(topic).or_default().push(id);
-        }
-        if let Topic::Work(connection) = topic {
-            self.connections[connection].work_watched = true;
-        }
-    }
-
-    #[inline]
-    fn unwatch(&mut self, id: Id) {
-        if let Some(topic) = self.operations[id].topic.take()
-            && let Some(watchers) = self.watchers.get_mut(&topic)
-        {
-            watchers.retain(|&other| other != id);
-            // A flush must not allocate, so that list stays as long as its connection.
-            if watchers.is_empty() && !matches!(topic, Topic::Work(_)) {
-                self.watchers.remove(&topic);
-            }
-        }
-    }
-
-    pub fn notify(&mut self, topic: Topic) {
-        for &id in self.watchers.get(&topic).into_iter().flatten() {
-            if !mem::replace(&mut self.operations[id].scheduled, true) {
-                self.ready.push_back(id);
-            }
-        }
-    }
-
-    #[inline]
-    fn notify_work(&mut self, connection: Id) {
-        if mem::take(&mut self.connections[connection].work_watched) {
-            self.notify(Topic::Work(connection));
+        if let Some((connection, error)) = gap.zip(unheard) {
+            self.lose_message(connection, &error);
         }
     }
 }
 
 #[inline]
-pub(super) fn downcast<O: Operation>(operation: &mut dyn Operation) -> Option<&mut O> {
-    (operation as &mut dyn Any).downcast_mut()
+pub(super) fn downcast<O: Operation>(machine: &mut dyn Operation) -> Option<&mut O> {
+    (machine as &mut dyn Any).downcast_mut()
 }

@@ -8,11 +8,12 @@
 use std::mem;
 
 use memory::{Error, ErrorKind, Result};
+use proto::Phase;
 
-use super::operations::Scope;
-use super::records::Phase;
+use super::connection::Ownership;
 use super::slab::Id;
-use super::state::{Claim, Operation, State, Step};
+use super::state::{Operation, State, Step};
+use super::table::{Claim, Scope};
 use crate::native::Target;
 use crate::wire::{Address, Hello};
 
@@ -38,7 +39,9 @@ impl State {
         self.admit_connection(false)?;
         // If the peer came first, this side's end exists.
         let answered = self.connections.iter().find(|(_, each)| {
-            !each.claimed && each.peer == Some(address.worker) && each.phase == Phase::Open
+            each.handle == Ownership::Unclaimed
+                && each.peer == Some(address.worker)
+                && each.life.phase() == Phase::Open
         });
         let id = match answered.map(|(id, _)| id) {
             Some(id) => id,
@@ -48,9 +51,7 @@ impl State {
                 id
             }
         };
-        let connection = &mut self.connections[id];
-        connection.owned = true;
-        connection.claimed = true;
+        self.connections[id].handle = Ownership::Held;
         Ok(id)
     }
 
@@ -72,8 +73,7 @@ impl State {
         let connection = &mut self.connections[id];
         connection.peer = Some(worker);
         connection.sequence = sequence;
-        connection.owned = false;
-        connection.claimed = false;
+        connection.handle = Ownership::Unclaimed;
         Ok(id)
     }
 
@@ -85,14 +85,14 @@ impl State {
                 answer.withdrawn = false;
             };
             let answer = self.insert(Scope::default(), Claim::Internal, &mut None, prepare)?;
-            self.schedule(answer);
+            self.operations.schedule(answer);
         }
         Ok(())
     }
 
     /// Takes a goodbye on a stand-in. A greeting that is yet to be answered is in the ready queue.
     pub fn take_unpaired_goodbye(&mut self, identity: usize) {
-        for id in self.ready.clone() {
+        for id in self.operations.ready().clone() {
             self.with(id, |answer: &mut Answer, _| {
                 answer.withdrawn |= answer.identity == identity
             });
@@ -143,7 +143,8 @@ impl State {
         let peer = self.connections[made].peer;
         let waiting = self.connections.get(attempt);
         if attempt == made
-            || !waiting.is_some_and(|each| each.phase == Phase::Connecting && each.peer == peer)
+            || !waiting
+                .is_some_and(|each| each.life.phase() == Phase::Connecting && each.peer == peer)
         {
             return made;
         }

@@ -48,12 +48,12 @@ impl State {
                     "the key's memory cannot be mapped into this process",
                 )
             })?;
-        self.keys[id].users += 1;
+        self.keys[id].life.acquire();
         Ok(starts)
     }
 
     pub fn unpin_mapping(&mut self, id: Id) {
-        self.keys[id].users -= 1;
+        self.keys[id].life.release();
         self.tidy_key(id);
     }
 }

@@ -1,14 +1,15 @@
 //! What an operation needs to make a native request, and the counting of those it makes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use memory::engine::{RawBuffer, Segment, check_locked_memory};
 use memory::{Location, Result};
 
-use super::records::Connection;
+use super::connection::Connection;
 use super::slab::Id;
 use super::state::{Entry, State};
-use crate::native::{self, Iov, Local, Posted, Rkey};
+use crate::native::{self, Iov, Local, Mapped, Posted, Rkey};
 
 /// Below this size a copy costs less than finding out whether a buffer can be pinned.
 pub(super) const WORTH_PINNING: usize = 64 << 10;
@@ -32,19 +33,21 @@ impl State {
     #[inline]
     pub fn post<T>(&mut self, me: Id, call: impl FnOnce(&mut Post<'_>) -> Result<T>) -> Result<T> {
         let entry = &self.operations[me];
-        let id = entry.connection.ok_or_else(Connection::gone)?;
+        let id = entry.scope.connection.ok_or_else(Connection::gone)?;
         let connection = &self.connections[id];
-        let (Some(worker), Some(endpoint), false) =
-            (&self.native, &connection.endpoint, connection.broken)
-        else {
-            return Err(connection.error.clone().unwrap_or_else(Self::stopped));
+        let (Some(worker), Some(endpoint)) = (&self.native, connection.working_endpoint()) else {
+            return Err(connection
+                .life
+                .error()
+                .cloned()
+                .unwrap_or_else(Self::stopped));
         };
         let mut post = Post {
             worker,
             endpoint,
             token: me.0,
             entry,
-            regions: entry.key.map_or(&[], |key| &self.keys[key].native),
+            regions: entry.scope.key.map_or(&[], |key| &self.keys[key].native),
             connection,
             verbs: self.settings.verbs,
             started: 0,
@@ -53,6 +56,23 @@ impl State {
         let started = post.started;
         self.count(me, started);
         result
+    }
+
+    /// A buffer of `len` bytes as one request takes it with no copy, and the registration that the request needs.
+    #[inline(always)]
+    pub fn in_one_piece(
+        &self,
+        buffer: &RawBuffer,
+        len: usize,
+    ) -> Option<(Local, Option<Arc<Mapped>>)> {
+        let start = buffer.flat_start()?;
+        let mapped = match buffer.lease() {
+            Some((pool, _)) if pool.location() != Location::Host => return None,
+            Some((pool, _)) => self.registration(pool),
+            None => None,
+        };
+        let local = Local::new(start, len, Location::Host).within(mapped.as_deref(), 0);
+        (mapped.is_some() || !self.settings.verbs).then_some((local, mapped))
     }
 
     /// Records a request that `me` made without [`post`](Self::post).
@@ -66,13 +86,13 @@ impl State {
     }
 
     #[inline]
-    fn count(&mut self, me: Id, started: usize) {
+    pub(super) fn count(&mut self, me: Id, started: usize) {
         if started == 0 {
             return;
         }
         let entry = &mut self.operations[me];
         entry.outstanding += started;
-        if let Some(connection) = entry.connection {
+        if let Some(connection) = entry.scope.connection {
             self.connections[connection].requests += started;
         }
         self.requests += started;
@@ -109,7 +129,7 @@ impl Post<'_> {
 
     fn cannot_pin(&self, range: Range<usize>) -> bool {
         let buffer = self.entry.buffer();
-        if buffer.location() != Location::Host || !self.connection.uses_verbs() {
+        if buffer.location() != Location::Host || !self.connection.lanes.include_verbs() {
             return false;
         }
         // SAFETY: the table holds the buffer.
@@ -141,10 +161,10 @@ impl Post<'_> {
 }
 
 impl Entry {
-    /// The buffer of an operation that has one.
-    #[inline]
-    pub fn buffer(&self) -> &RawBuffer {
-        self.buffer.as_ref().expect("the operation has a buffer")
+    /// Whether it is a caller's message, sent or received, that UCX has in hand.
+    pub fn may_be_a_rendezvous(&self) -> bool {
+        let callers = self.scope.key.is_none() && !self.is_internal();
+        callers && self.outstanding > 0 && self.machine().is_some_and(|it| it.has_data())
     }
 
     /// One segment of the buffer, for a request.

@@ -1,14 +1,15 @@
 //! One turn of the worker: native progress, its news, and the operations that are ready.
 
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 
+use super::flush::PUTS_FLUSHED;
 use super::message_queue::Remote;
-use super::records::Phase;
 use super::slab::Id;
-use super::state::State;
+use super::state::{Notice, State};
 use crate::native::{Arrival, Body, Event};
 use crate::wire::{CONTROL_ID, header_tag};
 
@@ -18,6 +19,8 @@ const HOLD: Duration = Duration::from_micros(200);
 const BUSY_TURNS: usize = 16;
 /// How often it asks UCX in one of them, if nothing comes.
 const BUSY_POLLS: usize = 8;
+/// A plain peer can send with no endpoint here, so UCX is asked for its data this often anyway.
+const PLAIN_TURNS: u8 = 16;
 
 impl State {
     /// Says whether anything happened.
@@ -25,52 +28,62 @@ impl State {
         self.turn_of(1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn_of(&mut self, polls: usize) -> bool {
-        self.flush_puts();
+        if !self.owed_flushes.is_empty() {
+            self.flush_puts();
+        }
         let Some(mut native) = self.native.take() else {
             return false;
         };
-        let progressed = (0..polls).any(|_| native.progress(&mut |arrival| self.arrive(arrival)));
-        self.native = Some(native);
+        let mut handler = |arrival: Arrival<'_>| self.arrive(arrival);
+        let progressed = (0..polls).any(|_| native.progress(&mut handler));
+        mem::forget(self.native.replace(native));
         self.turns += 1;
         if progressed {
             self.last_work = self.turns;
+            self.plain_countdown = self.plain_countdown.saturating_sub(1);
+        }
+        if progressed && (self.has_plain_peer || self.plain_countdown == 0) {
+            self.plain_countdown = PLAIN_TURNS;
             self.drain_streams();
+            self.drain_tags();
+        } else if self.tags.is_awaited() {
+            self.drain_tags();
         }
         while let Some(operation) = self.awaiting_quiet.pop() {
-            self.schedule(operation);
+            self.operations.schedule(operation);
         }
-        if progressed || self.tags.is_awaited() {
-            self.drain_tags();
+        // The usual news is one completion, which needs nothing else.
+        if self.notices.is_empty()
+            && let Some(event) = self.next_event()
+        {
+            self.take(event);
         }
         self.catch_up() | progressed
     }
 
-    /// Whether UCX has found nothing to do in the last two turns.
-    pub fn is_quiet(&self) -> bool {
-        self.turns >= self.last_work + 2
-    }
-
-    /// Has an operation advanced after the next turn, and that turn taken soon.
-    pub fn await_quiet(&mut self, operation: Id) {
-        self.awaiting_quiet.push(operation);
-        self.active = true;
-        self.wake_driver = true;
-    }
-
     /// Progresses the worker on behalf of a future, for a short while or until it is `done`.
-    #[inline]
+    #[inline(always)]
     pub fn spin(&mut self, contenders: &AtomicUsize, done: impl Fn(&Self) -> bool) {
         self.busy_turns += 1;
-        for _ in 0..BUSY_TURNS {
+        if done(self) {
+            return;
+        }
+        self.turn_of(BUSY_POLLS);
+        if !done(self) {
+            self.keep_spinning(contenders, &done);
+        }
+    }
+
+    #[inline(never)]
+    fn keep_spinning(&mut self, contenders: &AtomicUsize, done: &impl Fn(&Self) -> bool) {
+        for _ in 1..BUSY_TURNS {
             // Deferred work, such as waking other tasks, needs the lock to be released.
-            if done(self)
-                || (self.turn_of(BUSY_POLLS) && !self.deferred.is_empty())
-                || contenders.load(Relaxed) > 0
-            {
+            if done(self) || !self.deferred.is_empty() || contenders.load(Relaxed) > 0 {
                 return;
             }
+            self.turn_of(BUSY_POLLS);
         }
     }
 
@@ -86,7 +99,7 @@ impl State {
     }
 
     /// Takes the callbacks' news and advances what is ready. Says whether there was any.
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&mut self) -> bool {
         let behind = self.is_behind();
         if behind {
@@ -97,35 +110,44 @@ impl State {
 
     #[inline(always)]
     pub fn is_behind(&self) -> bool {
-        !self.ready.is_empty()
+        !self.operations.ready().is_empty()
+            || !self.notices.is_empty()
             || !self.message_queue.unwanted.is_empty()
             || (self.native.as_ref()).is_some_and(|native| native.has_events())
     }
 
+    #[inline(always)]
+    fn next_event(&self) -> Option<Event> {
+        self.native
+            .as_ref()
+            .filter(|it| it.has_events())?
+            .next_event()
+    }
+
+    #[inline(never)]
     fn run_ready(&mut self) {
         let mut started = None;
         loop {
-            while let Some(event) = self.native.as_ref().and_then(|native| native.next_event()) {
+            if let Some(notice) = self.notices.pop_front() {
+                self.take_notice(notice);
+            } else if let Some(event) = self.next_event() {
                 self.take(event);
-            }
-            let Some(id) = self.ready.pop_front() else {
+            } else if self.operations.ready().is_empty() {
                 break;
-            };
-            if started.is_some_and(|started: Instant| started.elapsed() > HOLD) {
-                self.ready.push_front(id);
+            } else if started.is_some_and(|started: Instant| started.elapsed() > HOLD) {
                 self.wake_driver = true;
                 return;
-            }
-            if let Some(entry) = self.operations.get_mut(id) {
-                entry.scheduled = false;
+            } else if let Some(id) = self.operations.pop_ready() {
                 self.step(id);
-            }
-            if !self.ready.is_empty() {
-                started.get_or_insert_with(Instant::now);
+                if !self.operations.ready().is_empty() {
+                    started.get_or_insert_with(Instant::now);
+                }
             }
         }
         // Last, so that a sender hears why before its send completes.
-        if let Some(native) = &self.native {
+        if !self.message_queue.unwanted.is_empty()
+            && let Some(native) = &self.native
+        {
             self.message_queue
                 .unwanted
                 .drain(..)
@@ -136,12 +158,39 @@ impl State {
         }
     }
 
+    #[cold]
+    fn take_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::ConnectionEnded(id, error) => self.wind_down(id, error),
+            Notice::ConnectionChanged(id) => self.run_closer(id),
+            Notice::ConnectionIdle(id) => self.tidy_connection(id),
+            Notice::KeyIdle(id) => self.tidy_key(id),
+        }
+    }
+
+    #[inline(always)]
     fn take(&mut self, event: Event) {
         match event {
-            Event::Completed(completion) => self.complete(&completion),
+            Event::Completed(completion) => {
+                self.requests -= 1;
+                match completion.token & PUTS_FLUSHED {
+                    0 => self.complete(Id(completion.token), &completion),
+                    _ => {
+                        self.complete_flush(Id(completion.token ^ PUTS_FLUSHED), completion.status)
+                    }
+                }
+            }
+            other => self.take_other(other),
+        }
+    }
+
+    #[inline(never)]
+    fn take_other(&mut self, event: Event) {
+        match event {
+            Event::Completed(_) => unreachable!("`take` has those"),
             Event::Failed { endpoint, status } => {
                 if let Some(&id) = self.by_identity.get(&endpoint) {
-                    self.connections[id].broken = true;
+                    self.connections[id].ending.broken = true;
                     self.fail_connection(
                         id,
                         status.error(ErrorKind::PeerLost, "the connection failed"),
@@ -162,7 +211,7 @@ impl State {
         let connection = source.map(|id| &mut self.connections[id]);
         let ended = connection.is_some_and(|connection| {
             connection.hear();
-            connection.phase >= Phase::Ended
+            connection.life.has_ended()
         });
         let is_control = arrival.id == CONTROL_ID && header_tag(arrival.header).is_none();
         let result = match arrival.body {

@@ -12,13 +12,13 @@ use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Location, Result};
 
 use super::arrival::overflow;
+use super::connection::Connection;
 use super::device::gpu_of;
 use super::message_queue::{Payload, QueuedMessage, Received, Remote, Return, reserve};
-use super::operations::Scope;
-use super::records::{Connection, Phase};
 use super::send::check_id;
 use super::slab::Id;
-use super::state::{Claim, Operation, Shared, State, Step};
+use super::state::{Operation, Shared, State, Step};
+use super::table::{Claim, Scope};
 use super::tag_queue::Filter;
 use super::target::{Target, gather, scatter};
 use super::ticket::{Output, Ticket};
@@ -124,7 +124,9 @@ impl State {
         };
         let inserted = self.insert(scope, Claim::Future(None), &mut None, prepare);
         assert!(inserted.is_ok_and(|id| id == me), "its id was held");
-        self.operations[me].done = arrived;
+        if arrived {
+            self.operations[me].stop();
+        }
         self.step(me);
     }
 
@@ -348,7 +350,7 @@ impl Receive {
             return Some(waited > state.settings.drain_timeout.saturating_add(allowance));
         };
         let connection = state.connections.get_mut(source)?;
-        if !connection.heard {
+        if !connection.liveness.has_heard() {
             let target = Target::new(&mut self.scratch, &state.operations[me].buffer, message.len);
             // SAFETY: `fetch` marked it.
             let marks = unsafe { target.marks_left() };
@@ -362,8 +364,7 @@ impl Receive {
     /// Holds the sender's later messages back until this one has been given back.
     fn promise_return(&self, state: &mut State, me: Id) {
         let Some(message) = &self.message else { return };
-        let ended = |id| (state.connections.get(id)).is_none_or(|each| each.phase >= Phase::Ended);
-        if let Some(source) = message.source.filter(|&id| ended(id)) {
+        if let Some(source) = message.source.filter(|&id| state.has_ended(id)) {
             if self.data == Data::Arriving {
                 state.drop_after(source, message.id, message.number);
             }
@@ -412,7 +413,7 @@ impl Receive {
             } else if let Some(source) = message.source {
                 let text =
                     "the connection has ended, since a message on it could not be fetched or kept";
-                if (state.connections.get(source)).is_some_and(|each| each.phase < Phase::Ended) {
+                if !state.has_ended(source) {
                     state.fail_connection(source, Error::new(ErrorKind::PeerLost, text));
                 }
             }
@@ -439,13 +440,11 @@ impl Operation for Receive {
             return self.wait(state, me);
         };
         if queued.remote.is_some() {
-            let ended = |id| {
-                state
-                    .connections
-                    .get(id)
-                    .is_none_or(|it| it.phase >= Phase::Ended)
-            };
-            if queued.message.source.is_some_and(ended) {
+            let Received {
+                source, id, number, ..
+            } = queued.message;
+            if let Some(source) = source.filter(|&source| state.has_ended(source)) {
+                state.drop_after(source, id, number);
                 state.discard(queued);
                 return Ok(Step::Again);
             }
@@ -505,11 +504,12 @@ impl Operation for Receive {
         };
         let entry = &mut state.operations[me];
         // A sender's goodbye can be taken before the completion of its last message.
-        let is_loss = |error: &mut Error| error.kind() == ErrorKind::PeerLost;
+        let is_loss = |error: &Error| error.kind() == ErrorKind::PeerLost;
         if matches!(entry.claim, Claim::Future(_))
             && self.scratch.is_some() == entry.buffer.is_none()
-            && entry.error.take_if(is_loss).is_some()
+            && entry.life.error().is_some_and(is_loss)
         {
+            entry.life = proto::Operation::default();
             return state.stop_expecting_return(me);
         }
         if self.scratch.is_none() && self.copy_out(state, me, message.len).is_err() {
@@ -527,7 +527,7 @@ impl Operation for Receive {
             message.data = Payload::Heap(scratch);
             self.data = Data::InMessage;
         }
-        if state.operations[me].error.is_some() {
+        if state.operations[me].life.error().is_some() {
             self.give_back(state, me);
         }
     }

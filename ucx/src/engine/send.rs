@@ -1,15 +1,17 @@
 //! Sends active and tagged messages, no faster than the peer's receive queue takes them.
 
+use std::mem;
+
 use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Location, Result};
 
 use super::message_queue::cost;
-use super::operations::Scope;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
+use super::table::{Claim, Scope};
 use super::ticket::Ticket;
-use crate::native::{Completion, Iov, Local, Status};
-use crate::wire::{CONTROL_ID, header_tag, tag_header};
+use crate::native::{Completion, Endpoint, Iov, Local, Posted, Status, Worker};
+use crate::wire::{CONTROL_ID, tag_header};
 
 /// A message up to this size is first tried with no entry in the table.
 const SHORT: usize = 2048;
@@ -17,12 +19,23 @@ const SHORT: usize = 2048;
 #[derive(Default)]
 struct Send {
     connection: Id,
-    id: u16,
-    /// It ends only once a receive has matched it.
-    synchronous: bool,
+    protocol: Protocol,
     header: Vec<u8>,
     elements: Vec<Iov>,
     stage: Stage,
+}
+
+/// How a message travels.
+#[derive(Clone, Copy)]
+enum Protocol {
+    /// As an active message with this id, by rendezvous if UCX chooses so.
+    Active(u16),
+    Rendezvous(u16),
+    /// As one of UCX's own tagged messages, to a plain peer.
+    Tagged {
+        tag: u64,
+        synchronous: bool,
+    },
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -35,10 +48,35 @@ enum Stage {
     Posted,
 }
 
-/// The tag of a message that goes as one of UCX's own tagged messages.
-#[inline(always)]
-fn native_tag(plain: bool, id: u16, header: &[u8]) -> Option<u64> {
-    (plain && id == CONTROL_ID).then(|| header_tag(header))?
+impl Default for Protocol {
+    fn default() -> Self {
+        Self::Active(0)
+    }
+}
+
+impl Protocol {
+    /// # Safety
+    /// `header` and `data` stay valid until the request ends.
+    #[inline]
+    unsafe fn post(
+        self,
+        worker: &Worker,
+        endpoint: &Endpoint,
+        token: u64,
+        header: &[u8],
+        data: Local,
+    ) -> Posted {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Active(id) => worker.send(endpoint, token, (id, false), header, data),
+                Self::Rendezvous(id) => worker.send_rendezvous(endpoint, token, id, header, data),
+                Self::Tagged { tag, synchronous } => {
+                    worker.tag_send(endpoint, token, (tag, synchronous), data)
+                }
+            }
+        }
+    }
 }
 
 #[inline]
@@ -54,7 +92,7 @@ impl State {
     #[inline(always)]
     pub fn send(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
         match check_id(id) {
-            Ok(()) => self.send_message(to, id, header, buffer),
+            Ok(()) => self.send_message(to, Protocol::Active(id), header, buffer),
             Err(error) => self.refuse_send(to, error, Some(buffer)),
         }
     }
@@ -68,46 +106,39 @@ impl State {
         buffer: RawBuffer,
     ) -> Ticket<()> {
         // One of UCX's own tagged messages to this very worker arrives with no progress.
-        self.wake_driver |=
-            self.tags.is_awaited() && self.connections.get(to).is_some_and(|it| it.plain);
-        match synchronous {
-            true => self.start_send(to, (CONTROL_ID, true), &tag_header(tag), buffer),
-            false => self.send_message(to, CONTROL_ID, &tag_header(tag), buffer),
-        }
+        let plain = self.connections.get(to).is_some_and(|it| it.plain);
+        self.wake_driver |= plain && self.tags.is_awaited();
+        let protocol = match (plain, synchronous) {
+            (true, _) => Protocol::Tagged { tag, synchronous },
+            (false, true) => Protocol::Rendezvous(CONTROL_ID),
+            (false, false) => Protocol::Active(CONTROL_ID),
+        };
+        self.send_message(to, protocol, &tag_header(tag), buffer)
     }
 
     #[inline(always)]
-    fn send_message(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
-        match self.try_send(to, id, header, &buffer) {
+    fn send_message(
+        &mut self,
+        to: Id,
+        protocol: Protocol,
+        header: &[u8],
+        buffer: RawBuffer,
+    ) -> Ticket<()> {
+        match self.try_send(to, protocol, header, &buffer) {
             Ok(true) => Ticket::ready(Ok(()), Some(buffer)),
-            Ok(false) => self.start_send(to, (id, false), header, buffer),
+            Ok(false) => self.start_send(to, protocol, header, buffer),
             Err(error) => self.refuse_send(to, error, Some(buffer)),
         }
     }
 
-    fn start_send(
+    /// Checks a message, and says whether it has gone already.
+    fn try_send(
         &mut self,
         to: Id,
-        (id, synchronous): (u16, bool),
+        protocol: Protocol,
         header: &[u8],
-        buffer: RawBuffer,
-    ) -> Ticket<()> {
-        let admitted = self.admit_on(to).and_then(|_| self.admit_operation());
-        if let Err(error) = admitted.and_then(|()| self.operations.reserve()) {
-            return self.refuse_send(to, error, Some(buffer));
-        }
-        self.submit(Ok(Scope::work(to)), Some(buffer), |send: &mut Send| {
-            send.connection = to;
-            send.id = id;
-            send.synchronous = synchronous;
-            send.stage = Stage::Unsent;
-            send.header.clear();
-            send.header.extend_from_slice(header);
-        })
-    }
-
-    /// Checks a message, and says whether it has gone already.
-    fn try_send(&mut self, to: Id, id: u16, header: &[u8], buffer: &RawBuffer) -> Result<bool> {
+        buffer: &RawBuffer,
+    ) -> Result<bool> {
         let connection = self.admit_on(to)?;
         if header.len() > self.max_header {
             let text = format!(
@@ -117,9 +148,8 @@ impl State {
             return Err(Error::new(ErrorKind::LimitReached, text));
         }
         let len = buffer.len();
-        let free = connection.credit > 0 && connection.blocked.is_empty();
-        let (true, Some(native), Some(endpoint)) =
-            (free && len <= SHORT, &self.native, &connection.endpoint)
+        let is_short = len <= SHORT && connection.credit.admits(None);
+        let (true, Some(native), Some(endpoint)) = (is_short, &self.native, &connection.endpoint)
         else {
             return Ok(false);
         };
@@ -129,76 +159,126 @@ impl State {
         let data = Local::new(start, len, Location::Host);
         // SAFETY: the buffer is borrowed for the call.
         let sent = unsafe {
-            match native_tag(connection.plain, id, header) {
-                None => native.try_send(endpoint, id, header, data),
-                Some(tag) => native.try_tag_send(endpoint, tag, data),
+            match protocol {
+                Protocol::Active(id) => native.try_send(endpoint, id, header, data),
+                Protocol::Tagged {
+                    tag,
+                    synchronous: false,
+                } => native.try_tag_send(endpoint, tag, data),
+                _ => None,
             }
         };
         match sent {
-            None => Ok(false),
-            Some(Ok(())) => {
-                self.spend(to, cost(header.len(), len));
-                self.active = true;
-                Ok(true)
-            }
-            Some(Err(status)) => Err(match status.request_error() {
-                error if error.kind() == ErrorKind::PeerLost => self.fail_connection(to, error),
-                error => error,
-            }),
+            None => return Ok(false),
+            Some(Ok(())) => self.spend(to, header.len(), len),
+            Some(Err(status)) => return Err(self.request_error(to, status)),
         }
+        Ok(true)
+    }
+
+    /// Posts a message at once if it can be, so that it enters the table only if it is pending.
+    fn start_send(
+        &mut self,
+        to: Id,
+        protocol: Protocol,
+        header: &[u8],
+        buffer: RawBuffer,
+    ) -> Ticket<()> {
+        let token = match self.operations.reserve(&Claim::Nobody) {
+            Ok(token) => token.0,
+            Err(error) => return self.refuse_send(to, error, Some(buffer)),
+        };
+        let (connection, len) = (&self.connections[to], buffer.len());
+        let protocol = match protocol {
+            Protocol::Active(id) if len > self.settings.eager_limit && !connection.plain => {
+                Protocol::Rendezvous(id)
+            }
+            protocol => protocol,
+        };
+        let mut kept = mem::take(&mut self.spare_header);
+        kept.clear();
+        kept.extend_from_slice(header);
+        let (mut posted, mut registration) = (None, None);
+        if connection.credit.admits(None)
+            && let Some((worker, endpoint)) = self.native.as_ref().zip(connection.endpoint.as_ref())
+            && let Some((data, mapped)) = self.in_one_piece(&buffer, len)
+        {
+            // SAFETY: if the request is pending, the table gets all that it names just below.
+            posted = Some(unsafe { protocol.post(worker, endpoint, token, &kept, data) });
+            registration = mapped;
+        }
+        let ticket = match posted {
+            Some(Posted::Done) => {
+                self.spend(to, header.len(), len);
+                Ticket::ready(Ok(()), Some(buffer))
+            }
+            Some(Posted::Failed(status)) => {
+                let error = self.request_error(to, status);
+                self.refuse_send(to, error, Some(buffer))
+            }
+            _ => self.submit(Ok(Scope::work(to)), Some(buffer), |send: &mut Send| {
+                send.connection = to;
+                send.protocol = protocol;
+                send.stage = posted.map_or(Stage::Unsent, |_| Stage::Posted);
+                mem::swap(&mut send.header, &mut kept);
+            }),
+        };
+        self.spare_header = kept;
+        self.release(registration);
+        ticket
     }
 
     #[inline(always)]
-    fn spend(&mut self, id: Id, cost: usize) {
-        let connection = &mut self.connections[id];
-        if !connection.plain {
-            connection.credit = connection.credit.saturating_sub_unsigned(cost as u64);
-        }
+    fn spend(&mut self, to: Id, header: usize, data: usize) {
+        self.connections[to].credit.spend(cost(header, data));
+        self.active = true;
     }
 
     pub fn take_credit(&mut self, id: Id, bytes: u64) {
-        let connection = &mut self.connections[id];
-        connection.credit = connection.credit.saturating_add_unsigned(bytes);
-        self.unblock(id);
+        if let Some(next) = self.connections[id].credit.add(bytes) {
+            self.operations.schedule(next);
+        }
     }
+}
 
-    fn unblock(&mut self, id: Id) {
-        if let Some(&next) = self.connections[id].blocked.front() {
-            self.schedule(next);
+impl Send {
+    fn unblock(&self, state: &mut State, me: Id) {
+        if self.stage == Stage::Blocked
+            && let Some(next) = state.connections[self.connection].credit.unblock(me)
+        {
+            state.operations.schedule(next);
         }
     }
 }
 
 impl Operation for Send {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let connection = &mut state.connections[self.connection];
-        if connection.credit <= 0 || connection.blocked.front().is_some_and(|&first| first != me) {
-            if std::mem::replace(&mut self.stage, Stage::Blocked) != Stage::Blocked {
-                connection.blocked.push_back(me);
+        let credit = &mut state.connections[self.connection].credit;
+        if self.stage == Stage::Posted {
+            state.count(me, 1);
+        } else if credit.admits(Some(me)) {
+            self.unblock(state, me);
+            self.stage = Stage::Unsent;
+            state.post(me, |post| {
+                let (worker, endpoint, token) = (post.worker, post.endpoint, post.token);
+                let data = post.message(&mut self.elements);
+                // SAFETY: the table holds the buffer, header and elements until the request ends.
+                post.track(unsafe {
+                    (self.protocol).post(worker, endpoint, token, &self.header, data)
+                })
+            })?;
+            self.stage = Stage::Posted;
+        } else {
+            if mem::replace(&mut self.stage, Stage::Blocked) != Stage::Blocked {
+                credit.block(me);
             }
             return Ok(Step::Wait);
         }
-        let plain = connection.plain;
-        if std::mem::take(&mut self.stage) == Stage::Blocked {
-            connection.blocked.pop_front();
-            state.unblock(self.connection);
-        }
-        let (id, len) = (self.id, state.operations[me].bytes);
-        let waits = !plain && (self.synchronous || len > state.settings.eager_limit);
-        state.post(me, |post| {
-            let (worker, endpoint, token) = (post.worker, post.endpoint, post.token);
-            let (header, data) = (&self.header, post.message(&mut self.elements));
-            // SAFETY: the table holds the buffer, header and elements until the request ends.
-            post.track(unsafe {
-                match native_tag(plain, id, header) {
-                    Some(tag) => worker.tag_send(endpoint, token, (tag, self.synchronous), data),
-                    None if waits => worker.send_rendezvous(endpoint, token, id, header, data),
-                    None => worker.send(endpoint, token, (id, false), header, data),
-                }
-            })
-        })?;
-        self.stage = Stage::Posted;
-        state.spend(self.connection, cost(self.header.len(), len));
+        state.spend(
+            self.connection,
+            self.header.len(),
+            state.operations[me].bytes,
+        );
         Ok(Step::Done)
     }
 
@@ -210,13 +290,7 @@ impl Operation for Send {
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {
-        let blocked = &mut state.connections[self.connection].blocked;
-        if self.stage == Stage::Blocked
-            && let Some(place) = blocked.iter().position(|&other| other == me)
-        {
-            blocked.remove(place);
-            state.unblock(self.connection);
-        }
+        self.unblock(state, me);
     }
 
     fn leaves_a_gap(&self) -> Option<Id> {

@@ -19,9 +19,20 @@ pub(crate) struct Slab<T> {
 pub(crate) type Map<K, V> = rustc_hash::FxHashMap<K, V>;
 
 impl Id {
+    /// The first id of a slot.
+    pub fn first(index: usize) -> Self {
+        Self(1 << 32 | index as u64)
+    }
+
     #[inline]
-    fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0 as u32 as usize
+    }
+
+    /// The id that its slot has next.
+    #[inline]
+    pub fn successor(self) -> Self {
+        (self.0.checked_add(1 << 32)).map_or(Self::first(self.index()), Self)
     }
 }
 
@@ -37,55 +48,22 @@ impl<T> Slab<T> {
     }
 
     /// Makes room, and returns the id that the next [`insert`](Self::insert) will.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self) -> Result<Id> {
         if self.free.is_empty() {
-            self.grow()?;
+            let first = Id::first(self.slots.len());
+            grow(
+                &mut self.slots,
+                &mut self.free,
+                self.name,
+                self.limit,
+                (first, None),
+            )?;
         }
         Ok(self.slots[self.free[self.free.len() - 1] as usize].0)
     }
 
-    /// The number of values and held ids.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.slots.len() - self.free.len()
-    }
-
-    /// Sets an id aside, with no value.
-    #[inline]
-    pub fn hold(&mut self) -> Result<Id> {
-        self.reserve().inspect(|_| _ = self.free.pop())
-    }
-
-    /// Makes a held id the one that the next [`insert`](Self::insert) returns.
-    #[inline]
-    pub fn unhold(&mut self, id: Id) {
-        self.free.push(id.index() as u32);
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Result<()> {
-        let (len, name) = (self.slots.len(), self.name);
-        if len == self.limit {
-            let text = format!("a worker can have no more than {len} {name}");
-            return Err(Error::new(ErrorKind::LimitReached, text));
-        }
-        if self
-            .slots
-            .try_reserve(1)
-            .and(self.free.try_reserve(len + 1))
-            .is_err()
-        {
-            let text = format!("cannot allocate room for more {name}");
-            return Err(Error::new(ErrorKind::OutOfMemory, text));
-        }
-        self.slots.push((Id(1 << 32 | len as u64), None));
-        self.free.push(len as u32);
-        Ok(())
-    }
-
     /// Follows a successful [`reserve`](Self::reserve).
-    #[inline]
     pub fn insert(&mut self, value: T) -> Id {
         let index = self.free.pop().expect("room was reserved");
         let slot = &mut self.slots[index as usize];
@@ -97,21 +75,18 @@ impl<T> Slab<T> {
     pub fn remove(&mut self, id: Id) -> Option<T> {
         let slot = self.slots.get_mut(id.index()).filter(|slot| slot.0 == id)?;
         let value = slot.1.take()?;
-        slot.0 = Id(id
-            .0
-            .checked_add(1 << 32)
-            .unwrap_or(1 << 32 | id.index() as u64));
+        slot.0 = id.successor();
         self.free.push(id.index() as u32);
         Some(value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {
         let slot = self.slots.get(id.index()).filter(|slot| slot.0 == id)?;
         slot.1.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
         let slot = self.slots.get_mut(id.index()).filter(|slot| slot.0 == id)?;
         slot.1.as_mut()
@@ -150,8 +125,36 @@ impl<T> Index<Id> for Slab<T> {
 }
 
 impl<T> IndexMut<Id> for Slab<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id) -> &mut T {
         self.get_mut(id).expect("the id is live")
     }
+}
+
+/// Adds a `vacant` slot to a table of at most `limit` things, which errors call `name`.
+#[cold]
+pub(super) fn grow<T>(
+    slots: &mut Vec<T>,
+    free: &mut Vec<u32>,
+    name: &str,
+    limit: usize,
+    vacant: T,
+) -> Result<()> {
+    let len = slots.len();
+    if len == limit {
+        return Err(too_many(limit, name));
+    }
+    if slots.try_reserve(1).and(free.try_reserve(len + 1)).is_err() {
+        let text = format!("cannot allocate room for more {name}");
+        return Err(Error::new(ErrorKind::OutOfMemory, text));
+    }
+    slots.push(vacant);
+    free.push(len as u32);
+    Ok(())
+}
+
+#[cold]
+pub(super) fn too_many(limit: usize, name: &str) -> Error {
+    let text = format!("a worker can have no more than {limit} {name}");
+    Error::new(ErrorKind::LimitReached, text)
 }

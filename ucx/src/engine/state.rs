@@ -13,25 +13,28 @@ use std::time::Instant;
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, Drain, bind};
-use memory::engine::{Held, Quarantine, RawBuffer, Settler, lock, random_id};
+use memory::engine::{Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
+use super::connection::Connection;
+use super::grants::Grants;
+use super::key::Key;
+use super::listener::{Listener, Request};
 use super::message_queue::MessageQueue;
-use super::queues::{Fences, Streams};
-use super::records::{Connection, Export, Holder, Key, Listener, Request, Settings};
+use super::pipe::Pipe;
+use super::registrations::Registrations;
+use super::settings::Settings;
 use super::slab::{Id, Map, Slab};
+use super::table::{Slot, Table};
 use super::tag_queue::Tags;
-use crate::direct::{Direct, RevocationTable, Threads};
+use crate::direct::{Direct, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit, log};
 use crate::wire::Address;
 
 /// Room for the header of any control message, with a few segments.
 const MIN_HEADER: usize = 128;
 
-/// The most operations of callers. The table has as much room again for the worker's own.
-pub(crate) const OPERATIONS: usize = 1 << 20;
-
-/// One kind of request, as a state machine that the table drives under the lock.
+/// An operation of several steps, as a state machine that the table drives under the lock.
 ///
 /// The value is boxed, so UCX may point into it, and reused, so vectors in it keep their capacity.
 /// `me` is its id in the table. It must drop nothing that can run user code: see [`Deferred`].
@@ -89,76 +92,24 @@ pub(crate) trait Operation: Any + Send {
 pub(crate) enum Step {
     /// Another turn, after others have had theirs.
     Again,
-    /// A completion, a message or a [`Topic`].
+    /// A completion, a message or a change in a topic that it watches.
     Wait,
     /// Nothing: it succeeds if its outstanding requests do.
     Done,
 }
 
-/// Something that operations can wait for a change in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Topic {
-    /// A connection's phase.
-    Connection(Id),
-    /// The operations and requests in flight on a connection.
-    Work(Id),
-    Key(Id),
-    Export(Id),
-    Listener(Id),
-    Worker,
-}
+pub(crate) type Entry = Slot<Box<dyn Operation>>;
 
-/// An operation and all that it owns until it has settled.
-pub(crate) struct Entry {
-    /// Absent while it is being called.
-    pub operation: Option<Box<dyn Operation>>,
-    pub buffer: Option<RawBuffer>,
-    pub bytes: usize,
-    /// The buffer's registration.
-    pub mapped: Option<Arc<Mapped>>,
-    pub connection: Option<Id>,
-    /// It counts as work on its connection, which a close and a flush wait for.
-    pub is_work: bool,
-    pub key: Option<Id>,
-    /// A put's connection, which it remembers after it has settled.
-    pub puts_on: Option<Id>,
-    pub topic: Option<Topic>,
-    /// Native requests, or pieces with the copy threads.
-    pub outstanding: usize,
-    /// One of those is a copy on a GPU.
-    pub on_gpu: bool,
-    /// It waits behind a fence, and has not started.
-    pub fenced: bool,
-    pub scheduled: bool,
-    pub done: bool,
-    pub settled: bool,
-    pub error: Option<Error>,
-    pub claim: Claim,
-    pub deadline: Option<Instant>,
-    /// When it failed, or its future was dropped.
-    pub draining_since: Option<Instant>,
-    pub held: Option<Held>,
-}
-
-impl Entry {
-    /// Whether it is a caller's message, sent or received, that UCX has in hand.
-    pub fn may_be_a_rendezvous(&self) -> bool {
-        let callers = self.key.is_none() && !matches!(self.claim, Claim::Internal);
-        callers
-            && self.outstanding > 0
-            && self.operation.as_ref().is_some_and(|each| each.has_data())
-    }
-}
-
-/// Who gets an operation's result.
-pub(crate) enum Claim {
-    Future(Option<Waker>),
-    /// The future has had the error, and this gets the buffer.
-    Failure(Settler),
-    /// The future was dropped, or has had the error and expects no buffer.
-    Nobody,
-    /// The worker started it.
-    Internal,
+/// What the parts of the engine must hear of from the table, before the lock is released.
+pub(crate) enum Notice {
+    /// Its operations have been failed with this error.
+    ConnectionEnded(Id, Error),
+    /// More is known about one that has ended.
+    ConnectionChanged(Id),
+    /// Work has settled on one that has closed.
+    ConnectionIdle(Id),
+    /// A user of a key has settled, which may be the last of one that has ended.
+    KeyIdle(Id),
 }
 
 /// What is put off until the lock is released, because it can run user code or take long.
@@ -176,18 +127,17 @@ pub(crate) enum Deferred {
 
 pub(crate) struct State {
     /// Absent during progress, so that a message's handler cannot call C, and once destroyed.
-    pub native: Option<native::Worker>,
+    pub native: Option<Box<native::Worker>>,
     pub shared: Weak<Shared>,
     pub settings: Settings,
     pub address: Address,
-    /// Hides the ids of exports, so that a peer that was given no descriptor cannot guess one.
-    pub export_mask: u64,
     pub max_header: usize,
 
-    pub operations: Slab<Entry>,
-    pub spare: Vec<(TypeId, Vec<Box<dyn Operation>>)>,
-    pub ready: VecDeque<Id>,
-    pub watchers: Map<Topic, Vec<Id>>,
+    pub operations: Table<Box<dyn Operation>>,
+    pub spare: Map<TypeId, Vec<Box<dyn Operation>>>,
+    /// Where the header of a send is until it is known to need a slot.
+    pub spare_header: Vec<u8>,
+    pub notices: VecDeque<Notice>,
     pub deferred: Vec<Deferred>,
     /// Native requests in flight.
     pub requests: usize,
@@ -195,25 +145,21 @@ pub(crate) struct State {
 
     pub connections: Slab<Connection>,
     /// The connections that may have unflushed puts.
-    pub owed_flushes: Vec<Id>,
+    pub owed_flushes: VecDeque<Id>,
     pub by_identity: Map<usize, Id>,
     /// The number of endpoints ever made to each worker's address.
     pub dialled: Map<u64, u32>,
     pub listeners: Slab<Listener>,
     pub incoming: Slab<Request>,
-    /// By pool id, with the number of handles.
-    pub registrations: Map<u64, (Arc<Mapped>, usize)>,
+    pub registrations: Registrations,
     pub keys: Slab<Key>,
-    pub exports: Slab<Export>,
-    /// Why revoking proved nothing, for the exports that have left the table but have a handle.
-    pub revoke_errors: Map<Id, Error>,
-    pub holders: Slab<Holder>,
-    pub leaving: Vec<Id>,
-    pub revocations: Option<RevocationTable>,
+    pub grants: Grants,
     pub message_queue: MessageQueue,
     pub tags: Tags,
-    pub fences: Fences,
-    pub streams: Streams,
+    pub streams: Map<Id, Pipe>,
+    /// How many more turns with work may pass before UCX is asked for plain peers' data.
+    pub plain_countdown: u8,
+    pub has_plain_peer: bool,
     pub threads: Threads,
     /// The GPU's context is current on the thread that holds the lock.
     pub bound: bool,
@@ -253,7 +199,7 @@ pub(crate) struct Shared {
 }
 
 /// The lock. Releasing it first runs what became ready, and then runs what was deferred.
-pub(crate) struct Guard<'a>(ManuallyDrop<MutexGuard<'a, State>>, Option<Bound>);
+pub(crate) struct Guard<'a>(ManuallyDrop<(MutexGuard<'a, State>, Option<Bound>)>);
 
 impl Shared {
     pub fn new(native: native::Worker, settings: Settings) -> Result<Arc<Self>> {
@@ -270,36 +216,33 @@ impl Shared {
             gpu: OnceLock::new(),
             settings,
             state: Mutex::new(State {
-                native: Some(native),
+                native: Some(Box::new(native)),
                 shared: shared.clone(),
                 settings,
-                export_mask: random_id(),
+
                 address: Address::new(random_id(), packed),
                 max_header,
-                operations: Slab::new("operations", 2 * OPERATIONS),
-                spare: Vec::new(),
-                ready: VecDeque::new(),
-                watchers: Map::default(),
+                operations: Table::new(),
+                spare: Map::default(),
+                spare_header: Vec::new(),
+                notices: VecDeque::new(),
                 deferred: Vec::new(),
                 requests: 0,
                 quarantine: Quarantine::new(settings.quarantine_limit),
                 connections: Slab::new("endpoints", 1 << 16),
-                owed_flushes: Vec::new(),
+                owed_flushes: VecDeque::new(),
                 by_identity: Map::default(),
                 dialled: Map::default(),
                 listeners: Slab::new("listeners", 1 << 10),
                 incoming: Slab::new("unanswered connections", 1 << 16),
-                registrations: Map::default(),
+                registrations: Registrations::default(),
                 keys: Slab::new("remote keys", 1 << 20),
-                exports: Slab::new("exports", 1 << 20),
-                revoke_errors: Map::default(),
-                holders: Slab::new("holders", RevocationTable::HOLDERS),
-                leaving: Vec::new(),
-                revocations: None,
+                grants: Grants::new(),
                 message_queue: MessageQueue::default(),
                 tags: Tags::default(),
-                fences: Fences::default(),
-                streams: Streams::default(),
+                streams: Map::default(),
+                plain_countdown: 0,
+                has_plain_peer: false,
                 threads: Threads::new(settings.copy_threads),
                 bound: false,
                 orphaned_copies: OnceCell::new(),
@@ -330,9 +273,8 @@ impl Shared {
             drop(state);
             exit::park();
         }
-        let bound = self.gpu.get().and_then(|gpu| bind(gpu).ok());
-        state.bound = bound.is_some();
-        Guard(ManuallyDrop::new(state), bound)
+        let bound = self.gpu.get().and_then(|gpu| state.bind(gpu));
+        Guard(ManuallyDrop::new((state, bound)))
     }
 
     #[cold]
@@ -348,7 +290,57 @@ impl State {
     /// Emits a `tracing` event once the lock is released, since a subscriber is user code.
     #[cold]
     pub fn log(&mut self, emit: impl FnOnce() + Send + 'static) {
-        self.deferred.push(Deferred::Log(Box::new(emit)));
+        self.deferred.push(Deferred::log(emit));
+    }
+
+    #[cold]
+    fn bind(&mut self, gpu: &Gpu) -> Option<Bound> {
+        let bound = bind(gpu).ok();
+        self.bound = bound.is_some();
+        bound
+    }
+
+    /// Lets go of a registration. Unregistering is slow, and waits until the lock is released.
+    #[inline(always)]
+    pub fn release(&mut self, mapped: Option<Arc<Mapped>>) {
+        if let Some(last) = mapped.and_then(Arc::into_inner) {
+            self.deferred.push(Deferred::other(last));
+        }
+    }
+
+    /// When the timers next have something to do.
+    pub fn next_timer(&self) -> Instant {
+        let tick = self.last_tick + self.settings.heartbeat.period();
+        self.next_deadline
+            .map_or(tick, |deadline| deadline.min(tick))
+    }
+
+    /// Makes the timers run no later than `deadline`.
+    pub fn wake_at(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = deadline
+            && self.next_deadline.is_none_or(|next| deadline < next)
+        {
+            self.wake_driver |= deadline < self.next_timer();
+            self.next_deadline = Some(deadline);
+        }
+    }
+
+    /// Has the driver take turns for a while, since something will need them.
+    pub fn keep_driving(&mut self) {
+        self.wake_driver = true;
+        self.active = true;
+    }
+}
+
+impl Deferred {
+    #[cold]
+    pub fn log(emit: impl FnOnce() + Send + 'static) -> Self {
+        Self::Log(Box::new(emit))
+    }
+
+    #[cold]
+    pub fn other(value: impl Send + 'static) -> Self {
+        Self::Other(Box::new(value))
     }
 }
 
@@ -363,44 +355,60 @@ impl Deref for Guard<'_> {
 
     #[inline]
     fn deref(&self) -> &State {
-        &self.0
+        &self.0.0
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.0
+        &mut self.0.0
     }
 }
 
 impl Drop for Guard<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let state = unsafe { ManuallyDrop::take(&mut self.0) };
-        let has_deferred = !state.deferred.is_empty() || log::is_pending();
-        if state.is_behind() || state.wake_driver || has_deferred || self.1.is_some() {
-            self.release(state);
-        }
+        unlock(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 
 impl Guard<'_> {
-    fn release(&mut self, mut state: MutexGuard<'_, State>) {
-        state.catch_up();
-        self.1 = None;
-        if log::is_pending() {
-            state.log(log::flush);
-        }
-        if mem::take(&mut state.wake_driver)
-            && let Some(driver) = state.sleeper.take()
-        {
-            state.deferred.push(Deferred::Wake(driver));
-        }
-        if !state.deferred.is_empty() {
-            run_deferred(state);
-        }
+    /// The same as dropping it, inlined for a fast path.
+    #[inline(always)]
+    pub fn unlock(self) {
+        // SAFETY: the guard is not dropped, so the field is not used again.
+        unlock(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) });
+    }
+}
+
+#[inline(always)]
+fn unlock((state, bound): (MutexGuard<'_, State>, Option<Bound>)) {
+    let wakes = state.wake_driver && state.sleeper.is_some();
+    if state.is_behind()
+        || wakes
+        || !state.deferred.is_empty()
+        || log::is_pending()
+        || bound.is_some()
+    {
+        release(state, bound);
+    }
+}
+
+#[inline(never)]
+fn release(mut state: MutexGuard<'_, State>, bound: Option<Bound>) {
+    state.catch_up();
+    drop(bound);
+    if log::is_pending() {
+        state.log(log::flush);
+    }
+    if mem::take(&mut state.wake_driver)
+        && let Some(driver) = state.sleeper.take()
+    {
+        state.deferred.push(Deferred::Wake(driver));
+    }
+    if !state.deferred.is_empty() {
+        run_deferred(state);
     }
 }
 

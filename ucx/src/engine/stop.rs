@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Result};
+use proto::Phase;
 
-use super::records::Phase;
 use super::slab::Id;
-use super::state::{Claim, Deferred, Entry, Operation, Shared, State, Step, Topic};
+use super::state::{Deferred, Entry, Operation, Shared, State, Step};
+use super::table::Topic;
 use super::ticket::Ticket;
 use crate::direct::Threads;
 use crate::native::Pause;
@@ -84,14 +85,12 @@ impl State {
             self.start_closing(connection, Some(deadline));
         }
         let waits_on_nothing = self.operations.select(|entry| {
-            let internal = matches!(entry.claim, Claim::Internal);
-            entry.connection.is_none() && entry.topic.is_none() && !internal
+            entry.scope.connection.is_none() && !entry.is_watching() && !entry.is_internal()
         });
         for operation in waits_on_nothing {
             self.fail(operation, Self::stopped());
         }
-        self.wake_driver = true;
-        self.active = true;
+        self.keep_driving();
     }
 
     /// Destroys a stopping worker once its endpoints have closed and its operations have settled.
@@ -101,11 +100,11 @@ impl State {
         };
         let overdue = now >= stop_by + GRACE;
         if overdue {
-            self.notify(Topic::Worker);
+            self.operations.notify(Topic::Worker);
         }
         let finished = self.requests == 0
             && (self.connections.iter())
-                .all(|(_, each)| each.phase == Phase::Closed && each.work == 0);
+                .all(|(_, each)| each.life.phase() == Phase::Closed && each.work == 0);
         // On shared memory, requests to a frozen peer end only with the worker.
         let mut hopeless = || {
             self.connections
@@ -127,8 +126,8 @@ impl State {
         let unnamed = |entry: &Entry| entry.may_be_a_rendezvous() && entry.mapped.is_none();
         self.operations.select(unnamed).into_iter().any(|id| {
             let entry = &self.operations[id];
-            if let Some(connection) = entry.connection {
-                return self.connections[connection].phase == Phase::Closed;
+            if let Some(connection) = entry.scope.connection {
+                return self.connections[connection].life.phase() == Phase::Closed;
             }
             let lease = entry.buffer.as_ref().and_then(RawBuffer::lease);
             let mapped = lease.and_then(|(pool, _)| self.registration(pool));
@@ -173,12 +172,17 @@ impl State {
         drop(pause);
         self.destroyed = true;
         self.requests = 0;
-        for connection in self.connections.select(|each| each.phase != Phase::Closed) {
-            self.connections[connection].phase = Phase::Closed;
-            self.fence_holders(connection);
+        self.owed_flushes.clear();
+        for connection in self
+            .connections
+            .select(|each| each.life.phase() != Phase::Closed)
+        {
+            let record = &mut self.connections[connection];
+            record.life.close();
+            self.grants.fence_holders(connection, record, self.turns);
         }
         self.end_exports();
-        for id in self.operations.select(|entry| !entry.settled) {
+        for id in self.operations.select(|_| true) {
             let Some(entry) = self.operations.get_mut(id) else {
                 continue;
             };
@@ -186,9 +190,10 @@ impl State {
                 if !provable {
                     mem::forget((entry.buffer.take(), entry.mapped.take(), entry.held.take()));
                     // UCX may point into the operation too: its landing, header or elements.
-                    mem::forget(entry.operation.replace(Box::new(Leaked)));
+                    mem::forget(entry.take_machine());
+                    entry.park(Box::new(Leaked));
                 }
-            } else if !matches!(entry.claim, Claim::Internal) {
+            } else if !entry.is_internal() {
                 self.step(id);
             }
             self.fail(id, Self::stopped());
@@ -197,9 +202,8 @@ impl State {
             mem::take(&mut self.registrations),
             mem::take(&mut self.spare),
             mem::replace(&mut self.threads, Threads::new(0)),
-            self.revocations.take(),
         );
         // Before the tasks that wait for the shutdown are woken.
-        self.deferred.insert(0, Deferred::Other(Box::new(left)));
+        self.deferred.insert(0, Deferred::other(left));
     }
 }

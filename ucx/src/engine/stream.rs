@@ -9,11 +9,11 @@ use std::task::{Poll, Waker};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::operations::Scope;
-use super::queues::{Pipe, StreamOwnership};
-use super::records::Connection;
+use super::connection::{Connection, Ownership};
+use super::pipe::Pipe;
 use super::slab::Id;
-use super::state::{Claim, Deferred, Operation, State, Step};
+use super::state::{Deferred, Operation, State, Step};
+use super::table::{Claim, Scope};
 use crate::native::Local;
 use crate::wire::{Control, Service};
 
@@ -38,7 +38,7 @@ impl Pipe {
             );
             return Err(Error::new(ErrorKind::LimitReached, text));
         }
-        if self.handle != StreamOwnership::Dropped {
+        if self.handle != Ownership::Dropped {
             self.inbound.extend(data);
         }
         deferred.extend(self.reader.take().map(Deferred::Wake));
@@ -50,11 +50,11 @@ impl State {
     pub fn claim_stream(&mut self, id: Id) -> Result<()> {
         self.connections.get(id).ok_or_else(Connection::gone)?;
         let pipe = self.streams.entry(id).or_default();
-        if pipe.handle != StreamOwnership::Unclaimed {
+        if pipe.handle != Ownership::Unclaimed {
             let text = "an endpoint has one stream, which has been taken";
             return Err(Error::new(ErrorKind::Busy, text));
         }
-        pipe.handle = StreamOwnership::Held;
+        pipe.handle = Ownership::Held;
         // What a plain peer sent before its endpoint was made here is announced by no progress.
         self.drain_streams();
         Ok(())
@@ -65,7 +65,7 @@ impl State {
         let _ = self.end_stream(id);
         let pipe = self.pipe(id);
         let unread = mem::take(&mut pipe.inbound).len();
-        pipe.handle = StreamOwnership::Dropped;
+        pipe.handle = Ownership::Dropped;
         let wakers = [pipe.reader.take(), pipe.writer.take()];
         self.deferred
             .extend(wakers.into_iter().flatten().map(Deferred::Waker));
@@ -158,7 +158,7 @@ impl State {
         let pipe = self.streams.entry(id).or_default();
         pipe.peer_ended |= data.is_empty();
         pipe.push(data, WINDOW, &mut self.deferred)?;
-        if pipe.handle == StreamOwnership::Dropped {
+        if pipe.handle == Ownership::Dropped {
             self.credit_stream(id, data.len());
         }
         Ok(())
@@ -179,7 +179,7 @@ impl State {
         native.drain_streams(|identity, data| {
             // Nothing may follow a gap.
             let open = |id: &Id| {
-                self.connections[*id].error.is_none()
+                self.connections[*id].life.error().is_none()
                     && overflowed.iter().all(|(other, _)| other != id)
             };
             if let Some(id) = self.by_identity.get(&identity).copied().filter(open) {
@@ -211,7 +211,7 @@ impl State {
         if self
             .streams
             .get(&id)
-            .is_some_and(|pipe| pipe.handle != StreamOwnership::Held)
+            .is_some_and(|pipe| pipe.handle != Ownership::Held)
         {
             self.streams.remove(&id);
         }
@@ -258,7 +258,7 @@ impl Operation for Chunk {
 
     /// The stream would have a gap.
     fn abort(&mut self, state: &mut State, me: Id) {
-        state.end_soon(me);
+        state.fail_its_connection(me);
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {

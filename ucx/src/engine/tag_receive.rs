@@ -9,11 +9,10 @@ use memory::{Error, ErrorKind, Result};
 
 use super::arrival::overflow;
 use super::message_queue::{QueuedMessage, Received, Remote};
-use super::operations::Scope;
 use super::receive::{Receive, Wanted};
-use super::records::Phase;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
+use super::table::Scope;
 use super::tag_queue::Filter;
 use super::ticket::{Output, Ticket};
 use crate::native::TagInfo;
@@ -79,7 +78,7 @@ impl State {
     fn refuse_plain_peers(&mut self, queued: QueuedMessage, error: &Error) {
         self.discard(queued);
         self.tags.overflowed = true;
-        for id in (self.connections).select(|each| each.plain && each.phase < Phase::Ended) {
+        for id in (self.connections).select(|each| each.plain && !each.life.has_ended()) {
             self.fail_connection(id, error.clone());
         }
     }
@@ -119,24 +118,23 @@ impl State {
         });
         match at_once {
             true => self.step(receiver),
-            false => self.schedule(receiver),
+            false => self.operations.schedule(receiver),
         }
     }
 
     fn run_probes(&mut self) {
         for index in 0..self.tags.probes.len() {
-            self.schedule(self.tags.probes[index]);
+            self.operations.schedule(self.tags.probes[index]);
         }
     }
 
     /// A connection has ended. Its receives fail only after the completions so far have been taken.
     pub fn end_tags(&mut self, connection: Id) {
         self.tags.wary |= self.connections[connection].plain;
-        let mut cursor = 0;
-        while let Some(id) = self.operations.next_id(&mut cursor) {
+        for id in self.operations.select(|_| true) {
             let endpoint = self.with(id, |receive: &mut Receive, _| receive.tag_endpoint());
             if endpoint == Some(Some(connection)) {
-                self.schedule(id);
+                self.operations.schedule(id);
             }
         }
         self.run_probes();

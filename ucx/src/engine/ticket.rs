@@ -1,6 +1,6 @@
 //! A future's claim on an operation. Dropping or forgetting one harms nothing.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -8,16 +8,18 @@ use std::time::{Duration, Instant};
 use memory::engine::{RawBuffer, Returned, failure, from_raw, settlement};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
-use super::operations::{Scope, downcast};
+use super::operations::downcast;
 use super::slab::Id;
-use super::state::{Claim, Deferred, Operation, Shared, State};
+use super::state::{Deferred, Entry, Operation, Shared, State};
+use super::table::{Claim, Scope};
+use crate::native::Direction;
 
 /// Resolves to an operation's output `T`, and its buffer if it had one.
-pub(crate) struct Ticket<T>(Inner<T>);
+pub(crate) struct Ticket<T>(ManuallyDrop<Inner<T>>);
 
 enum Inner<T> {
     Ready(Result<T>, Option<RawBuffer>),
-    Waiting(Arc<Shared>, Id, fn(&mut dyn Operation) -> T),
+    Waiting(Arc<Shared>, Id, fn(&mut Entry) -> T),
     /// A send or put that was refused although its connection is open.
     Refused(Box<Refusal>),
     Spent,
@@ -49,32 +51,49 @@ impl State {
         prepare: impl FnOnce(&mut O),
     ) -> Ticket<T> {
         let claim = Claim::Future(None);
+        let put = admitted.as_ref().ok().and_then(Scope::puts_on);
         let shared = self.shared.upgrade().expect("the caller holds the worker");
-        let admitted = admitted.and_then(|scope| self.admit_operation().map(|()| scope));
+
         match admitted.and_then(|scope| self.insert(scope, claim, &mut buffer, prepare)) {
             Ok(id) => {
                 self.step(id);
-                self.wake_driver |= !self.operations[id].settled;
+                self.wake_driver |= !self.operations[id].life.is_settled();
                 self.active = true;
                 Ticket::claim::<O>(shared, id)
             }
-            Err(error) => Ticket::ready(Err(error), buffer),
+            Err(error) => match put {
+                Some(connection) => self.refuse_send(connection, error, buffer),
+                None => Ticket::ready(Err(error), buffer),
+            },
         }
     }
-}
 
-impl State {
+    /// The ticket of a transfer that has failed at once.
+    #[cold]
+    pub fn refuse_transfer(
+        &self,
+        connection: Id,
+        direction: Direction,
+        error: Error,
+        buffer: RawBuffer,
+    ) -> Ticket<()> {
+        match direction {
+            Direction::Get => Ticket::ready(Err(error), Some(buffer)),
+            Direction::Put => self.refuse_send(connection, error, Some(buffer)),
+        }
+    }
+
     /// The ticket of a send that has failed at once. Dropping it unread ends the connection.
     #[cold]
-    pub fn refuse_send(
+    pub fn refuse_send<T>(
         &self,
         connection: Id,
         error: Error,
         buffer: Option<RawBuffer>,
-    ) -> Ticket<()> {
+    ) -> Ticket<T> {
         match self.shared.upgrade() {
             Some(shared) if self.connection_error(connection).is_none() => {
-                Ticket(Inner::Refused(Box::new(Refusal {
+                Ticket::new(Inner::Refused(Box::new(Refusal {
                     shared,
                     connection,
                     error,
@@ -87,29 +106,35 @@ impl State {
 }
 
 impl Ticket<()> {
-    /// Makes it a [refusal](State::refuse_send) if it has failed at once.
+    /// The one ticket for an operation with no state machine.
     #[inline]
-    pub fn for_put(mut self, shared: &Shared, connection: Id) -> Self {
-        match &mut self.0 {
-            Inner::Ready(Err(error), buffer) => {
-                (shared.lock()).refuse_send(connection, error.clone(), buffer.take())
-            }
-            _ => self,
-        }
+    pub fn posted(shared: Arc<Shared>, id: Id) -> Self {
+        Ticket::new(Inner::Waiting(shared, id, |_| ()))
     }
 }
 
 impl<T> Ticket<T> {
+    #[inline(always)]
+    fn new(inner: Inner<T>) -> Self {
+        Self(ManuallyDrop::new(inner))
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Inner<T> {
+        mem::replace(&mut self.0, Inner::Spent)
+    }
+
     #[inline]
     pub fn ready(result: Result<T>, buffer: Option<RawBuffer>) -> Self {
-        Self(Inner::Ready(result, buffer))
+        Ticket::new(Inner::Ready(result, buffer))
     }
 
     /// The one ticket for an `O` that is in the table for a future.
     #[inline]
     pub fn claim<O: Output<T>>(shared: Arc<Shared>, id: Id) -> Self {
-        Self(Inner::Waiting(shared, id, |operation| {
-            O::output(downcast(operation).expect("a ticket knows its operation's type"))
+        Ticket::new(Inner::Waiting(shared, id, |entry| {
+            let machine = entry.machine_mut().and_then(|it| downcast(&mut **it));
+            O::output(machine.expect("a ticket knows its operation's type"))
         }))
     }
 
@@ -125,7 +150,7 @@ impl<T> Ticket<T> {
 
     /// Calls `visit` under the lock, if the operation is in the table.
     pub fn visit(&self, visit: impl FnOnce(&mut State, Id)) {
-        if let Inner::Waiting(shared, id, _) = &self.0 {
+        if let Inner::Waiting(shared, id, _) = &*self.0 {
             visit(&mut shared.lock(), *id);
         }
     }
@@ -158,8 +183,8 @@ impl<T> Ticket<T> {
 
     #[inline(always)]
     fn poll_raw(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
-        if let Inner::Ready(..) = self.0
-            && let Inner::Ready(result, buffer) = mem::replace(&mut self.0, Inner::Spent)
+        if let Inner::Ready(..) = *self.0
+            && let Inner::Ready(result, buffer) = self.take()
         {
             return Poll::Ready((result, buffer.map(Returned::Now)));
         }
@@ -167,8 +192,8 @@ impl<T> Ticket<T> {
     }
 
     fn poll_table(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
-        let Inner::Waiting(shared, id, output) = &self.0 else {
-            let Inner::Refused(refusal) = mem::replace(&mut self.0, Inner::Spent) else {
+        let Inner::Waiting(shared, id, output) = &*self.0 else {
+            let Inner::Refused(refusal) = self.take() else {
                 panic!("a future was polled after it had resolved");
             };
             return Poll::Ready((Err(refusal.error), refusal.buffer.map(Returned::Now)));
@@ -178,51 +203,49 @@ impl<T> Ticket<T> {
         let state = &mut *guard;
         if busy {
             state.spin(&shared.contenders, |state| {
-                let entry = &state.operations[id];
-                entry.settled || entry.error.is_some()
+                !state.operations[id].life.is_in_flight()
             });
         }
         let entry = &mut state.operations[id];
-        let outcome = if entry.settled {
-            let result = match (entry.error.take(), &mut entry.operation) {
-                (None, Some(operation)) => Ok(output(&mut **operation)),
-                (error, _) => Err(error.unwrap_or_else(cancelled)),
-            };
-            let buffer = entry.buffer.take().map(Returned::Now);
-            state.retire(id);
-            (result, buffer)
-        } else if let Some(error) = entry.error.clone() {
-            let (settler, pending) = settlement();
-            entry.claim = Claim::Failure(settler);
-            (Err(error), Some(Returned::Later(pending)))
-        } else if busy {
+        if !entry.life.is_settled() || entry.life.error().is_some() {
+            let outcome = state.poll_unfinished(id, context);
             drop(guard);
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        } else {
-            if let Claim::Future(waker) = &mut entry.claim
-                && !waker
-                    .as_ref()
-                    .is_some_and(|old| old.will_wake(context.waker()))
-            {
-                let old = waker.replace(context.waker().clone());
-                state.deferred.extend(old.map(Deferred::Waker));
+            match outcome {
+                Poll::Ready(_) => drop(self.take()),
+                Poll::Pending if busy => context.waker().wake_by_ref(),
+                Poll::Pending => {}
             }
-            return Poll::Pending;
-        };
-        drop(guard);
-        self.0 = Inner::Spent;
-        Poll::Ready(outcome)
+            return outcome.map(|(error, buffer)| (Err(error), buffer));
+        }
+        let (value, buffer) = (output(entry), entry.buffer.take());
+        match entry.is_flat() {
+            true => state.operations.free(id),
+            false => state.retire(id),
+        }
+        guard.unlock();
+        if let Inner::Waiting(shared, ..) = self.take() {
+            drop(shared);
+        }
+        Poll::Ready((Ok(value), buffer.map(Returned::Now)))
     }
 }
 
 impl<T> Drop for Ticket<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        match &self.0 {
-            Inner::Waiting(shared, id, _) => shared.lock().abandon(*id),
-            Inner::Refused(it) => it.shared.lock().lose_message(it.connection, &it.error),
-            Inner::Ready(..) | Inner::Spent => {}
+        if !matches!(*self.0, Inner::Spent) {
+            self.take().abandon();
+        }
+    }
+}
+
+impl<T> Inner<T> {
+    #[inline(never)]
+    fn abandon(self) {
+        match self {
+            Self::Waiting(shared, id, _) => shared.lock().abandon(id),
+            Self::Refused(it) => it.shared.lock().lose_message(it.connection, &it.error),
+            Self::Ready(..) | Self::Spent => {}
         }
     }
 }
@@ -230,10 +253,37 @@ impl<T> Drop for Ticket<T> {
 impl<T> Unpin for Ticket<T> {}
 
 impl State {
-    pub(super) fn set_timeout(&mut self, id: Id, limit: Duration) {
-        if self.operations[id].error.is_none() && !self.operations[id].settled {
-            self.set_deadline(id, Instant::now().checked_add(limit));
+    /// Gives a future its operation's error, or keeps its waker.
+    #[inline(never)]
+    fn poll_unfinished(
+        &mut self,
+        id: Id,
+        context: &Context<'_>,
+    ) -> Poll<(Error, Option<Returned>)> {
+        let entry = &mut self.operations[id];
+        let Some(error) = entry.life.error().cloned() else {
+            if let Claim::Future(waker) = &mut entry.claim
+                && !self.settings.busy_poll
+                && !(waker.as_ref()).is_some_and(|old| old.will_wake(context.waker()))
+            {
+                let old = waker.replace(context.waker().clone());
+                self.deferred.extend(old.map(Deferred::Waker));
+            }
+            return Poll::Pending;
+        };
+        if entry.life.is_settled() {
+            let buffer = entry.buffer.take().map(Returned::Now);
+            self.retire(id);
+            return Poll::Ready((error, buffer));
         }
+        let (settler, pending) = settlement();
+        entry.claim = Claim::Failure(settler);
+        Poll::Ready((error, Some(Returned::Later(pending))))
+    }
+
+    pub(super) fn set_timeout(&mut self, id: Id, limit: Duration) {
+        (self.operations[id].life).set_deadline(Instant::now().checked_add(limit));
+        self.set_timer(id);
     }
 
     pub(super) fn cancel(&mut self, id: Id) {
@@ -245,22 +295,19 @@ impl State {
         if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
             self.deferred.push(Deferred::Waker(waker));
         }
-        if entry.settled && (entry.operation.as_ref()).is_some_and(|each| each.holds_a_message()) {
-            // It fails after all, and so gives the message back.
-            entry.settled = false;
-            entry.error = None;
-            self.fail(id, cancelled());
-        } else if entry.settled {
-            self.retire(id);
-        } else if entry
-            .operation
-            .as_ref()
-            .is_some_and(|each| each.outlives_its_future())
-        {
-            self.start_draining(id);
-        } else {
-            self.fail(id, cancelled());
+        if !entry.life.is_settled() && entry.machine().is_none_or(|it| it.outlives_its_future()) {
+            entry.life.abandon(Instant::now());
+            return self.set_timer(id);
         }
+        if entry.life.is_settled() {
+            if !entry.machine().is_some_and(|it| it.holds_a_message()) {
+                return self.retire(id);
+            }
+            // It fails after all, and so gives the message back.
+            entry.life = proto::Operation::default();
+            entry.scope = Scope::default();
+        }
+        self.cancel(id);
     }
 }
 

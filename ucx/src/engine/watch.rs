@@ -2,9 +2,9 @@
 
 use memory::Result;
 
-use super::operations::Scope;
 use super::slab::Id;
-use super::state::{Operation, State, Step, Topic};
+use super::state::{Operation, State, Step};
+use super::table::{Scope, Topic};
 use super::ticket::Ticket;
 
 /// The result for a subject, once there is one.
@@ -31,7 +31,7 @@ impl State {
 impl Operation for Watch {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let (topic, subject, check) = self.0.expect("it was prepared");
-        state.watch(me, topic);
+        state.operations.watch(me, topic);
         check(state, subject).map_or(Ok(Step::Wait), |result| result.map(|()| Step::Done))
     }
 

@@ -95,11 +95,10 @@ impl Worker {
     }
 
     /// The failure of `endpoint` that a callback has reported and the engine has not yet taken.
-    #[inline]
+    #[inline(always)]
     pub fn failure(&self, endpoint: &Endpoint) -> Option<Status> {
-        let failures = self.inbox.failures.borrow();
-        let found = failures.iter().find(|(id, _)| *id == endpoint.identity());
-        found.map(|&(_, status)| status)
+        self.has_events()
+            .then(|| self.inbox.failure(endpoint.identity()))?
     }
 
     /// # Safety

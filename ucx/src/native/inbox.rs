@@ -64,6 +64,8 @@ pub(super) type Handler<'a> = dyn FnMut(Arrival<'_>) + 'a;
 
 #[derive(Default)]
 pub(super) struct Inbox {
+    /// Either of the next two may hold something.
+    pub has_news: Cell<bool>,
     pub notes: RefCell<VecDeque<Note>>,
     pub failures: RefCell<Vec<(usize, Status)>>,
     pub handler: Cell<Option<NonNull<Handler<'static>>>>,
@@ -94,6 +96,20 @@ impl DeferredMessage {
 }
 
 impl Inbox {
+    #[inline(always)]
+    fn note(&self, note: Note) {
+        self.has_news.set(true);
+        self.notes.borrow_mut().push_back(note);
+    }
+
+    #[cold]
+    pub fn failure(&self, endpoint: usize) -> Option<Status> {
+        let failures = self.failures.borrow();
+        failures
+            .iter()
+            .find_map(|&(id, status)| (id == endpoint).then_some(status))
+    }
+
     fn arrive(&self, arrival: Arrival<'_>) {
         let Some(mut handler) = self.handler.take() else {
             let deferred = Box::new(DeferredMessage {
@@ -105,13 +121,13 @@ impl Inbox {
                     Body::Rendezvous(rendezvous) => Err(rendezvous),
                 },
             });
-            return self.notes.borrow_mut().push_back(Note::Arrived(deferred));
+            return self.note(Note::Arrived(deferred));
         };
         // SAFETY: `Worker::progress` lends the handler for the call that this one is inside, and
         // taking it out of the cell keeps the borrow unique.
         let call = AssertUnwindSafe(|| unsafe { handler.as_mut()(arrival) });
         if catch_unwind(call).is_err() {
-            self.notes.borrow_mut().push_back(Note::Panicked);
+            self.note(Note::Panicked);
         }
         self.handler.set(Some(handler));
     }
@@ -134,7 +150,7 @@ pub(super) unsafe extern "C" fn on_received(
 ) {
     // SAFETY: every request's user data is its worker's inbox, which outlives the worker.
     let inbox = unsafe { &*inbox.cast::<Inbox>() };
-    inbox.notes.borrow_mut().push_back(Note::Completed {
+    inbox.note(Note::Completed {
         request,
         status: Status(status),
         length,
@@ -144,6 +160,7 @@ pub(super) unsafe extern "C" fn on_received(
 pub(super) unsafe extern "C" fn on_failed(inbox: *mut c_void, ep: ucp_ep_h, status: ucs_status_t) {
     // SAFETY: every endpoint's handler argument is its worker's inbox.
     let inbox = unsafe { &*inbox.cast::<Inbox>() };
+    inbox.has_news.set(true);
     inbox
         .failures
         .borrow_mut()
@@ -154,7 +171,7 @@ pub(super) unsafe extern "C" fn on_requested(request: ucp_conn_request_h, argume
     // SAFETY: a listener owns its route, and the route's inbox outlives the worker.
     let (inbox, listener) = unsafe { follow(argument) };
     let note = Note::Requested { listener, request };
-    inbox.notes.borrow_mut().push_back(note);
+    inbox.note(note);
 }
 
 pub(super) unsafe extern "C" fn on_message(

@@ -32,7 +32,7 @@ pub(crate) use events::Pause;
 pub(crate) use inbox::{Arrival, Body, Rendezvous};
 pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Mapped, Rkey};
-pub(crate) use request::{Iov, Local, Posted};
+pub(crate) use request::{Direction, Iov, Local, Posted};
 pub(crate) use sgl::{List, mlx5_takes_lists};
 pub(crate) use status::Status;
 pub(crate) use tag::{TagInfo, TagMessage};

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
-use memory::Location;
+use memory::{Access, Location};
 use ucx_sys::*;
 
 use super::endpoint::Endpoint;
@@ -23,6 +23,24 @@ pub(crate) enum Posted {
     /// A completion will follow.
     Pending,
     Failed(Status),
+}
+
+/// Which way a transfer goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Direction {
+    #[default]
+    Get,
+    Put,
+}
+
+impl Direction {
+    #[inline]
+    pub fn is_permitted(self, access: Access) -> bool {
+        match self {
+            Self::Get => access.can_read(),
+            Self::Put => access.can_write(),
+        }
+    }
 }
 
 /// One element of a vectored buffer.
@@ -111,7 +129,7 @@ impl Local {
 
 impl Worker {
     /// Parameters that report to the inbox through the send callback and describe `local`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn param(&self, local: Option<Local>, flags: u32) -> ucp_request_param_t {
         let mut param = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
@@ -143,7 +161,7 @@ impl Worker {
 
     /// Makes `call`, unless `endpoint` has failed: posting to a failed one can spin or crash, and
     /// can also report success.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &self,
         endpoint: Option<&Endpoint>,
@@ -174,17 +192,18 @@ impl Worker {
         }
     }
 
-    /// Writes `local` to, or with `get` fills it from, the peer's `address`. `batch` tunes for
+    /// Writes `local` to, or fills it from, the peer's `address`. `batch` tunes for
     /// bandwidth.
     ///
     /// # Safety
     /// `local` and `key` stay valid until the request ends, and `key` covers the remote range.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn transfer(
         &self,
         endpoint: &Endpoint,
         token: u64,
-        (get, batch): (bool, bool),
+        direction: Direction,
+        batch: bool,
         local: Local,
         (key, address): (&Rkey, u64),
     ) -> Posted {
@@ -194,15 +213,21 @@ impl Worker {
         }
         let Local { start, count, .. } = local;
         // SAFETY: the caller's promise.
-        self.post(Some(endpoint), token, || unsafe {
-            if get {
-                (self.ucx.ucp_get_nbx)(endpoint.raw, start, count, address, key.raw, &param)
-            } else {
-                (self.ucx.ucp_put_nbx)(endpoint.raw, start, count, address, key.raw, &param)
-            }
-        })
+        self.post(
+            Some(endpoint),
+            token,
+            #[inline(always)]
+            || unsafe {
+                if direction == Direction::Get {
+                    (self.ucx.ucp_get_nbx)(endpoint.raw, start, count, address, key.raw, &param)
+                } else {
+                    (self.ucx.ucp_put_nbx)(endpoint.raw, start, count, address, key.raw, &param)
+                }
+            },
+        )
     }
 
+    #[inline(always)]
     pub fn flush(&self, endpoint: &Endpoint, token: u64) -> Posted {
         let param = self.param(None, 0);
         // SAFETY: the endpoint is open.

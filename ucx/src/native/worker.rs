@@ -173,7 +173,7 @@ impl Worker {
     }
 
     /// Progresses the transports once, and says whether anything happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, handler: &mut Handler<'_>) -> bool {
         // SAFETY: only the lifetime changes, and the pointer is withdrawn before this returns.
         let handler = unsafe {
@@ -188,18 +188,21 @@ impl Worker {
 
     #[inline]
     pub fn has_events(&self) -> bool {
-        !self.inbox.notes.borrow().is_empty() || !self.inbox.failures.borrow().is_empty()
+        self.inbox.has_news.get()
     }
 
     /// The next event. Failures come first: when its peer dies, a flush reports success just before
     /// the error callback.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&self) -> Option<Event> {
         if let Some((endpoint, status)) = self.inbox.failures.borrow_mut().pop() {
             return Some(Event::Failed { endpoint, status });
         }
-        let note = self.inbox.notes.borrow_mut().pop_front()?;
-        Some(match note {
+        let mut notes = self.inbox.notes.borrow_mut();
+        let note = notes.pop_front();
+        self.inbox.has_news.set(!notes.is_empty());
+        drop(notes);
+        Some(match note? {
             Note::Completed {
                 request,
                 status,

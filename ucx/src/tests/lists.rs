@@ -64,7 +64,8 @@ fn open_as(rig: &Rig, transport: &str) -> (Endpoint, RemoteBlocks) {
     let (endpoint, blocks) = rig.open(Path::Native);
     let mut state = rig.reader.handle.shared.lock();
     state.settings.put_lists = true;
-    state.connections[endpoint.connection].transports = vec![(transport.into(), "lo".into())];
+    state.connections[endpoint.connection].lanes =
+        crate::engine::Lanes::new(vec![(transport.into(), "lo".into())]);
     drop(state);
     (endpoint, blocks)
 }

@@ -9,8 +9,8 @@ fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
     let (endpoint, _blocks) = rig.open(Path::Served);
     let mut state = rig.reader.handle.shared.lock();
     // These stand for a million receives.
-    while state.operations.len() < 1 << 20 {
-        state.operations.hold().unwrap();
+    for _ in 0..1 << 20 {
+        _ = state.operations.hold();
     }
     state.send_control(endpoint.connection, Control::Ping, &[]);
     drop(state);

@@ -6,10 +6,10 @@ use memory::{Error, ErrorKind, Result};
 use super::fragment::{self, Fragment};
 use super::staging::StagedLease;
 use crate::direct::Direction;
-use crate::engine::operations::Scope;
-use crate::engine::records::{Connection, Phase};
+use crate::engine::connection::Connection;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
+use crate::engine::table::Scope;
 use crate::engine::target::scatter;
 use crate::engine::ticket::Ticket;
 use crate::wire::{Control, Refusal, SegmentList};
@@ -214,7 +214,7 @@ impl Operation for Served {
     fn is_settled(&self, state: &State, _me: Id) -> bool {
         self.direction == Direction::Get
             || self.confirmed >= self.posted
-            || state.connections[self.connection].phase >= Phase::Ended
+            || state.connections[self.connection].life.has_ended()
     }
 
     fn finish(&mut self, state: &mut State, me: Id) {

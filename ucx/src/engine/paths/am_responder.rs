@@ -1,17 +1,15 @@
 //! The served path, as the owner runs it. Nothing is touched before it has been checked.
 
-use std::sync::Arc;
-
 use memory::engine::{Copier, Segment};
 use memory::{Location, Result};
 
 use super::fragment::{self, Fragment};
 use super::staging::{StagedSegments, pool_of};
 use crate::direct::Direction;
-use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
-use crate::engine::state::{Claim, Operation, State, Step};
-use crate::native::Mapped;
+use crate::engine::state::{Operation, State, Step};
+use crate::engine::table::{Claim, Scope};
+
 use crate::wire::{Control, Refusal, SegmentList};
 
 /// The most reads that one peer can have waiting.
@@ -34,31 +32,6 @@ struct Reply {
 }
 
 impl State {
-    /// The pool that `holder` may use in `direction`, if it holds all of `segments`.
-    pub(super) fn authorise(
-        &self,
-        connection: Id,
-        holder: Id,
-        direction: Direction,
-        segments: SegmentList<'_>,
-    ) -> Result<&Arc<Mapped>, Refusal> {
-        let holder = self.holders.get(holder);
-        let holder = holder.filter(|holder| holder.connection == connection && !holder.leaving);
-        let export = &self.exports[holder.ok_or(Refusal::Stale)?.export];
-        let (access, layout) = (export.descriptor.access, &export.descriptor.layout);
-        let permitted = match direction {
-            Direction::Get => access.can_read(),
-            Direction::Put => access.can_write(),
-        };
-        if !permitted {
-            Err(Refusal::Forbidden)
-        } else if !segments.fits(layout.regions(), layout.region_bytes()) {
-            Err(Refusal::OutOfRange)
-        } else {
-            Ok(&export.mapped)
-        }
-    }
-
     pub(super) fn answer_request(
         &mut self,
         to: Id,
@@ -87,7 +60,7 @@ impl State {
         segments: SegmentList<'_>,
     ) {
         // Serving more would keep a closing connection open. Its goodbye fails the read.
-        if self.connections[from].error.is_some() {
+        if self.connections[from].life.error().is_some() {
             return;
         }
         let total = segments.bytes();
@@ -103,6 +76,7 @@ impl State {
             reply.segments.reverse();
         };
         let refusal = match self
+            .grants
             .authorise(from, holder, Direction::Get, segments)
             .cloned()
         {
@@ -114,7 +88,7 @@ impl State {
                         self.operations[id].mapped = Some(mapped);
                         self.connections[from].serving += 1;
                         self.active = true;
-                        return self.schedule(id);
+                        return self.operations.schedule(id);
                     }
                     Err(_) => Refusal::Overloaded,
                 }
@@ -132,7 +106,10 @@ impl State {
         data: &[u8],
     ) {
         self.active = true;
-        let pool = match self.authorise(from, holder, Direction::Put, segments) {
+        let pool = match self
+            .grants
+            .authorise(from, holder, Direction::Put, segments)
+        {
             Ok(mapped) if segments.bytes() == data.len() => {
                 if mapped.pool().location() != Location::Host {
                     let (names, mapped) = ((from, ticket, holder), mapped.clone());
@@ -184,10 +161,7 @@ impl Operation for Reply {
             return Ok(Step::Wait);
         }
         // The pool has been read only once the last request has ended, so the verdict comes then.
-        let revoked = state
-            .holders
-            .get(self.holder)
-            .is_none_or(|holder| holder.leaving);
+        let revoked = !state.grants.holds(self.holder);
         if revoked || self.sent == self.total {
             let refusal = revoked.then_some(Refusal::Stale);
             state.answer_request(self.connection, self.ticket, self.total, refusal);
@@ -250,7 +224,7 @@ impl Operation for Reply {
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {
-        state.end_soon(me);
+        state.fail_its_connection(me);
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {

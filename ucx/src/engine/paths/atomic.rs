@@ -4,10 +4,10 @@ use memory::engine::Segment;
 use memory::{Error, ErrorKind, Location, Result};
 
 use crate::direct::Direction;
-use crate::engine::operations::Scope;
-use crate::engine::records::Route;
+use crate::engine::key::Route;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
+use crate::engine::table::Scope;
 use crate::engine::ticket::{Output, Ticket};
 use crate::native::Operands;
 use crate::update::Update;
@@ -112,8 +112,11 @@ impl State {
         update: Update,
         list: SegmentList<'_>,
     ) -> Result<u64, Refusal> {
-        self.authorise(from, holder, Direction::Get, list)?;
-        let pool = self.authorise(from, holder, Direction::Put, list)?.pool();
+        self.grants.authorise(from, holder, Direction::Get, list)?;
+        let pool = self
+            .grants
+            .authorise(from, holder, Direction::Put, list)?
+            .pool();
         if pool.location() != Location::Host {
             return Err(Refusal::Unsupported);
         }

@@ -8,9 +8,9 @@ use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Result};
 
 use crate::direct::{Batch, Direct, Direction, Job};
-use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
 use crate::engine::state::{Deferred, Guard, Operation, Shared, State, Step};
+use crate::engine::table::Scope;
 use crate::engine::ticket::Ticket;
 
 /// A transfer whose outstanding requests are pieces with the copy threads.
@@ -34,6 +34,7 @@ struct Work {
 /// # Safety
 /// As for [`Shared::transfer`], and the key has a mapping that reaches the buffer.
 pub(super) unsafe fn start(
+    shared: &Shared,
     mut state: Guard<'_>,
     scope: Scope,
     direction: Direction,
@@ -52,7 +53,13 @@ pub(super) unsafe fn start(
         local,
         remote,
     };
-    let held = || state.is_fenced(scope.connection).then_some(remote.len());
+    let is_fenced = |id: Id| state.connections[id].fences.holds_back();
+    let held = || {
+        scope
+            .connection
+            .is_some_and(is_fenced)
+            .then_some(remote.len())
+    };
     let Some(piece) = direct
         .piece_bytes(batch, state.settings.copy_threads)
         .or_else(held)
@@ -60,7 +67,12 @@ pub(super) unsafe fn start(
         drop(state);
         // SAFETY: the caller's promise.
         let result = unsafe { direct.copy(batch, 0..remote.len()) };
-        return Ticket::ready(result, Some(buffer));
+        return match (result, scope.puts_on()) {
+            (Err(error), Some(connection)) => {
+                shared.lock().refuse_send(connection, error, Some(buffer))
+            }
+            (result, _) => Ticket::ready(result, Some(buffer)),
+        };
     };
     state.submit(Ok(scope), Some(buffer), |threaded: &mut Threaded| {
         threaded.piece = piece;

@@ -7,9 +7,9 @@ use memory::engine::Segment;
 
 use super::staging::StagedSegments;
 use crate::direct::Direction;
-use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
-use crate::engine::state::{Claim, Operation, State, Step};
+use crate::engine::state::{Operation, State, Step};
+use crate::engine::table::{Claim, Scope};
 use crate::native::Mapped;
 use crate::wire::{Refusal, SegmentList};
 
@@ -37,7 +37,7 @@ impl State {
         data: &[u8],
     ) {
         // Serving more would keep a closing connection open. Its goodbye fails the write.
-        if self.connections[from].error.is_some() {
+        if self.connections[from].life.error().is_some() {
             return;
         }
         let prepare = |write: &mut GpuWrite| {
@@ -50,12 +50,12 @@ impl State {
                 launched: false,
             }
         };
-        if self.holders[holder].gpu_writes < FRAGMENTS
+        if *self.grants.gpu_writes(holder) < FRAGMENTS
             && let Ok(id) = self.insert(Scope::work(from), Claim::Internal, &mut None, prepare)
         {
             self.operations[id].mapped = Some(mapped);
-            self.holders[holder].gpu_writes += 1;
-            return self.schedule(id);
+            *self.grants.gpu_writes(holder) += 1;
+            return self.operations.schedule(id);
         }
         self.answer_request(from, ticket, data.len(), Some(Refusal::Overloaded));
     }
@@ -76,13 +76,13 @@ impl Operation for GpuWrite {
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {
-        state.end_soon(me);
+        state.fail_its_connection(me);
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {
         // The holder stays until now, so that a revocation waits for the write.
-        state.holders[self.holder].gpu_writes -= 1;
-        state.wake_driver |= state.holders[self.holder].leaving;
+        *state.grants.gpu_writes(self.holder) -= 1;
+        state.wake_driver |= !state.grants.holds(self.holder);
         *self = Self::default();
     }
 }

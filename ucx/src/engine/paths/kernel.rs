@@ -7,9 +7,9 @@ use memory::cuda::engine::Extent;
 use memory::engine::{RawBuffer, Selection};
 
 use crate::direct::{Direct, Direction};
-use crate::engine::operations::Scope;
 use crate::engine::slab::Id;
 use crate::engine::state::{Deferred, Operation, State, Step};
+use crate::engine::table::Scope;
 use crate::engine::ticket::Ticket;
 
 #[derive(Default)]

@@ -7,19 +7,21 @@ mod direct;
 mod fragment;
 mod gpu_write;
 mod kernel;
-mod list;
+
 mod native;
 mod staging;
+
+use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
-use super::operations::Scope;
-use super::records::Route;
 use super::slab::Id;
-use super::state::{Shared, State};
+use super::state::{Guard, Shared, State};
 use super::ticket::Ticket;
 use crate::direct::Direction;
+use crate::engine::key::Route;
+use crate::engine::table::Scope;
 
 impl Shared {
     /// Starts a transfer between `buffer` and `remote`.
@@ -27,38 +29,60 @@ impl Shared {
     /// # Safety
     /// `key` is this worker's and permits the direction, `remote` is of its layout and as long as
     /// the buffer, and a get's buffer is writable.
+    #[inline(always)]
     pub unsafe fn transfer(
-        &self,
-        (connection, key): (Id, Id),
+        self: &Arc<Self>,
+        connection: Id,
+        key: Id,
         direction: Direction,
         buffer: RawBuffer,
         remote: &Selection,
     ) -> Ticket<()> {
         let mut state = self.lock();
-        let scope = Scope {
-            key: Some(key),
-            is_put: direction == Direction::Put,
-            ..Scope::work(connection)
-        };
+        // SAFETY: the caller's promise.
+        match unsafe { state.try_native(self, connection, key, direction, buffer, remote) } {
+            Ok(ticket) => {
+                state.unlock();
+                ticket
+            }
+            // SAFETY: the caller's promise.
+            Err(buffer) => unsafe {
+                self.start_steps(state, connection, key, direction, buffer, remote)
+            },
+        }
+    }
+
+    /// # Safety
+    /// As for [`transfer`](Self::transfer).
+    #[inline(never)]
+    unsafe fn start_steps(
+        &self,
+        mut state: Guard<'_>,
+        connection: Id,
+        key: Id,
+        direction: Direction,
+        buffer: RawBuffer,
+        remote: &Selection,
+    ) -> Ticket<()> {
+        let scope = Scope::transfer(connection, key, direction);
         let pool = buffer.lease().map(|(pool, _)| pool);
         match state.route(connection, key, buffer.location(), pool) {
             // UCX lets an empty request succeed on a failed endpoint, so none is made.
-            Ok(_) if buffer.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
+            Ok(_) if remote.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
-            Ok(Route::Direct) => unsafe { direct::start(state, scope, direction, buffer, remote) },
-            Ok(Route::Native) if state.takes_list(connection, direction, &buffer, remote) => {
-                state.start_list(scope, buffer, remote)
-            }
+            Ok(Route::Direct) => unsafe {
+                direct::start(self, state, scope, direction, buffer, remote)
+            },
             Ok(Route::Native) => state.start_native(scope, direction, buffer, remote),
             Ok(Route::Served) => state.start_served(scope, direction, buffer, remote),
-            Err(error) => Ticket::ready(Err(error), Some(buffer)),
+            Err(error) => state.refuse_transfer(connection, direction, error, buffer),
         }
     }
 }
 
 impl State {
     /// The path for a buffer at `local`, from `pool`, if the key can be used on the connection.
-    #[inline]
+    #[inline(always)]
     fn route(
         &self,
         connection: Id,
@@ -92,6 +116,7 @@ impl State {
     }
 
     /// Whether one of this set of memory domains has registered a GPU pool.
+    #[cold]
     fn has_registered(&self, pool: Option<&RawPool>, domains: u64) -> bool {
         let mapped = pool.and_then(|pool| self.registration(pool));
         mapped.is_some_and(|mapped| mapped.gpu_domains & domains != 0)

@@ -1,20 +1,20 @@
-//! The native path: a window of UCX's puts or gets, and one flush after the last put.
-//!
-//! Over TCP a flush is a message each way, so puts that are called together share one.
+//! The native path: a window of UCX's puts or gets, and a flush after the last put.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use memory::engine::{Copier, RawBuffer, Selection};
 use memory::{Location, Result};
 
 use crate::direct::Direction;
-use crate::engine::operations::Scope;
+use crate::engine::connection::Connection;
 use crate::engine::post::WORTH_PINNING;
-use crate::engine::records::{Connection, Phase};
+use crate::engine::table::{Claim, Scope};
+
 use crate::engine::slab::Id;
-use crate::engine::state::{Operation, State, Step};
+use crate::engine::state::{Operation, Shared, State, Step};
 use crate::engine::ticket::Ticket;
-use crate::native::Local;
+use crate::native::{List, Local, Posted};
 use crate::wire::Control;
 
 /// The most requests of one transfer in flight.
@@ -24,71 +24,133 @@ const STEP_REQUESTS: usize = 64;
 /// The longest request for host memory, and about the most bytes in one step: some transports copy
 /// inside the call.
 const STEP_BYTES: usize = 1 << 20;
+/// The most elements in one list, which bounds the work of one step.
+const LIST_ELEMENTS: usize = 4096;
 /// The bytes of puts between two heartbeats.
 const PONG_BYTES: usize = 64 << 20;
 const PONG_BYTES_TCP: usize = 1 << 20;
 
+/// A transfer that takes more than one request.
 #[derive(Default)]
 struct Native {
     direction: Direction,
+    connection: Id,
     remote: Option<Selection>,
     posted: usize,
-    flush_state: FlushState,
-    /// The earlier puts that this one's flush covers.
-    unflushed_puts: Vec<Id>,
+    /// It is a put whose requests no flush follows yet.
+    unflushed: bool,
+    /// It is a put that goes as scatter-gather lists, one at a time.
+    listed: bool,
+    list: List,
     /// A step of a transfer whose buffer cannot be pinned goes through this.
     bounce: Vec<u8>,
     /// The bytes of the buffer that the requests in flight have in `bounce`.
     bounced: Option<Range<usize>>,
 }
 
-/// How a put that has been posted learns that it has arrived.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum FlushState {
-    #[default]
-    Undecided,
-    /// It waits for a later put's flush.
-    Shared,
-    /// It must make a flush now.
-    Due,
-    Flushing,
-    Arrived,
-}
-
 impl State {
-    /// Flushes the puts that no later one has come to flush. It runs before each progress, so
-    /// sharing a flush delays none by more than that.
-    #[inline]
-    pub fn flush_puts(&mut self) {
-        while let Some(connection) = self.owed_flushes.pop() {
-            while let Some(last) =
-                (self.connections.get_mut(connection)).and_then(|each| each.unflushed_puts.pop())
-            {
-                self.with(last, |put: &mut Native, _| {
-                    put.flush_state = FlushState::Due
-                });
-                self.step(last);
+    /// Starts a transfer that one request does, and gives any other's buffer back. It enters the
+    /// table only if that request or its flush is pending.
+    ///
+    /// # Safety
+    /// As for [`Shared::transfer`].
+    #[inline(always)]
+    pub(super) unsafe fn try_native(
+        &mut self,
+        shared: &Arc<Shared>,
+        id: Id,
+        key_id: Id,
+        direction: Direction,
+        buffer: RawBuffer,
+        remote: &Selection,
+    ) -> Result<Ticket<()>, RawBuffer> {
+        let (len, is_native) = (remote.len(), self.keys[key_id].is_native_for_host);
+        let (true, 1..=STEP_BYTES, Some(offset)) = (is_native, len, remote.flat_offset()) else {
+            return Err(buffer);
+        };
+        let Ok(me) = self
+            .admit()
+            .and_then(|()| self.operations.reserve(&Claim::Nobody))
+        else {
+            return Err(buffer);
+        };
+        let Some((local, mapped)) = self.in_one_piece(&buffer, len) else {
+            return Err(buffer);
+        };
+        let key = &mut self.keys[key_id];
+        let is_usable = key.connection == id && key.life.error().is_none();
+        let connection = (self.connections.get_mut(id))
+            .filter(|it| is_usable && it.life.error().is_none() && !it.fences.holds_back());
+        let (
+            Some(native),
+            Some(
+                connection @ Connection {
+                    endpoint: Some(_), ..
+                },
+            ),
+        ) = (&self.native, connection)
+        else {
+            self.release(mapped);
+            return Err(buffer);
+        };
+        let endpoint = connection.endpoint.as_ref().expect("it has one");
+        let (base, rkey) = &key.native[0];
+        // SAFETY: the caller's promise. If the request is pending, the table gets the buffer, its
+        // registration and the key below.
+        let posted = unsafe {
+            native.transfer(
+                endpoint,
+                me.0,
+                direction,
+                false,
+                local,
+                (rkey, base + offset as u64),
+            )
+        };
+        let mut requests = match posted {
+            Posted::Done => 0,
+            Posted::Pending => 1,
+            Posted::Failed(status) => {
+                self.release(mapped);
+                let error = self.request_error(id, status);
+                return Ok(self.refuse_transfer(id, direction, error, buffer));
+            }
+        };
+        let mut is_flushed = direction == Direction::Get;
+        if !is_flushed && connection.flushes.owed() == 0 && !connection.shares_a_flush() {
+            match native.flush(endpoint, me.0) {
+                Posted::Done => is_flushed = true,
+                Posted::Pending => {
+                    is_flushed = true;
+                    requests += 1;
+                }
+                Posted::Failed(_) => {}
             }
         }
-    }
-
-    /// The owner sees nothing of a put, and its pings are answered behind all that are queued.
-    #[inline]
-    fn announce_puts(&mut self, me: Id, bytes: usize) {
-        let Some(id) = self.operations[me].connection else {
-            return;
-        };
-        let connection = &mut self.connections[id];
-        connection.put_since_pong += bytes;
-        if connection.put_since_pong >= PONG_BYTES_TCP
-            && (connection.put_since_pong >= PONG_BYTES || connection.uses(&["tcp"]))
-        {
-            connection.put_since_pong = 0;
+        if is_flushed && requests == 0 {
+            self.release(mapped);
+            return Ok(Ticket::ready(Ok(()), Some(buffer)));
+        }
+        key.life.acquire();
+        connection.fences.enter(me);
+        connection.work += 1;
+        connection.requests += requests;
+        let owes_pong = direction == Direction::Put && counts_for_pong(connection, len);
+        let entry =
+            (self.operations).insert(Scope::transfer(id, key_id, direction), Claim::Future(None));
+        entry.load(Some(buffer), len, mapped);
+        entry.outstanding = requests;
+        self.requests += requests;
+        self.keep_driving();
+        if !is_flushed {
+            self.await_arrival(me, id);
+        }
+        if owes_pong {
             self.send_control(id, Control::Pong, &[]);
         }
+        Ok(Ticket::posted(shared.clone(), me))
     }
 
-    #[inline]
     pub(super) fn start_native(
         &mut self,
         scope: Scope,
@@ -96,14 +158,37 @@ impl State {
         buffer: RawBuffer,
         remote: &Selection,
     ) -> Ticket<()> {
+        let connection = scope.connection.expect("a transfer has one");
+        // UCX crashes on a get of a list.
+        let listed = self.settings.put_lists
+            && direction == Direction::Put
+            && (buffer.lease())
+                .is_some_and(|(pool, _)| self.registrations.get(pool.id()).is_some())
+            && (buffer.contiguous().is_none() || remote.segments(0..remote.len()).nth(1).is_some())
+            && self.connections[connection].lanes.are_only_mlx5();
         self.submit(Ok(scope), Some(buffer), |native: &mut Native| {
             native.direction = direction;
+            native.connection = connection;
             native.remote = Some(remote.clone());
             native.posted = 0;
-            native.flush_state = FlushState::Undecided;
+            native.unflushed = false;
+            native.listed = listed;
             native.bounced = None;
         })
     }
+}
+
+/// Counts a put's bytes, and says whether a heartbeat is to follow them. The owner sees nothing of a
+/// put, and its pings are answered behind all that are queued.
+#[inline(always)]
+fn counts_for_pong(connection: &mut Connection, bytes: usize) -> bool {
+    connection.put_since_pong += bytes;
+    let is_due = connection.put_since_pong >= PONG_BYTES_TCP
+        && (connection.put_since_pong >= PONG_BYTES || connection.lanes.include_tcp());
+    if is_due {
+        connection.put_since_pong = 0;
+    }
+    is_due
 }
 
 impl Native {
@@ -169,15 +254,16 @@ impl Native {
                 } else {
                     post.entry.segment(here)
                 };
-                let kind = (get, here.len < len);
+                let (direction, batch) = (self.direction, here.len < len);
                 // SAFETY: the table holds the buffer and the key, and the selection lies inside
                 // the key's regions.
                 let posted = unsafe {
                     post.worker
-                        .transfer(post.endpoint, post.token, kind, local, target)
+                        .transfer(post.endpoint, post.token, direction, batch, local, target)
                 };
                 post.track(posted)?;
                 self.posted += here.len;
+                self.unflushed = !get;
             }
             if self.bounced.is_some() && (get || self.posted < len) {
                 return Ok(if post.outstanding() > 0 {
@@ -194,34 +280,35 @@ impl Native {
         })
     }
 
-    /// A put's own completion says only that its source is free.
-    fn land(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let id = state.operations[me]
-            .connection
-            .ok_or_else(Connection::gone)?;
-        let connection = &mut state.connections[id];
-        // No flush covers over half of the puts in flight, so the pipeline never runs empty.
-        let can_ride = || {
-            connection.unflushed_puts.len() + 1 < connection.flushing && connection.uses(&["tcp"])
-        };
-        match self.flush_state {
-            FlushState::Shared => Ok(Step::Wait),
-            FlushState::Flushing | FlushState::Arrived => Ok(Step::Done),
-            FlushState::Undecided if can_ride() => {
-                if connection.unflushed_puts.is_empty() {
-                    state.owed_flushes.push(id);
-                }
-                connection.unflushed_puts.push(me);
-                self.flush_state = FlushState::Shared;
-                state.wake_driver = true;
-                Ok(Step::Wait)
+    fn post_list(&mut self, state: &mut State, me: Id) -> Result<Step> {
+        let remote = self.remote.as_ref().expect("it was prepared");
+        state.post(me, |post| {
+            if post.outstanding() > 0 {
+                return Ok(Step::Wait);
             }
-            FlushState::Undecided | FlushState::Due => {
-                self.unflushed_puts.append(&mut connection.unflushed_puts);
-                connection.flushing += self.unflushed_puts.len() + 1;
-                self.flush_state = FlushState::Flushing;
-                state.post(me, |post| post.flush()).map(|_| Step::Done)
+            let rest = self.posted..remote.len();
+            let here = post.entry.buffer().segments(rest.clone());
+            self.list.clear();
+            for (here, there) in here.pair(remote.segments(rest)).take(LIST_ELEMENTS) {
+                let (base, key) = &post.regions[there.region];
+                (self.list).push(post.entry.segment(here), (key, base + there.offset as u64));
+                self.posted += here.len;
             }
+            self.unflushed = true;
+            // SAFETY: the worker was built only if its UCX has lists. The table holds the buffer,
+            // its registration and the key, and the list changes only with nothing in flight.
+            let posted = unsafe { post.worker.put_list(post.endpoint, post.token, &self.list) };
+            Ok(match post.track(posted)? {
+                _ if self.posted == remote.len() => Step::Done,
+                true => Step::Wait,
+                false => Step::Again,
+            })
+        })
+    }
+
+    fn flush(&mut self, state: &mut State, me: Id) {
+        if std::mem::take(&mut self.unflushed) && !state.has_ended(self.connection) {
+            state.await_arrival(me, self.connection);
         }
     }
 }
@@ -245,44 +332,29 @@ unsafe fn copy(buffer: &RawBuffer, range: Range<usize>, mut bounce: *mut u8, dir
 impl Operation for Native {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let before = self.posted;
-        let step = self.post(state, me)?;
-        if self.direction == Direction::Put {
-            state.announce_puts(me, self.posted - before);
+        let step = match self.listed {
+            true => self.post_list(state, me)?,
+            false => self.post(state, me)?,
+        };
+        let connection = &mut state.connections[self.connection];
+        if self.direction == Direction::Put && counts_for_pong(connection, self.posted - before) {
+            state.send_control(self.connection, Control::Pong, &[]);
         }
-        match step {
-            Step::Done if self.direction == Direction::Put => self.land(state, me),
-            step => Ok(step),
+        if step == Step::Done {
+            self.flush(state, me);
         }
+        Ok(step)
     }
 
+    /// The owner must not hear that the key is released while part of a put is on its way.
     fn abort(&mut self, state: &mut State, me: Id) {
-        // The owner must not hear that the key is released while part of a put is on its way.
-        let open = |id: Id| state.connections[id].phase < Phase::Ended;
-        let flushed = matches!(self.flush_state, FlushState::Flushing | FlushState::Arrived);
-        let unflushed = self.direction == Direction::Put && self.posted > 0 && !flushed;
-        if unflushed && state.operations[me].connection.is_some_and(open) {
-            let _ = state.post(me, |post| post.flush());
-        }
+        self.flush(state, me);
     }
 
-    fn finish(&mut self, state: &mut State, me: Id) {
+    fn finish(&mut self, _state: &mut State, _me: Id) {
         self.remote = None;
         if self.bounce.len() >= WORTH_PINNING {
             self.bounce = Vec::new();
-        }
-        let entry = &state.operations[me];
-        let (FlushState::Flushing, Some(id)) = (self.flush_state, entry.connection) else {
-            return;
-        };
-        // The flush of a put that failed, even by its own deadline, vouches for no other.
-        let flush_state = match entry.error {
-            None => FlushState::Arrived,
-            Some(_) => FlushState::Due,
-        };
-        state.connections[id].flushing -= self.unflushed_puts.len() + 1;
-        for earlier in self.unflushed_puts.drain(..) {
-            state.with(earlier, |put: &mut Native, _| put.flush_state = flush_state);
-            state.schedule(earlier);
         }
     }
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use memory::{Error, ErrorKind, Location, Result};
 
+use super::connection::Connection;
 use super::device::no_cuda;
-use super::records::{Connection, GpuMap, Key, Route};
+use super::key::{GpuMap, Key, Route};
 use super::slab::Id;
-use super::state::{Deferred, Shared, State, Topic};
+use super::state::{Deferred, Shared, State};
+use super::table::Topic;
 use super::ticket::Ticket;
 use crate::direct::Direct;
 use crate::wire::{Control, Descriptor, Grant, Refusal, RegionKey, Share};
@@ -31,9 +33,7 @@ impl State {
         let (key, export) = (id.0, descriptor.export);
         self.send_control(connection, Control::Import { key, export }, &[]);
         let answered = self.until(Topic::Key(id), id, |state, id| match state.keys.get(id) {
-            Some(Key {
-                error: Some(error), ..
-            }) => Some(Err(error.clone())),
+            Some(key) if key.life.error().is_some() => key.life.error().cloned().map(Err),
             Some(Key {
                 gpu_map: GpuMap::Opening,
                 ..
@@ -56,30 +56,15 @@ impl State {
 
     fn new_key(&mut self, connection: Id) -> Result<Id> {
         self.keys.reserve()?;
-        Ok(self.keys.insert(Key {
-            connection,
-            holder: None,
-            grant: None,
-            route: Route::Native,
-            location: Location::Host,
-            native: Vec::new(),
-            direct: None,
-            gpu_map: GpuMap::None,
-            between_gpus: false,
-            rdma: None,
-            refuses_emulation: false,
-            error: None,
-            users: 0,
-            owned: true,
-        }))
+        Ok(self.keys.insert(Key::new(connection)))
     }
 
     /// Refuses a key that has been withdrawn, or whose connection takes no new work.
-    #[inline]
+    #[inline(always)]
     pub fn admit_key(&self, id: Id) -> Result<&Key> {
         let key = &self.keys[id];
         self.admit_on(key.connection)?;
-        key.error.clone().map_or(Ok(key), Err)
+        key.life.error().cloned().map_or(Ok(key), Err)
     }
 
     /// Unpacking succeeds on a failed endpoint and crashes on a closed one, so the check and the
@@ -108,7 +93,9 @@ impl State {
         let grant = Grant::from_bytes(data)?;
         match self.keys.get_mut(id) {
             Some(key)
-                if key.connection == connection && key.error.is_none() && key.holder.is_none() =>
+                if key.connection == connection
+                    && key.life.error().is_none()
+                    && key.holder.is_none() =>
             {
                 let Descriptor {
                     layout, location, ..
@@ -121,15 +108,11 @@ impl State {
                 {
                     self.start_mapping(id, &handle, &layout);
                 }
-                self.notify(Topic::Key(id));
+                self.operations.notify(Topic::Key(id));
             }
             _ => self.send_control(connection, Control::Release { holder }, &[]),
         }
         Ok(())
-    }
-
-    pub fn take_revocation(&mut self, connection: Id, id: Id) {
-        self.withdraw_key(connection, id, Refusal::Stale);
     }
 
     pub fn withdraw_key(&mut self, connection: Id, id: Id, refusal: Refusal) {
@@ -156,27 +139,26 @@ impl State {
     }
 
     fn end_key(&mut self, id: Id, error: &Error) {
-        self.keys[id].error.get_or_insert_with(|| error.clone());
-        self.notify(Topic::Key(id));
+        self.keys[id].life.end(error.clone());
+        self.operations.notify(Topic::Key(id));
         self.tidy_key(id);
     }
 
     /// The last handle to the key has gone.
     pub fn disown_key(&mut self, id: Id) {
         self.keys[id].owned = false;
-        self.tidy_key(id);
+        self.end_key(
+            id,
+            &Error::new(ErrorKind::Closed, "the key has been dropped"),
+        );
     }
 
     /// Once a key takes no new work and its last operation has settled: destroys it, unmaps it and
     /// tells the owner.
-    #[inline]
     pub fn tidy_key(&mut self, id: Id) {
-        let Some(key) = self.keys.get_mut(id) else {
+        let Some(key) = self.keys.get_mut(id).filter(|it| it.life.can_be_returned()) else {
             return;
         };
-        if key.users > 0 || (key.owned && key.error.is_none()) {
-            return;
-        }
         key.native.clear();
         key.gpu_map = GpuMap::None;
         self.deferred
@@ -205,10 +187,10 @@ impl State {
         let on_host = grant.descriptor.location == Location::Host;
         let keys = grant.regions.iter().map(|region| &region.key[..]);
         let rdma = (self.native.as_ref().zip(peer.endpoint.as_ref()))
-            .filter(|_| (on_host || self.settings.cuda) && peer.uses_verbs())
+            .filter(|_| (on_host || self.settings.cuda) && peer.lanes.include_verbs())
             .and_then(|(native, endpoint)| native.rdma_to(endpoint, keys));
         let in_hardware = rdma.is_some();
-        let between_gpus = !in_hardware && cuda_maps_it && peer.uses(DEVICE_RMA);
+        let between_gpus = !in_hardware && cuda_maps_it && peer.lanes.include(DEVICE_RMA);
         let route = match wanted {
             Some(Route::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
             Some(route) => route,
@@ -235,6 +217,8 @@ impl State {
         self.admit_key(id)?;
         let key = &mut self.keys[id];
         key.route = route;
+        let is_diverted = key.rdma.is_none() && (key.between_gpus || key.refuses_emulation);
+        key.is_native_for_host = route == Route::Native && !is_diverted;
         key.direct = direct.take();
         key.location = grant.descriptor.location;
         Ok(route)

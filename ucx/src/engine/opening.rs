@@ -1,13 +1,15 @@
 //! Makes connections and opens them with an exchange of greetings.
 
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use memory::{Error, ErrorKind, Result};
+use proto::{Liveness, Phase};
 
-use super::operations::Scope;
-use super::records::{Connection, Phase};
+use super::connection::{Connection, Lanes};
 use super::slab::Id;
-use super::state::{Claim, Operation, State, Step, Topic};
+use super::state::{Operation, State, Step};
+use super::table::{Claim, Scope, Topic};
 use super::ticket::Ticket;
 use crate::native::{self, Target};
 use crate::wire::{Address, Control, Hello};
@@ -68,8 +70,8 @@ impl State {
     pub fn opened(&mut self, id: Id) -> Ticket<()> {
         self.until(Topic::Connection(id), id, |state, id| {
             match state.connections.get(id) {
-                Some(connection) if connection.opened => Some(Ok(())),
-                Some(connection) => connection.error.clone().map(Err),
+                Some(connection) if connection.life.has_opened() => Some(Ok(())),
+                Some(connection) => connection.life.error().cloned().map(Err),
                 None => Some(Err(Connection::gone())),
             }
         })
@@ -80,11 +82,6 @@ impl State {
         self.until(Topic::Connection(id), id, |state, id| {
             state.connection_error(id).map(Err)
         })
-    }
-
-    pub fn connection_error(&self, id: Id) -> Option<Error> {
-        (self.connections.get(id))
-            .map_or_else(|| Some(Connection::gone()), |each| each.error.clone())
     }
 
     /// `check_segment` is for a plain peer, unless the caller vouches for it.
@@ -125,7 +122,15 @@ impl State {
         let endpoint = unsafe { native.connect(target) }
             .map_err(|status| status.error(kind, "cannot connect").with_peer(&label))?;
         let identity = endpoint.identity();
-        let id = (self.connections).insert(Connection::new(endpoint, label, by_address, plain));
+        let heartbeat = self.settings.heartbeat;
+        let liveness = Liveness::new(heartbeat, heartbeat.period(), Instant::now());
+        let mut connection = Connection::new(endpoint, label, liveness);
+        connection.by_address = by_address;
+        connection.plain = plain;
+        // A plain peer has no flow control.
+        connection.credit.add(if plain { u64::MAX } else { 0 });
+        self.has_plain_peer |= plain;
+        let id = self.connections.insert(connection);
         self.by_identity.insert(identity, id);
         self.wake_driver = true;
         Ok(id)
@@ -154,14 +159,14 @@ impl State {
     fn open(&mut self, connection: Id, flush: bool) {
         let prepare = |open: &mut Open| *open = Open { connection, flush };
         match self.insert(Scope::work(connection), Claim::Internal, &mut None, prepare) {
-            Ok(operation) => self.schedule(operation),
+            Ok(operation) => self.operations.schedule(operation),
             Err(error) => drop(self.fail_connection(connection, error)),
         }
     }
 
     pub fn take_hello(&mut self, id: Id, hello: &Hello) -> Result<()> {
         let connection = &mut self.connections[id];
-        if connection.phase != Phase::Connecting {
+        if connection.life.phase() != Phase::Connecting {
             return Ok(());
         }
         if connection
@@ -172,7 +177,7 @@ impl State {
             return Err(Error::new(ErrorKind::Stale, text));
         }
         connection.peer = Some(hello.worker);
-        connection.credit = hello.window as i64;
+        connection.credit.add(hello.window);
         let (ours, theirs) = (self.settings.segment, hello.segment as usize);
         if ours != theirs {
             let text = format!(
@@ -182,8 +187,7 @@ impl State {
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
         // The peer may use the connection, and even close it, before `Open` has run.
-        connection.phase = Phase::Open;
-        connection.opened = true;
+        connection.life.open();
         self.open(id, false);
         Ok(())
     }
@@ -196,16 +200,15 @@ impl Operation for Open {
         }
         let transports = state.post(me, |post| Ok(post.worker.transports(post.endpoint)))?;
         let connection = &mut state.connections[self.connection];
-        connection.transports = transports;
-        connection.opened = true;
-        connection.phase = connection.phase.max(Phase::Open);
-        let (peer, transports) = (connection.label.clone(), connection.transports.clone());
+        connection.lanes = Lanes::new(transports.clone());
+        connection.life.open();
+        let peer = connection.label.clone();
         state.log(move || tracing::debug!(peer, ?transports, "connected"));
-        state.notify(Topic::Connection(self.connection));
+        state.operations.notify(Topic::Connection(self.connection));
         Ok(Step::Done)
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {
-        state.end_soon(me);
+        state.fail_its_connection(me);
     }
 }
