@@ -76,8 +76,8 @@ impl AgentBuilder {
     /// peer that has been silent for `limit`. The defaults are 1 s and 10 s, and the interval is at
     /// least 1 ms.
     pub fn heartbeat(mut self, interval: Duration, limit: Duration) -> Self {
-        self.0.heartbeat = interval.min(LONGEST / 2);
-        self.0.silence = limit.min(LONGEST);
+        self.0.heartbeat.interval = interval.min(LONGEST / 2);
+        self.0.heartbeat.limit = limit.min(LONGEST);
         self
     }
 
@@ -340,7 +340,7 @@ impl Agent {
             .metadata()
             .map(|own| own.0.backend.clone())
             .unwrap_or_default();
-        Completion::start_then(&self.running, 0, start, move |value| {
+        Completion::start_then(&self.running, start, move |value| {
             value
                 .into_handle()
                 .map(|Connected(connection, token)| Peer::new(running, connection, token, backend))
@@ -396,7 +396,7 @@ impl Agent {
     #[doc(alias = "nixl_capi_destroy_agent")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
         let end = deadline(limit);
-        let start = |running: &Running| Completion::start(running, 0, Op::Shutdown(end));
+        let start = |running: &Running| Completion::start(running, Op::Shutdown(end));
         let main = start(&self.running);
         match &self.storage {
             Some(storage) => main.and(start(storage).watched(end + STORAGE_PATIENCE)),

@@ -10,7 +10,7 @@ use memory::{Error, ErrorKind, Result};
 use crate::connection::shut_down;
 
 /// All that a future holds of its operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ticket {
     index: u32,
     generation: u32,

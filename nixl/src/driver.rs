@@ -218,7 +218,7 @@ impl Driver {
             ),
             Command::Start(ticket, Op::Shutdown(_) | Op::Close(_)) => (ticket, Ok(()), Value::None),
             Command::Start(ticket, _) => (ticket, Err(shut_down()), Value::None),
-            Command::Update(_, ticket, OpUpdate::Notify(..)) => {
+            Command::Update(ticket, OpUpdate::Notify { .. }) => {
                 let Some(outcome) = lock(&self.queues.completions).resume(ticket) else {
                     return;
                 };

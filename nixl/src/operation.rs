@@ -32,6 +32,7 @@ use crate::queues::{Command, Key, Op, OpUpdate, TransferKind, TransferRequest};
 #[doc(alias = "nixl_capi_get_xfer_status")]
 pub struct Transfer<B> {
     claim: Claim,
+    connection: u64,
     notifies: bool,
     buffer: PhantomData<fn() -> B>,
 }
@@ -67,36 +68,33 @@ struct Claim {
     driver: Arc<Driver>,
     /// `None` once the outcome has been taken.
     ticket: Option<Ticket>,
-    connection: u64,
     deadline: Option<Instant>,
-    /// Whether the first poll should drive the operation for a moment.
-    small: bool,
+    /// The connection that the first poll should drive for a moment, if the operation is small.
+    assists: Option<u64>,
     polled: bool,
-    /// It is a notification or a write to a peer, whose failure must not go unnoticed.
-    delivers: bool,
+    /// The connection of a notification or a write to a peer, whose failure must not go unnoticed.
+    delivers: Option<u64>,
 }
 
 impl Claim {
     #[inline]
-    fn open(driver: &Arc<Driver>, connection: u64) -> (Self, Ticket) {
+    fn open(driver: &Arc<Driver>) -> (Self, Ticket) {
         let ticket = lock(&driver.queues.completions).open();
         let claim = Self {
             driver: driver.clone(),
             ticket: Some(ticket),
-            connection,
             deadline: None,
-            small: false,
+            assists: None,
             polled: false,
-            delivers: false,
+            delivers: None,
         };
         (claim, ticket)
     }
 
     fn update(&self, update: OpUpdate) {
         if let Some(ticket) = self.ticket {
-            let light = !matches!(&update, OpUpdate::Notify(bytes, _) if bytes.len() > SMALL);
-            self.driver
-                .submit(Command::Update(self.connection, ticket, update), light);
+            let light = !matches!(&update, OpUpdate::Notify { bytes, .. } if bytes.len() > SMALL);
+            self.driver.submit(Command::Update(ticket, update), light);
         }
     }
 
@@ -126,10 +124,10 @@ impl Claim {
             if let Some(outcome) = self.take(None) {
                 return Poll::Ready(outcome);
             }
-            if let (true, Some(ticket)) = (self.small, self.ticket) {
+            if let (Some(connection), Some(ticket)) = (self.assists, self.ticket) {
                 let slots = &self.driver.queues.completions;
                 self.driver
-                    .assist(self.connection, || lock(slots).is_ready(ticket));
+                    .assist(connection, || lock(slots).is_ready(ticket));
             }
         }
         if let Some(outcome) = self.take(Some(context.waker().clone())) {
@@ -148,9 +146,10 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
         let mut waker = None;
-        let delivers = self.delivers.then_some(self.connection);
-        let outcome = lock(&self.driver.queues.completions).abandon(ticket, delivers, &mut waker);
-        if outcome.is_none_or(|outcome| self.delivers && outcome.result.is_err()) {
+
+        let outcome =
+            lock(&self.driver.queues.completions).abandon(ticket, self.delivers, &mut waker);
+        if outcome.is_none_or(|outcome| self.delivers.is_some() && outcome.result.is_err()) {
             self.update(OpUpdate::Abandon);
         }
     }
@@ -178,24 +177,28 @@ impl<B: Buffer> Transfer<B> {
         remote: Selection,
         check: impl FnOnce(&Key, &RawBuffer) -> Result<()>,
     ) -> Self {
-        let (mut claim, ticket) = Claim::open(driver, key.connection.id);
-        claim.delivers = matches!(how, TransferKind::Native(Direction::Write)) && key.is_memory();
+        let (mut claim, ticket) = Claim::open(driver);
+        let connection = key.connection.id;
+        let writes = matches!(how, TransferKind::Native(Direction::Write));
+        claim.delivers = (writes && key.is_memory()).then_some(connection);
         let buffer = into_raw(buffer);
         match check(&key, &buffer) {
             Ok(()) => {
-                claim.small = remote.len() <= SMALL && key.is_memory();
+                let is_small = remote.len() <= SMALL && key.is_memory();
+                claim.assists = is_small.then_some(connection);
                 let request = TransferRequest {
                     how,
                     buffer,
                     key,
                     remote,
                 };
-                driver.submit(Command::Start(ticket, Op::Transfer(request)), claim.small);
+                driver.submit(Command::Start(ticket, Op::Transfer(request)), is_small);
             }
             Err(error) => refuse(driver, ticket, error, Value::Buffer(Returned::Now(buffer))),
         }
         Self {
             claim,
+            connection,
             notifies: false,
             buffer: PhantomData,
         }
@@ -219,10 +222,14 @@ impl<B> Transfer<B> {
     pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
         if let (Some(ticket), false) = (self.claim.ticket, mem::replace(&mut self.notifies, true)) {
             let bytes = Bytes::copy_from_slice(bytes.as_ref());
-            self.claim.delivers = true;
+            let (connection, deadline) = (self.connection, self.claim.deadline);
+            self.claim.delivers = Some(connection);
             lock(&self.claim.driver.queues.completions).hold(ticket);
-            self.claim
-                .update(OpUpdate::Notify(bytes, self.claim.deadline));
+            self.claim.update(OpUpdate::Notify {
+                bytes,
+                connection,
+                deadline,
+            });
         }
         self
     }
@@ -253,8 +260,8 @@ impl<B: Buffer> Future for Transfer<B> {
 }
 
 impl Completion {
-    pub(crate) fn start(driver: &Arc<Driver>, connection: u64, start: Op) -> Self {
-        Self::start_then(driver, connection, Ok(start), |_| Some(()))
+    pub(crate) fn start(driver: &Arc<Driver>, start: Op) -> Self {
+        Self::start_then(driver, Ok(start), |_| Some(()))
     }
 
     /// Resolves once both have, and fails if either does.
@@ -298,12 +305,13 @@ impl Completion {
 impl<T> Completion<T> {
     pub(crate) fn start_then(
         driver: &Arc<Driver>,
-        connection: u64,
         start: Result<Op>,
         finish: impl FnOnce(Value) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        let (mut claim, ticket) = Claim::open(driver, connection);
-        claim.delivers = matches!(start, Ok(Op::Notify(..)));
+        let (mut claim, ticket) = Claim::open(driver);
+        if let Ok(Op::Notify(connection, _)) = &start {
+            claim.delivers = Some(connection.id);
+        }
         match start {
             Ok(start) => {
                 let light = matches!(&start, Op::Notify(_, bytes) if bytes.len() <= SMALL);

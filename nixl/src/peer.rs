@@ -92,7 +92,7 @@ impl Peer {
             );
             Err(connection.error(ErrorKind::Stale, text))
         };
-        Completion::start_then(&self.0.running, connection.id, start, |value| {
+        Completion::start_then(&self.0.running, start, |value| {
             value.into_handle().map(|key| RemoteKey { key })
         })
     }
@@ -273,7 +273,7 @@ impl Peer {
     }
 
     fn operate(&self, start: Op) -> Completion {
-        Completion::start(&self.0.running, self.0.connection.id, start)
+        Completion::start(&self.0.running, start)
     }
 
     #[inline]

@@ -39,8 +39,7 @@ pub(crate) struct Queues {
 
 pub(crate) enum Command {
     Start(Ticket, Op),
-    /// For the operation with this ticket on the connection with this id, or on none if zero.
-    Update(u64, Ticket, OpUpdate),
+    Update(Ticket, OpUpdate),
     Release(Resource),
     /// The user has made room for this connection's notifications.
     Credit(u64),
@@ -74,7 +73,12 @@ pub(crate) enum TransferKind {
 
 pub(crate) enum OpUpdate {
     Deadline(Instant),
-    Notify(Bytes, Option<Instant>),
+    /// Adds a notification to a transfer, which may have ended and taken the rest with it.
+    Notify {
+        bytes: Bytes,
+        connection: u64,
+        deadline: Option<Instant>,
+    },
     Cancel,
     Abandon,
 }
@@ -99,8 +103,8 @@ pub(crate) struct Token {
 #[derive(Clone, Debug)]
 pub(crate) struct Key {
     pub(crate) connection: Arc<Connection>,
-    /// Zero unless the owner granted it, and so can revoke it.
-    pub(crate) id: u64,
+    /// Its number, if the owner granted it and so can revoke it.
+    pub(crate) id: Option<u64>,
     pub(crate) layout: Layout,
     pub(crate) kind: MemoryKind,
     pub(crate) location: Location,

@@ -117,7 +117,6 @@ impl Export {
     pub fn revoke(&self) -> Completion {
         Completion::start(
             &self.0.registration.running,
-            0,
             Op::Revoke {
                 export: self.0.descriptor.export,
                 plain: self.0.plain.load(Relaxed),

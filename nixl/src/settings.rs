@@ -9,6 +9,7 @@ use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
 use memory::engine::config::{allows, parse_size};
 use memory::engine::{Quarantine, random_id};
 use memory::{Error, ErrorKind, Result};
+use proto::Heartbeat;
 
 use crate::host;
 use crate::info::Backend;
@@ -20,8 +21,7 @@ pub(crate) struct Settings {
     pub(crate) incarnation: u64,
     pub(crate) backends: Vec<Backend>,
     pub(crate) ucx: BTreeMap<String, String>,
-    pub(crate) heartbeat: Duration,
-    pub(crate) silence: Duration,
+    pub(crate) heartbeat: Heartbeat,
     pub(crate) drain: Duration,
     pub(crate) quarantine: usize,
     pub(crate) max_peers: usize,
@@ -55,8 +55,7 @@ impl Settings {
             incarnation: 0,
             backends: Vec::new(),
             ucx: BTreeMap::new(),
-            heartbeat: Duration::from_secs(1),
-            silence: Duration::from_secs(10),
+            heartbeat: Heartbeat::DEFAULT,
             drain: Duration::from_secs(10),
             quarantine: Quarantine::DEFAULT_LIMIT,
             max_peers: 4096,
@@ -68,11 +67,10 @@ impl Settings {
 
     /// Checks the settings, and fills in the backends' parameters.
     pub(crate) fn complete(&mut self) -> Result<()> {
-        if self.heartbeat < Duration::from_millis(1) || self.silence <= self.heartbeat {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the heartbeat's interval must be at least 1 ms, and below its limit",
-            ));
+        let invalid = |text| Error::new(ErrorKind::InvalidInput, text);
+        self.heartbeat.check().map_err(invalid)?;
+        if self.heartbeat.interval < Duration::from_millis(1) {
+            return Err(invalid("the heartbeat's interval must be at least 1 ms"));
         }
         self.incarnation = random_id();
         if self.backends.is_empty() {

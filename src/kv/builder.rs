@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use memory::engine::random_id;
+use proto::Heartbeat;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
@@ -11,7 +12,6 @@ use super::authentication::Authentication;
 use super::descriptors::Descriptors;
 use super::engine::{DataPlanes, Engine};
 use super::exchange::Exchange;
-use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
 use super::message::check_credential;
 use super::node::{Node, Owner, Settings};
@@ -41,10 +41,7 @@ impl Exchange {
         let settings = Settings {
             timeout: Duration::from_secs(30),
             lease: Duration::from_secs(30),
-            heartbeat: Heartbeat {
-                interval: Duration::from_secs(1),
-                limit: Duration::from_secs(10),
-            },
+            heartbeat: Heartbeat::DEFAULT,
             max_peers: 1024,
             credential: Vec::new(),
             vet: None,
@@ -160,12 +157,7 @@ impl ExchangeBuilder {
         identity.shape.check_layout(pool.layout())?;
         check_credential(&settings.credential)?;
         let heartbeat = settings.heartbeat;
-        if heartbeat.interval.is_zero() || heartbeat.limit <= heartbeat.interval {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "a heartbeat needs an interval above zero and a longer limit",
-            ));
-        }
+        (heartbeat.check()).map_err(|text| Error::new(ErrorKind::InvalidInput, text))?;
         let authentication = Authentication::new(token.as_deref(), allows_anyone)?;
         if let Some(addr) = listen.filter(|_| settings.vet.is_none()) {
             authentication.check_listener(addr)?;

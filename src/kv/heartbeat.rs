@@ -2,30 +2,23 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
+use proto::{Health, Heartbeat, Liveness};
 use tokio::io::{AsyncRead, ReadBuf};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::watch_map::OnDrop;
 use crate::{Error, ErrorKind};
 
-/// Silence is counted in this many steps, so a stall of this process costs the peer only one.
-const SILENT_STEPS: u32 = 8;
-
-/// How often to send a heartbeat, and how much silence means that the peer is lost.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Heartbeat {
-    pub interval: Duration,
-    pub limit: Duration,
-}
+/// Silence is counted in this many ticks.
+const TICKS: u32 = 16;
 
 /// How long a control connection has been silent.
 #[derive(Default)]
 pub(super) struct Silence {
-    steps: AtomicU32,
+    heard: AtomicBool,
     transfers: AtomicU32,
 }
 
@@ -43,12 +36,14 @@ impl Silence {
         OnDrop(|| _ = self.transfers.fetch_sub(1, Relaxed))
     }
 
-    /// Resolves once it has lasted for `limit` of this side's running time.
-    pub async fn exceeds(&self, limit: Duration) -> Error {
-        while self.steps.fetch_add(1, Relaxed) < SILENT_STEPS {
-            sleep(limit / SILENT_STEPS).await;
-            if self.transfers.load(Relaxed) > 0 {
-                self.steps.store(0, Relaxed);
+    /// Resolves once it has lasted for the limit.
+    pub async fn exceeds(&self, heartbeat: Heartbeat) -> Error {
+        let (limit, period) = (heartbeat.limit, heartbeat.limit / TICKS);
+        let mut liveness = Liveness::new(heartbeat, period, Instant::now().into_std());
+        while liveness.tick(Instant::now().into_std()) != Health::Lost {
+            sleep(period).await;
+            if self.heard.swap(false, Relaxed) || self.transfers.load(Relaxed) > 0 {
+                liveness.hear();
             }
         }
         Error::new(
@@ -65,6 +60,6 @@ impl<R: AsyncRead + Unpin> AsyncRead for Heard<'_, R> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let read = Pin::new(&mut self.stream).poll_read(context, buffer);
-        read.map_ok(|()| self.silence.steps.store(0, Relaxed))
+        read.map_ok(|()| self.silence.heard.store(true, Relaxed))
     }
 }

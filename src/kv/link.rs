@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use memory::engine::lock;
+use proto::Heartbeat;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -14,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::engine::{Channel, Route};
-use super::heartbeat::{Heard, Heartbeat, Silence};
+use super::heartbeat::{Heard, Silence};
 use super::identity::Identity;
 use super::limits::MAX_PEER_OPERATIONS;
 use super::message::{Frame, Hello, Message, Purpose};
@@ -334,7 +335,7 @@ impl LinkTask {
             error = closed => error,
             Err(error) = read(&link, reader, answer) => error,
             error = broken => error,
-            error = link.silence.exceeds(heartbeat.limit) => error,
+            error = link.silence.exceeds(heartbeat) => error,
         };
         link.fail(error);
         link.error()

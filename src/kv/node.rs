@@ -4,13 +4,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use proto::Heartbeat;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
 use super::descriptors::Descriptors;
 use super::engine::DataPlanes;
-use super::heartbeat::Heartbeat;
 use super::identity::{Applicant, Identity};
 use super::link::Link;
 use super::notification_queue::NotificationQueue;

@@ -10,7 +10,7 @@ use memory::engine::check_descriptors;
 use memory::{Error, ErrorKind, Result};
 
 use super::Engine;
-use super::call::Call;
+
 use super::link::{Link, Want};
 use super::remote_agent::RemoteAgent;
 use crate::completions::{Ticket, Value};
@@ -25,10 +25,10 @@ use crate::settings::unique_name;
 const MAX_SPARES: usize = 64;
 
 impl Engine {
-    pub(super) fn connect(&mut self, call: Call, metadata: Metadata) {
+    pub(super) fn connect(&mut self, ticket: Ticket, metadata: Metadata) {
         let running = self.stopping.map_or(Ok(()), |_| Err(shut_down()));
         if let Err(error) = running.and(metadata.check_protocol()) {
-            return self.cx.complete(call.ticket, Err(error), Value::None);
+            return self.cx.complete(ticket, Err(error), Value::None);
         }
         // An earlier incarnation that has died unnoticed should be known as such from here on.
         for link in self
@@ -39,7 +39,7 @@ impl Engine {
             link.check(&mut self.cx);
         }
         if let Some(id) = self.find(metadata.incarnation(), Link::is_open) {
-            return self.with_link(id, |link, cx| link.join(cx, call));
+            return self.with_link(id, |link, cx| link.join(cx, ticket));
         }
         let id = self.metadata().and_then(|own| {
             let id = self.open(metadata)?;
@@ -49,15 +49,15 @@ impl Engine {
             });
             Ok(id)
         });
-        self.await_connection(call, id);
+        self.await_connection(ticket, id);
     }
 
     /// Starts the connects again that joined a connection which the peer had closed.
     pub(super) fn reconnect(&mut self) {
         let links = self.links.values_mut();
-        let calls: Vec<_> = links.flat_map(|link| link.reconnects.drain(..)).collect();
-        for (call, metadata) in calls {
-            self.connect(call, metadata);
+        let joined: Vec<_> = links.flat_map(|link| link.reconnects.drain(..)).collect();
+        for (ticket, metadata) in joined {
+            self.connect(ticket, metadata);
         }
     }
 
@@ -74,15 +74,15 @@ impl Engine {
             let opened = unsafe { remote_agent.open(&self.cx, backend, address).and_then(|()| remote_agent.load(&mut self.cx, entries)) };
             self.adopt(remote_agent, None, opened.map(drop))
         });
-        self.await_connection(Call::new(ticket), id);
+        self.await_connection(ticket, id);
     }
 
-    fn await_connection(&mut self, call: Call, id: Result<u64>) {
+    fn await_connection(&mut self, ticket: Ticket, id: Result<u64>) {
         match id {
             Ok(id) => self.with_link(id, |link, cx| {
-                link.wait(cx, call, Want::Connected { ping: None })
+                link.wait(cx, ticket, Want::Connected { ping: None })
             }),
-            Err(error) => self.cx.complete(call.ticket, Err(error), Value::None),
+            Err(error) => self.cx.complete(ticket, Err(error), Value::None),
         }
     }
 
@@ -181,7 +181,7 @@ impl Engine {
     /// cost another socket.
     pub(super) fn sweep(&mut self) {
         self.relay_goodbyes();
-        let ended = self.links.iter().filter(|(_, link)| link.has_ended());
+        let ended = self.links.iter().filter(|(_, link)| link.is_finished());
         for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
             let Some(link) = self.links.remove(&id) else {
                 continue;
@@ -206,7 +206,7 @@ impl Engine {
             .filter(|link| link.has_stranded_goodbye());
         let carriers = stranded.filter_map(|link| {
             let carrier = self.find(link.connection().incarnation?, |other| {
-                other.established && other.is_open()
+                other.is_established() && other.is_open()
             })?;
             Some((carrier, (link.connection().id, link.remote_agent.session)))
         });
@@ -260,7 +260,7 @@ impl Engine {
                 });
             }
         };
-        let bound = |link: &Link| link.remote_agent.session == from.session;
+        let bound = |link: &Link| link.remote_agent.session == Some(from.session);
         match message {
             Message::Hello(metadata)
                 if metadata.incarnation() == from.incarnation
@@ -268,15 +268,16 @@ impl Engine {
                     && self.stopping.is_none() =>
             {
                 // If both sides connect at once, each takes the other's greeting for its own.
-                let waiting =
-                    |link: &Link| bound(link) || (link.remote_agent.session == 0 && link.is_open());
+                let waiting = |link: &Link| {
+                    bound(link) || (link.remote_agent.session.is_none() && link.is_open())
+                };
                 match self
                     .find(from.incarnation, waiting)
                     .map(Ok)
                     .unwrap_or_else(|| self.open(metadata))
                 {
                     Ok(id) => self.with_link(id, |link, cx| {
-                        link.remote_agent.session = from.session;
+                        link.remote_agent.session = Some(from.session);
                         link.heartbeat(cx);
                     }),
                     Err(error) => self
@@ -287,10 +288,14 @@ impl Engine {
             }
             // The peer gave up before it had our answer. A connect of ours goes on without it.
             Message::Goodbye if to.session == 0 => {
-                let id = self.find(from.incarnation, bound).unwrap_or(0);
-                self.with_link(id, |link, cx| match link.greeted && !link.established {
-                    true => link.remote_agent.session = 0,
-                    false => link.on_goodbye(cx),
+                let Some(id) = self.find(from.incarnation, bound) else {
+                    return;
+                };
+                self.with_link(id, |link, cx| {
+                    match link.greeted && !link.is_established() {
+                        true => link.remote_agent.session = None,
+                        false => link.on_goodbye(cx),
+                    }
                 });
             }
             message => self.with_link(to.session, |link, cx| {

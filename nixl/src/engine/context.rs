@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use memory::engine::{RawBuffer, RawPool, Returned, Settler, lock};
-use memory::{Error, Result};
+use memory::engine::{Quarantine, RawBuffer, RawPool, Returned, Settler, lock, settlement};
+use memory::{Error, ErrorKind, Result};
+use proto::Expiry;
 
+use super::call::{Calls, PendingNotif};
 use super::registry::Registry;
 use super::store::Queue;
 use crate::beacon::Beacon;
@@ -19,6 +21,9 @@ use crate::native::{self, Desc, List, NotifMap, Options};
 use crate::queues::Queues;
 use crate::settings::{LIBFABRIC, Settings};
 
+/// What [`Context::expire`] calls an operation that goes on for as long as its connection does.
+pub(super) const NOTIFICATION: &str = "notification";
+
 pub(super) struct Context {
     /// First, so that it is destroyed before the memory that it has registered.
     pub(super) native: native::Agent,
@@ -26,6 +31,7 @@ pub(super) struct Context {
     pub(super) settings: Settings,
     /// `None` if no backend reaches other agents.
     pub(super) network: Option<Network>,
+    pub(super) calls: Calls,
     pub(super) registry: Registry,
     pub(super) lists: Lists,
     pub(super) notif_map: NotifMap,
@@ -95,8 +101,95 @@ impl Context {
         }
     }
 
+    /// Applies an operation's deadlines, and returns the next. A dropped one is stopped once the drain
+    /// timeout has passed.
+    pub(super) fn expire(
+        &mut self,
+        ticket: Ticket,
+        peer: Option<&str>,
+        what: &'static str,
+    ) -> Option<Instant> {
+        let life = &mut self.calls.get_mut(ticket)?.life;
+        if life.error().is_some() || (what == NOTIFICATION && !life.is_in_flight()) {
+            return None;
+        }
+        let (expiry, due) = (
+            life.expire(self.now, self.settings.drain),
+            life.due(self.settings.drain),
+        );
+        match expiry {
+            None => {}
+            Some(Expiry::Slow(waited)) => {
+                let peer = peer.map(str::to_owned);
+                self.log(move || {
+                    tracing::warn!(peer, ?waited, "a dropped {what} is still draining")
+                });
+            }
+            Some(Expiry::TimedOut | Expiry::Overdue(_)) => {
+                let error = Error::new(ErrorKind::TimedOut, format!("the {what} timed out"));
+                life.fail(peer.into_iter().fold(error, Error::with_peer), self.now);
+            }
+        }
+        due
+    }
+
+    /// Gives the caller the error now, if there is one, and quarantines the buffer.
+    pub(super) fn report(&mut self, ticket: Ticket, bytes: usize) {
+        if let Some(call) = self
+            .calls
+            .get_mut(ticket)
+            .filter(|it| it.reported.is_none())
+            && let Some(error) = call.life.error().cloned()
+        {
+            let (settler, pending) = settlement();
+            call.reported = Some((settler, self.queues.quarantine.hold_silently(bytes)));
+            self.log(move || Quarantine::log_held(bytes));
+            self.resolve(ticket, Err(error), Value::Buffer(Returned::Later(pending)));
+        }
+    }
+
+    /// Gives back a buffer that has settled. If a notification is to follow, that takes it over.
+    #[inline]
+    pub(super) fn settle(
+        &mut self,
+        ticket: Ticket,
+        result: Result<()>,
+        buffer: RawBuffer,
+    ) -> Option<PendingNotif> {
+        let call = self.calls.get_mut(ticket);
+        let (reported, notice) =
+            call.map_or((None, None), |it| (it.reported.take(), it.notice.take()));
+        if let Some((settler, _held)) = reported {
+            let bytes = buffer.len();
+            self.calls.remove(ticket);
+            self.log(move || Quarantine::log_settled(bytes));
+            self.deferred.push(Deferred::Settle(settler, buffer));
+            return None;
+        }
+        let value = Value::Buffer(Returned::Now(buffer));
+        match notice {
+            Some(bytes) if result.is_ok() => {
+                return Some(PendingNotif {
+                    ticket,
+                    bytes,
+                    value,
+                });
+            }
+            _ => self.complete(ticket, result, value),
+        }
+        None
+    }
+
+    /// Ends an operation.
     #[inline]
     pub(super) fn complete(&mut self, ticket: Ticket, result: Result<()>, value: Value) {
+        self.calls.remove(ticket);
+        self.resolve(ticket, result, value);
+    }
+
+    /// Gives its future an outcome.
+    #[inline]
+    pub(super) fn resolve(&mut self, ticket: Ticket, result: Result<()>, value: Value) {
         match lock(&self.queues.completions).complete(ticket, Outcome { result, value }) {
             Ok(waker) => self.deferred.extend(waker.map(Deferred::Wake)),
             Err(unwanted) => {
@@ -148,9 +241,17 @@ impl Context {
         }
     }
 
-    /// Counts one user of an export as gone.
-    pub(super) fn release_export(&mut self, export: u64) {
-        if let Some(pool) = self.registry.release_export(export) {
+    /// Counts one holder of an export as gone.
+    pub(super) fn release_export(&mut self, id: u64) {
+        if let Some(export) = self.registry.exports.get_mut(&id) {
+            export.life.release();
+        }
+        self.end_export(id);
+    }
+
+    /// Lets go of an export, if it has ended.
+    pub(super) fn end_export(&mut self, id: u64) {
+        if let Some(pool) = self.registry.end_export(id) {
             self.release_pool(pool);
             self.dirty = true;
         }

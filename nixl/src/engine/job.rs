@@ -13,10 +13,11 @@ use memory::{Error, Location, Result};
 
 use self::storage::Evidence;
 use super::bounce::Bounce;
-use super::call::Call;
+
 use super::context::{Context, InFlightBuffer};
 use super::device::OrphanedCopies;
 use super::remote_agent::RemoteAgent;
+use crate::completions::Ticket;
 use crate::format::control::Verdict;
 use crate::format::envelope::place;
 use crate::host;
@@ -51,7 +52,7 @@ pub(super) struct Job {
 }
 
 pub(super) enum Client {
-    Caller(Call, InFlightBuffer, RegistrationGuard),
+    Caller(Ticket, InFlightBuffer, RegistrationGuard),
     /// The peer, for whom this writes an export.
     Peer {
         pull: u64,
@@ -182,31 +183,28 @@ impl Job {
         self.remote.len()
     }
 
-    pub(super) fn call(&mut self) -> Option<&mut Call> {
-        match &mut self.client {
-            Client::Caller(call, ..) => Some(call),
+    pub(super) fn ticket(&self) -> Option<Ticket> {
+        match self.client {
+            Client::Caller(ticket, ..) => Some(ticket),
             Client::Peer { .. } => None,
         }
     }
 
     /// Posts no more. The caller gets `error`, or a pulling peer `verdict`.
-    pub(super) fn stop(&mut self, error: &Error, reason: Verdict) {
+    pub(super) fn stop(&mut self, cx: &mut Context, error: &Error, reason: Verdict) {
         match &mut self.client {
-            Client::Caller(call, ..) => call.fail(error),
+            Client::Caller(ticket, ..) => cx.calls.fail(*ticket, error),
             Client::Peer { verdict, .. } => _ = verdict.get_or_insert(reason),
         }
     }
 
-    fn is_stopped(&self) -> bool {
+    #[inline]
+    fn is_stopped(&self, cx: &Context) -> bool {
         self.fence.is_some()
-            || matches!(
-                &self.client,
-                Client::Caller(Call { error: Some(_), .. }, ..)
-                    | Client::Peer {
-                        verdict: Some(_),
-                        ..
-                    }
-            )
+            || match &self.client {
+                Client::Caller(ticket, ..) => cx.calls.error(*ticket).is_some(),
+                Client::Peer { verdict, .. } => verdict.is_some(),
+            }
     }
 
     /// Whether every byte has arrived, given that the job has settled.
@@ -216,8 +214,8 @@ impl Job {
 
     /// Whether NIXL has let go of the memory and nothing more is to be posted.
     #[inline]
-    pub(super) fn has_settled(&self, remote_agent: &RemoteAgent) -> bool {
-        (self.posted == self.len() || self.is_stopped())
+    pub(super) fn has_settled(&self, cx: &Context, remote_agent: &RemoteAgent) -> bool {
+        (self.posted == self.len() || self.is_stopped(cx))
             && self.flights.iter().all(Option::is_none)
             && self.fence.is_none_or(|probe| {
                 remote_agent.has_flushed(probe)
@@ -235,12 +233,12 @@ impl Job {
 
     /// Whether the CUDA events that the caller's lease waits for have happened.
     #[inline]
-    fn is_ready(&mut self) -> bool {
-        let Client::Caller(call, in_flight, _) = &mut self.client else {
+    fn is_ready(&self, cx: &mut Context) -> bool {
+        let Client::Caller(ticket, in_flight, _) = &self.client else {
             return true;
         };
         in_flight.buffer().is_ready().unwrap_or_else(|error| {
-            call.fail(&error);
+            cx.calls.fail(*ticket, &error);
             false
         })
     }
@@ -253,14 +251,14 @@ impl Job {
         remote_agent: &mut RemoteAgent,
         load: &mut usize,
     ) {
-        if !self.is_stopped()
-            && let Client::Caller(call, in_flight, hold @ RegistrationGuard::Later) =
+        if !self.is_stopped(cx)
+            && let Client::Caller(ticket, in_flight, hold @ RegistrationGuard::Later) =
                 &mut self.client
         {
             match RegistrationGuard::take(cx, in_flight.buffer(), self.direction, remote_agent) {
                 Ok(taken) => *hold = taken,
                 Err(error) => {
-                    call.fail(&error);
+                    cx.calls.fail(*ticket, &error);
                     cx.dirty = true;
                 }
             }
@@ -275,9 +273,9 @@ impl Job {
             }
         }
         if self.posted < self.len()
-            && !self.is_stopped()
+            && !self.is_stopped(cx)
             && remote_agent.failure_cause().is_none()
-            && self.is_ready()
+            && self.is_ready(cx)
             && (self.len() <= SMALL || (cx.budget > 0 && *load < CONNECTION_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
@@ -319,6 +317,7 @@ impl Job {
             Ok(made) => made,
             Err(error) => {
                 return self.stop(
+                    cx,
                     &error.with_peer(&remote_agent.connection.name),
                     Verdict::Failed,
                 );

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memory::cuda::engine::Drain;
-use memory::engine::raw_pool;
+use memory::engine::{raw_pool, settlement};
 use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
+use super::call::Calls;
 use super::context::{Context, Deferred, Lists, Network};
 use super::registry::{self, Registry};
 use super::store::Queue;
@@ -48,6 +49,7 @@ impl Engine {
             queues,
             settings,
             network,
+            calls: Calls::default(),
             registry: Registry::default(),
             lists: Lists::new(lib)?,
             notif_map: NotifMap::new(lib)?,
@@ -94,9 +96,14 @@ impl Engine {
         self.spares
             .iter_mut()
             .for_each(|remote_agent| remote_agent.release_probe(&self.cx));
-        let unsettled = self.links.values().filter(|link| !link.has_ended()).count();
+        let unsettled = self
+            .links
+            .values()
+            .filter(|link| !link.is_finished())
+            .count();
         let Context {
             native,
+            mut calls,
             mut registry,
             mut deferred,
             network,
@@ -118,17 +125,20 @@ impl Engine {
             .flat_map(|link| link.grants.values().copied())
             .collect();
         while let Some((id, export)) = registry.exports.pop_first() {
-            if !export.plain && !reachable.contains(&id) {
+            if export.life.frees_its_range() && !reachable.contains(&id) {
                 export.exposure.release();
             }
         }
-        for (call, in_flight) in self
+        for (ticket, in_flight) in self
             .links
             .into_values()
             .flat_map(|link| link.into_remains())
         {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
-            deferred.push(call.into_settlement(unsafe { in_flight.settled() }));
+            let buffer = unsafe { in_flight.settled() };
+            let reported = calls.remove(ticket).and_then(|call| call.reported);
+            let settler = reported.map_or_else(|| settlement().0, |(settler, _)| settler);
+            deferred.push(Deferred::Settle(settler, buffer));
         }
         deferred.extend(registry.into_pools().map(Deferred::Pool));
 
@@ -147,20 +157,11 @@ impl Engine {
             .waits
             .into_iter()
             .filter(|(_, export)| export.is_none());
-        (
-            deferred,
-            waiting
-                .map(|(call, _)| {
-                    (
-                        call.ticket,
-                        Outcome {
-                            result: result.clone(),
-                            value: Value::None,
-                        },
-                    )
-                })
-                .collect(),
-        )
+        let answer = |(ticket, _)| {
+            let (result, value) = (result.clone(), Value::None);
+            (ticket, Outcome { result, value })
+        };
+        (deferred, waiting.map(answer).collect())
     }
 }
 
@@ -206,6 +207,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         process: Identity::this(settings.offers_cma()),
         heartbeat: settings
             .heartbeat
+            .interval
             .as_millis()
             .try_into()
             .unwrap_or(u32::MAX),

@@ -24,12 +24,12 @@ use std::time::{Duration, Instant};
 use memory::engine::lock;
 use memory::{Error, ErrorKind};
 
-use self::call::{Call, PendingNotif};
+use self::call::PendingNotif;
 use self::context::Context;
 use self::link::{Link, Want, earlier};
 use self::remote_agent::RemoteAgent;
 use self::resources::Viewed;
-use crate::completions::{Ticket, Value};
+use crate::completions::{Outcome, Ticket, Value};
 use crate::connection::shut_down;
 use crate::info::Backend;
 use crate::native::NotifMap;
@@ -59,7 +59,7 @@ pub(crate) struct Engine {
     arrived: Option<NotifMap>,
     views: BTreeMap<u64, Viewed>,
     /// Callers that wait for an export's end, or with `None` for the agent's.
-    waits: Vec<(Call, Option<u64>)>,
+    waits: Vec<(Ticket, Option<u64>)>,
     stopping: Option<Instant>,
     /// Storage was still at work at the deadline of the shutdown.
     storage_overran: bool,
@@ -175,7 +175,7 @@ impl Engine {
                 }
             }
             Command::Start(ticket, start) => self.start(ticket, start),
-            Command::Update(connection, ticket, update) => self.update(connection, ticket, update),
+            Command::Update(ticket, update) => self.update(ticket, update),
             Command::Release(resource) => self.release(resource),
             Command::Credit(id) => self.with_link(id, Link::credit),
             Command::Stop => self.stop(Instant::now() + self.cx.settings.drain),
@@ -189,25 +189,19 @@ impl Engine {
             Op::ConnectPlain(_) if self.stopping.is_some() => {
                 return cx.complete(ticket, Err(shut_down()), Value::None);
             }
-            Op::Connect(metadata) => return self.connect(Call::new(ticket), metadata),
+            Op::Connect(metadata) => return self.connect(ticket, metadata),
             Op::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
             Op::Revoke { export, plain } => {
-                let plain = plain
-                    || cx
-                        .registry
-                        .exports
-                        .get(&export)
-                        .is_some_and(|export| export.plain);
-                self.revoke(export);
-                let mut call = Call::new(ticket);
-                if plain {
-                    call.fail(&Error::new(ErrorKind::Unsupported, "plain NIXL agents were given this export's keys and acknowledge nothing: they can still reach the pool, whose range stays reserved"));
+                let exported = cx.registry.exports.get(&export);
+                if plain || exported.is_some_and(|it| !it.life.frees_its_range()) {
+                    cx.calls.fail(ticket, &Error::new(ErrorKind::Unsupported, "plain NIXL agents were given this export's keys and acknowledge nothing: they can still reach the pool, whose range stays reserved"));
                 }
-                return self.waits.push((call, Some(export)));
+                self.revoke(export);
+                return self.waits.push((ticket, Some(export)));
             }
             Op::Shutdown(deadline) => {
                 self.stop(deadline);
-                return self.waits.push((Call::new(ticket), None));
+                return self.waits.push((ticket, None));
             }
             Op::Transfer(_) => unreachable!("`handle` starts transfers"),
             Op::Notify(ref connection, _)
@@ -219,74 +213,62 @@ impl Engine {
             (Some(link), Op::Notify(_, bytes)) if link.is_open() => link.queue_notif(
                 cx,
                 PendingNotif {
-                    call: Call::new(ticket),
+                    ticket,
                     bytes,
                     value: Value::None,
                 },
             ),
             (Some(link), Op::Import(_, export)) => link.import(cx, ticket, export),
-            (Some(link), Op::Lost(_)) => link.wait(cx, Call::new(ticket), Want::Lost),
+            (Some(link), Op::Lost(_)) => link.wait(cx, ticket, Want::Lost),
             (Some(link), Op::Close(_)) => {
                 link.close(cx, None);
-                link.wait(cx, Call::new(ticket), Want::Closed);
+                link.wait(cx, ticket, Want::Closed);
             }
             (None, Op::Close(_)) => cx.complete(ticket, connection.closed(), Value::None),
             _ => cx.complete(ticket, Err(connection.ended()), Value::None),
         }
     }
 
-    fn update(&mut self, connection: u64, ticket: Ticket, update: OpUpdate) {
+    fn update(&mut self, ticket: Ticket, update: OpUpdate) {
         let cx = &mut self.cx;
+        let mut completions = lock(&cx.queues.completions);
+        // The transfer may have ended before its notification was asked for.
+        let ended = matches!(update, OpUpdate::Notify { .. }).then(|| completions.resume(ticket));
+        let is_pending = completions.is_pending(ticket);
+        drop(completions);
         match update {
             OpUpdate::Deadline(deadline) => self.due = earlier(self.due, Some(deadline)),
             OpUpdate::Cancel | OpUpdate::Abandon => cx.dirty = true,
-            OpUpdate::Notify(ref bytes, deadline) => {
-                // The transfer may have ended before its notification was asked for.
-                let outcome = lock(&cx.queues.completions).resume(ticket);
-                if let Some(outcome) = outcome {
-                    let mut notif = PendingNotif {
-                        call: Call::new(ticket),
-                        bytes: bytes.clone(),
-                        value: outcome.value,
-                    };
-                    deadline
-                        .into_iter()
-                        .for_each(|deadline| notif.call.update(cx, OpUpdate::Deadline(deadline)));
-                    return match (outcome.result, self.links.get_mut(&connection)) {
-                        (Ok(()), Some(link)) => link.queue_notif(cx, notif),
-                        (Ok(()), None) => cx.complete(
-                            ticket,
-                            Err(Error::new(
-                                ErrorKind::PeerLost,
-                                "the connection ended before the notification was sent",
-                            )),
-                            notif.value,
-                        ),
-                        (error, _) => cx.complete(ticket, error, notif.value),
-                    };
+            OpUpdate::Notify { .. } => {}
+        }
+        match (update, ended.flatten()) {
+            (
+                OpUpdate::Notify {
+                    bytes,
+                    connection,
+                    deadline,
+                },
+                Some(Outcome { result, value }),
+            ) => {
+                let Some(link) = self.links.get_mut(&connection).filter(|_| result.is_ok()) else {
+                    let text = "the connection ended before the notification was sent";
+                    let result = result.and(Err(Error::new(ErrorKind::PeerLost, text)));
+                    return cx.resolve(ticket, result, value);
+                };
+                if let Some(deadline) = deadline {
+                    cx.calls.update(ticket, OpUpdate::Deadline(deadline));
                 }
+                link.queue_notif(
+                    cx,
+                    PendingNotif {
+                        ticket,
+                        bytes,
+                        value,
+                    },
+                );
             }
-        }
-        // The search for an operation that has ended would visit all the others.
-        if !lock(&cx.queues.completions).is_pending(ticket) {
-            return;
-        }
-        let ids = if connection == 0 {
-            0..=u64::MAX
-        } else {
-            connection..=connection
-        };
-        let left = self
-            .links
-            .range_mut(ids)
-            .try_fold(update, |update, (_, link)| link.update(cx, ticket, update));
-        if let (Some(update), Some((call, _))) = (
-            left,
-            self.waits
-                .iter_mut()
-                .find(|(call, _)| call.ticket == ticket),
-        ) {
-            call.update(cx, update);
+            (update, _) if is_pending => cx.calls.update(ticket, update),
+            _ => {}
         }
     }
 
@@ -316,10 +298,10 @@ impl Engine {
             .registry
             .exports
             .get_mut(&id)
-            .is_some_and(|export| !mem::replace(&mut export.revoked, true))
+            .is_some_and(|export| export.life.revoke())
         {
             self.links.values_mut().for_each(|link| link.revoke(cx, id));
-            cx.release_export(id);
+            cx.end_export(id);
         }
     }
 
@@ -366,18 +348,14 @@ impl Engine {
         self.reconnect();
         self.sweep();
         let cx = &mut self.cx;
-        self.waits.retain_mut(|(call, export)| {
+        self.waits.retain(|&(ticket, export)| {
             let what = export.map_or("shutdown", |_| "revocation");
-            self.due = earlier(self.due, call.expire(cx, None, what));
-            let waiting = call.error.is_none()
-                && !call.is_abandoned()
+            self.due = earlier(self.due, cx.expire(ticket, None, what));
+            let waiting = !cx.calls.is_given_up(ticket)
                 && export.is_none_or(|export| cx.registry.exports.contains_key(&export));
             if !waiting {
-                cx.complete(
-                    call.ticket,
-                    call.error.take().map_or(Ok(()), Err),
-                    Value::None,
-                );
+                let result = cx.calls.error(ticket).cloned().map_or(Ok(()), Err);
+                cx.complete(ticket, result, Value::None);
             }
             waiting
         });

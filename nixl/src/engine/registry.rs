@@ -35,11 +35,8 @@ pub(super) struct Exported {
     pub(super) exposure: Exposure,
     pub(super) access: Access,
     pub(super) keys: Keys,
-    pub(super) revoked: bool,
-    /// Its keys went to plain NIXL agents, which acknowledge nothing.
-    pub(super) plain: bool,
-    /// The user's handle until it is revoked, each key granted, and each pull being served.
-    pub(super) users: usize,
+    /// Its holders are the keys granted, and the pulls being served.
+    pub(super) life: proto::Export<Error>,
 }
 
 impl Registry {
@@ -121,24 +118,18 @@ impl Registry {
             exposure: pool.expose(),
             access,
             keys,
-            revoked: false,
-            plain: false,
-            users: 1,
+            life: proto::Export::default(),
         };
         self.exports.insert(id, export);
         Ok(id)
     }
 
-    /// If that was the export's last user, returns the pool whose use is to be released.
-    pub(super) fn release_export(&mut self, id: u64) -> Option<u64> {
-        let export = self.exports.get_mut(&id)?;
-        export.users -= 1;
-        if export.users > 0 {
-            return None;
-        }
+    /// If the export has ended, returns the pool whose use is to be released.
+    pub(super) fn end_export(&mut self, id: u64) -> Option<u64> {
+        self.exports.get(&id).filter(|it| it.life.has_ended())?;
         let export = self.exports.remove(&id)?;
         let pool = export.exposure.pool().id();
-        if !export.plain {
+        if export.life.frees_its_range() {
             export.exposure.release();
         }
         Some(pool)

@@ -39,8 +39,8 @@ enum Failure {
 
 pub(super) struct RemoteAgent {
     pub(super) connection: Arc<Connection>,
-    /// The peer's number for this connection, or zero until it is known.
-    pub(super) session: u64,
+    /// The peer's number for this connection, once it is known.
+    pub(super) session: Option<u64>,
     /// How many endpoints this agent had made to the peer before this one.
     pub(super) sequence: u32,
     /// UCX pairs endpoints by that number. If the peer's differs, as after a connect that failed on
@@ -76,7 +76,7 @@ impl RemoteAgent {
     pub(super) fn new(connection: Arc<Connection>) -> Self {
         Self {
             connection,
-            session: 0,
+            session: None,
             sequence: 0,
             is_paired: true,
             storage: None,
@@ -139,7 +139,7 @@ impl RemoteAgent {
 
     /// Forgets the connection that has ended, and keeps what NIXL has loaded.
     pub(super) fn park(&mut self) {
-        self.session = 0;
+        self.session = None;
         self.neighbour = None;
         self.beacon = None;
         self.sockets = None;
@@ -289,7 +289,7 @@ impl RemoteAgent {
     pub(super) fn send_for(
         &mut self,
         cx: &mut Context,
-        sessions: (u64, u64),
+        sessions: (u64, Option<u64>),
         message: Message<'_>,
     ) {
         let (Some(network), Some(incarnation)) = (&cx.network, self.connection.incarnation) else {
@@ -306,7 +306,7 @@ impl RemoteAgent {
             from,
             to: End {
                 incarnation,
-                session: sessions.1,
+                session: sessions.1.unwrap_or_default(),
             },
             message,
         }
@@ -364,7 +364,7 @@ impl RemoteAgent {
         // UCX purges a failed endpoint's requests from its progress loop.
         cx.progress();
         // Nothing is exposed to a peer that has not answered, and only then are the lanes known.
-        self.failure = match self.session != 0 && self.lanes.may_use_rdma() {
+        self.failure = match self.session.is_some() && self.lanes.may_use_rdma() {
             true => Failure::Discarding(None),
             false => Failure::Discarded,
         };

@@ -110,7 +110,7 @@ impl Engine {
             registry
                 .exports
                 .get(id)
-                .is_some_and(|export| !export.revoked)
+                .is_some_and(|export| !export.life.is_revoked())
         }) {
             return Err(Error::new(
                 ErrorKind::Stale,
@@ -123,7 +123,7 @@ impl Engine {
             .iter_mut()
             .filter(|(id, _)| exports.contains(id))
         {
-            export.plain = true;
+            export.life.lose_keys(None);
             entries.extend(export.keys.entries(&own.backend));
         }
         entries.sort_by_key(|entry| (entry.kind.code(), entry.span.device, entry.span.address));
@@ -178,7 +178,7 @@ impl Engine {
         let regions = addresses.iter().map(region).collect::<Result<_>>()?;
         Ok(Key {
             connection: connection.clone(),
-            id: 0,
+            id: None,
             layout,
             kind,
             location,
@@ -328,7 +328,7 @@ impl Engine {
         self.links.insert(id, link);
         let key = Key {
             connection,
-            id: 0,
+            id: None,
             layout: Layout::paged(1, len),
             kind,
             location: Location::Host,
@@ -406,7 +406,7 @@ impl Engine {
             .and_then(|network| network.options.as_ref());
         let view = self.cx.native.remote_view(kind, &spans, options)?;
         for key in &keys {
-            self.with_link(key.connection.id, |link, _| link.pinned.push(key.id));
+            self.with_link(key.connection.id, |link, _| link.add_view(key));
         }
         Ok(self.keep_view(Viewed {
             view,
@@ -428,12 +428,7 @@ impl Engine {
         self.cx.native.release_view(view);
         pool.into_iter().for_each(|pool| self.cx.release_pool(pool));
         for key in keys {
-            self.with_link(key.connection.id, |link, _| {
-                let index = link.pinned.iter().position(|&pinned| pinned == key.id);
-                index
-                    .into_iter()
-                    .for_each(|index| _ = link.pinned.swap_remove(index));
-            });
+            self.with_link(key.connection.id, |link, _| link.remove_view(&key));
         }
         self.cx.dirty = true;
     }

@@ -44,7 +44,7 @@ fn an_owner_refuses_a_forbidden_out_of_range_or_stale_pull_and_writes_nothing() 
         (write_only.key.id, 0, ErrorKind::Forbidden),
         (readable.key.id, 2, ErrorKind::OutOfRange),
         (readable.key.id, 999, ErrorKind::OutOfRange),
-        (0, 0, ErrorKind::Stale),
+        (Some(0), 0, ErrorKind::Stale),
     ];
     for (key, block, expected) in cases {
         let failure = pull(key, block).unwrap_err();

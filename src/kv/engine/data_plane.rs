@@ -5,12 +5,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use memory::engine::wire::Reader;
 use nixl::Transport;
+use proto::Heartbeat;
 use ucx::Path;
 
 use super::channel::Channel;
 use super::choice::{Engine, Library};
 use super::network::Network;
-use crate::kv::heartbeat::Heartbeat;
 use crate::kv::message::Keys;
 use crate::{Access, Error, ErrorKind, Exposed, Place, Pool, Quarantined, Result};
 

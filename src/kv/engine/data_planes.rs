@@ -11,11 +11,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use memory::engine::lock;
 
+use proto::Heartbeat;
+
 use super::choice::Engine;
 use super::data_plane::DataPlane;
 use super::network::Network;
 use crate::kv::blocking;
-use crate::kv::heartbeat::Heartbeat;
 use crate::{Exposed, Place, Pool, Quarantined, Result};
 
 type Start = dyn Fn(&Network) -> Result<DataPlane> + Send + Sync;

@@ -54,7 +54,8 @@ impl Job {
                 self.land_stored(cx, store, load, slot, flight, status);
             }
         }
-        if self.posted == self.len() || self.is_stopped() || cx.budget == 0 || !self.is_ready() {
+        if self.posted == self.len() || self.is_stopped(cx) || cx.budget == 0 || !self.is_ready(cx)
+        {
             return;
         }
         if let Some(Scratch::Arrived(pool)) = self.evidence.scratch.as_deref() {
@@ -167,7 +168,11 @@ impl Job {
 
     /// The fence is one that storage has always passed. It marks the job as failed.
     fn give_up(&mut self, cx: &mut Context, error: Error) {
-        self.stop(&error.with_peer(&self.key.connection.name), Verdict::Failed);
+        self.stop(
+            cx,
+            &error.with_peer(&self.key.connection.name),
+            Verdict::Failed,
+        );
         self.fence.get_or_insert(0);
         cx.dirty = true;
     }

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use memory::ErrorKind;
 
 use super::{Link, Want};
-use crate::engine::call::Call;
+use crate::completions::Ticket;
 use crate::engine::context::Context;
 use crate::engine::sockets;
 use crate::format::control::Message;
@@ -23,14 +23,14 @@ pub(super) struct Handshake {
 impl Link {
     /// Has a connect wait for this connection, which was there before it. The peer may have closed
     /// its end already, so that must answer once more.
-    pub(in crate::engine) fn join(&mut self, cx: &mut Context, call: Call) {
-        if self.established {
+    pub(in crate::engine) fn join(&mut self, cx: &mut Context, ticket: Ticket) {
+        if self.is_established() {
             self.handshake.pings += 1;
             self.remote_agent
                 .send(cx, Message::Ping(self.handshake.pings));
         }
         let ping = Some(self.handshake.pings);
-        self.wait(cx, call, Want::Connected { ping });
+        self.wait(cx, ticket, Want::Connected { ping });
     }
 
     /// Whether a connect may resolve. No memory is exposed to the peer before that, so its sockets
@@ -43,11 +43,11 @@ impl Link {
             ..
         } = self.handshake;
         let answered = ping.is_none_or(|ping| ping <= pongs);
-        self.established && (self.peer.is_none() || (said_ready && heard_ready && answered))
+        self.is_established() && (self.peer.is_none() || (said_ready && heard_ready && answered))
     }
 
     pub(super) fn owes_ready(&self) -> bool {
-        self.peer.is_some() && self.established && !self.handshake.said_ready && self.is_open()
+        self.peer.is_some() && self.is_established() && !self.handshake.said_ready && self.is_open()
     }
 
     /// A flush ends only once every lane is connected, and so has the socket that it will keep.

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
-use memory::{Access, ErrorKind, Result};
+use memory::{Access, Error, ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
 use crate::completions::{Ticket, Value};
-use crate::engine::call::{Call, PendingNotif};
-use crate::engine::context::Context;
+use crate::engine::call::PendingNotif;
+use crate::engine::context::{Context, NOTIFICATION};
 use crate::engine::device;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
@@ -31,9 +31,9 @@ impl Link {
         session: u64,
         message: Message<'_>,
     ) {
-        if !self.established {
-            self.established = true;
-            self.remote_agent.session = session;
+        if !self.is_established() {
+            self.life.open();
+            self.remote_agent.session = Some(session);
             cx.dirty = true;
             if let Some(peer) = self.peer.clone() {
                 self.remote_agent.classify(cx, &peer.0);
@@ -42,10 +42,10 @@ impl Link {
             }
             self.heartbeat(cx);
         }
-        if session != self.remote_agent.session {
+        if Some(session) != self.remote_agent.session {
             return;
         }
-        self.missed = 0;
+        self.liveness.hear();
         cx.active |= !matches!(message, Message::Heartbeat { .. });
         match message {
             Message::Hello(_) => {}
@@ -108,7 +108,7 @@ impl Link {
                 .into_iter()
                 .for_each(|export| cx.release_export(export)),
             Message::Target { target, keys } => {
-                match self.load_key(cx, 0, Access::Write, &keys, None) {
+                match self.load_key(cx, None, Access::Write, &keys, None) {
                     Ok(key) => _ = self.targets.insert(target, key),
                     Err(error) => cx.log(
                         move || tracing::debug!(%error, "could not load a pull's destination"),
@@ -171,7 +171,7 @@ impl Link {
         if self.is_open() {
             self.remote_agent.send(cx, Message::Import { key, export });
         }
-        self.wait(cx, Call::new(ticket), Want::Key(key));
+        self.wait(cx, ticket, Want::Key(key));
     }
 
     fn on_import(&mut self, cx: &mut Context, key: u64, id: u64) {
@@ -179,14 +179,9 @@ impl Link {
             return;
         }
         let room = self.grants.len() < MAX_GRANTS && !self.grants.contains_key(&key);
-        let answer = match cx
-            .registry
-            .exports
-            .get_mut(&id)
-            .filter(|export| room && !export.revoked)
-        {
+        let export = cx.registry.exports.get_mut(&id).filter(|_| room);
+        let answer = match export.and_then(|it| it.life.grant().then_some(it)) {
             Some(export) => {
-                export.users += 1;
                 self.grants.insert(key, id);
                 Message::Grant {
                     key,
@@ -207,8 +202,8 @@ impl Link {
             connection: self.connection().id,
             key: id,
         });
-        self.keys.insert(id);
-        match self.load_key(cx, id, access, keys, Some(token)) {
+        self.keys.insert(id, proto::Key::default());
+        match self.load_key(cx, Some(id), access, keys, Some(token)) {
             Ok(key) => cx.complete(ticket, Ok(()), Value::Handle(Box::new(key))),
             Err(error) => cx.complete(ticket, Err(error), Value::None),
         }
@@ -217,7 +212,7 @@ impl Link {
     fn load_key(
         &mut self,
         cx: &mut Context,
-        id: u64,
+        id: Option<u64>,
         access: Access,
         keys: &Keys,
         token: Option<Token>,
@@ -253,16 +248,14 @@ impl Link {
     }
 
     fn on_revoke(&mut self, cx: &mut Context, key: u64) {
-        let error = self
-            .connection()
-            .error(ErrorKind::Stale, "the owner has revoked this export");
+        let error = self.revoked();
         if let Some(ticket) = self.take_import(key) {
             return cx.complete(ticket, Err(error), Value::None);
         }
         self.jobs
             .iter_mut()
-            .filter(|job| job.key.id == key)
-            .for_each(|job| job.stop(&error, Verdict::Stale));
+            .filter(|job| job.key.id == Some(key))
+            .for_each(|job| job.stop(cx, &error, Verdict::Stale));
         self.retire_key(cx, key);
     }
 
@@ -271,25 +264,58 @@ impl Link {
             .waits
             .iter()
             .position(|(_, want)| *want == Want::Key(key))?;
-        Some(self.waits.swap_remove(index).0.ticket)
+        Some(self.waits.swap_remove(index).0)
     }
 
     /// Refuses new work with the key, and gives it back once what is in flight has settled.
-    pub(in crate::engine) fn retire_key(&mut self, cx: &mut Context, key: u64) {
-        if self.keys.remove(&key) {
-            self.returning.push(key);
+    pub(in crate::engine) fn retire_key(&mut self, cx: &mut Context, id: u64) {
+        let error = self.revoked();
+        if let Some(key) = self.keys.get_mut(&id).filter(|key| key.error().is_none()) {
+            key.end(error);
+            self.returning.push(id);
             cx.dirty = true;
+        }
+    }
+
+    #[cold]
+    pub(super) fn revoked(&self) -> Error {
+        (self.connection()).error(ErrorKind::Stale, "the owner has revoked this export")
+    }
+
+    /// The grant behind a key, if it has one.
+    #[inline]
+    pub(super) fn grant_of(&mut self, key: &Key) -> Option<&mut proto::Key<Error>> {
+        self.keys.get_mut(&key.id?)
+    }
+
+    pub(in crate::engine) fn add_view(&mut self, key: &Key) {
+        self.views += 1;
+        if let Some(grant) = self.grant_of(key) {
+            grant.acquire();
+        }
+    }
+
+    pub(in crate::engine) fn remove_view(&mut self, key: &Key) {
+        self.views -= 1;
+        if let Some(grant) = self.grant_of(key) {
+            grant.release();
         }
     }
 
     pub(super) fn return_keys(&mut self, cx: &mut Context) {
         self.returning.retain(|&key| {
-            let in_use =
-                self.pinned.contains(&key) || self.jobs.iter().any(|job| job.key.id == key);
-            if !in_use && !self.said_goodbye {
+            if self
+                .keys
+                .get(&key)
+                .is_some_and(|key| !key.can_be_returned())
+            {
+                return true;
+            }
+            self.keys.remove(&key);
+            if !self.life.has_said_goodbye() {
                 self.remote_agent.send(cx, Message::Release { key });
             }
-            in_use
+            false
         });
     }
 
@@ -301,36 +327,30 @@ impl Link {
         }
     }
 
-    pub(in crate::engine) fn queue_notif(&mut self, cx: &mut Context, mut notif: PendingNotif) {
-        let connection = self.connection();
-        if notif.bytes.len() > Notification::MAX_BYTES {
-            notif.call.fail(&connection.error(
+    pub(in crate::engine) fn queue_notif(&mut self, cx: &mut Context, notif: PendingNotif) {
+        let (connection, len) = (self.connection(), notif.bytes.len());
+        let error = if let Some(error) = cx.calls.error(notif.ticket) {
+            error.clone()
+        } else if len > Notification::MAX_BYTES {
+            connection.error(
                 ErrorKind::LimitReached,
                 "a notification holds at most 1 MiB",
-            ));
+            )
         } else if self.remote_agent.storage.is_some() {
-            notif
-                .call
-                .fail(&connection.error(ErrorKind::Unsupported, "storage takes no notifications"));
+            connection.error(ErrorKind::Unsupported, "storage takes no notifications")
         } else if self.notifs.len() >= MAX_OPERATIONS {
-            notif.call.fail(&too_many(connection));
-        } else if self.notif_bytes + notif.bytes.len() > MAX_NOTIF_BYTES {
+            too_many(connection)
+        } else if self.notif_bytes + len > MAX_NOTIF_BYTES {
             let cause = "1 GiB of notifications is waiting for this peer: await some first";
-            notif
-                .call
-                .fail(&connection.error(ErrorKind::LimitReached, cause));
-        } else if self.aborted || self.said_goodbye {
-            notif.call.fail(&connection.ended());
-        }
-        match notif.call.error {
-            Some(error) => cx.complete(notif.call.ticket, Err(error), notif.value),
-            None => {
-                self.notif_bytes += notif.bytes.len();
-                notif.call.outlast_drain();
-                self.notifs.push_back(notif);
-                self.send_notifs(cx);
-            }
-        }
+            connection.error(ErrorKind::LimitReached, cause)
+        } else if self.life.has_ended() || self.life.has_said_goodbye() {
+            connection.ended()
+        } else {
+            self.notif_bytes += len;
+            self.notifs.push_back(notif);
+            return self.send_notifs(cx);
+        };
+        cx.complete(notif.ticket, Err(error), notif.value);
     }
 
     /// Sends notifications, in order, while the peer's window has room.
@@ -338,7 +358,7 @@ impl Link {
         while let Some(notif) = self
             .notifs
             .front()
-            .filter(|notif| notif.call.error.is_none())
+            .filter(|notif| cx.calls.error(notif.ticket).is_none())
         {
             let sent = self.sent + inbox::cost(notif.bytes.len());
             let has_window = self.peer.is_some() || self.remote_agent.can_probe();
@@ -356,7 +376,7 @@ impl Link {
             }
             if let Some(notif) = self.notifs.pop_front() {
                 self.notif_bytes -= notif.bytes.len();
-                cx.complete(notif.call.ticket, Ok(()), notif.value);
+                cx.complete(notif.ticket, Ok(()), notif.value);
             }
             cx.active = true;
         }
@@ -365,25 +385,21 @@ impl Link {
     pub(super) fn tick_notifs(&mut self, cx: &mut Context) -> Option<Instant> {
         let mut next = None;
         for _ in 0..self.notifs.len() {
-            let Some(mut notif) = self.notifs.pop_front() else {
+            let Some(notif) = self.notifs.pop_front() else {
                 break;
             };
-            next = earlier(
-                next,
-                notif
-                    .call
-                    .expire(cx, Some(&self.remote_agent.connection), "notification"),
-            );
-            match notif.call.error {
+            let peer = Some(&*self.connection().name);
+            next = earlier(next, cx.expire(notif.ticket, peer, NOTIFICATION));
+            match cx.calls.error(notif.ticket).cloned() {
                 Some(error) => {
                     self.notif_bytes -= notif.bytes.len();
-                    cx.complete(notif.call.ticket, Err(error), notif.value);
+                    cx.complete(notif.ticket, Err(error), notif.value);
                 }
                 None => self.notifs.push_back(notif),
             }
         }
         if self.has_unflushed_notifs()
-            && !self.aborted
+            && !self.life.has_ended()
             && !(self.notifs.is_empty() && self.is_open())
         {
             self.flush_notifs(cx);
@@ -410,7 +426,8 @@ impl Link {
 
     /// Opens the peer's window, if the user has consumed anything since it was last told.
     pub(in crate::engine) fn credit(&mut self, cx: &mut Context) {
-        if self.connection().consumed.load(Relaxed) > self.reported && !self.said_goodbye {
+        if self.connection().consumed.load(Relaxed) > self.reported && !self.life.has_said_goodbye()
+        {
             self.heartbeat(cx);
         }
     }

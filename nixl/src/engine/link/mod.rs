@@ -7,7 +7,7 @@
 mod handshake;
 mod messages;
 mod pull;
-mod search;
+
 mod staged;
 mod transfer;
 
@@ -17,11 +17,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
+use proto::{Health, Liveness};
 
 use self::handshake::Handshake;
 use self::pull::Pull;
 use self::staged::Stage;
-use super::call::{Call, PendingNotif};
+use super::call::PendingNotif;
 use super::context::{Context, InFlightBuffer};
 use super::job::{Client, Job, Plan};
 use super::remote_agent::RemoteAgent;
@@ -30,7 +31,7 @@ use crate::completions::{Ticket, Value};
 use crate::connection::Connection;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::Metadata;
-use crate::queues::{Key, OpUpdate, Resource, Token};
+use crate::queues::{Key, Resource, Token};
 
 /// The most operations of one connection, in each direction.
 const MAX_OPERATIONS: usize = 1 << 16;
@@ -44,13 +45,14 @@ pub(super) struct Link {
     pub(super) remote_agent: RemoteAgent,
     /// `None` for a plain NIXL agent and for storage, which hear no control message.
     pub(super) peer: Option<Metadata>,
-    /// Whether this side began the connection, and whether the peer is known to have it too.
+    life: proto::Connection<Error>,
+    liveness: Liveness,
+    /// Whether this side began the connection.
     pub(super) greeted: bool,
-    pub(super) established: bool,
     handshake: Handshake,
     pub(super) handles: usize,
     /// Connects that joined it after the peer had closed it, which are to start again.
-    pub(super) reconnects: Vec<(Call, Metadata)>,
+    pub(super) reconnects: Vec<(Ticket, Metadata)>,
 
     jobs: VecDeque<Job>,
     /// The weight of the jobs' requests in flight.
@@ -60,15 +62,14 @@ pub(super) struct Link {
     notifs: VecDeque<PendingNotif>,
     /// The bytes of those.
     notif_bytes: usize,
-    waits: Vec<(Call, Want)>,
-    last_found: search::Place,
-    pub(super) plans: BTreeMap<u64, Plan>,
-    /// The keys that memory views use, once for each use.
-    pub(super) pinned: Vec<u64>,
+    waits: Vec<(Ticket, Want)>,
 
-    /// The keys that the peer has granted and that may be used.
-    keys: BTreeSet<u64>,
-    /// Those to be given back once nothing uses them.
+    pub(super) plans: BTreeMap<u64, Plan>,
+    /// How often memory views use its keys.
+    views: usize,
+    /// The keys that the peer has granted, until they are given back.
+    keys: BTreeMap<u64, proto::Key<Error>>,
+    /// Those that have ended.
     returning: Vec<u64>,
     /// The export behind each key granted to the peer.
     pub(super) grants: BTreeMap<u64, u64>,
@@ -87,12 +88,6 @@ pub(super) struct Link {
     interval: Duration,
     next_heartbeat: Instant,
     next_check: Instant,
-    /// Counted in our own heartbeats, so that time in which this process was frozen is not the peer's.
-    missed: u32,
-
-    drain_deadline: Option<Instant>,
-    aborted: bool,
-    said_goodbye: bool,
     /// The goodbye has been sent again, over a later connection.
     pub(super) relayed: bool,
     heard_goodbye: bool,
@@ -111,17 +106,17 @@ pub(super) enum Want {
 
 impl Link {
     pub(super) fn new(cx: &Context, remote_agent: RemoteAgent, peer: Option<Metadata>) -> Self {
+        let heartbeat = cx.settings.heartbeat;
         let wanted = peer
             .as_ref()
             .map(|peer| Duration::from_millis(peer.0.heartbeat.max(1).into()));
-        let interval = wanted.map_or(cx.settings.heartbeat, |wanted| {
-            wanted.min(cx.settings.heartbeat)
-        });
+        let interval = wanted.map_or(heartbeat.interval, |it| it.min(heartbeat.interval));
         Self {
             remote_agent,
             peer,
+            life: proto::Connection::default(),
+            liveness: Liveness::new(heartbeat, heartbeat.period(), cx.now),
             greeted: false,
-            established: false,
             handshake: Handshake::default(),
             handles: 0,
             reconnects: Vec::new(),
@@ -132,10 +127,10 @@ impl Link {
             notifs: VecDeque::new(),
             notif_bytes: 0,
             waits: Vec::new(),
-            last_found: (0, 0),
+
             plans: BTreeMap::new(),
-            pinned: Vec::new(),
-            keys: BTreeSet::new(),
+            views: 0,
+            keys: BTreeMap::new(),
             returning: Vec::new(),
             grants: BTreeMap::new(),
             announced: BTreeSet::new(),
@@ -147,10 +142,7 @@ impl Link {
             interval,
             next_heartbeat: next_heartbeat(cx, interval),
             next_check: cx.now,
-            missed: 0,
-            drain_deadline: None,
-            aborted: false,
-            said_goodbye: false,
+
             relayed: false,
             heard_goodbye: false,
         }
@@ -161,7 +153,12 @@ impl Link {
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.connection().error.get().is_none()
+        self.life.error().is_none()
+    }
+
+    /// Whether the peer is known to have the connection too.
+    pub(super) fn is_established(&self) -> bool {
+        self.life.has_opened()
     }
 
     /// Whether something waits for the peer to act, or to end.
@@ -184,24 +181,10 @@ impl Link {
         self.remote_agent.storage.is_some() && self.load > 0
     }
 
-    pub(super) fn wait(&mut self, cx: &mut Context, call: Call, want: Want) {
+    pub(super) fn wait(&mut self, cx: &mut Context, ticket: Ticket, want: Want) {
         self.handles += usize::from(matches!(want, Want::Connected { .. }));
-        self.waits.push((call, want));
+        self.waits.push((ticket, want));
         cx.dirty = true;
-    }
-
-    /// Gives `update` back if the operation is not here.
-    pub(super) fn update(
-        &mut self,
-        cx: &mut Context,
-        ticket: Ticket,
-        update: OpUpdate,
-    ) -> Option<OpUpdate> {
-        let Some(call) = self.find(ticket) else {
-            return Some(update);
-        };
-        call.update(cx, update);
-        None
     }
 
     pub(super) fn drop_handle(&mut self, cx: &mut Context) {
@@ -213,54 +196,53 @@ impl Link {
 
     /// Refuses new work, and lets what is under way drain until the deadline.
     pub(super) fn close(&mut self, cx: &mut Context, deadline: Option<Instant>) {
-        let connection = self.connection();
-        connection
-            .error
-            .get_or_init(|| connection.error(ErrorKind::Closed, "the connection is closed"));
+        let error = (self.connection()).error(ErrorKind::Closed, "the connection is closed");
+        self.drain(cx, error, deadline);
+    }
+
+    fn drain(&mut self, cx: &mut Context, error: Error, deadline: Option<Instant>) {
         let deadline = deadline.unwrap_or_else(|| Instant::now() + cx.settings.drain);
-        self.drain_deadline = Some(
-            self.drain_deadline
-                .map_or(deadline, |old| old.min(deadline)),
-        );
+        _ = self.connection().error.set(error.clone());
+        self.life.drain(error, Some(deadline));
         cx.dirty = true;
+    }
+
+    fn is_overdue(&self, cx: &Context) -> bool {
+        self.life.deadline().is_some_and(|due| due <= cx.now)
     }
 
     /// Ends the connection, since something was not delivered and nobody saw the error.
     pub(super) fn fail_undelivered(&mut self, cx: &mut Context, cause: &Error) {
-        let connection = self.connection();
         let message = format!("a notification or write that nobody awaited has failed: {cause}");
         let error = Error::new(cause.kind(), message);
-        _ = connection.undelivered.set(error.clone());
-        _ = connection.error.set(error);
+        self.life.lose(error.clone());
         // What was sent before it is still delivered.
-        self.close(cx, None);
+        self.drain(cx, error, None);
     }
 
     /// Fails every operation. Each keeps its buffer until it has settled.
     pub(super) fn abort(&mut self, cx: &mut Context, kind: ErrorKind, cause: &str) {
-        if self.aborted {
+        if self.life.has_ended() {
             return;
         }
-        self.aborted = true;
-        cx.dirty = true;
         let error = self.connection().error(kind, cause);
+        self.life.fail(error.clone());
+        cx.dirty = true;
         if self.connection().error.set(error.clone()).is_ok() {
             let error = error.clone();
             cx.log(move || tracing::debug!(%error, "a connection has ended"));
         }
-        self.jobs
-            .iter_mut()
-            .for_each(|job| job.stop(&error, Verdict::Cancelled));
-        self.pulls
-            .iter_mut()
-            .for_each(|pull| pull.call.fail(&error));
-        self.stage
-            .reads
-            .iter_mut()
-            .for_each(|read| read.call.fail(&error));
-        self.notifs
-            .iter_mut()
-            .for_each(|notif| notif.call.fail(&error));
+        for job in &mut self.jobs {
+            job.stop(cx, &error, Verdict::Cancelled);
+        }
+        let pulls = self.pulls.iter().map(|pull| pull.ticket);
+        let reads = self.stage.reads.iter().map(|read| read.ticket);
+        for ticket in pulls
+            .chain(reads)
+            .chain(self.notifs.iter().map(|it| it.ticket))
+        {
+            cx.calls.fail(ticket, &error);
+        }
     }
 
     #[inline]
@@ -280,26 +262,29 @@ impl Link {
 
     /// The slow pass: timers, errors and the steps of ending. Returns when it is next due.
     pub(super) fn on_tick(&mut self, cx: &mut Context) -> Instant {
-        let is_due = self.next_heartbeat <= cx.now;
-        if is_due {
+        if self.peer.is_some() && self.liveness.tick(cx.now) == Health::Lost {
+            self.on_silence(cx);
+        }
+        if self.next_heartbeat <= cx.now {
             self.on_heartbeat(cx);
         }
-        let greeting = self.peer.is_none() && !self.established;
+        let greeting = self.peer.is_none() && !self.is_established();
         let due = self.next_check <= cx.now && self.is_busy();
-        if due || greeting || self.owes_ready() || (self.remote_agent.faulty && !self.aborted) {
+        if due
+            || greeting
+            || self.owes_ready()
+            || (self.remote_agent.faulty && !self.life.has_ended())
+        {
             self.check(cx);
         }
         self.check_endpoint(cx);
         if self.owes_ready() {
             self.say_ready(cx);
         }
-        if greeting {
-            self.established = self.remote_agent.flushed > 0 || !self.remote_agent.can_probe();
+        if greeting && (self.remote_agent.flushed > 0 || !self.remote_agent.can_probe()) {
+            self.life.open();
         }
-        if self
-            .drain_deadline
-            .is_some_and(|deadline| deadline <= cx.now)
-        {
+        if self.is_overdue(cx) {
             self.abort(
                 cx,
                 ErrorKind::Cancelled,
@@ -323,25 +308,23 @@ impl Link {
             .fold(self.next_heartbeat, Instant::min)
     }
 
+    fn on_silence(&mut self, cx: &mut Context) {
+        let limit = cx.settings.heartbeat.limit;
+        // On a slow link, heartbeats wait behind the data.
+        let is_moving = |sockets: &Sockets| sockets.have_received_within(limit);
+        if !self.life.has_ended() && !self.remote_agent.sockets.as_ref().is_some_and(is_moving) {
+            let cause = format!("the peer has been silent for {limit:?}: it is frozen or cut off");
+            self.abort(cx, ErrorKind::PeerLost, &cause);
+        }
+    }
+
     fn on_heartbeat(&mut self, cx: &mut Context) {
         self.next_heartbeat = next_heartbeat(cx, self.interval);
         if self.peer.is_none() {
             return self.check(cx);
         }
         self.remote_agent.check_process();
-        self.missed = self.missed.saturating_add(1);
-        let silence = cx.settings.silence;
-        // On a slow link, heartbeats wait behind the data.
-        let is_moving = |sockets: &Sockets| sockets.have_received_within(silence);
-        if self.interval.saturating_mul(self.missed - 1) >= silence
-            && !self.aborted
-            && !self.remote_agent.sockets.as_ref().is_some_and(is_moving)
-        {
-            let cause =
-                format!("the peer has been silent for {silence:?}: it is frozen or cut off");
-            self.abort(cx, ErrorKind::PeerLost, &cause);
-        }
-        if self.established && !self.aborted && !self.said_goodbye {
+        if self.is_established() && !self.life.has_ended() && !self.life.has_said_goodbye() {
             self.heartbeat(cx);
         }
     }
@@ -358,32 +341,29 @@ impl Link {
 
     fn tick_waits(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
-        while let Some(&(_, want)) = self.waits.get(index) {
+        while let Some(&(ticket, want)) = self.waits.get(index) {
             let is_ready = matches!(want, Want::Connected { ping } if self.is_ready(ping));
-            let (call, connection) = (&mut self.waits[index].0, &self.remote_agent.connection);
+            let connection = &self.remote_agent.connection;
             let what = match want {
                 Want::Connected { .. } => "connect",
                 Want::Key(_) => "import",
                 Want::Lost => "wait for the peer's loss",
                 Want::Closed => "close",
             };
-            next = earlier(next, call.expire(cx, Some(connection), what));
-            let overdue = self
-                .drain_deadline
-                .is_some_and(|deadline| deadline <= cx.now);
-            let result = match (&call.error, connection.error.get(), want) {
+            next = earlier(next, cx.expire(ticket, Some(&connection.name), what));
+            let result = match (cx.calls.error(ticket), self.life.error(), want) {
                 (Some(error), ..) => Err(error.clone()),
-                _ if call.is_abandoned() => {
+                _ if cx.calls.is_given_up(ticket) => {
                     Err(connection.error(ErrorKind::Cancelled, "the future was dropped"))
                 }
-                (_, _, Want::Closed) if overdue => Err(connection.error(
+                (_, _, Want::Closed) if self.is_overdue(cx) => Err(connection.error(
                     ErrorKind::TimedOut,
                     "the peer has not acknowledged the close; what it may still use stays held",
                 )),
                 (_, _, Want::Connected { ping: Some(_) }) if self.heard_goodbye => {
-                    let call = self.waits.swap_remove(index).0;
+                    self.waits.swap_remove(index);
                     self.reconnects
-                        .extend(self.peer.clone().map(|peer| (call, peer)));
+                        .extend(self.peer.clone().map(|peer| (ticket, peer)));
                     self.drop_handle(cx);
                     continue;
                 }
@@ -396,7 +376,7 @@ impl Link {
                     continue;
                 }
             };
-            let ticket = self.waits.swap_remove(index).0.ticket;
+            self.waits.swap_remove(index);
             let mut value = Value::None;
             match want {
                 Want::Connected { .. } if result.is_ok() => {
@@ -413,9 +393,8 @@ impl Link {
     }
 
     fn wind_down(&mut self, cx: &mut Context) {
-        let drained = self.aborted || !(self.awaits_peer() || self.has_unflushed_notifs());
-        if !self.said_goodbye && drained && self.jobs.is_empty() && self.pinned.is_empty() {
-            self.said_goodbye = true;
+        let drained = self.life.has_ended() || !(self.awaits_peer() || self.has_unflushed_notifs());
+        if drained && self.jobs.is_empty() && self.views == 0 && self.life.say_goodbye() {
             self.remote_agent.send(cx, Message::Goodbye);
         }
         if self.has_let_go() {
@@ -436,19 +415,22 @@ impl Link {
             .is_some_and(Sockets::are_draining);
         (self.heard_goodbye && !is_draining)
             || self.peer.is_none()
-            || !self.established
+            || !self.is_established()
             || self.remote_agent.is_gone()
     }
 
     /// Whether NIXL may forget the peer. Doing so earlier would hide transfers, not stop them.
-    pub(super) fn has_ended(&self) -> bool {
-        self.said_goodbye && self.pulls.is_empty() && self.grants.is_empty() && self.has_let_go()
+    pub(super) fn is_finished(&self) -> bool {
+        self.life.has_said_goodbye()
+            && self.pulls.is_empty()
+            && self.grants.is_empty()
+            && self.has_let_go()
     }
 
     /// Whether its endpoint has failed, so that the peer may not have had its goodbye.
     pub(super) fn has_stranded_goodbye(&self) -> bool {
-        self.said_goodbye
-            && self.established
+        self.life.has_said_goodbye()
+            && self.is_established()
             && !self.relayed
             && self.remote_agent.failure_cause().is_some()
     }
@@ -456,16 +438,19 @@ impl Link {
     /// Releases the prepared requests, and answers whoever still waits.
     pub(super) fn into_remote_agent(mut self, cx: &mut Context) -> RemoteAgent {
         self.remote_agent.park();
+        if let Some(error) = self.life.undelivered() {
+            _ = self.connection().undelivered.set(error.clone());
+        }
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
         }
-        for (call, want) in self.waits.drain(..) {
+        for (ticket, want) in self.waits.drain(..) {
             let result = if want == Want::Closed {
                 self.remote_agent.connection.closed()
             } else {
                 Err(self.remote_agent.connection.ended())
             };
-            cx.complete(call.ticket, result, Value::None);
+            cx.complete(ticket, result, Value::None);
         }
         self.remote_agent
     }
@@ -489,7 +474,7 @@ impl Link {
 
     /// The operations whose buffers settle with the agent's destruction. A storage backend's
     /// requests, and a peer's `cma` writes, can outlive that.
-    pub(super) fn into_remains(self) -> impl Iterator<Item = (Call, InFlightBuffer)> {
+    pub(super) fn into_remains(self) -> impl Iterator<Item = (Ticket, InFlightBuffer)> {
         let (stops_jobs, stops_pulls) = (
             self.remote_agent.storage.is_none(),
             !self.remote_agent.may_use_cma(),
@@ -499,14 +484,14 @@ impl Link {
             .into_iter()
             .filter(move |_| stops_jobs)
             .filter_map(|job| match job.client {
-                Client::Caller(call, in_flight, _) => Some((call, in_flight)),
+                Client::Caller(ticket, in_flight, _) => Some((ticket, in_flight)),
                 Client::Peer { .. } => None,
             });
         jobs.chain(
             self.pulls
                 .into_iter()
                 .filter(move |_| stops_pulls)
-                .map(|pull| (pull.call, pull.in_flight)),
+                .map(|pull| (pull.ticket, pull.in_flight)),
         )
     }
 }

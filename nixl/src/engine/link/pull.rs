@@ -9,7 +9,7 @@ use memory::{ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, earlier};
 use crate::completions::Ticket;
-use crate::engine::call::Call;
+
 use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device;
 use crate::engine::job::{Client, Job};
@@ -24,14 +24,18 @@ const MAX_REQUEST: usize = 64 << 20;
 const EVENT_POLL: Duration = Duration::from_micros(250);
 
 pub(super) struct Pull {
-    pub(super) call: Call,
+    pub(super) ticket: Ticket,
     pub(super) in_flight: InFlightBuffer,
-    id: u64,
-    pool: u64,
-    cancelled: bool,
     key: Arc<Key>,
-    /// What to ask for, while a CUDA event holds the request back. `id` and `pool` are 0 till then.
-    unsent: Option<Selection>,
+    state: PullState,
+}
+
+enum PullState {
+    /// A CUDA event holds the request for this back.
+    Held(Selection),
+    /// The owner knows it by this number, and its pool is held.
+    Sent(u64),
+    Cancelled(u64),
 }
 
 impl Link {
@@ -45,17 +49,16 @@ impl Link {
     ) {
         let requested = buffer.is_ready().and_then(|ready| match ready {
             true => self.request_pull(cx, &buffer, &key, remote),
-            false => self.admit(cx, &key).map(|()| (0, 0)),
+            false => self
+                .admit(cx, &key)
+                .map(|()| PullState::Held(remote.clone())),
         });
         match requested {
-            Ok((id, pool)) => self.pulls.push_back(Pull {
-                call: Call::new(ticket),
+            Ok(state) => self.pulls.push_back(Pull {
+                ticket,
                 in_flight: InFlightBuffer::new(buffer),
-                id,
-                pool,
-                cancelled: false,
                 key,
-                unsent: (id == 0).then(|| remote.clone()),
+                state,
             }),
             Err(error) => cx.refuse(ticket, error, buffer),
         }
@@ -67,9 +70,9 @@ impl Link {
         buffer: &RawBuffer,
         key: &Key,
         remote: &Selection,
-    ) -> Result<(u64, u64)> {
+    ) -> Result<PullState> {
         self.admit(cx, key)?;
-        let (Some(_), Some((pool, local))) = (&self.peer, buffer.lease()) else {
+        let (Some(id), Some((pool, local))) = (key.id, buffer.lease()) else {
             return Err(self.connection().error(
                 ErrorKind::Unsupported,
                 "a plain NIXL agent serves no pulls: read from it",
@@ -86,7 +89,7 @@ impl Link {
                 "a pull names at most 8 million scattered blocks: split it",
             ));
         }
-        Ok((self.send_pull(cx, key.id, pool)?, pool.id()))
+        self.send_pull(cx, id, pool).map(PullState::Sent)
     }
 
     /// Asks for the selections in `cx` to be written to `pool`, and returns the pull's number. The
@@ -123,16 +126,12 @@ impl Link {
         }
         let mut next = self.send_held_pulls(cx);
         for pull in &mut self.pulls {
-            next = earlier(
-                next,
-                pull.call
-                    .expire(cx, Some(&self.remote_agent.connection), "pull"),
-            );
-            if pull.call.error.is_some() && !pull.cancelled && pull.unsent.is_none() {
-                pull.cancelled = true;
-                self.remote_agent
-                    .send(cx, Message::Cancel { pull: pull.id });
-                pull.call.report(cx, pull.in_flight.buffer().len());
+            let peer = Some(&*self.remote_agent.connection.name);
+            next = earlier(next, cx.expire(pull.ticket, peer, "pull"));
+            if let (PullState::Sent(id), Some(_)) = (&pull.state, cx.calls.error(pull.ticket)) {
+                self.remote_agent.send(cx, Message::Cancel { pull: *id });
+                pull.state = PullState::Cancelled(*id);
+                cx.report(pull.ticket, pull.in_flight.buffer().len());
             }
         }
         next
@@ -140,63 +139,52 @@ impl Link {
 
     /// Requests the pulls whose events have happened, and says when to look at the rest.
     fn send_held_pulls(&mut self, cx: &mut Context) -> Option<Instant> {
-        let mut next = None;
-        if self.pulls.iter().all(|pull| pull.unsent.is_none()) {
+        let is_held = |pull: &Pull| matches!(pull.state, PullState::Held(_));
+        if !self.pulls.iter().any(is_held) {
             return None;
         }
         for mut pull in std::mem::take(&mut self.pulls) {
-            let Some(remote) = pull.unsent.take() else {
-                self.pulls.push_back(pull);
-                continue;
-            };
-            let buffer = pull.in_flight.buffer();
-            let sent = match pull
-                .call
-                .error
-                .clone()
-                .map_or_else(|| buffer.is_ready(), Err)
-            {
-                Ok(true) => self.request_pull(cx, buffer, &pull.key, &remote),
-                Ok(false) => {
-                    pull.unsent = Some(remote);
-                    next = Some(cx.now + EVENT_POLL);
-                    Ok((0, 0))
+            if let PullState::Held(remote) = &pull.state {
+                let (buffer, error) = (
+                    pull.in_flight.buffer(),
+                    cx.calls.error(pull.ticket).cloned(),
+                );
+                let ready = error.map_or_else(|| buffer.is_ready(), Err);
+                let request = |ready: bool| {
+                    ready
+                        .then(|| self.request_pull(cx, buffer, &pull.key, remote))
+                        .transpose()
+                };
+                match ready.and_then(request) {
+                    Ok(None) => {}
+                    Ok(Some(sent)) => pull.state = sent,
+                    Err(error) => {
+                        self.settle_pull(cx, pull, Err(error));
+                        continue;
+                    }
                 }
-                Err(error) => Err(error),
-            };
-            match sent {
-                Ok(names) => {
-                    (pull.id, pull.pool) = names;
-                    self.pulls.push_back(pull);
-                }
-                Err(error) => self.settle_pull(cx, pull, Err(error)),
             }
+            self.pulls.push_back(pull);
         }
-        next
+        self.pulls.iter().any(is_held).then(|| cx.now + EVENT_POLL)
     }
 
     /// The peer has let go of all our memory.
     pub(super) fn settle_pulls(&mut self, cx: &mut Context) {
         while let Some(pull) = self.pulls.pop_front() {
-            let error = pull
-                .call
-                .error
-                .clone()
-                .unwrap_or_else(|| self.connection().ended());
-            self.settle_pull(cx, pull, Err(error));
+            self.settle_pull(cx, pull, Err(self.connection().ended()));
         }
     }
 
     pub(super) fn on_done(&mut self, cx: &mut Context, id: u64, verdict: Verdict) {
-        let index = self.pulls.iter().position(|pull| pull.id == id);
+        let index = self.pulls.iter().position(
+            |pull| matches!(pull.state, PullState::Sent(it) | PullState::Cancelled(it) if it == id),
+        );
         let result = refusal(verdict).map_or(Ok(()), |(kind, cause)| {
             Err(self.connection().error(kind, cause))
         });
         match index.and_then(|index| self.pulls.remove(index)) {
-            Some(pull) => {
-                let result = result.map_err(|error| pull.call.error.clone().unwrap_or(error));
-                self.settle_pull(cx, pull, result);
-            }
+            Some(pull) => self.settle_pull(cx, pull, result),
             None => self.on_chunk(cx, id, result),
         }
         cx.dirty |= !self.is_open();
@@ -204,10 +192,15 @@ impl Link {
 
     /// The owner has said that it will write no more, or is proved unable to.
     fn settle_pull(&mut self, cx: &mut Context, pull: Pull, result: Result<()>) {
-        cx.release_pool(pull.pool);
+        if let (PullState::Sent(_) | PullState::Cancelled(_), Some((pool, _))) =
+            (&pull.state, pull.in_flight.buffer().lease())
+        {
+            cx.release_pool(pool.id());
+        }
+        let result = result.map_err(|error| cx.calls.error(pull.ticket).cloned().unwrap_or(error));
         // SAFETY: only the owner knew of the buffer, and no write of its can land any more.
         let buffer = unsafe { pull.in_flight.settled() };
-        if let Some(notif) = pull.call.settle(cx, result, buffer) {
+        if let Some(notif) = cx.settle(pull.ticket, result, buffer) {
             self.queue_notif(cx, notif);
         }
     }
@@ -226,12 +219,7 @@ impl Link {
             return Ok(());
         }
         let id = *self.grants.get(&key).ok_or(Verdict::Stale)?;
-        let export = cx
-            .registry
-            .exports
-            .get_mut(&id)
-            .filter(|export| !export.revoked)
-            .ok_or(Verdict::Stale)?;
+        let export = cx.registry.exports.get_mut(&id).ok_or(Verdict::Stale)?;
         if !export.access.can_read() {
             return Err(Verdict::Forbidden);
         }
@@ -247,7 +235,9 @@ impl Link {
         if reader.finish().is_err() || source.len() != destination.len() {
             return Err(Verdict::OutOfRange);
         }
-        export.users += 1;
+        if !export.life.grant() {
+            return Err(Verdict::Stale);
+        }
         let client = Client::Peer {
             pull,
             export: id,

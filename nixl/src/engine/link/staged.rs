@@ -14,7 +14,7 @@ use memory::{ErrorKind, Layout, Location, Pool, Result};
 
 use super::{Link, earlier};
 use crate::completions::Ticket;
-use crate::engine::call::Call;
+
 use crate::engine::context::Context;
 use crate::queues::Key;
 
@@ -30,7 +30,7 @@ pub(super) struct Stage {
 }
 
 pub(super) struct Read {
-    pub(super) call: Call,
+    pub(super) ticket: Ticket,
     buffer: RawBuffer,
     key: Arc<Key>,
     remote: Selection,
@@ -91,7 +91,7 @@ impl Link {
             return cx.refuse(ticket, error, buffer);
         }
         let read = Read {
-            call: Call::new(ticket),
+            ticket,
             buffer,
             key,
             remote,
@@ -111,13 +111,13 @@ impl Link {
         while let Some(slot) = self.stage.slots.iter().position(Option::is_none)
             && let Some(read) = self.stage.reads.get(index)
         {
-            let asked = if read.call.error.is_none() && read.asked < read.remote.len() {
+            let asked = if cx.calls.error(read.ticket).is_none() && read.asked < read.remote.len() {
                 self.ask(cx, index, slot)
             } else {
                 Ok(false)
             };
             if let Err(error) = &asked {
-                self.stage.reads[index].call.fail(error);
+                cx.calls.fail(self.stage.reads[index].ticket, error);
                 cx.dirty = true;
             }
             index += usize::from(!matches!(asked, Ok(true)));
@@ -137,14 +137,18 @@ impl Link {
         let writer = &mut Writer::new(&mut cx.selections);
         read.remote.encode(bytes.clone(), writer);
         Selection::all(pool.layout())?.encode(start..start + bytes.len(), writer);
-        let pull = self.send_pull(cx, read.key.id, &pool)?;
+        let pull = self.send_pull(
+            cx,
+            read.key.id.expect("only a granted key is guarded"),
+            &pool,
+        )?;
         // The stage's own handle keeps the pool registered.
         cx.release_pool(pool.id());
         let read = &mut self.stage.reads[index];
         read.asked = bytes.end;
         self.stage.slots[slot] = Some(Chunk {
             pull,
-            read: read.call.ticket,
+            read: read.ticket,
             bytes,
         });
         Ok(true)
@@ -160,7 +164,7 @@ impl Link {
         let (Some((slot, chunk)), Some(pool)) = (found, pool) else {
             return;
         };
-        if let Some(index) = reads.iter().position(|read| read.call.ticket == chunk.read) {
+        if let Some(index) = reads.iter().position(|read| read.ticket == chunk.read) {
             let read = &mut reads[index];
             match &result {
                 Ok(()) => {
@@ -176,7 +180,7 @@ impl Link {
                         read.copied += segment.len;
                     }
                 }
-                Err(error) => read.call.fail(error),
+                Err(error) => cx.calls.fail(read.ticket, error),
             }
             if (result.is_err() || read.copied == read.remote.len())
                 && let Some(read) = reads.remove(index)
@@ -190,9 +194,9 @@ impl Link {
     pub(super) fn tick_reads(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
         while let Some(read) = self.stage.reads.get_mut(index) {
-            let connection = Some(&*self.remote_agent.connection);
-            next = earlier(next, read.call.expire(cx, connection, "transfer"));
-            if read.call.error.is_none() {
+            let peer = Some(&*self.remote_agent.connection.name);
+            next = earlier(next, cx.expire(read.ticket, peer, "transfer"));
+            if cx.calls.error(read.ticket).is_none() {
                 index += 1;
             } else if let Some(read) = self.stage.reads.remove(index) {
                 self.finish_read(cx, read);
@@ -203,9 +207,13 @@ impl Link {
     }
 
     fn finish_read(&mut self, cx: &mut Context, read: Read) {
-        let Read { call, buffer, .. } = read;
-        let unfinished = call.error.clone().filter(|_| read.copied < buffer.len());
-        if let Some(notif) = call.settle(cx, unfinished.map_or(Ok(()), Err), buffer) {
+        let Read { ticket, buffer, .. } = read;
+        let unfinished = cx
+            .calls
+            .error(ticket)
+            .cloned()
+            .filter(|_| read.copied < buffer.len());
+        if let Some(notif) = cx.settle(ticket, unfinished.map_or(Ok(()), Err), buffer) {
             self.queue_notif(cx, notif);
         }
     }

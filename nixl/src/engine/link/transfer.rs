@@ -7,7 +7,7 @@ use memory::{ErrorKind, Result};
 
 use super::{Link, MAX_OPERATIONS, earlier, too_many};
 use crate::completions::Ticket;
-use crate::engine::call::Call;
+
 use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device::wake_when_ready;
 use crate::engine::job::{Client, Job, Plan, RegistrationGuard, RemoteSide};
@@ -69,13 +69,13 @@ impl Link {
             unsafe { hold.release(cx) };
             return self.start_staged(cx, ticket, buffer, key, remote);
         }
-        let client = Client::Caller(Call::new(ticket), InFlightBuffer::new(buffer), hold);
+        let client = Client::Caller(ticket, InFlightBuffer::new(buffer), hold);
         let mut job = Job::new(client, direction, key, remote);
         job.plan = plan;
         if self.jobs.len() < ACTIVE_JOBS {
             job.advance(cx, &mut self.remote_agent, &mut self.load);
         }
-        if job.has_settled(&self.remote_agent) && job.has_succeeded() {
+        if job.has_settled(cx, &self.remote_agent) && job.has_succeeded() {
             return self.finish(cx, job);
         }
         if self.remote_agent.failure_cause().is_some() {
@@ -86,7 +86,10 @@ impl Link {
             } else {
                 connection.ended()
             };
-            job.stop(&error, Verdict::Failed);
+            job.stop(cx, &error, Verdict::Failed);
+        }
+        if let Some(grant) = self.grant_of(&job.key) {
+            grant.acquire();
         }
         self.jobs.push_back(job);
     }
@@ -95,11 +98,14 @@ impl Link {
     #[inline]
     pub(in crate::engine) fn admit(&self, cx: &Context, key: &Key) -> Result<()> {
         let connection = self.connection();
-        if let Some(error) = connection.error.get() {
+        if let Some(error) = self.life.error() {
             return Err(error.clone());
         }
-        if key.id != 0 && !self.keys.contains(&key.id) {
-            return Err(connection.error(ErrorKind::Stale, "the owner has revoked this export"));
+        if key
+            .id
+            .is_some_and(|id| self.keys.get(&id).is_none_or(|it| it.error().is_some()))
+        {
+            return Err(self.revoked());
         }
         if self.jobs.len() + self.pulls.len() + self.stage.reads.len() >= MAX_OPERATIONS {
             return Err(too_many(connection));
@@ -114,7 +120,7 @@ impl Link {
             self.jobs[index].advance(cx, &mut self.remote_agent, &mut self.load);
             // A failure waits for the slow pass, which finds out what to call it.
             let job = &self.jobs[index];
-            if job.has_settled(&self.remote_agent) && job.has_succeeded() {
+            if job.has_settled(cx, &self.remote_agent) && job.has_succeeded() {
                 self.finish_at(cx, index);
             } else {
                 index += 1;
@@ -125,22 +131,19 @@ impl Link {
     pub(super) fn tick_jobs(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut next, mut index) = (None, 0);
         while let Some(job) = self.jobs.get_mut(index) {
-            if let Some(call) = job.call() {
-                next = earlier(
-                    next,
-                    call.expire(cx, Some(&self.remote_agent.connection), "transfer"),
-                );
+            if let Some(ticket) = job.ticket() {
+                let peer = Some(&*self.remote_agent.connection.name);
+                next = earlier(next, cx.expire(ticket, peer, "transfer"));
             }
-            if self.aborted {
+            if self.life.has_ended() {
                 job.advance(cx, &mut self.remote_agent, &mut self.load);
             }
-            if job.has_settled(&self.remote_agent) {
+            if job.has_settled(cx, &self.remote_agent) {
                 self.finish_at(cx, index);
                 continue;
             }
-            let len = job.len();
-            if let Some(call) = job.call() {
-                call.report(cx, len);
+            if let Some(ticket) = job.ticket() {
+                cx.report(ticket, job.len());
             }
             index += 1;
         }
@@ -149,6 +152,9 @@ impl Link {
 
     fn finish_at(&mut self, cx: &mut Context, index: usize) {
         if let Some(job) = self.jobs.remove(index) {
+            if let Some(grant) = self.grant_of(&job.key) {
+                grant.release();
+            }
             self.finish(cx, job);
             cx.dirty |= !self.returning.is_empty() || !self.is_open();
         }
@@ -162,7 +168,7 @@ impl Link {
             self.plans.insert(plan_id(&token), plan);
         }
         match job.client {
-            Client::Caller(call, in_flight, hold) => {
+            Client::Caller(ticket, in_flight, hold) => {
                 // SAFETY: the job has settled.
                 let buffer = unsafe {
                     hold.release(cx);
@@ -171,12 +177,13 @@ impl Link {
                 let result = if succeeded {
                     Ok(())
                 } else {
-                    Err(call
-                        .error
-                        .clone()
+                    Err(cx
+                        .calls
+                        .error(ticket)
+                        .cloned()
                         .unwrap_or_else(|| self.connection().ended()))
                 };
-                if let Some(notif) = call.settle(cx, result, buffer) {
+                if let Some(notif) = cx.settle(ticket, result, buffer) {
                     self.queue_notif(cx, notif);
                 }
             }
