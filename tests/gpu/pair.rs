@@ -275,7 +275,7 @@ impl Owner {
 }
 
 fn own(parent: Channel) {
-    let layout = Wire::new("layout", &parent.recv()).layout().unwrap();
+    let layout = Wire::new("layout", &parent.recv()).get::<Layout>().unwrap();
     let all = || original(&layout, 0..layout.blocks() as u32);
     if is("POOL", "host") {
         let pool = Pool::exposed(layout).unwrap();
