@@ -1,6 +1,7 @@
 //! Making and closing connections, and the check that none ends without a reason.
 
 use fake_ucx::control::client_worker;
+use sim::clock::now;
 
 use super::jobs::{Role, describe};
 use super::world::{World, pick};
@@ -117,10 +118,16 @@ impl World {
     }
 
     pub fn flush(&mut self, process: usize) {
-        if let Some((_, endpoint)) = self.any_link(process) {
-            let label = ("a flush", Role::Other);
-            self.start(process, label, endpoint.flush(), Self::flushed);
-        }
+        let Some((link, endpoint)) = self.any_link(process) else {
+            return;
+        };
+        let (label, began) = (("a flush", Role::Other), now());
+        self.start(process, label, endpoint.flush(), move |world, result| {
+            if result.is_ok() {
+                world.check_flushed(link, began);
+            }
+            world.flushed(result);
+        });
     }
 
     pub fn flush_worker(&mut self, process: usize) {

@@ -6,7 +6,7 @@ use fake_ucx::control::{self, KEEPALIVE};
 use sim::clock::now;
 
 use super::jobs::{Job, Role};
-use super::messages::CHANNELS;
+use super::messages::{CHANNELS, Sent};
 use super::process::{DRAIN, HEARTBEAT, Process, SILENCE};
 use super::world::{World, pick, within};
 
@@ -31,7 +31,7 @@ impl World {
         }
         if let Some(frozen) = frozen {
             self.run_while(DRAIN + Duration::from_secs(1), |world| {
-                world.unresolved(|job| job.name == "a shutdown")
+                world.unresolved(|job| job.role == Role::Shutdown)
             });
             self.processes[frozen].frozen_until = now();
             match fastrand::bool() {
@@ -47,7 +47,7 @@ impl World {
         self.trouble_all(process);
         let worker = self.processes[process].worker.take().expect("it is up");
         let shutdown = worker.shutdown(within(DRAIN));
-        let label = ("a shutdown", Role::Other);
+        let label = ("a shutdown", Role::Shutdown);
         self.spawn(process, label, shutdown, move |world, result| match result {
             Ok(()) => {
                 sim::count("shutdown succeeded");
@@ -87,7 +87,7 @@ impl World {
             (0..CHANNELS.len()).for_each(|channel| self.keep_receiving(process, channel));
         }
         self.run_while(PATIENCE, |world| {
-            let is_missing = |it: &super::messages::Sent| it.is_due() && world.links[it.link].is_open();
+            let is_missing = |it: &Sent| it.is_due() && world.links[it.link].is_open();
             let missing = world.messages.iter().position(is_missing);
             let text = |number| format!("message {number} is lost on an open connection");
             missing.map(text).or_else(|| {

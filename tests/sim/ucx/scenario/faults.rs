@@ -29,7 +29,7 @@ pub const FAULTS: [(u32, u32, Action); 18] = [
     (1, 3, World::pause_all),
     (1, 4, World::freeze),
     (1, 4, World::partition),
-    (2, 3, World::strand_holder),
+    (4, 2, World::strand_holder),
     (1, 5, World::kill),
     (1, 8, World::exit),
     (1, 8, World::shut_down_and_restart),
@@ -89,7 +89,7 @@ impl World {
 
     /// A forgotten receive or connect would keep its message or connection, as it should.
     fn forget_future(&mut self, process: usize) {
-        let is_transfer = |job: &Job| matches!(job.name, "a send" | "a put" | "a get");
+        let is_transfer = |job: &Job| matches!(job.role, Role::Send(_) | Role::Put(_) | Role::Get);
         if let Some(job) = self.any_job(process, is_transfer) {
             sim::fault("forgotten future");
             let process = &mut self.processes[process];
@@ -191,7 +191,7 @@ impl World {
         }
     }
 
-    /// Cuts a holder off with a native put on its way, while its owner revokes the export.
+    /// Cuts a holder off with native puts on their way, while its owner revokes the export.
     fn strand_holder(&mut self, process: usize) {
         let Some((key, endpoint)) = self.any_key(process) else {
             return;
@@ -202,8 +202,12 @@ impl World {
         }
         sim::fault("partition of a holder");
         let time = long_enough_to_be_lost();
-        self.stall(process, Some(owner.id), time, time);
-        self.put_with(&key, &endpoint);
+        let owner = owner.id;
+        self.stall(process, Some(owner), time, time);
+        if fastrand::bool() {
+            self.stall(owner, Some(process), time, time);
+        }
+        (0..3).for_each(|_| self.put_with(&key, &endpoint));
         self.revoke_export(key.export);
     }
 

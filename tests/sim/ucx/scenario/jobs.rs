@@ -18,8 +18,9 @@ use crate::{
 
 /// The longest that an executor keeps a busy-polling task waiting.
 const SLOWEST_POLL: Duration = Duration::from_millis(16);
-/// How late an operation may be in reporting that its deadline has passed.
-const PUNCTUALITY: Duration = Duration::from_millis(40);
+/// How late an operation may be in reporting that its deadline has passed. It is less than the
+/// driver's tick, which would hide a lost wake-up.
+const PUNCTUALITY: Duration = Duration::from_millis(5);
 
 type Continuation = Box<dyn FnOnce(&mut World)>;
 
@@ -48,7 +49,9 @@ pub enum Role {
     Put(usize),
     /// Receives on this channel.
     Receive(usize),
+    Get,
     Accept,
+    Shutdown,
     /// Waits for a connection's end, or for a failed operation's buffer.
     Watch,
     Other,
@@ -194,8 +197,11 @@ impl World {
             return;
         };
         let job = owner.jobs.remove(index);
-        let due = job.deadline.map(|due| due.max(owner.frozen_until) + PUNCTUALITY);
-        assert!(due.is_none_or(|due| now() < due), "{} missed its deadline", job.name);
+        if let Some(deadline) = job.deadline.filter(|&deadline| deadline < now()) {
+            sim::fault("deadline passed");
+            let due = deadline.max(owner.frozen_until) + job.backoff + PUNCTUALITY;
+            assert!(now() < due, "{} has missed its deadline", job.name);
+        }
         sim::trace!("process {process}: {} has resolved", job.name);
         drop(job);
         then(self);
@@ -204,10 +210,7 @@ impl World {
     /// Notes an operation's error.
     pub fn failed(&mut self, error: &Error) {
         sim::trace!("  {}", describe(error));
-        match error.kind() {
-            crate::ErrorKind::TimedOut => sim::fault("deadline passed"),
-            _ => sim::count("operation failed"),
-        }
+        sim::count("operation failed");
     }
 
     /// Waits for the buffer of an operation that has failed, and then calls `then`.

@@ -5,6 +5,7 @@ mod buffers;
 mod connections;
 pub mod driver;
 mod ending;
+mod exports;
 mod faults;
 mod jobs;
 mod messages;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::buffers::LocalPool;
 use super::driver::Driver;
 use super::jobs::Job;
-use super::transfers::Key;
+use super::exports::Key;
 use super::world::{World, one_of};
 use crate::{Address, Context, Listener, Registration, Worker};
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+pub use fake_ucx::control::within;
 use fake_ucx::control::{self, Settings, Transport};
 use sim::clock::{advance, now};
 
@@ -11,7 +12,7 @@ use super::connections::Link;
 use super::faults::Stall;
 use super::messages::Sent;
 use super::process::Process;
-use super::transfers::Exported;
+use super::exports::Exported;
 
 /// A seed that takes more steps than this is in a loop.
 const MOST_STEPS: u32 = 1_000_000;
@@ -32,11 +33,6 @@ pub struct World {
     /// The pairs of processes between which a connection has had a reason to end.
     troubled: BTreeSet<(usize, usize)>,
     steps: u32,
-}
-
-/// A random time up to `longest`.
-pub fn within(longest: Duration) -> Duration {
-    Duration::from_micros(fastrand::u64(..=longest.as_micros() as u64))
 }
 
 pub fn one_of<T: Copy, const N: usize>(choices: [T; N]) -> T {

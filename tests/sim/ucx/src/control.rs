@@ -9,7 +9,8 @@ use std::time::Duration;
 use real::UCS_ERR_ENDPOINT_TIMEOUT;
 use sim::clock::now;
 
-use crate::network::{Body, Lane, Life, Packet, Phase, first_due, reschedule, with, within};
+pub use crate::network::within;
+use crate::network::{Body, Lane, Life, Packet, Phase, first_due, reschedule, with};
 
 /// The most by which one packet or completion is late, outside a stall.
 pub const LONGEST_DELAY: Duration = Duration::from_millis(8);
