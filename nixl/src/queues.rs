@@ -163,6 +163,27 @@ impl Queues {
 }
 
 impl Key {
+    /// A key to host memory that nobody granted, and of whose transport nothing is known.
+    pub(crate) fn new(
+        connection: Arc<Connection>,
+        layout: Layout,
+        regions: Box<[(usize, u64)]>,
+    ) -> Self {
+        Self {
+            connection,
+            id: None,
+            layout,
+            kind: MemoryKind::Dram,
+            location: Location::Host,
+            transport: Transport::Unknown,
+            rdma: Domains::NONE,
+            guarded: false,
+            access: Access::ReadWrite,
+            regions,
+            _token: None,
+        }
+    }
+
     /// Checks a transfer's permission, and that its two sides are of one length.
     #[inline]
     pub(crate) fn check(&self, direction: Direction, local: usize, remote: usize) -> Result<()> {
@@ -171,16 +192,12 @@ impl Key {
             Direction::Write => (self.access.can_write(), "writing"),
         };
         if !permitted {
-            return Err(self.connection.error(
-                ErrorKind::Forbidden,
-                format!("{verb} is not permitted: the access is {:?}", self.access),
-            ));
+            let text = format!("{verb} is not permitted: the access is {:?}", self.access);
+            return Err(self.connection.error(ErrorKind::Forbidden, text));
         }
         if local != remote {
-            return Err(self.connection.error(
-                ErrorKind::Mismatch,
-                format!("the buffer has {local} bytes, but the other side {remote}"),
-            ));
+            let text = format!("the buffer has {local} bytes, but the other side {remote}");
+            return Err(self.connection.error(ErrorKind::Mismatch, text));
         }
         Ok(())
     }

@@ -99,11 +99,7 @@ impl Endpoint {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         };
         // SAFETY: the checks, and the selection was made from the key.
-        Ok(unsafe {
-            shared
-                .lock()
-                .atomic((self.connection, key), segment, update)
-        })
+        Ok(unsafe { self.lock().atomic(self.connection, key, segment, update) })
     }
 }
 

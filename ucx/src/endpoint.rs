@@ -1,6 +1,5 @@
 //! Connections to peers.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use memory::{Error, ErrorKind, Result};
 
 use crate::context::Transport;
-use crate::engine::{Handle, Id, Shared, Ticket};
+use crate::engine::{Guard, Handle, Id, Shared, Ticket};
 use crate::future::{Completion, operation};
 use crate::wire::Address;
 use crate::worker::Worker;
@@ -59,7 +58,7 @@ impl Worker {
     /// if the peer is silent for the heartbeat's limit.
     #[doc(alias = "ucp_ep_create")]
     pub fn connect(&self, address: SocketAddr) -> Connect {
-        let connection = self.handle.shared.lock().connect(address, false);
+        let connection = self.lock().connect(address, false);
         Connect::new(&self.handle, connection)
     }
 
@@ -68,7 +67,7 @@ impl Worker {
     /// It gets none of this crate's own messages. So there are no heartbeats, descriptors or flow
     /// control, and only the native path. It is `Unsupported` with a TCP segment above 64 KiB.
     pub fn connect_plain(&self, address: SocketAddr) -> Connect {
-        let connection = self.handle.shared.lock().connect(address, true);
+        let connection = self.lock().connect(address, true);
         Connect::new(&self.handle, connection)
     }
 
@@ -78,7 +77,7 @@ impl Worker {
     /// It fails with `PeerLost` if that worker has gone, or `Stale` if another has its place, and
     /// with `Unsupported` if it speaks another version of the protocol.
     pub fn connect_to(&self, address: &Address) -> Connect {
-        let connection = self.handle.shared.lock().connect_to(address);
+        let connection = self.lock().connect_to(address);
         Connect::new(&self.handle, connection)
     }
 
@@ -90,7 +89,7 @@ impl Worker {
     /// program has the same `TCP_RX_SEG_SIZE` as this context.
     pub unsafe fn connect_to_raw(&self, address: &[u8]) -> Connect {
         // SAFETY: the caller's promise.
-        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address, true) };
+        let connection = unsafe { self.lock().connect_to_raw(address, true) };
         Connect::new(&self.handle, connection)
     }
 
@@ -102,7 +101,7 @@ impl Worker {
     /// mode UCX does not recover from a peer's failure, and may hang or abort.
     pub unsafe fn connect_to_raw_unguarded(&self, address: &[u8]) -> Connect {
         // SAFETY: the caller's promise.
-        let connection = unsafe { self.handle.shared.lock().connect_to_raw(address, false) };
+        let connection = unsafe { self.lock().connect_to_raw(address, false) };
         Connect::new(&self.handle, connection)
     }
 }
@@ -116,10 +115,20 @@ impl Endpoint {
         }
     }
 
+    /// Locks its worker.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.handle.shared.lock()
+    }
+
+    fn label(&self) -> Option<String> {
+        Some(self.lock().connections.get(self.connection)?.label.clone())
+    }
+
     /// The transports that the connection uses.
     #[doc(alias = "ucp_ep_query")]
     pub fn transports(&self) -> Vec<Transport> {
-        let state = self.handle.shared.lock();
+        let state = self.lock();
         let connection = state.connections.get(self.connection).into_iter();
         connection
             .flat_map(|each| each.lanes.names())
@@ -142,13 +151,13 @@ impl Endpoint {
 
     /// Why the endpoint takes no more work, if it does not.
     pub fn error(&self) -> Option<Error> {
-        self.handle.shared.lock().connection_error(self.connection)
+        self.lock().connection_error(self.connection)
     }
 
     /// Waits for the peer to die, freeze, be cut off or close, or for this side to close, whether
     /// or not anything is in flight. The future does not keep the endpoint open.
     pub fn lost(&self) -> Lost {
-        let ticket = self.handle.shared.lock().lost(self.connection);
+        let ticket = self.lock().lost(self.connection);
         Lost { ticket }
     }
 
@@ -156,7 +165,7 @@ impl Endpoint {
     /// sent has reached the peer.
     #[doc(alias = "ucp_ep_flush_nbx")]
     pub fn flush(&self) -> Completion {
-        let ticket = self.handle.shared.lock().flush(self.connection);
+        let ticket = self.lock().flush(self.connection);
         Completion { ticket }
     }
 
@@ -167,7 +176,7 @@ impl Endpoint {
     /// closed or failed endpoint succeeds, so [`flush`](Self::flush) first to know of delivery.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(&self) -> Completion {
-        let ticket = self.handle.shared.lock().close(self.connection);
+        let ticket = self.lock().close(self.connection);
         Completion { ticket }
     }
 }
@@ -180,19 +189,7 @@ impl PartialEq for Endpoint {
 
 impl Eq for Endpoint {}
 
-impl fmt::Debug for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = self.handle.shared.lock();
-        let peer = state
-            .connections
-            .get(self.connection)
-            .map(|each| each.label.clone());
-        drop(state);
-        f.debug_struct("Endpoint")
-            .field("peer", &peer)
-            .finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Endpoint, |it| peer = it.label());
 
 impl Drop for Owner {
     fn drop(&mut self) {

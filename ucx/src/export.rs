@@ -1,6 +1,5 @@
 //! Letting peers reach a pool, and taking that back.
 
-use std::fmt;
 use std::sync::Arc;
 
 use memory::{Access, Exposed, Place, Result};
@@ -91,11 +90,7 @@ impl Drop for Exported {
     }
 }
 
-impl fmt::Debug for Export {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Export").field(self.descriptor()).finish()
-    }
-}
+memory::impl_debug!(Export, |it| descriptor = it.descriptor());
 
 impl RawRegion {
     /// A region at `address` in a peer, with the key that it packed.

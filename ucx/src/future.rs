@@ -25,11 +25,7 @@ macro_rules! operation {
             }
         }
 
-        impl$(<$generic>)? std::fmt::Debug for $name$(<$generic>)? {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
+        memory::impl_debug!($name$(<$generic>)?);
     };
 }
 pub(crate) use operation;

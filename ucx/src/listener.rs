@@ -53,7 +53,7 @@ impl Worker {
     /// `Busy` if the port is taken, and `LimitReached` if the process is short of descriptors.
     #[doc(alias = "ucp_listener_create")]
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        let (id, address) = self.handle.shared.lock().listen(address)?;
+        let (id, address) = self.lock().listen(address)?;
         let handle = self.handle.clone();
         Ok(Listener {
             handle,

@@ -1,10 +1,9 @@
 //! Memory that UCX allocates, and a peer's memory at an address here.
 
-use std::fmt;
 use std::ptr::NonNull;
 
 use memory::engine::Selection;
-use memory::{Error, ErrorKind, Layout, Place, Pool, Result, Visibility};
+use memory::{Layout, Place, Pool, Result, Visibility};
 
 use crate::context::Context;
 use crate::endpoint::Endpoint;
@@ -59,19 +58,8 @@ impl Endpoint {
     /// native one with memory that UCX allocated on this host.
     #[doc(alias = "ucp_rkey_ptr")]
     pub fn map(&self, key: &RemoteKey) -> Result<RemoteMapping> {
-        let claimed = &key.0.key;
-        if !std::sync::Arc::ptr_eq(&claimed.shared, &self.handle.shared) {
-            return Err(Error::new(
-                ErrorKind::Stale,
-                "the key was imported on another worker",
-            ));
-        }
-        let layout = key.layout();
-        let starts =
-            claimed
-                .shared
-                .lock()
-                .pin_mapping(self.connection, claimed.id, layout.regions())?;
+        let (id, layout) = (key.0.key.on(&self.handle.shared)?, key.layout());
+        let starts = (self.lock()).pin_mapping(self.connection, id, layout.regions())?;
         let region = |start| NonNull::slice_from_raw_parts(start, layout.region_bytes());
         Ok(RemoteMapping {
             regions: starts.into_iter().map(region).collect(),
@@ -96,8 +84,4 @@ impl Drop for RemoteMapping {
     }
 }
 
-impl fmt::Debug for RemoteMapping {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RemoteMapping").field(&self.regions).finish()
-    }
-}
+memory::impl_debug!(RemoteMapping, |it| regions = it.regions);

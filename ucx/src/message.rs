@@ -1,6 +1,5 @@
 //! Active messages.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -63,11 +62,7 @@ impl Endpoint {
     #[inline]
     pub fn send_with_header<B: Buffer>(&self, id: u16, header: &[u8], buffer: B) -> Transfer<B> {
         let buffer = into_raw(buffer);
-        let ticket = self
-            .handle
-            .shared
-            .lock()
-            .send(self.connection, id, header, buffer);
+        let ticket = self.lock().send(self.connection, id, header, buffer);
         // SAFETY: the buffer was a `B`.
         unsafe { Transfer::new(ticket) }
     }
@@ -162,11 +157,7 @@ impl<B> Message<B> {
     }
 }
 
-impl<B> fmt::Debug for Message<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Message(id {}, {} bytes)", self.id(), self.len())
-    }
-}
+memory::impl_debug!(Message<B>, |it| id = it.id(), len = it.len());
 
 impl Receive {
     #[inline]

@@ -1,6 +1,5 @@
 //! Ordering operations, and waiting for all of them.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -32,7 +31,7 @@ impl Endpoint {
     /// The endpoint's, if it has ended.
     #[doc(alias = "ucp_worker_fence")]
     pub fn fence(&self) -> Result<()> {
-        self.handle.shared.lock().fence(self.connection)
+        self.lock().fence(self.connection)
     }
 }
 
@@ -40,7 +39,7 @@ impl Worker {
     /// Does [`Endpoint::flush`] on every open endpoint, so one frozen peer holds it up.
     #[doc(alias = "ucp_worker_flush_nbx")]
     pub fn flush(&self) -> FlushAll {
-        let mut state = self.handle.shared.lock();
+        let mut state = self.lock();
         let open = state
             .connections
             .select(|each| each.life.has_opened() && each.life.error().is_none());
@@ -74,8 +73,4 @@ impl Future for FlushAll {
     }
 }
 
-impl fmt::Debug for FlushAll {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FlushAll").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(FlushAll);

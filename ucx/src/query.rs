@@ -30,18 +30,13 @@ impl Context {
 impl Worker {
     /// The most bytes in an active message's header.
     pub fn max_header(&self) -> usize {
-        self.handle.shared.lock().max_header
+        self.lock().max_header
     }
 
     /// UCX's own description, for a person to read, or `Closed` after a shutdown.
     #[doc(alias = "ucp_worker_print_info")]
     pub fn describe(&self) -> Result<String> {
-        let state = self.handle.shared.lock();
-        Ok(state
-            .native
-            .as_ref()
-            .ok_or_else(State::stopped)?
-            .describe(None))
+        Ok(self.lock().worker()?.describe(None))
     }
 }
 
@@ -80,7 +75,7 @@ impl Endpoint {
     }
 
     fn ask<T>(&self, ask: impl FnOnce(&native::Worker, &native::Endpoint) -> T) -> Result<T> {
-        let state = self.handle.shared.lock();
+        let state = self.lock();
         let connection = state.admit_on(self.connection)?;
         let both = state.native.as_ref().zip(connection.endpoint.as_ref());
         both.map(|(worker, endpoint)| ask(worker, endpoint))
@@ -106,7 +101,7 @@ impl RemoteKey {
         }
         let state = ours.shared.lock();
         let (ours, theirs) = (state.native_keys(ours.id)?, state.native_keys(theirs.id)?);
-        let worker = state.native.as_ref().ok_or_else(State::stopped)?;
+        let worker = state.worker()?;
         let mut orders = ours
             .iter()
             .zip(theirs)

@@ -90,8 +90,7 @@ impl Worker {
     /// # Errors
     /// `Closed` if it has shut down. Each `as_raw` gives `InvalidInput` for another worker's lock.
     pub fn as_raw(&self, lock: &RawLock<'_>) -> Result<ucp_worker_h> {
-        let native = lock.of(&self.handle.shared)?.native.as_ref();
-        native.map(|native| native.raw).ok_or_else(State::stopped)
+        Ok(lock.of(&self.handle.shared)?.worker()?.raw)
     }
 }
 

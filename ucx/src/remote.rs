@@ -1,6 +1,5 @@
 //! A peer's memory: importing it, naming parts of it, and moving data to and from it.
 
-use std::fmt;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,23 +10,10 @@ use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Location, Resu
 
 use crate::direct::Direction;
 use crate::endpoint::Endpoint;
-use crate::engine::{Id, Route, Shared, Ticket};
+use crate::engine::{Id, Path, Run, Shared, Ticket};
 use crate::export::RawRegion;
 use crate::future::{Transfer, operation};
 use crate::wire::{Descriptor, Refusal};
-
-/// How a key's transfers move their data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Path {
-    /// The peer's memory is mapped here and copied, which needs nothing from the peer.
-    Direct,
-    /// UCX's put and get. Without RDMA hardware UCX emulates them: the owner then checks nothing,
-    /// and aborts if the initiator dies at the wrong moment.
-    Native,
-    /// Active messages that the owner checks and answers.
-    Served,
-}
 
 /// A remote key for a peer's pool, for use on one endpoint. Clones share it.
 ///
@@ -199,9 +185,18 @@ impl Endpoint {
         match remote.check(shared, direction, buffer.len()) {
             // SAFETY: the caller's promise and the check; the selection was made from the key.
             Ok(key) => unsafe {
-                shared.transfer(connection, key, direction, buffer, &remote.selection)
+                shared.transfer(Run {
+                    connection,
+                    key,
+                    direction,
+                    buffer,
+                    remote: &remote.selection,
+                })
             },
-            Err(error) => (shared.lock()).refuse_transfer(connection, direction, error, buffer),
+            Err(error) => {
+                let to = (direction == Direction::Put).then_some(connection);
+                self.lock().refuse(to, error, Some(buffer))
+            }
         }
     }
 }
@@ -224,16 +219,7 @@ impl Future for Import {
         let key = self.key.take();
         granted?;
         let key = key.expect("an import that was granted has a key");
-        let wanted = self.wanted.map(|path| match path {
-            Path::Direct => Route::Direct,
-            Path::Native => Route::Native,
-            Path::Served => Route::Served,
-        });
-        let path = match key.shared.choose_route(key.id, &self.descriptor, wanted)? {
-            Route::Direct => Path::Direct,
-            Route::Native => Path::Native,
-            Route::Served => Path::Served,
-        };
+        let path = (key.shared).choose_route(key.id, &self.descriptor, self.wanted)?;
         let Descriptor {
             layout,
             location,
@@ -322,12 +308,8 @@ impl RemoteBlocks {
         len: usize,
     ) -> Result<Id> {
         let Imported { key, access, .. } = &*self.key.0;
-        if !Arc::ptr_eq(worker, &key.shared) {
-            Err(Error::new(
-                ErrorKind::Stale,
-                "the key was imported on another worker",
-            ))
-        } else if !direction.is_permitted(*access) {
+        let id = key.on(worker)?;
+        if !direction.is_permitted(*access) {
             Err(Refusal::Forbidden.error())
         } else if len != self.len() {
             let text = format!(
@@ -336,8 +318,19 @@ impl RemoteBlocks {
             );
             Err(Error::new(ErrorKind::Mismatch, text))
         } else {
-            Ok(key.id)
+            Ok(id)
         }
+    }
+}
+
+impl Claimed {
+    /// Its id, if it is in the table of `worker`.
+    #[inline]
+    pub fn on(&self, worker: &Arc<Shared>) -> Result<Id> {
+        let stale = || Error::new(ErrorKind::Stale, "the key was imported on another worker");
+        Arc::ptr_eq(worker, &self.shared)
+            .then_some(self.id)
+            .ok_or_else(stale)
     }
 }
 
@@ -347,27 +340,9 @@ impl Drop for Claimed {
     }
 }
 
-impl fmt::Debug for RemoteKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Imported {
-            layout,
-            access,
-            path,
-            ..
-        } = &*self.0;
-        (f.debug_struct("RemoteKey").field("layout", layout))
-            .field("access", access)
-            .field("path", path)
-            .finish()
-    }
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Direct => "direct",
-            Self::Native => "native",
-            Self::Served => "served",
-        })
-    }
-}
+memory::impl_debug!(
+    RemoteKey,
+    |it| layout = it.0.layout,
+    access = it.0.access,
+    path = it.0.path
+);

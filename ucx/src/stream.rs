@@ -1,8 +1,8 @@
 //! An endpoint's byte stream.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::{fmt, io};
 
 use memory::{Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -59,7 +59,7 @@ impl Endpoint {
     /// # Errors
     /// `Busy` if it has been taken before.
     pub fn stream(&self) -> Result<Stream> {
-        self.handle.shared.lock().claim_stream(self.connection)?;
+        self.lock().claim_stream(self.connection)?;
         Ok(Stream {
             endpoint: self.clone(),
             flushing: None,
@@ -75,15 +75,8 @@ impl AsyncRead for Stream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Endpoint {
-            handle, connection, ..
-        } = &self.endpoint;
-        let room = buffer.remaining();
-        (handle.shared.lock())
-            .read_stream(*connection, context.waker(), room, |bytes| {
-                buffer.put_slice(bytes)
-            })
-            .map_err(to_io)
+        let (mut state, connection) = (self.endpoint.lock(), self.endpoint.connection);
+        (state.read_stream(connection, context.waker(), buffer)).map_err(to_io)
     }
 }
 
@@ -94,11 +87,9 @@ impl AsyncWrite for Stream {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         self.dirty = true;
-        let Endpoint {
-            handle, connection, ..
-        } = &self.endpoint;
-        (handle.shared.lock())
-            .write_stream(*connection, context.waker(), data)
+        let (mut state, connection) = (self.endpoint.lock(), self.endpoint.connection);
+        state
+            .write_stream(connection, context.waker(), data)
             .map_err(to_io)
     }
 
@@ -119,14 +110,8 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.ended {
-            let Endpoint {
-                handle, connection, ..
-            } = &self.endpoint;
-            handle
-                .shared
-                .lock()
-                .end_stream(*connection)
-                .map_err(to_io)?;
+            let connection = self.endpoint.connection;
+            self.endpoint.lock().end_stream(connection).map_err(to_io)?;
             self.ended = true;
             self.dirty = true;
         }
@@ -136,26 +121,16 @@ impl AsyncWrite for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let Endpoint {
-            handle, connection, ..
-        } = &self.endpoint;
-        handle.shared.lock().drop_stream(*connection);
+        self.endpoint.lock().drop_stream(self.endpoint.connection);
     }
 }
 
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.endpoint).finish()
-    }
-}
+memory::impl_debug!(Stream, |it| endpoint = it.endpoint);
 
+/// A stream that has been shut down is a broken pipe.
 fn to_io(error: Error) -> io::Error {
-    let kind = match error.kind() {
-        ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
-        ErrorKind::Closed => io::ErrorKind::BrokenPipe,
-        ErrorKind::TimedOut => io::ErrorKind::TimedOut,
-        ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
-        _ => io::ErrorKind::Other,
-    };
-    io::Error::new(kind, error)
+    match error.kind() {
+        ErrorKind::Closed => io::Error::new(io::ErrorKind::BrokenPipe, error),
+        _ => error.into(),
+    }
 }

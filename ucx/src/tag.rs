@@ -1,6 +1,5 @@
 //! Tagged messages.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -106,10 +105,8 @@ impl Endpoint {
 
     #[inline]
     fn send_tagged<B: Buffer>(&self, tag: u64, synchronous: bool, buffer: B) -> Transfer<B> {
-        let (buffer, shared) = (into_raw(buffer), &self.handle.shared);
-        let ticket = shared
-            .lock()
-            .tag_send(self.connection, tag, synchronous, buffer);
+        let buffer = into_raw(buffer);
+        let ticket = (self.lock()).tag_send(self.connection, tag, synchronous, buffer);
         // SAFETY: the buffer was a `B`.
         unsafe { Transfer::new(ticket) }
     }
@@ -145,7 +142,7 @@ impl Worker {
     #[doc(alias = "ucp_tag_probe_nb")]
     pub fn try_tag_probe(&self, tags: impl Into<Tags>) -> Option<Tagged> {
         let filter = tags.into().filter(None);
-        let label = self.handle.shared.lock().try_tag_probe(filter)?;
+        let label = self.lock().try_tag_probe(filter)?;
         Some(Tagged { label, buffer: () })
     }
 }
@@ -207,11 +204,7 @@ impl<B: BufferMut> Tagged<B> {
     }
 }
 
-impl<B> fmt::Debug for Tagged<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tagged(tag {:#x}, {} bytes)", self.tag(), self.len())
-    }
-}
+memory::impl_debug!(Tagged<B>, |it| tag = it.tag(), len = it.len());
 
 impl<B> TagReceive<B> {
     /// Fails with `TimedOut` unless it is done within `limit` from now. The worker keeps the
@@ -268,11 +261,7 @@ impl<B: BufferMut> Future for TagReceive<B> {
     }
 }
 
-impl<B> fmt::Debug for TagReceive<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TagReceive").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(TagReceive<B>);
 
 impl TagProbe {
     fn new(handle: &Handle, filter: Filter) -> Self {

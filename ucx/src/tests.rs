@@ -72,13 +72,8 @@ impl Rig {
 
     /// Has UCX refuse the reader's next request but `skip`.
     fn inject(&self, skip: usize, status: ucs_status_t) {
-        let state = self.reader.handle.shared.lock();
-        state
-            .native
-            .as_ref()
-            .unwrap()
-            .fault
-            .set(Some((skip, Status(status))));
+        let fault = Some((skip, Status(status)));
+        self.reader.lock().worker().unwrap().fault.set(fault);
     }
 
     fn finish(self) {
@@ -119,7 +114,7 @@ mod lifetime {
                 false => endpoint.get(lease, blocks.clone()),
             };
             // While the owner is stopped, what was posted before the failure stays in flight.
-            let stopped = rig.owner.handle.shared.lock();
+            let stopped = rig.owner.lock();
             rig.inject(skip, UCS_ERR_NO_MEMORY);
             let mut failure = transfer(local.lease_all().unwrap()).wait().unwrap_err();
             assert_eq!(
@@ -188,19 +183,15 @@ fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
     ] {
         let rig = Rig::new(access);
         let (endpoint, blocks) = rig.open(Path::Served);
-        let (names, buffer) = (
-            (endpoint.connection, blocks.key.0.key.id),
-            into_raw(vec![0_u8; 8]),
-        );
-        // SAFETY: the served path gives the selection only to the owner, and the buffer is a vector.
-        let transfer = unsafe {
-            Transfer::<Vec<u8>>::new(
-                endpoint
-                    .handle
-                    .shared
-                    .transfer(names.0, names.1, direction, buffer, selection),
-            )
+        let run = crate::engine::Run {
+            connection: endpoint.connection,
+            key: blocks.key.0.key.id,
+            direction,
+            buffer: into_raw(vec![0_u8; 8]),
+            remote: selection,
         };
+        // SAFETY: the served path gives the selection only to the owner, and the buffer is a vector.
+        let transfer = unsafe { Transfer::<Vec<u8>>::new(endpoint.handle.shared.transfer(run)) };
         assert_eq!(
             transfer.timeout(PATIENCE).wait().unwrap_err().kind(),
             expected
@@ -247,8 +238,6 @@ fn a_babbling_peer_loses_its_own_connection_and_no_other() {
     let ((babbler, _), (healthy, blocks)) = (rig.open(Path::Served), rig.open(Path::Served));
     let grant = Control::Grant { key: 1, holder: 1 };
     babbler
-        .handle
-        .shared
         .lock()
         .send_control(babbler.connection, grant, &[0xff; 100]);
     assert_eq!(
@@ -264,7 +253,7 @@ fn a_babbling_peer_loses_its_own_connection_and_no_other() {
 fn a_later_releases_optional_message_is_ignored() {
     let rig = Rig::new(Access::Read);
     let (endpoint, blocks) = rig.open(Path::Served);
-    let mut state = endpoint.handle.shared.lock();
+    let mut state = endpoint.lock();
     state.send_control(endpoint.connection, Control::Optional(&[128, 1]), &[2; 100]);
     drop(state);
     endpoint.get(vec![0; blocks.len()], blocks).wait().unwrap();
@@ -278,7 +267,7 @@ fn a_later_greeting_ends_its_connection_and_says_to_upgrade() {
     let connect = rig.reader.connect(listener.local_addr());
     let accept = listener.accept().wait().unwrap().accept();
     let (later, earlier) = (connect.wait().unwrap(), accept.wait().unwrap());
-    let mut state = later.handle.shared.lock();
+    let mut state = later.lock();
     state.send_control(later.connection, Control::Hello, b"XFGDUHLO\x03\0\0\0\0\0");
     drop(state);
     let error = earlier.lost().timeout(PATIENCE).wait();
@@ -325,17 +314,14 @@ fn workers_connect_by_address_whichever_has_made_more_endpoints() {
             let endpoint = unsafe { ahead.connect_to_raw(address.as_raw()) };
             endpoint.wait().unwrap().close().wait().unwrap();
         }
-        ahead.handle.shared.lock().dialled.insert(address.worker, 6);
+        ahead.lock().dialled.insert(address.worker, 6);
         let (endpoint, blocks) = rig.open(Path::Served);
         endpoint
             .get(vec![0; blocks.len()], blocks)
             .timeout(PATIENCE)
             .wait()
             .unwrap();
-        assert_eq!(
-            endpoint.handle.shared.lock().connections[endpoint.connection].sequence,
-            6
-        );
+        assert_eq!(endpoint.lock().connections[endpoint.connection].sequence, 6);
         rig.finish();
     }
 }
@@ -344,7 +330,7 @@ fn workers_connect_by_address_whichever_has_made_more_endpoints() {
 fn a_flush_does_not_overtake_a_control_message_that_is_yet_to_be_posted() {
     let rig = Rig::new(Access::Read);
     let (endpoint, _) = rig.open(Path::Served);
-    let mut state = rig.reader.handle.shared.lock();
+    let mut state = rig.reader.lock();
     // As during progress, when nothing can be posted.
     let native = state.native.take();
     state.send_control(endpoint.connection, Control::Pong, &[]);

@@ -1,15 +1,15 @@
 //! Workers and their settings.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{fmt, thread};
 
 use memory::engine::Quarantine;
 use memory::{Error, ErrorKind, Quarantined, Result};
 use proto::Heartbeat;
 
 use crate::context::Context;
-use crate::engine::{self, Handle, Settings, Shared};
+use crate::engine::{self, Guard, Handle, Settings, Shared};
 use crate::future::Completion;
 use crate::native;
 use crate::wire::{Address, CONTROL_ID};
@@ -173,16 +173,21 @@ impl WorkerBuilder {
 }
 
 impl Worker {
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.handle.shared.lock()
+    }
+
     /// What a peer needs to [`connect_to`](Self::connect_to) this worker. Whoever has it can
     /// connect without being asked about; use a listener to vet peers.
     #[doc(alias = "ucp_worker_get_address", alias = "ucp_worker_query")]
     pub fn address(&self) -> Result<Address> {
-        self.handle.shared.lock().own_address()
+        self.lock().own_address()
     }
 
     /// The buffers of failed operations that are held because a transport may still use them.
     pub fn quarantined(&self) -> Quarantined {
-        self.handle.shared.lock().quarantine.usage()
+        self.lock().quarantine.usage()
     }
 
     /// Refuses new work, closes every listener and endpoint, and destroys the worker. Work in
@@ -192,13 +197,9 @@ impl Worker {
     /// holds some up. The worker then lingers in the background until that has settled.
     #[doc(alias = "ucp_worker_destroy")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
-        let ticket = self.handle.shared.lock().shutdown(limit);
+        let ticket = self.lock().shutdown(limit);
         Completion { ticket }
     }
 }
 
-impl fmt::Debug for Worker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").finish_non_exhaustive()
-    }
-}
+memory::impl_debug!(Worker);

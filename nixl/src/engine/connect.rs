@@ -31,13 +31,9 @@ impl Engine {
             return self.cx.complete(ticket, Err(error), Value::None);
         }
         // An earlier incarnation that has died unnoticed should be known as such from here on.
-        for link in self
-            .links
-            .values_mut()
-            .filter(|link| link.connection().name == metadata.name())
-        {
-            link.check(&mut self.cx);
-        }
+        let namesakes =
+            (self.links.values_mut()).filter(|it| it.connection().name == metadata.name());
+        namesakes.for_each(|link| link.check(&mut self.cx));
         if let Some(id) = self.find(metadata.incarnation(), Link::is_open) {
             return self.with_link(id, |link, cx| link.join(cx, ticket));
         }
@@ -104,12 +100,8 @@ impl Engine {
             spare.check(&mut self.cx);
             if spare.is_reusable() {
                 let alias = spare.connection.alias.to_string_lossy();
-                spare.connection = connection(
-                    remote_agent.connection.id,
-                    &peer.name,
-                    &alias,
-                    Some(peer.incarnation),
-                )?;
+                let id = remote_agent.connection.id;
+                spare.connection = connection(id, &peer.name, &alias, Some(peer.incarnation))?;
                 spare.watch_process(&own.0, peer);
                 return self.adopt(spare, Some(metadata), Ok(()));
             }
@@ -131,13 +123,8 @@ impl Engine {
 
     fn new_remote_agent(&mut self, name: &str, incarnation: Option<u64>) -> Result<RemoteAgent> {
         let limit = self.cx.settings.max_peers;
-        if self
-            .links
-            .values()
-            .filter(|link| link.remote_agent.storage.is_none())
-            .count()
-            >= limit
-        {
+        let peers = (self.links.values()).filter(|it| it.remote_agent.storage.is_none());
+        if peers.count() >= limit {
             return Err(Error::new(
                 ErrorKind::LimitReached,
                 format!("the agent has its limit of {limit} peers: close some, or raise it"),
@@ -161,10 +148,8 @@ impl Engine {
         opened: Result<()>,
     ) -> Result<u64> {
         self.cx.now = Instant::now();
-        let (id, link) = (
-            remote_agent.connection.id,
-            Link::new(&self.cx, remote_agent, peer),
-        );
+        let id = remote_agent.connection.id;
+        let link = Link::new(&self.cx, remote_agent, peer);
         match opened {
             Ok(()) => _ = self.links.insert(id, link),
             // SAFETY: it has never had a transfer.
@@ -238,11 +223,7 @@ impl Engine {
             });
             return;
         }
-        let own = self
-            .cx
-            .network
-            .as_ref()
-            .map(|network| network.metadata.incarnation());
+        let own = self.cx.info().map(|info| info.incarnation);
         let Frame { from, to, message } = match Frame::parse(bytes) {
             Ok(frame) if Some(frame.to.incarnation) == own => frame,
             Ok(_) => {
@@ -271,11 +252,8 @@ impl Engine {
                 let waiting = |link: &Link| {
                     bound(link) || (link.remote_agent.session.is_none() && link.is_open())
                 };
-                match self
-                    .find(from.incarnation, waiting)
-                    .map(Ok)
-                    .unwrap_or_else(|| self.open(metadata))
-                {
+                let known = self.find(from.incarnation, waiting);
+                match known.map_or_else(|| self.open(metadata), Ok) {
                     Ok(id) => self.with_link(id, |link, cx| {
                         link.remote_agent.session = Some(from.session);
                         link.heartbeat(cx);
@@ -308,14 +286,8 @@ impl Engine {
 
     /// The newest connection to this incarnation of a peer that meets `condition`.
     fn find(&self, incarnation: u64, condition: impl Fn(&Link) -> bool) -> Option<u64> {
-        let mut links = self
-            .links
-            .values()
-            .rev()
-            .filter(|link| link.connection().incarnation == Some(incarnation));
-        links
-            .find(|link| condition(link))
-            .map(|link| link.connection().id)
+        let is_it = |it: &Link| it.connection().incarnation == Some(incarnation) && condition(it);
+        (self.links.iter().rev()).find_map(|(&id, link)| is_it(link).then_some(id))
     }
 }
 

@@ -14,7 +14,7 @@ use super::registry::Registry;
 use super::store::Queue;
 use crate::beacon::Beacon;
 use crate::completions::{Outcome, Ticket, Value};
-use crate::format::envelope::Metadata;
+use crate::format::envelope::{AgentInfo, Metadata};
 use crate::inbox::Notification;
 use crate::info::MemoryKind;
 use crate::native::{self, Desc, List, NotifMap, Options};
@@ -86,13 +86,23 @@ impl Context {
         self.serial
     }
 
+    /// What chooses the backend that reaches other agents.
+    pub(super) fn options(network: &Option<Network>) -> Option<&Options> {
+        network.as_ref()?.options.as_ref()
+    }
+
+    /// What this agent tells its peers.
+    pub(super) fn info(&self) -> Option<&AgentInfo> {
+        Some(&self.network.as_ref()?.metadata.0)
+    }
+
     /// Whether UCX is what reaches other agents.
     pub(super) fn is_ucx(&self) -> bool {
         self.network.as_ref().is_some_and(|network| network.is_ucx)
     }
 
     pub(super) fn is_libfabric(&self) -> bool {
-        (self.network.as_ref()).is_some_and(|network| network.metadata.0.backend == LIBFABRIC)
+        self.info().is_some_and(|info| info.backend == LIBFABRIC)
     }
 
     pub(super) fn progress(&mut self) {

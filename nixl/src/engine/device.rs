@@ -40,10 +40,7 @@ pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
 
 /// Whether CUDA IPC carries transfers between a peer's pool and GPU memory here.
 pub(super) fn uses_cuda_ipc(cx: &Context, peer: Option<&AgentInfo>, keys: &Keys) -> bool {
-    let own = cx
-        .network
-        .as_ref()
-        .map(|network| network.metadata.0.process.boot);
+    let own = cx.info().map(|info| info.process.boot);
     let near = peer.is_some_and(|peer| peer.process.boot != 0 && Some(peer.process.boot) == own);
     near && keys.mappable && cx.settings.offers_cuda_ipc()
 }

@@ -245,12 +245,7 @@ impl Job {
 
     /// Collects the requests that have ended, and posts one more if there is room.
     #[inline]
-    pub(super) fn advance(
-        &mut self,
-        cx: &mut Context,
-        remote_agent: &mut RemoteAgent,
-        load: &mut usize,
-    ) {
+    pub(super) fn advance(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent) {
         if !self.is_stopped(cx)
             && let Client::Caller(ticket, in_flight, hold @ RegistrationGuard::Later) =
                 &mut self.client
@@ -264,22 +259,24 @@ impl Job {
             }
         }
         if let Some(store) = &remote_agent.storage {
-            return self.advance_storage(cx, remote_agent, store, load);
+            let mut load = remote_agent.load;
+            self.advance_storage(cx, remote_agent, store, &mut load);
+            return remote_agent.load = load;
         }
         for slot in 0..WINDOW {
             if let Some(flight) = self.flights[slot].take() {
                 let status = cx.native.status(self.request_of(&flight));
-                self.land(cx, remote_agent, load, slot, flight, status);
+                self.land(cx, remote_agent, slot, flight, status);
             }
         }
         if self.posted < self.len()
             && !self.is_stopped(cx)
             && remote_agent.failure_cause().is_none()
             && self.is_ready(cx)
-            && (self.len() <= SMALL || (cx.budget > 0 && *load < CONNECTION_BYTES))
+            && (self.len() <= SMALL || (cx.budget > 0 && remote_agent.load < CONNECTION_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
-            self.post(cx, remote_agent, load, slot);
+            self.post(cx, remote_agent, slot);
         }
         if self.has_succeeded() && self.flights.iter().all(Option::is_none) {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
@@ -296,19 +293,12 @@ impl Job {
         }
     }
 
-    fn post(
-        &mut self,
-        cx: &mut Context,
-        remote_agent: &mut RemoteAgent,
-        load: &mut usize,
-        slot: usize,
-    ) {
+    fn post(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent, slot: usize) {
         let made = match &self.plan {
-            Some((_, plan)) => Ok((
-                Err(self.requests),
-                plan.requests[self.requests].1,
-                self.len() > SMALL,
-            )),
+            Some((_, plan)) => {
+                let bytes = plan.requests[self.requests].1;
+                Ok((Err(self.requests), bytes, self.len() > SMALL))
+            }
             None => self
                 .next_request(cx, remote_agent)
                 .map(|(request, bytes, count)| (Ok(request), bytes, count > 1)),
@@ -316,11 +306,8 @@ impl Job {
         let (request, bytes, several) = match made {
             Ok(made) => made,
             Err(error) => {
-                return self.stop(
-                    cx,
-                    &error.with_peer(&remote_agent.connection.name),
-                    Verdict::Failed,
-                );
+                let error = error.with_peer(&remote_agent.connection.name);
+                return self.stop(cx, &error, Verdict::Failed);
             }
         };
         let remote_put = self.direction == Direction::Write
@@ -332,13 +319,13 @@ impl Job {
         };
         self.posted += bytes;
         self.requests += 1;
-        *load += flight.weight;
+        remote_agent.load += flight.weight;
         cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
         cx.active = true;
         // SAFETY: the request is idle. The job holds the memory and its registration, and its link
         // keeps the peer loaded, until `has_settled`.
         let status = unsafe { cx.native.post(self.request_of(&flight)) };
-        self.land(cx, remote_agent, load, slot, flight, status);
+        self.land(cx, remote_agent, slot, flight, status);
     }
 
     fn next_request(
@@ -390,7 +377,6 @@ impl Job {
         &mut self,
         cx: &mut Context,
         remote_agent: &mut RemoteAgent,
-        load: &mut usize,
         slot: usize,
         flight: Flight,
         status: Status,
@@ -405,7 +391,7 @@ impl Job {
                 cx.dirty = true;
             }
         }
-        *load -= flight.weight;
+        remote_agent.load -= flight.weight;
         cx.active = true;
         if let Ok(request) = flight.request {
             cx.native.release(request);
@@ -423,16 +409,9 @@ impl Job {
 
     /// For an agent that is about to be destroyed, which is the only way to stop a transfer.
     pub(super) fn release_requests(&mut self, cx: &Context) {
-        let flights = self
-            .flights
-            .iter_mut()
-            .filter_map(|flight| flight.take()?.request.ok());
-        let planned = self
-            .plan
-            .take()
-            .into_iter()
-            .flat_map(|(_, plan)| plan.requests);
-        flights
+        let flights = self.flights.iter_mut().filter_map(Option::take);
+        let planned = self.plan.take().into_iter().flat_map(|(_, it)| it.requests);
+        (flights.filter_map(|flight| flight.request.ok()))
             .chain(planned.map(|(request, _)| request))
             .for_each(|request| cx.native.release(request));
     }
@@ -502,18 +481,10 @@ impl<'a> RemoteSide<'a> {
         }
         let options = match store {
             Some(store) => Some(&store.options),
-            None => cx
-                .network
-                .as_ref()
-                .and_then(|network| network.options.as_ref()),
+            None => Context::options(&cx.network),
         };
-        let request = cx.native.request(
-            self.direction,
-            local,
-            remote,
-            &self.remote_agent.connection.alias,
-            options,
-        )?;
+        let alias = &self.remote_agent.connection.alias;
+        let request = (cx.native).request(self.direction, local, remote, alias, options)?;
         Ok((request, bytes, count))
     }
 }

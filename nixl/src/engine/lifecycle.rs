@@ -11,6 +11,7 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 use super::Engine;
 use super::call::Calls;
 use super::context::{Context, Deferred, Lists, Network};
+use super::link::Link;
 use super::registry::{self, Registry};
 use super::store::Queue;
 use crate::beacon::Beacon;
@@ -129,11 +130,7 @@ impl Engine {
                 export.exposure.release();
             }
         }
-        for (ticket, in_flight) in self
-            .links
-            .into_values()
-            .flat_map(|link| link.into_remains())
-        {
+        for (ticket, in_flight) in self.links.into_values().flat_map(Link::into_remains) {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
             let buffer = unsafe { in_flight.settled() };
             let reported = calls.remove(ticket).and_then(|call| call.reported);
@@ -205,12 +202,7 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         name: settings.name.clone(),
         incarnation: settings.incarnation,
         process: Identity::this(settings.offers_cma()),
-        heartbeat: settings
-            .heartbeat
-            .interval
-            .as_millis()
-            .try_into()
-            .unwrap_or(u32::MAX),
+        heartbeat: u32::try_from(settings.heartbeat.interval.as_millis()).unwrap_or(u32::MAX),
         tcp_segment: settings.tcp_segment()?,
         backend: backend.clone(),
         address: address.clone(),

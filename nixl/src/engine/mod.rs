@@ -96,11 +96,7 @@ impl Engine {
         self.cx.budget = TURN_BYTES;
         let (cursor, mut next) = (self.cursor, None);
         for range in [cursor..u64::MAX, 0..cursor] {
-            for (&id, link) in self
-                .links
-                .range_mut(range)
-                .filter(|(_, link)| link.has_jobs())
-            {
+            for (&id, link) in (self.links.range_mut(range)).filter(|(_, it)| it.has_jobs()) {
                 link.advance(&mut self.cx);
                 next = next.or((self.cx.budget == 0).then_some(id + 1));
             }
@@ -140,11 +136,7 @@ impl Engine {
     /// A caller's share of a turn: one connection's small transfers or, with none, arrivals.
     /// Returns whether the agent's thread has something to do.
     pub(crate) fn assist(&mut self, connection: u64) -> bool {
-        if self
-            .links
-            .get(&connection)
-            .is_some_and(|link| !link.has_jobs())
-        {
+        if (self.links.get(&connection)).is_some_and(|link| !link.has_jobs()) {
             self.receive();
         }
         if let Some(link) = self.links.get_mut(&connection) {
@@ -294,12 +286,7 @@ impl Engine {
     fn revoke(&mut self, id: u64) {
         let cx = &mut self.cx;
         cx.dirty = true;
-        if cx
-            .registry
-            .exports
-            .get_mut(&id)
-            .is_some_and(|export| export.life.revoke())
-        {
+        if (cx.registry.exports.get_mut(&id)).is_some_and(|export| export.life.revoke()) {
             self.links.values_mut().for_each(|link| link.revoke(cx, id));
             cx.end_export(id);
         }

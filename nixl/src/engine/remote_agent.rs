@@ -66,6 +66,8 @@ pub(super) struct RemoteAgent {
     pub(super) sockets: Option<Sockets>,
     /// NIXL has forgotten the peer, so nothing can be learnt from it any more.
     blind: bool,
+    /// The weight of the requests in flight.
+    pub(super) load: usize,
     /// A transfer or a message has failed.
     pub(super) faulty: bool,
     endpoint: Option<Endpoint>,
@@ -93,6 +95,7 @@ impl RemoteAgent {
             sockets: None,
             exited: false,
             blind: false,
+            load: 0,
             faulty: false,
             endpoint: None,
             lanes: Lanes::default(),
@@ -183,11 +186,7 @@ impl RemoteAgent {
         cx: &mut Context,
         keys: &Keys,
     ) -> Result<Box<[(usize, u64)]>> {
-        let entries = keys.entries(
-            cx.network
-                .as_ref()
-                .map_or("", |network| &network.metadata.0.backend),
-        );
+        let entries = keys.entries(cx.info().map_or("", |info| &info.backend));
         let spans: Vec<_> = entries.iter().map(|entry| entry.span).collect();
         // SAFETY: `Keys` come from a peer of this crate, over the transport or under a checksum.
         let device = unsafe { self.load(cx, entries) }?;
@@ -298,19 +297,13 @@ impl RemoteAgent {
         if self.is_severed() || self.exited || self.blind {
             return;
         }
-        let from = End {
-            incarnation: network.metadata.incarnation(),
-            session: sessions.0,
+        let end = |incarnation, session| End {
+            incarnation,
+            session,
         };
-        Frame {
-            from,
-            to: End {
-                incarnation,
-                session: sessions.1.unwrap_or_default(),
-            },
-            message,
-        }
-        .write(&mut cx.frame);
+        let from = end(network.metadata.incarnation(), sessions.0);
+        let to = end(incarnation, sessions.1.unwrap_or_default());
+        Frame { from, to, message }.write(&mut cx.frame);
         let sent = cx.native.notify(&self.connection.alias, &cx.frame);
         self.record_send(cx, sent.is_ok());
     }
@@ -436,15 +429,12 @@ impl RemoteAgent {
                 ..network.probe_buffer
             })
             .and(remote.push(Desc { len: 0, ..target }));
-        Some(filled.and_then(|()| {
-            cx.native.request(
-                Direction::Write,
-                local,
-                remote,
-                &self.connection.alias,
-                network.options.as_ref(),
-            )
-        }))
+        let (alias, options) = (&self.connection.alias, network.options.as_ref());
+        Some(
+            filled.and_then(|()| {
+                (cx.native).request(Direction::Write, local, remote, alias, options)
+            }),
+        )
     }
 
     pub(super) fn can_probe(&self) -> bool {

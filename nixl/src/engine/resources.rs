@@ -72,17 +72,9 @@ impl Engine {
     }
 
     pub(crate) fn metadata(&self) -> Result<Metadata> {
-        let metadata = self
-            .cx
-            .network
-            .as_ref()
-            .map(|network| network.metadata.clone());
-        metadata.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Unsupported,
-                "none of the agent's backends reaches other agents: add UCX",
-            )
-        })
+        let text = "none of the agent's backends reaches other agents: add UCX";
+        let metadata = self.cx.network.as_ref().map(|it| it.metadata.clone());
+        metadata.ok_or_else(|| Error::new(ErrorKind::Unsupported, text))
     }
 
     pub(crate) fn register(&mut self, pool: &RawPool) -> Result<(Token, Domains)> {
@@ -106,23 +98,15 @@ impl Engine {
             let message = "a plain agent would overrun a TCP_RX_SEG_SIZE below 64k: raise it";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        if !exports.iter().all(|id| {
-            registry
-                .exports
-                .get(id)
-                .is_some_and(|export| !export.life.is_revoked())
-        }) {
+        let is_live = |id| (registry.exports.get(id)).is_some_and(|it| !it.life.is_revoked());
+        if !exports.iter().all(is_live) {
             return Err(Error::new(
                 ErrorKind::Stale,
                 "an export is revoked, or is another agent's",
             ));
         }
         let mut entries = Vec::new();
-        for (_, export) in registry
-            .exports
-            .iter_mut()
-            .filter(|(id, _)| exports.contains(id))
-        {
+        for (_, export) in (registry.exports.iter_mut()).filter(|(id, _)| exports.contains(id)) {
             export.life.lose_keys(None);
             entries.extend(export.keys.entries(&own.backend));
         }
@@ -160,37 +144,25 @@ impl Engine {
         location: Location,
         addresses: &[usize],
     ) -> Result<Key> {
-        let (remote_agent, kind) = (
-            &self.open_link(connection)?.0.remote_agent,
-            place(location).0,
-        );
+        let remote_agent = &self.open_link(connection)?.0.remote_agent;
+        let (kind, len) = (place(location).0, layout.region_bytes());
         let region = |&address: &usize| {
-            remote_agent
-                .find(kind, address, layout.region_bytes())
-                .ok_or_else(|| {
-                    let message = format!(
-                        "the peer's metadata has no {kind} range with {} bytes at {address:#x}",
-                        layout.region_bytes()
-                    );
-                    connection.error(ErrorKind::OutOfRange, message)
-                })
+            remote_agent.find(kind, address, len).ok_or_else(|| {
+                let text = format!(
+                    "the peer's metadata has no {kind} range with {len} bytes at {address:#x}"
+                );
+                connection.error(ErrorKind::OutOfRange, text)
+            })
         };
         let regions = addresses.iter().map(region).collect::<Result<_>>()?;
         Ok(Key {
-            connection: connection.clone(),
-            id: None,
-            layout,
             kind,
             location,
-            guarded: false,
-            rdma: Domains::NONE,
             transport: match location {
                 Location::Host => connection.transport(),
                 _ => Transport::Unknown,
             },
-            access: Access::ReadWrite,
-            regions,
-            _token: None,
+            ..Key::new(connection.clone(), layout, regions)
         })
     }
 
@@ -220,15 +192,9 @@ impl Engine {
         key: &Key,
         plan: &Token,
     ) -> Result<impl Iterator<Item = &native::Request>> {
-        let link = self
-            .links
-            .get(&key.connection.id)
-            .ok_or_else(|| key.connection.outlived())?;
-        Ok(link
-            .plan(&self.cx, key, plan)?
-            .requests
-            .iter()
-            .map(|(request, _)| request))
+        let link = self.links.get(&key.connection.id);
+        let plan = (link.ok_or_else(|| key.connection.outlived())?).plan(&self.cx, key, plan)?;
+        Ok(plan.requests.iter().map(|(request, _)| request))
     }
 
     pub(crate) fn telemetry(&self, key: &Key, plan: &Token) -> Result<Telemetry> {
@@ -258,12 +224,8 @@ impl Engine {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         };
-        Ok((
-            index,
-            self.cx
-                .native
-                .options(index, self.cx.settings.backends[index].custom())?,
-        ))
+        let custom = self.cx.settings.backends[index].custom();
+        Ok((index, self.cx.native.options(index, custom)?))
     }
 
     pub(crate) fn query(&self, kind: MemoryKind) -> Result<native::Query> {
@@ -278,20 +240,13 @@ impl Engine {
         backend: Option<&str>,
     ) -> Result<(Key, Backend)> {
         self.check_running()?;
-        let StoreSpec {
-            kind,
-            name,
-            device,
-            len,
-            access,
-            file,
-        } = spec;
+        let (kind, name, len) = (spec.kind, spec.name, spec.len);
         let (index, options) = self.backend_for(kind, backend)?;
         let id = self.cx.next_id();
         let span = Desc {
             address: 0,
             len,
-            device: device.unwrap_or(id),
+            device: spec.device.unwrap_or(id),
         };
         let mut stores = self
             .links
@@ -305,39 +260,34 @@ impl Engine {
         }
         let connection = connection(id, &name, &self.cx.settings.native_name(), None)?;
         let label = if kind == MemoryKind::Object {
-            name.as_bytes()
+            &*name
         } else {
-            &[]
-        };
+            ""
+        }
+        .as_bytes();
+        let native = &self.cx.native;
         // SAFETY: the remote agent keeps the file open until it deregisters it, and the other kinds are names.
-        unsafe {
-            self.cx
-                .native
-                .register(kind, &[span], label, Some(&options))
-        }?;
+        unsafe { native.register(kind, &[span], label, Some(&options)) }?;
         let mut remote_agent = RemoteAgent::new(connection.clone());
         remote_agent.storage = Some(Store {
             kind,
             span,
             options,
             backend: index,
-            file,
+            file: spec.file,
         });
         let mut link = Link::new(&self.cx, remote_agent, None);
         link.handles = 1;
         self.links.insert(id, link);
         let key = Key {
-            connection,
-            id: None,
-            layout: Layout::paged(1, len),
             kind,
-            location: Location::Host,
-            transport: Transport::Unknown,
-            rdma: Domains::NONE,
-            guarded: false,
-            access,
-            regions: Box::new([(0, span.device)]),
+            access: spec.access,
             _token: Some(self.cx.queues.token(Resource::Connection(id)).into()),
+            ..Key::new(
+                connection,
+                Layout::paged(1, len),
+                Box::new([(0, span.device)]),
+            )
         };
         Ok((key, self.backends[index].clone()))
     }
@@ -350,12 +300,7 @@ impl Engine {
             .into_iter()
             .try_for_each(|span| list.push(span))?;
         cx.registry.acquire(pool.id())?;
-        let view = cx.native.local_view(
-            list,
-            cx.network
-                .as_ref()
-                .and_then(|network| network.options.as_ref()),
-        );
+        let view = cx.native.local_view(list, Context::options(&cx.network));
         let view = view.inspect_err(|_| cx.release_pool(pool.id()))?;
         Ok(self.keep_view(Viewed {
             view,
@@ -377,33 +322,26 @@ impl Engine {
                     "the connection is still being set up: try again",
                 ));
             }
-            let len = key.layout.region_bytes();
-            spans.extend(key.regions.iter().map(|&(address, device)| {
-                (
-                    &*key.connection.alias,
+            let (alias, len) = (&*key.connection.alias, key.layout.region_bytes());
+            for &(address, device) in &key.regions {
+                spans.push((
+                    alias,
                     Desc {
                         address,
                         len,
                         device,
                     },
-                )
-            }));
+                ));
+            }
         }
-        let Some(kind) = keys
-            .first()
-            .map(|key| key.kind)
-            .filter(|&kind| keys.iter().all(|key| key.kind == kind))
-        else {
+        let kind = keys.first().map(|key| key.kind);
+        let Some(kind) = kind.filter(|&kind| keys.iter().all(|key| key.kind == kind)) else {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "a view needs at least one key, and all of one kind of memory",
             ));
         };
-        let options = self
-            .cx
-            .network
-            .as_ref()
-            .and_then(|network| network.options.as_ref());
+        let options = Context::options(&self.cx.network);
         let view = self.cx.native.remote_view(kind, &spans, options)?;
         for key in &keys {
             self.with_link(key.connection.id, |link, _| link.add_view(key));

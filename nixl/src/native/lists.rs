@@ -91,16 +91,12 @@ impl List {
 
     #[inline]
     pub(crate) fn push(&mut self, span: Desc) -> Result<()> {
-        let Desc {
-            address,
-            len,
-            device,
-        } = span;
+        let (lib, raw) = (self.lib, self.raw);
         // SAFETY: the list is live, and only stores the numbers.
         unsafe {
             call!(
-                self.lib,
-                nixl_capi_xfer_dlist_add_desc(self.raw, address, len, device)
+                lib,
+                nixl_capi_xfer_dlist_add_desc(raw, span.address, span.len, span.device)
             )
         }
     }
@@ -113,12 +109,8 @@ impl Regions {
         let raw = unsafe { fetch!(lib, nixl_capi_create_reg_dlist(kind.code())) }?;
         let list = Self { lib, raw };
         let (text, text_len) = (label.as_ptr().cast(), label.len());
-        for &Desc {
-            address,
-            len,
-            device,
-        } in spans
-        {
+        for span in spans {
+            let (address, len, device) = (span.address, span.len, span.device);
             // SAFETY: the list is live, and copies the label.
             unsafe {
                 call!(
@@ -136,15 +128,8 @@ impl RemoteList {
         // SAFETY: the kind is one of the C enumeration's values.
         let raw = unsafe { fetch!(lib, nixl_capi_create_remote_dlist(kind.code())) }?;
         let list = Self { lib, raw };
-        for &(
-            agent,
-            Desc {
-                address,
-                len,
-                device,
-            },
-        ) in spans
-        {
+        for (agent, span) in spans {
+            let (address, len, device) = (span.address, span.len, span.device);
             // SAFETY: the list is live, and copies the name.
             unsafe {
                 call!(
@@ -181,9 +166,9 @@ impl NotifMap {
     }
 
     /// Shows each notification to `visit`, in each sender's order, and forgets them all.
-    pub(crate) fn drain(&mut self, mut visit: impl FnMut(&CStr, &[u8])) -> usize {
+    pub(crate) fn drain(&mut self, mut visit: impl FnMut(&CStr, &[u8])) {
         let (lib, raw) = (self.lib, self.raw);
-        let mut seen = 0;
+
         // SAFETY: the map is live, the indexes are within its sizes, and the strings that it hands
         // out last until it is cleared.
         unsafe {
@@ -199,11 +184,8 @@ impl NotifMap {
                         lib,
                         nixl_capi_notif_map_get_notif(raw, name, index, &mut data)
                     ) {
-                        visit(
-                            CStr::from_ptr(name),
-                            slice::from_raw_parts(data.cast(), len),
-                        );
-                        seen += 1;
+                        let bytes = slice::from_raw_parts(data.cast(), len);
+                        visit(CStr::from_ptr(name), bytes);
                     }
                 }
             }
@@ -211,7 +193,6 @@ impl NotifMap {
                 (lib.nixl_capi_notif_map_clear)(raw);
             }
         }
-        seen
     }
 }
 

@@ -106,7 +106,12 @@ fn notifications_that_nobody_awaits_outlast_a_pause_and_dropped_receives() {
         peer.lost().timeout(3 * BRIEF).wait().kind(),
         ErrorKind::TimedOut
     );
-    drop(peer.notify(message(12)));
+    // Its timeout goes with its future.
+    drop(peer.notify(message(12)).timeout(BRIEF));
+    assert_eq!(
+        kind(peer.notify("late").timeout(BRIEF).wait()),
+        ErrorKind::TimedOut
+    );
     let (mut notifications, mut taken) = (receiver.notifications(), 0);
     support::eventually("all have come", || {
         let receive = std::pin::pin!(notifications.receive());
@@ -127,7 +132,12 @@ fn a_notification_that_fails_unseen_ends_its_connection() {
         let (_sender, peer, receiver) = agents();
         (0..3).for_each(|_| drop(peer.notify(&large)));
         drop(match expected {
-            ErrorKind::TimedOut => peer.notify(&large).timeout(BRIEF),
+            ErrorKind::TimedOut => {
+                let unseen = peer.notify(&large).timeout(BRIEF);
+                // This one's deadline is later.
+                assert_eq!(kind(peer.notify(&large).timeout(BRIEF).wait()), expected);
+                unseen
+            }
             _ => peer.notify([&large[..], &[0]].concat()),
         });
         let error = peer.lost().timeout(PATIENCE).wait();

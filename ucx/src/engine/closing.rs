@@ -211,7 +211,10 @@ impl Operation for PeerGoodbye {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         let (mut fetching, mut receiving) = (false, false);
         for (_, entry) in state.operations.on(self.0) {
-            let has_message = entry.machine().is_some_and(|it| it.holds_a_message());
+            let has_message = entry
+                .machine
+                .as_ref()
+                .is_some_and(|it| it.holds_a_message());
             fetching |= has_message && entry.outstanding > 0;
             receiving |= entry.is_scheduled() && !entry.is_work();
         }

@@ -1,14 +1,16 @@
-//! What a worker knows about one connection.
+//! What a worker knows about its connections, and the listeners that they come through.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 use proto::Liveness;
 
 use super::ordering::{Credit, Fences, Flushes};
 use super::slab::Id;
-use crate::native::{self, Status, is_verbs};
+use crate::native::{self, ConnectionRequest, Status, is_verbs};
 
 pub(crate) struct Connection {
     pub life: proto::Connection<Error>,
@@ -196,4 +198,33 @@ impl Lanes {
         let carries = |name: &String| name != "rc_mlx5" && !name.starts_with("ud");
         self.include(&["rc_mlx5"]) && !self.names.iter().any(|(name, _)| carries(name))
     }
+}
+
+pub(crate) struct Listener {
+    pub native: native::Listener,
+    /// Requests that no `accept` has taken.
+    pub queue: VecDeque<Id>,
+    pub unanswered: usize,
+    /// Once it has been closed: when to try to destroy it, and how long the last wait was.
+    pub retired: Option<(Instant, Duration)>,
+}
+
+pub(crate) struct Request {
+    pub listener: Id,
+    pub native: ConnectionRequest,
+}
+
+/// The two ends of its byte stream.
+#[derive(Default)]
+pub(crate) struct Pipe {
+    pub inbound: VecDeque<u8>,
+    /// Bytes read that the peer has not been told of.
+    pub read: usize,
+    /// Bytes written that count against the window.
+    pub written: usize,
+    pub peer_ended: bool,
+    pub ended: bool,
+    pub handle: Ownership,
+    pub reader: Option<Waker>,
+    pub writer: Option<Waker>,
 }

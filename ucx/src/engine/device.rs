@@ -83,7 +83,7 @@ impl State {
             match outcome {
                 Ok(()) => state.step(me),
                 Err(error) => {
-                    if let Some(operation) = entry.machine_mut() {
+                    if let Some(operation) = entry.machine.as_mut() {
                         operation.completed(&Completion::failure(me.0));
                     }
                     state.fail(me, error);

@@ -20,8 +20,7 @@ impl Shared {
         let context = {
             let state = self.lock();
             state.admit()?;
-            let native = state.native.as_ref().ok_or_else(State::stopped)?;
-            native.context.clone()
+            state.worker()?.context.clone()
         };
         if self.settings.verbs
             && pool.location() == Location::Host

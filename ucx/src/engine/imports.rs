@@ -6,7 +6,7 @@ use memory::{Error, ErrorKind, Location, Result};
 
 use super::connection::Connection;
 use super::device::no_cuda;
-use super::key::{GpuMap, Key, Route};
+use super::key::{GpuMap, Key, Path};
 use super::slab::Id;
 use super::state::{Deferred, Shared, State};
 use super::table::Topic;
@@ -51,12 +51,17 @@ impl State {
         let id = self.new_key(connection)?;
         // SAFETY: the caller's promise.
         unsafe { self.unpack(id, regions) }.inspect_err(|_| self.disown_key(id))?;
+        self.keys[id].path = Some(Path::Native);
+        self.keys[id].is_native_for_host = true;
         Ok(id)
     }
 
     fn new_key(&mut self, connection: Id) -> Result<Id> {
         self.keys.reserve()?;
-        Ok(self.keys.insert(Key::new(connection)))
+        Ok(self.keys.insert(Key {
+            connection,
+            ..Key::default()
+        }))
     }
 
     /// Refuses a key that has been withdrawn, or whose connection takes no new work.
@@ -146,7 +151,7 @@ impl State {
 
     /// The last handle to the key has gone.
     pub fn disown_key(&mut self, id: Id) {
-        self.keys[id].owned = false;
+        self.keys[id].is_disowned = true;
         self.end_key(
             id,
             &Error::new(ErrorKind::Closed, "the key has been dropped"),
@@ -164,7 +169,7 @@ impl State {
         self.deferred
             .extend(key.direct.take().map(Deferred::Direct));
         let (connection, holder) = (key.connection, key.holder.take());
-        if !key.owned {
+        if key.is_disowned {
             self.keys.remove(id);
         }
         if let Some(holder) = holder {
@@ -176,10 +181,10 @@ impl State {
         &mut self,
         id: Id,
         grant: &Grant,
-        wanted: Option<Route>,
+        wanted: Option<Path>,
         direct: &mut Option<Arc<Direct>>,
         cuda_maps_it: bool,
-    ) -> Result<Route> {
+    ) -> Result<Path> {
         let Key {
             connection, holder, ..
         } = *self.admit_key(id)?;
@@ -192,23 +197,23 @@ impl State {
         let in_hardware = rdma.is_some();
         let between_gpus = !in_hardware && cuda_maps_it && peer.lanes.include(DEVICE_RMA);
         let route = match wanted {
-            Some(Route::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
+            Some(Path::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
             Some(route) => route,
-            None if direct.is_some() => Route::Direct,
-            None if in_hardware || between_gpus => Route::Native,
-            None => Route::Served,
+            None if direct.is_some() => Path::Direct,
+            None if in_hardware || between_gpus => Path::Native,
+            None => Path::Served,
         };
-        if wanted.is_none() && route == Route::Served && !on_host {
+        if wanted.is_none() && route == Path::Served && !on_host {
             let peer = peer.label.clone();
             self.log(move || tracing::warn!(peer, "GPU memory will be copied through the host"));
         }
         let key = &mut self.keys[id];
-        key.refuses_emulation = wanted == Some(Route::Native) && !self.settings.unguarded;
+        key.refuses_emulation = wanted == Some(Path::Native) && !self.settings.unguarded;
         if wanted.is_none() || key.refuses_emulation {
             key.between_gpus = between_gpus;
             key.rdma = rdma;
         }
-        if route == Route::Native {
+        if route == Path::Native {
             // SAFETY: the keys come from the endpoint's peer, and have passed their checksum.
             unsafe { self.unpack(id, &grant.regions) }?;
         } else if let Some(holder) = holder {
@@ -216,18 +221,18 @@ impl State {
         }
         self.admit_key(id)?;
         let key = &mut self.keys[id];
-        key.route = route;
+        key.path = Some(route);
         let is_diverted = key.rdma.is_none() && (key.between_gpus || key.refuses_emulation);
-        key.is_native_for_host = route == Route::Native && !is_diverted;
+        key.is_native_for_host = route == Path::Native && !is_diverted;
         key.direct = direct.take();
-        key.location = grant.descriptor.location;
+        key.on_gpu = !on_host;
         Ok(route)
     }
 }
 
 impl Shared {
     /// Chooses the path of a key that the owner has granted. Mapping happens outside the lock.
-    pub fn choose_route(&self, id: Id, asked: &Descriptor, wanted: Option<Route>) -> Result<Route> {
+    pub fn choose_route(&self, id: Id, asked: &Descriptor, wanted: Option<Path>) -> Result<Path> {
         let ((grant, holder), gpu_map) = {
             let mut state = self.lock();
             let holder = state.admit_key(id)?.holder;
@@ -246,7 +251,7 @@ impl Shared {
         // Where CUDA refuses us, it refuses UCX, which then emulates the transfer.
         let cuda_maps_it = matches!(on_gpu, Some(Ok(_)));
         let mut direct = match wanted {
-            Some(Route::Direct) => Some(Direct::open(&grant, holder, on_gpu)?),
+            Some(Path::Direct) => Some(Direct::open(&grant, holder, on_gpu)?),
             None if self.settings.allows_direct(asked.location) && grant.direct.is_some() => {
                 let fall_back =
                     |error: &Error| tracing::debug!(%error, "not using the direct path");

@@ -1,15 +1,17 @@
 //! What a worker knows about memory that it has imported.
 
+use std::fmt;
 use std::sync::Arc;
 
 use memory::cuda::engine::DeviceMapping;
-use memory::{Error, Location, Result};
+use memory::{Error, Result};
 
 use super::slab::Id;
 use crate::direct::Direct;
 use crate::native::Rkey;
 use crate::wire::Grant;
 
+#[derive(Default)]
 pub(crate) struct Key {
     pub life: proto::Key<Error>,
     pub connection: Id,
@@ -17,9 +19,10 @@ pub(crate) struct Key {
     pub holder: Option<u64>,
     /// The owner's answer, until a path is chosen.
     pub grant: Option<Grant>,
-    pub route: Route,
-    /// Where the owner has the memory.
-    pub location: Location,
+    /// `None` until it has been chosen.
+    pub path: Option<Path>,
+    /// The owner has the memory on a GPU.
+    pub on_gpu: bool,
     /// Each region's address and key. Empty unless the native path may be used.
     pub native: Vec<(u64, Rkey)>,
     pub direct: Option<Arc<Direct>>,
@@ -33,7 +36,8 @@ pub(crate) struct Key {
     pub refuses_emulation: bool,
     /// It is on the native path, which takes a buffer on the host as it is.
     pub is_native_for_host: bool,
-    pub owned: bool,
+    /// Its last handle has gone.
+    pub is_disowned: bool,
 }
 
 /// A key's mapping of GPU memory, until a path is chosen.
@@ -45,31 +49,25 @@ pub(crate) enum GpuMap {
     Opened(Result<DeviceMapping>),
 }
 
-/// The path of a key's transfers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Route {
+/// How a key's transfers move their data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// The peer's memory is mapped here and copied, which needs nothing from the peer.
     Direct,
+    /// UCX's put and get. Without RDMA hardware UCX emulates them: the owner then checks nothing,
+    /// and aborts if the initiator dies at the wrong moment.
     Native,
+    /// Active messages that the owner checks and answers.
     Served,
 }
 
-impl Key {
-    pub fn new(connection: Id) -> Self {
-        Self {
-            life: proto::Key::default(),
-            connection,
-            holder: None,
-            grant: None,
-            route: Route::Native,
-            location: Location::Host,
-            native: Vec::new(),
-            direct: None,
-            gpu_map: GpuMap::None,
-            between_gpus: false,
-            rdma: None,
-            refuses_emulation: false,
-            is_native_for_host: true,
-            owned: true,
-        }
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+            Self::Native => "native",
+            Self::Served => "served",
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
 
-use super::listener::{Listener, Request};
+use super::connection::{Listener, Request};
 use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::table::{Scope, Topic};

@@ -24,7 +24,7 @@ mod flush;
 mod grants;
 mod imports;
 mod key;
-mod listener;
+
 mod listeners;
 mod message_queue;
 mod opening;
@@ -32,7 +32,7 @@ mod operations;
 mod ordering;
 mod pairing;
 mod paths;
-mod pipe;
+
 mod pointers;
 mod post;
 mod progress;
@@ -56,8 +56,9 @@ mod watch;
 pub(crate) use connection::Lanes;
 pub(crate) use driver::start;
 pub(crate) use fast_receive::ReceiveTicket;
-pub(crate) use key::Route;
+pub use key::Path;
 pub(crate) use message_queue::Received;
+pub(crate) use paths::Run;
 pub(crate) use settings::Settings;
 pub(crate) use slab::Id;
 pub(crate) use state::{Guard, Shared, State};

@@ -104,7 +104,7 @@ impl State {
     /// # Safety
     /// An address is a whole worker address.
     pub unsafe fn create(&mut self, target: Target<'_>, label: String, plain: bool) -> Result<Id> {
-        let native = self.native.as_ref().ok_or_else(Self::stopped)?;
+        let native = self.worker()?;
         let by_address = matches!(target, Target::Address(_) | Target::Unguarded(_));
         let is_local = match &target {
             Target::Socket(address) => address.ip().to_canonical().is_loopback(),

@@ -50,11 +50,6 @@ impl State {
         (self.connections.get(id)).is_none_or(|each| each.life.has_ended())
     }
 
-    #[cold]
-    pub fn stopped() -> Error {
-        Error::new(ErrorKind::Closed, "the worker has shut down")
-    }
-
     /// A pool's registration, even if it is another worker's or only an export has it. A failed
     /// rendezvous that did not name it would end only when it has gone.
     #[inline(always)]
@@ -128,9 +123,9 @@ impl State {
         id: Id,
         call: impl FnOnce(&mut dyn Operation, &mut State) -> T,
     ) -> Option<T> {
-        let mut machine = self.operations.get_mut(id)?.take_machine()?;
+        let mut machine = self.operations.get_mut(id)?.machine.take()?;
         let result = call(&mut *machine, self);
-        self.operations[id].park(machine);
+        self.operations[id].machine = Some(machine);
         Some(result)
     }
 
@@ -158,7 +153,7 @@ impl State {
     pub fn complete(&mut self, id: Id, completion: &Completion) {
         let entry = &mut self.operations[id];
         entry.outstanding -= 1;
-        match completion.status == Status::OK && entry.outstanding == 0 && entry.is_flat() {
+        match completion.status == Status::OK && entry.outstanding == 0 && entry.is_flat {
             true => self.settle(id, true),
             false => self.complete_step(id, completion),
         }
@@ -169,7 +164,8 @@ impl State {
         let entry = &mut self.operations[id];
         let is_callers = !entry.is_internal();
         self.active |= is_callers || entry.mapped.is_some();
-        let status = (entry.machine_mut()).map_or(completion.status, |it| it.completed(completion));
+        let status =
+            (entry.machine.as_mut()).map_or(completion.status, |it| it.completed(completion));
         if let Some(connection) = entry.scope.connection {
             self.connections[connection].end_request(status, is_callers);
             self.notify_work(connection);
@@ -307,7 +303,7 @@ impl State {
     /// Releases what an operation holds, if nothing can touch it any more.
     pub fn try_settle(&mut self, id: Id) {
         if let Some(entry) = self.operations.get(id).filter(|entry| entry.is_idle())
-            && (entry.machine().is_none() || self.finish_machine(id))
+            && (entry.machine.is_none() || self.finish_machine(id))
         {
             self.settle(id, false);
         }
@@ -424,7 +420,7 @@ impl State {
             (Claim::Failure(settler), None) => self.deferred.push(Deferred::other(settler)),
             (_, buffer) => self.deferred.extend(buffer.map(Deferred::Buffer)),
         }
-        let machine = entry.remove_machine();
+        let machine = entry.machine.take();
         self.operations.free(id);
         if let Some(mut machine) = machine {
             machine.retire(self);

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use memory::{Error, ErrorKind, Location, Result};
+use memory::{Error, ErrorKind, Result};
 
 use super::slab::Id;
 use super::state::State;
@@ -34,7 +34,7 @@ impl State {
         }
         let start = |region: usize| match (&key.direct, key.native.get(region)) {
             // UCX would map a device's memory, and never unmap it.
-            _ if key.location != Location::Host => None,
+            _ if key.on_gpu => None,
             (Some(direct), _) => direct.region(region),
             (None, Some((address, key))) => key.mapped(*address),
             (None, None) => None,

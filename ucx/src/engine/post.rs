@@ -164,7 +164,7 @@ impl Entry {
     /// Whether it is a caller's message, sent or received, that UCX has in hand.
     pub fn may_be_a_rendezvous(&self) -> bool {
         let callers = self.scope.key.is_none() && !self.is_internal();
-        callers && self.outstanding > 0 && self.machine().is_some_and(|it| it.has_data())
+        callers && self.outstanding > 0 && self.machine.as_ref().is_some_and(|it| it.has_data())
     }
 
     /// One segment of the buffer, for a request.

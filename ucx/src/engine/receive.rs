@@ -289,8 +289,7 @@ impl Receive {
         let Some(Received { source, len, .. }) = self.message else {
             unreachable!("it has matched");
         };
-        let (entry, native) = (&state.operations[me], state.native.as_ref());
-        let native = native.ok_or_else(State::stopped)?;
+        let (entry, native) = (&state.operations[me], state.worker()?);
         // SAFETY: the target has room for `len` bytes, which nothing else uses yet.
         self.marks = unsafe { Target::new(&mut self.scratch, &entry.buffer, len).mark() };
         let target = match &mut self.scratch {

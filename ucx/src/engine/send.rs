@@ -93,7 +93,7 @@ impl State {
     pub fn send(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
         match check_id(id) {
             Ok(()) => self.send_message(to, Protocol::Active(id), header, buffer),
-            Err(error) => self.refuse_send(to, error, Some(buffer)),
+            Err(error) => self.refuse(Some(to), error, Some(buffer)),
         }
     }
 
@@ -127,7 +127,7 @@ impl State {
         match self.try_send(to, protocol, header, &buffer) {
             Ok(true) => Ticket::ready(Ok(()), Some(buffer)),
             Ok(false) => self.start_send(to, protocol, header, buffer),
-            Err(error) => self.refuse_send(to, error, Some(buffer)),
+            Err(error) => self.refuse(Some(to), error, Some(buffer)),
         }
     }
 
@@ -186,7 +186,7 @@ impl State {
     ) -> Ticket<()> {
         let token = match self.operations.reserve(&Claim::Nobody) {
             Ok(token) => token.0,
-            Err(error) => return self.refuse_send(to, error, Some(buffer)),
+            Err(error) => return self.refuse(Some(to), error, Some(buffer)),
         };
         let (connection, len) = (&self.connections[to], buffer.len());
         let protocol = match protocol {
@@ -214,7 +214,7 @@ impl State {
             }
             Some(Posted::Failed(status)) => {
                 let error = self.request_error(to, status);
-                self.refuse_send(to, error, Some(buffer))
+                self.refuse(Some(to), error, Some(buffer))
             }
             _ => self.submit(Ok(Scope::work(to)), Some(buffer), |send: &mut Send| {
                 send.connection = to;

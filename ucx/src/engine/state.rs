@@ -16,12 +16,12 @@ use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
-use super::connection::Connection;
+use super::connection::{Connection, Listener, Pipe, Request};
 use super::grants::Grants;
 use super::key::Key;
-use super::listener::{Listener, Request};
+
 use super::message_queue::MessageQueue;
-use super::pipe::Pipe;
+
 use super::registrations::Registrations;
 use super::settings::Settings;
 use super::slab::{Id, Map, Slab};
@@ -294,10 +294,20 @@ impl State {
     }
 
     #[cold]
+    pub fn stopped() -> Error {
+        Error::new(ErrorKind::Closed, "the worker has shut down")
+    }
+
+    #[cold]
     fn bind(&mut self, gpu: &Gpu) -> Option<Bound> {
         let bound = bind(gpu).ok();
         self.bound = bound.is_some();
         bound
+    }
+
+    /// The native worker, unless it has been destroyed.
+    pub fn worker(&self) -> Result<&native::Worker> {
+        self.native.as_deref().ok_or_else(Self::stopped)
     }
 
     /// Lets go of a registration. Unregistering is slow, and waits until the lock is released.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::engine::RawBuffer;
-use memory::{Error, ErrorKind, Result};
+use memory::{Error, ErrorKind};
 use proto::Phase;
 
 use super::slab::Id;
-use super::state::{Deferred, Entry, Operation, Shared, State, Step};
+use super::state::{Deferred, Entry, Shared, State};
 use super::table::Topic;
 use super::ticket::Ticket;
 use crate::direct::Threads;
@@ -21,15 +21,6 @@ const GRACE: Duration = Duration::from_millis(500);
 /// What keeps a worker running. Dropping it starts the shutdown.
 pub(crate) struct Handle {
     pub shared: Arc<Shared>,
-}
-
-/// Stands in for an operation that can never be freed.
-struct Leaked;
-
-impl Operation for Leaked {
-    fn advance(&mut self, _state: &mut State, _me: Id) -> Result<Step> {
-        Err(State::stopped())
-    }
 }
 
 impl Drop for Handle {
@@ -190,8 +181,8 @@ impl State {
                 if !provable {
                     mem::forget((entry.buffer.take(), entry.mapped.take(), entry.held.take()));
                     // UCX may point into the operation too: its landing, header or elements.
-                    mem::forget(entry.take_machine());
-                    entry.park(Box::new(Leaked));
+                    mem::forget(entry.machine.take());
+                    entry.is_flat = true;
                 }
             } else if !entry.is_internal() {
                 self.step(id);

@@ -8,9 +8,10 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use memory::{Error, ErrorKind, Result};
+use tokio::io::ReadBuf;
 
-use super::connection::{Connection, Ownership};
-use super::pipe::Pipe;
+use super::connection::{Connection, Ownership, Pipe};
+
 use super::slab::Id;
 use super::state::{Deferred, Operation, State, Step};
 use super::table::{Claim, Scope};
@@ -75,14 +76,9 @@ impl State {
         }
     }
 
-    /// Gives `take` up to `room` bytes, or none at the stream's end.
-    pub fn read_stream(
-        &mut self,
-        id: Id,
-        waker: &Waker,
-        room: usize,
-        mut take: impl FnMut(&[u8]),
-    ) -> Poll<Result<()>> {
+    /// Fills `to` with what has come, or none at the stream's end.
+    pub fn read_stream(&mut self, id: Id, waker: &Waker, to: &mut ReadBuf) -> Poll<Result<()>> {
+        let room = to.remaining();
         if self.settings.busy_poll && self.pipe(id).inbound.is_empty() {
             self.busy_turns += 1;
             self.turn();
@@ -96,8 +92,8 @@ impl State {
         }
         let len = room.min(pipe.inbound.len());
         let (front, back) = pipe.inbound.as_slices();
-        take(&front[..len.min(front.len())]);
-        take(&back[..len.saturating_sub(front.len())]);
+        to.put_slice(&front[..len.min(front.len())]);
+        to.put_slice(&back[..len.saturating_sub(front.len())]);
         pipe.inbound.drain(..len);
         self.credit_stream(id, len);
         Poll::Ready(Ok(()))

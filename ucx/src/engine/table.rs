@@ -10,7 +10,7 @@ use memory::engine::{Held, RawBuffer, Settler};
 use memory::{Error, Result};
 
 use super::slab::{Id, Map, grow, too_many};
-use crate::native::{Direction, Mapped};
+use crate::native::Mapped;
 
 /// The most operations of callers. The table has as much room again for the worker's own.
 const OPERATIONS: usize = 1 << 20;
@@ -38,8 +38,12 @@ pub(crate) struct Slot<M> {
     /// One of those is a copy on a GPU.
     pub on_gpu: bool,
     pub held: Option<Held>,
+    /// Absent while it runs, and from one that is flat.
+    pub machine: Option<M>,
+    /// All its requests were made before it entered the table.
+    pub is_flat: bool,
     id: Id,
-    machine: Machine<M>,
+
     turn: Turn,
     topic: Option<Topic>,
 }
@@ -89,12 +93,6 @@ pub(crate) enum Topic {
     Worker,
 }
 
-enum Machine<M> {
-    None,
-    Parked(M),
-    Running,
-}
-
 /// When an operation is next advanced.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Turn {
@@ -115,18 +113,6 @@ impl Scope {
             connection: Some(connection),
             key: None,
             role: Role::Work,
-        }
-    }
-
-    #[inline]
-    pub fn transfer(connection: Id, key: Id, direction: Direction) -> Self {
-        Self {
-            connection: Some(connection),
-            key: Some(key),
-            role: match direction {
-                Direction::Get => Role::Work,
-                Direction::Put => Role::Put,
-            },
         }
     }
 
@@ -197,6 +183,7 @@ impl<M> Table<M> {
         let slot = &mut self[id];
         slot.id = id.successor();
         slot.turn = Turn::Over;
+        slot.is_flat = true;
         self.free.push(id.index() as u32);
     }
 
@@ -309,7 +296,8 @@ impl<M> Slot<M> {
             on_gpu: false,
             held: None,
             id,
-            machine: Machine::None,
+            machine: None,
+            is_flat: true,
             turn: Turn::Over,
             topic: None,
         }
@@ -327,52 +315,8 @@ impl<M> Slot<M> {
     /// Gives a new operation steps to take.
     pub fn start(&mut self, machine: M) {
         self.turn = Turn::Waiting;
-        self.park(machine);
-    }
-
-    /// Takes the state machine of one that has settled.
-    pub fn remove_machine(&mut self) -> Option<M> {
-        let machine = self.take_machine();
-        self.machine = Machine::None;
-        machine
-    }
-
-    /// Whether all its requests were made before it entered the table.
-    #[inline]
-    pub fn is_flat(&self) -> bool {
-        matches!(self.machine, Machine::None)
-    }
-
-    /// Its state machine, unless it has none or that is running.
-    #[inline]
-    pub fn machine(&self) -> Option<&M> {
-        match &self.machine {
-            Machine::Parked(machine) => Some(machine),
-            _ => None,
-        }
-    }
-
-    #[inline]
-    pub fn machine_mut(&mut self) -> Option<&mut M> {
-        match &mut self.machine {
-            Machine::Parked(machine) => Some(machine),
-            _ => None,
-        }
-    }
-
-    /// Takes that out to run it.
-    #[inline]
-    pub fn take_machine(&mut self) -> Option<M> {
-        self.machine()?;
-        match mem::replace(&mut self.machine, Machine::Running) {
-            Machine::Parked(machine) => Some(machine),
-            _ => None,
-        }
-    }
-
-    #[inline]
-    pub fn park(&mut self, machine: M) {
-        self.machine = Machine::Parked(machine);
+        self.is_flat = false;
+        self.machine = Some(machine);
     }
 
     pub fn fence(&mut self) {
@@ -412,7 +356,7 @@ impl<M> Slot<M> {
     pub fn is_idle(&self) -> bool {
         self.outstanding == 0
             && matches!(self.turn, Turn::Over | Turn::Withheld)
-            && !matches!(self.machine, Machine::Running)
+            && (self.is_flat || self.machine.is_some())
             && !self.life.is_settled()
     }
 

@@ -12,7 +12,6 @@ use super::operations::downcast;
 use super::slab::Id;
 use super::state::{Deferred, Entry, Operation, Shared, State};
 use super::table::{Claim, Scope};
-use crate::native::Direction;
 
 /// Resolves to an operation's output `T`, and its buffer if it had one.
 pub(crate) struct Ticket<T>(ManuallyDrop<Inner<T>>);
@@ -21,15 +20,8 @@ enum Inner<T> {
     Ready(Result<T>, Option<RawBuffer>),
     Waiting(Arc<Shared>, Id, fn(&mut Entry) -> T),
     /// A send or put that was refused although its connection is open.
-    Refused(Box<Refusal>),
+    Refused(Arc<Shared>, Id, Box<(Error, Option<RawBuffer>)>),
     Spent,
-}
-
-struct Refusal {
-    shared: Arc<Shared>,
-    connection: Id,
-    error: Error,
-    buffer: Option<RawBuffer>,
 }
 
 /// An operation that succeeds with a value.
@@ -61,46 +53,20 @@ impl State {
                 self.active = true;
                 Ticket::claim::<O>(shared, id)
             }
-            Err(error) => match put {
-                Some(connection) => self.refuse_send(connection, error, buffer),
-                None => Ticket::ready(Err(error), buffer),
-            },
+            Err(error) => self.refuse(put, error, buffer),
         }
     }
 
-    /// The ticket of a transfer that has failed at once.
+    /// The ticket of an operation that has failed at once. If it was to deliver something on a
+    /// connection, dropping the ticket unread ends that.
     #[cold]
-    pub fn refuse_transfer(
-        &self,
-        connection: Id,
-        direction: Direction,
-        error: Error,
-        buffer: RawBuffer,
-    ) -> Ticket<()> {
-        match direction {
-            Direction::Get => Ticket::ready(Err(error), Some(buffer)),
-            Direction::Put => self.refuse_send(connection, error, Some(buffer)),
-        }
-    }
-
-    /// The ticket of a send that has failed at once. Dropping it unread ends the connection.
-    #[cold]
-    pub fn refuse_send<T>(
-        &self,
-        connection: Id,
-        error: Error,
-        buffer: Option<RawBuffer>,
-    ) -> Ticket<T> {
-        match self.shared.upgrade() {
-            Some(shared) if self.connection_error(connection).is_none() => {
-                Ticket::new(Inner::Refused(Box::new(Refusal {
-                    shared,
-                    connection,
-                    error,
-                    buffer,
-                })))
+    pub fn refuse<T>(&self, to: Option<Id>, error: Error, buffer: Option<RawBuffer>) -> Ticket<T> {
+        let open = to.filter(|&id| self.connection_error(id).is_none());
+        match self.shared.upgrade().zip(open) {
+            Some((shared, id)) => {
+                Ticket::new(Inner::Refused(shared, id, Box::new((error, buffer))))
             }
-            _ => Ticket::ready(Err(error), buffer),
+            None => Ticket::ready(Err(error), buffer),
         }
     }
 }
@@ -133,7 +99,7 @@ impl<T> Ticket<T> {
     #[inline]
     pub fn claim<O: Output<T>>(shared: Arc<Shared>, id: Id) -> Self {
         Ticket::new(Inner::Waiting(shared, id, |entry| {
-            let machine = entry.machine_mut().and_then(|it| downcast(&mut **it));
+            let machine = entry.machine.as_mut().and_then(|it| downcast(&mut **it));
             O::output(machine.expect("a ticket knows its operation's type"))
         }))
     }
@@ -193,10 +159,10 @@ impl<T> Ticket<T> {
 
     fn poll_table(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
         let Inner::Waiting(shared, id, output) = &*self.0 else {
-            let Inner::Refused(refusal) = self.take() else {
+            let Inner::Refused(_, _, refusal) = self.take() else {
                 panic!("a future was polled after it had resolved");
             };
-            return Poll::Ready((Err(refusal.error), refusal.buffer.map(Returned::Now)));
+            return Poll::Ready((Err(refusal.0), refusal.1.map(Returned::Now)));
         };
         let (id, busy) = (*id, shared.settings.busy_poll);
         let mut guard = shared.lock();
@@ -218,7 +184,7 @@ impl<T> Ticket<T> {
             return outcome.map(|(error, buffer)| (Err(error), buffer));
         }
         let (value, buffer) = (output(entry), entry.buffer.take());
-        match entry.is_flat() {
+        match entry.is_flat {
             true => state.operations.free(id),
             false => state.retire(id),
         }
@@ -244,7 +210,7 @@ impl<T> Inner<T> {
     fn abandon(self) {
         match self {
             Self::Waiting(shared, id, _) => shared.lock().abandon(id),
-            Self::Refused(it) => it.shared.lock().lose_message(it.connection, &it.error),
+            Self::Refused(shared, id, refusal) => shared.lock().lose_message(id, &refusal.0),
             Self::Ready(..) | Self::Spent => {}
         }
     }
@@ -295,12 +261,21 @@ impl State {
         if let Claim::Future(Some(waker)) = mem::replace(&mut entry.claim, Claim::Nobody) {
             self.deferred.push(Deferred::Waker(waker));
         }
-        if !entry.life.is_settled() && entry.machine().is_none_or(|it| it.outlives_its_future()) {
+        if !entry.life.is_settled()
+            && entry
+                .machine
+                .as_ref()
+                .is_none_or(|it| it.outlives_its_future())
+        {
             entry.life.abandon(Instant::now());
             return self.set_timer(id);
         }
         if entry.life.is_settled() {
-            if !entry.machine().is_some_and(|it| it.holds_a_message()) {
+            if !entry
+                .machine
+                .as_ref()
+                .is_some_and(|it| it.holds_a_message())
+            {
                 return self.retire(id);
             }
             // It fails after all, and so gives the message back.

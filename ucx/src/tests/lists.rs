@@ -62,7 +62,7 @@ fn stand_in() -> &'static Library {
 
 fn open_as(rig: &Rig, transport: &str) -> (Endpoint, RemoteBlocks) {
     let (endpoint, blocks) = rig.open(Path::Native);
-    let mut state = rig.reader.handle.shared.lock();
+    let mut state = rig.reader.lock();
     state.settings.put_lists = true;
     state.connections[endpoint.connection].lanes =
         crate::engine::Lanes::new(vec![(transport.into(), "lo".into())]);
@@ -87,7 +87,7 @@ fn lease(rig: &Rig) -> memory::Lease {
 fn a_scattered_put_is_one_list_and_a_get_never_is() {
     let rig = Rig::new(Access::ReadWrite);
     let (endpoint, blocks) = open_as(&rig, "rc_mlx5");
-    rig.reader.handle.shared.lock().native.as_mut().unwrap().ucx = stand_in();
+    rig.reader.lock().native.as_mut().unwrap().ucx = stand_in();
     let mut lease = endpoint.put(lease(&rig), blocks.clone()).wait().unwrap();
     lease.fill(0);
     pattern::check(2, &endpoint.get(lease, blocks).wait().unwrap().to_vec());

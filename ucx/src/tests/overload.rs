@@ -7,7 +7,7 @@ use crate::engine::Id;
 fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
     let rig = Rig::new(Access::Read);
     let (endpoint, _blocks) = rig.open(Path::Served);
-    let mut state = rig.reader.handle.shared.lock();
+    let mut state = rig.reader.lock();
     // These stand for a million receives.
     for _ in 0..1 << 20 {
         _ = state.operations.hold();
@@ -26,7 +26,7 @@ fn a_panic_while_a_message_is_taken_ends_the_worker() {
     let back = rig.owner.connect_to(&rig.reader.address().unwrap());
     let back = back.wait().unwrap();
     // A receiver that is not in the table makes the handler panic.
-    let mut state = rig.reader.handle.shared.lock();
+    let mut state = rig.reader.lock();
     state.message_queue.wait(None, 7, Id(u64::MAX));
     drop(state);
     back.send(7, vec![0]).wait().unwrap();

@@ -29,7 +29,7 @@ fn an_rdma_lane_counts_only_for_a_key_that_covers_it() {
     let (endpoint, _) = rig.open(Path::Served);
     let mut key = rig.pool.inner.mapped.pack().unwrap().remove(0);
     let has_rdma = |key: &[u8]| {
-        let state = rig.reader.handle.shared.lock();
+        let state = rig.reader.lock();
         let native = state.connections[endpoint.connection].endpoint.as_ref();
         (state.native.as_ref().unwrap())
             .rdma_to(native.unwrap(), [key].into_iter())

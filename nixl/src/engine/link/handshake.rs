@@ -62,14 +62,14 @@ impl Link {
             false => &[],
         };
         match sockets::fingerprints(sets) {
-            Ok(sockets) => self.remote_agent.send(
-                cx,
-                Message::Ready {
+            Ok(sockets) => {
+                let ready = Message::Ready {
                     beacon,
                     sequence,
                     sockets,
-                },
-            ),
+                };
+                self.remote_agent.send(cx, ready)
+            }
             Err(error) => self.refuse(cx, &error),
         }
         self.handshake.said_ready = true;

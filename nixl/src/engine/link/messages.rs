@@ -135,7 +135,7 @@ impl Link {
 
     /// The side with the larger TCP segment would overrun the other's buffer.
     fn compare_segments(&mut self, cx: &mut Context, theirs: u32) {
-        let ours = (cx.network.as_ref()).map_or(theirs, |network| network.metadata.0.tcp_segment);
+        let ours = cx.info().map_or(theirs, |info| info.tcp_segment);
         if ours != theirs && self.remote_agent.lanes.may_use_tcp() {
             let cause = format!(
                 "TCP_RX_SEG_SIZE is {ours} bytes here and {theirs} there: set the same on both sides"

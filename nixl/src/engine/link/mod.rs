@@ -55,8 +55,7 @@ pub(super) struct Link {
     pub(super) reconnects: Vec<(Ticket, Metadata)>,
 
     jobs: VecDeque<Job>,
-    /// The weight of the jobs' requests in flight.
-    load: usize,
+
     pulls: VecDeque<Pull>,
     stage: Stage,
     notifs: VecDeque<PendingNotif>,
@@ -121,7 +120,7 @@ impl Link {
             handles: 0,
             reconnects: Vec::new(),
             jobs: VecDeque::new(),
-            load: 0,
+
             pulls: VecDeque::new(),
             stage: Stage::default(),
             notifs: VecDeque::new(),
@@ -178,7 +177,7 @@ impl Link {
     }
 
     pub(super) fn awaits_storage(&self) -> bool {
-        self.remote_agent.storage.is_some() && self.load > 0
+        self.remote_agent.storage.is_some() && self.remote_agent.load > 0
     }
 
     pub(super) fn wait(&mut self, cx: &mut Context, ticket: Ticket, want: Want) {
@@ -330,13 +329,9 @@ impl Link {
     }
 
     pub(super) fn heartbeat(&mut self, cx: &mut Context) {
-        self.reported = self.connection().consumed.load(Relaxed);
-        self.remote_agent.send(
-            cx,
-            Message::Heartbeat {
-                consumed: self.reported,
-            },
-        );
+        let consumed = self.connection().consumed.load(Relaxed);
+        self.reported = consumed;
+        self.remote_agent.send(cx, Message::Heartbeat { consumed });
     }
 
     fn tick_waits(&mut self, cx: &mut Context) -> Option<Instant> {
@@ -408,11 +403,7 @@ impl Link {
 
     /// Whether the peer can no longer reach any memory of ours through this connection.
     fn has_let_go(&self) -> bool {
-        let is_draining = self
-            .remote_agent
-            .sockets
-            .as_ref()
-            .is_some_and(Sockets::are_draining);
+        let is_draining = (self.remote_agent.sockets.as_ref()).is_some_and(Sockets::are_draining);
         (self.heard_goodbye && !is_draining)
             || self.peer.is_none()
             || !self.is_established()
@@ -475,24 +466,17 @@ impl Link {
     /// The operations whose buffers settle with the agent's destruction. A storage backend's
     /// requests, and a peer's `cma` writes, can outlive that.
     pub(super) fn into_remains(self) -> impl Iterator<Item = (Ticket, InFlightBuffer)> {
-        let (stops_jobs, stops_pulls) = (
-            self.remote_agent.storage.is_none(),
-            !self.remote_agent.may_use_cma(),
-        );
+        let stops_jobs = self.remote_agent.storage.is_none();
+        let stops_pulls = !self.remote_agent.may_use_cma();
         let jobs = self
             .jobs
             .into_iter()
-            .filter(move |_| stops_jobs)
-            .filter_map(|job| match job.client {
-                Client::Caller(ticket, in_flight, _) => Some((ticket, in_flight)),
-                Client::Peer { .. } => None,
+            .filter_map(move |job| match job.client {
+                Client::Caller(ticket, in_flight, _) if stops_jobs => Some((ticket, in_flight)),
+                _ => None,
             });
-        jobs.chain(
-            self.pulls
-                .into_iter()
-                .filter(move |_| stops_pulls)
-                .map(|pull| (pull.ticket, pull.in_flight)),
-        )
+        let pulls = self.pulls.into_iter().filter(move |_| stops_pulls);
+        jobs.chain(pulls.map(|pull| (pull.ticket, pull.in_flight)))
     }
 }
 

@@ -106,15 +106,13 @@ impl Link {
         }
         let selections = std::mem::take(&mut cx.selections);
         let pull = cx.next_id();
-        self.remote_agent.send(
-            cx,
-            Message::Pull {
-                pull,
-                key,
-                target,
-                selections: &selections,
-            },
-        );
+        let request = Message::Pull {
+            pull,
+            key,
+            target,
+            selections: &selections,
+        };
+        self.remote_agent.send(cx, request);
         cx.selections = selections;
         cx.active = true;
         Ok(pull)
@@ -197,12 +195,10 @@ impl Link {
         {
             cx.release_pool(pool.id());
         }
-        let result = result.map_err(|error| cx.calls.error(pull.ticket).cloned().unwrap_or(error));
+
         // SAFETY: only the owner knew of the buffer, and no write of its can land any more.
         let buffer = unsafe { pull.in_flight.settled() };
-        if let Some(notif) = cx.settle(pull.ticket, result, buffer) {
-            self.queue_notif(cx, notif);
-        }
+        self.settle(cx, pull.ticket, result, buffer);
     }
 
     /// Nothing that a requester sends is trusted to be in range, permitted or still exported.
@@ -244,12 +240,8 @@ impl Link {
             source: (export.exposure.pool().clone(), source),
             verdict: None,
         };
-        self.jobs.push_back(Job::new(
-            client,
-            Direction::Write,
-            target.clone(),
-            destination,
-        ));
+        let job = Job::new(client, Direction::Write, target.clone(), destination);
+        self.jobs.push_back(job);
         Ok(())
     }
 
@@ -284,25 +276,14 @@ impl Link {
 }
 
 fn refusal(verdict: Verdict) -> Option<(ErrorKind, &'static str)> {
+    use ErrorKind::*;
     Some(match verdict {
         Verdict::Arrived => return None,
-        Verdict::Cancelled => (
-            ErrorKind::PeerLost,
-            "the owner ended the connection during the pull",
-        ),
-        Verdict::Stale => (ErrorKind::Stale, "the owner has revoked this export"),
-        Verdict::Forbidden => (ErrorKind::Forbidden, "the export does not permit reading"),
-        Verdict::OutOfRange => (
-            ErrorKind::OutOfRange,
-            "the owner found the pull out of range",
-        ),
-        Verdict::Overloaded => (
-            ErrorKind::LimitReached,
-            "the owner has too many pulls waiting",
-        ),
-        Verdict::Failed => (
-            ErrorKind::Native,
-            "the owner could not write the destination",
-        ),
+        Verdict::Cancelled => (PeerLost, "the owner ended the connection during the pull"),
+        Verdict::Stale => (Stale, "the owner has revoked this export"),
+        Verdict::Forbidden => (Forbidden, "the export does not permit reading"),
+        Verdict::OutOfRange => (OutOfRange, "the owner found the pull out of range"),
+        Verdict::Overloaded => (LimitReached, "the owner has too many pulls waiting"),
+        Verdict::Failed => (Native, "the owner could not write the destination"),
     })
 }

@@ -213,8 +213,6 @@ impl Link {
             .error(ticket)
             .cloned()
             .filter(|_| read.copied < buffer.len());
-        if let Some(notif) = cx.settle(ticket, unfinished.map_or(Ok(()), Err), buffer) {
-            self.queue_notif(cx, notif);
-        }
+        self.settle(cx, ticket, unfinished.map_or(Ok(()), Err), buffer);
     }
 }

@@ -27,12 +27,7 @@ impl Link {
         ticket: Ticket,
         order: TransferRequest,
     ) {
-        let TransferRequest {
-            how,
-            buffer,
-            key,
-            remote,
-        } = order;
+        let (how, buffer, key, remote) = (order.how, order.buffer, order.key, order.remote);
         wake_when_ready(&cx.queues, &buffer);
         let staged = key.guarded && {
             let domains = cx.registry.domains(&buffer);
@@ -73,7 +68,7 @@ impl Link {
         let mut job = Job::new(client, direction, key, remote);
         job.plan = plan;
         if self.jobs.len() < ACTIVE_JOBS {
-            job.advance(cx, &mut self.remote_agent, &mut self.load);
+            job.advance(cx, &mut self.remote_agent);
         }
         if job.has_settled(cx, &self.remote_agent) && job.has_succeeded() {
             return self.finish(cx, job);
@@ -117,7 +112,7 @@ impl Link {
     pub(in crate::engine) fn advance(&mut self, cx: &mut Context) {
         let mut index = 0;
         while index < self.jobs.len().min(ACTIVE_JOBS) {
-            self.jobs[index].advance(cx, &mut self.remote_agent, &mut self.load);
+            self.jobs[index].advance(cx, &mut self.remote_agent);
             // A failure waits for the slow pass, which finds out what to call it.
             let job = &self.jobs[index];
             if job.has_settled(cx, &self.remote_agent) && job.has_succeeded() {
@@ -136,7 +131,7 @@ impl Link {
                 next = earlier(next, cx.expire(ticket, peer, "transfer"));
             }
             if self.life.has_ended() {
-                job.advance(cx, &mut self.remote_agent, &mut self.load);
+                job.advance(cx, &mut self.remote_agent);
             }
             if job.has_settled(cx, &self.remote_agent) {
                 self.finish_at(cx, index);
@@ -160,6 +155,21 @@ impl Link {
         }
     }
 
+    /// Gives back a buffer that has settled. A failure is the operation's first error, if it has one.
+    #[inline]
+    pub(super) fn settle(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        result: Result<()>,
+        buffer: RawBuffer,
+    ) {
+        let result = result.map_err(|error| cx.calls.error(ticket).cloned().unwrap_or(error));
+        if let Some(notif) = cx.settle(ticket, result, buffer) {
+            self.queue_notif(cx, notif);
+        }
+    }
+
     /// The job has settled.
     #[inline]
     fn finish(&mut self, cx: &mut Context, job: Job) {
@@ -174,18 +184,8 @@ impl Link {
                     hold.release(cx);
                     in_flight.settled()
                 };
-                let result = if succeeded {
-                    Ok(())
-                } else {
-                    Err(cx
-                        .calls
-                        .error(ticket)
-                        .cloned()
-                        .unwrap_or_else(|| self.connection().ended()))
-                };
-                if let Some(notif) = cx.settle(ticket, result, buffer) {
-                    self.queue_notif(cx, notif);
-                }
+                let result = (succeeded.then_some(())).ok_or_else(|| self.connection().ended());
+                self.settle(cx, ticket, result, buffer);
             }
             Client::Peer {
                 pull,

@@ -1,15 +1,16 @@
 //! The served path, as its initiator runs it: it asks the owner, which checks every segment.
 
-use memory::engine::{RawBuffer, Selection};
+use memory::engine::Selection;
 use memory::{Error, ErrorKind, Result};
 
+use super::Run;
 use super::fragment::{self, Fragment};
 use super::staging::StagedLease;
 use crate::direct::Direction;
 use crate::engine::connection::Connection;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
-use crate::engine::table::Scope;
+
 use crate::engine::target::scatter;
 use crate::engine::ticket::Ticket;
 use crate::wire::{Control, Refusal, SegmentList};
@@ -39,20 +40,14 @@ struct Served {
 }
 
 impl State {
-    pub(super) fn start_served(
-        &mut self,
-        scope: Scope,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: &Selection,
-    ) -> Ticket<()> {
-        let key = scope.key.map(|key| &self.keys[key]);
-        let names = key.and_then(|key| Some((key.connection, key.holder?)));
-        let admitted = names.map(|_| scope).ok_or_else(Connection::gone);
-        self.submit(admitted, Some(buffer), |served: &mut Served| {
-            (served.connection, served.holder) = names.unwrap_or_default();
-            served.direction = direction;
-            served.remote = Some(remote.clone());
+    pub(super) fn start_served(&mut self, run: Run<'_>) -> Ticket<()> {
+        let holder = self.keys[run.key].holder;
+        let admitted = holder.map(|_| run.scope()).ok_or_else(Connection::gone);
+        self.submit(admitted, Some(run.buffer), |served: &mut Served| {
+            served.connection = run.connection;
+            served.holder = holder.unwrap_or_default();
+            served.direction = run.direction;
+            served.remote = Some(run.remote.clone());
             served.posted = 0;
             served.confirmed = 0;
             served.received = 0;

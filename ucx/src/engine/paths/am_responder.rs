@@ -39,16 +39,12 @@ impl State {
         bytes: usize,
         refusal: Option<Refusal>,
     ) {
-        let bytes = bytes as u64;
-        self.send_control(
-            to,
-            Control::Done {
-                ticket,
-                bytes,
-                refusal,
-            },
-            &[],
-        );
+        let done = Control::Done {
+            ticket,
+            bytes: bytes as u64,
+            refusal,
+        };
+        self.send_control(to, done, &[]);
     }
 
     pub fn serve_read(

@@ -4,7 +4,7 @@ use memory::engine::Segment;
 use memory::{Error, ErrorKind, Location, Result};
 
 use crate::direct::Direction;
-use crate::engine::key::Route;
+use crate::engine::key::Path;
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, State, Step};
 use crate::engine::table::Scope;
@@ -17,8 +17,7 @@ use crate::wire::{Control, Refusal, SegmentList, Service};
 struct Atomic {
     connection: Id,
     key: Id,
-    /// The word's region, and its offset there.
-    place: (usize, usize),
+    word: Segment,
     update: Update,
     sent: bool,
     /// The result, unless it is in `operands`.
@@ -33,7 +32,8 @@ impl State {
     /// has the update's size.
     pub unsafe fn atomic(
         &mut self,
-        (connection, key): (Id, Id),
+        connection: Id,
+        key: Id,
         word: Segment,
         update: Update,
     ) -> Ticket<u64> {
@@ -45,7 +45,7 @@ impl State {
             atomic.connection = connection;
             atomic.key = key;
             atomic.update = update;
-            atomic.place = (word.region, word.offset);
+            atomic.word = word;
             atomic.sent = false;
             atomic.found = None;
         })
@@ -53,7 +53,7 @@ impl State {
 
     fn admit_atomic(&self, connection: Id, key: Id) -> Result<()> {
         // UCX's emulation would have the owner's processor touch the device's address.
-        if self.keys[key].location != Location::Host {
+        if self.keys[key].on_gpu {
             let text = "atomic operations are for host memory only";
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
@@ -76,15 +76,12 @@ impl State {
                         Ok(value) => (value, None),
                         Err(refusal) => (0, Some(refusal)),
                     };
-                self.send_control(
-                    from,
-                    Control::Service(Service::Fetched {
-                        ticket,
-                        value,
-                        refusal,
-                    }),
-                    &[],
-                );
+                let fetched = Service::Fetched {
+                    ticket,
+                    value,
+                    refusal,
+                };
+                self.send_control(from, Control::Service(fetched), &[]);
             }
             Service::Fetched {
                 ticket,
@@ -129,26 +126,20 @@ impl State {
 
 impl Atomic {
     fn send(&mut self, state: &mut State, me: Id) -> Result<Step> {
-        let ((region, offset), update) = (self.place, self.update);
-        let len = update.bytes;
-        let word = Segment {
-            region,
-            offset,
-            len,
-        };
+        let (word, update) = (self.word, self.update);
         let key = &state.keys[self.key];
         let endpoint = state.connections[self.connection].endpoint.as_ref();
         let native = endpoint.is_some_and(|endpoint| endpoint.has_atomics());
-        match (key.route, &key.direct) {
-            (Route::Direct, Some(direct)) => {
+        match (key.path, &key.direct) {
+            (Some(Path::Direct), Some(direct)) => {
                 // SAFETY: the promise made to `State::atomic`.
                 self.found = Some(unsafe { direct.atomic(word, update) }?);
                 Ok(Step::Done)
             }
-            (Route::Native, _) if native => state.post(me, |post| {
-                let (base, key) = &post.regions[region];
-                let address = base + offset as u64;
-                if !address.is_multiple_of(len as u64) {
+            (Some(Path::Native), _) if native => state.post(me, |post| {
+                let (base, key) = &post.regions[word.region];
+                let address = base + word.offset as u64;
+                if !address.is_multiple_of(word.len as u64) {
                     return Err(Refusal::OutOfRange.error());
                 }
                 let what = (update, &mut self.operands);

@@ -7,10 +7,11 @@ use std::sync::{Arc, Weak};
 use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Result};
 
+use super::Run;
 use crate::direct::{Batch, Direct, Direction, Job};
 use crate::engine::slab::Id;
 use crate::engine::state::{Deferred, Guard, Operation, Shared, State, Step};
-use crate::engine::table::Scope;
+
 use crate::engine::ticket::Ticket;
 
 /// A transfer whose outstanding requests are pieces with the copy threads.
@@ -33,54 +34,40 @@ struct Work {
 
 /// # Safety
 /// As for [`Shared::transfer`], and the key has a mapping that reaches the buffer.
-pub(super) unsafe fn start(
-    shared: &Shared,
-    mut state: Guard<'_>,
-    scope: Scope,
-    direction: Direction,
-    buffer: RawBuffer,
-    remote: &Selection,
-) -> Ticket<()> {
-    let direct = scope.key.and_then(|key| state.keys[key].direct.clone());
+pub(super) unsafe fn start(shared: &Shared, mut state: Guard<'_>, run: Run<'_>) -> Ticket<()> {
+    let direct = state.keys[run.key].direct.clone();
     let direct = direct.expect("the key has a mapping");
-    if direct.needs_gpu(buffer.location()) {
+    if direct.needs_gpu(run.buffer.location()) {
         // SAFETY: the caller's promise.
-        return unsafe { state.start_kernel(scope, direction, buffer, (direct, remote.clone())) };
+        return unsafe { state.start_kernel(run, direct) };
     }
-    let local = &buffer;
+    let (direction, local, remote) = (run.direction, &run.buffer, run.remote);
     let batch = Batch {
         direction,
         local,
         remote,
     };
-    let is_fenced = |id: Id| state.connections[id].fences.holds_back();
-    let held = || {
-        scope
-            .connection
-            .is_some_and(is_fenced)
-            .then_some(remote.len())
-    };
-    let Some(piece) = direct
-        .piece_bytes(batch, state.settings.copy_threads)
-        .or_else(held)
-    else {
-        drop(state);
+    let piece = direct.piece_bytes(batch, state.settings.copy_threads);
+    let is_fenced = state.connections[run.connection].fences.holds_back();
+    let Some(piece) = piece.or(is_fenced.then_some(remote.len())) else {
+        state.unlock();
         // SAFETY: the caller's promise.
-        let result = unsafe { direct.copy(batch, 0..remote.len()) };
-        return match (result, scope.puts_on()) {
-            (Err(error), Some(connection)) => {
-                shared.lock().refuse_send(connection, error, Some(buffer))
-            }
-            (result, _) => Ticket::ready(result, Some(buffer)),
+        return match unsafe { direct.copy(batch, 0..remote.len()) } {
+            Ok(()) => Ticket::ready(Ok(()), Some(run.buffer)),
+            Err(error) => (shared.lock()).refuse(run.scope().puts_on(), error, Some(run.buffer)),
         };
     };
-    state.submit(Ok(scope), Some(buffer), |threaded: &mut Threaded| {
-        threaded.piece = piece;
-        threaded.posted = 0;
-        let work = threaded.work();
-        work.direction = direction;
-        work.remote = Some((direct, remote.clone()));
-    })
+    state.submit(
+        Ok(run.scope()),
+        Some(run.buffer),
+        |threaded: &mut Threaded| {
+            threaded.piece = piece;
+            threaded.posted = 0;
+            let work = threaded.work();
+            work.direction = direction;
+            work.remote = Some((direct, remote.clone()));
+        },
+    )
 }
 
 impl State {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use memory::Result;
 use memory::cuda::engine::Extent;
-use memory::engine::{RawBuffer, Selection};
+use memory::engine::Selection;
 
+use super::Run;
 use crate::direct::{Direct, Direction};
 use crate::engine::slab::Id;
 use crate::engine::state::{Deferred, Operation, State, Step};
-use crate::engine::table::Scope;
+
 use crate::engine::ticket::Ticket;
 
 #[derive(Default)]
@@ -22,16 +23,10 @@ struct Kernel {
 impl State {
     /// # Safety
     /// As for `Shared::transfer`, and `direct` is the key's mapping.
-    pub(super) unsafe fn start_kernel(
-        &mut self,
-        scope: Scope,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: (Arc<Direct>, Selection),
-    ) -> Ticket<()> {
-        self.submit(Ok(scope), Some(buffer), |kernel: &mut Kernel| {
-            kernel.direction = direction;
-            kernel.remote = Some(remote);
+    pub(super) unsafe fn start_kernel(&mut self, run: Run<'_>, direct: Arc<Direct>) -> Ticket<()> {
+        self.submit(Ok(run.scope()), Some(run.buffer), |kernel: &mut Kernel| {
+            kernel.direction = run.direction;
+            kernel.remote = Some((direct, run.remote.clone()));
             kernel.launched = false;
         })
     }
@@ -60,10 +55,7 @@ impl Operation for Kernel {
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {
-        state.deferred.extend(
-            self.remote
-                .take()
-                .map(|(direct, _)| Deferred::Direct(direct)),
-        );
+        let direct = self.remote.take().map(|(direct, _)| direct);
+        state.deferred.extend(direct.map(Deferred::Direct));
     }
 }

@@ -16,66 +16,68 @@ use std::sync::Arc;
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{Error, ErrorKind, Location, Result};
 
+use super::connection::Connection;
+use super::key::Path;
 use super::slab::Id;
 use super::state::{Guard, Shared, State};
+use super::table::{Role, Scope};
 use super::ticket::Ticket;
 use crate::direct::Direction;
-use crate::engine::key::Route;
-use crate::engine::table::Scope;
+
+/// A buffer, and as many bytes of a peer's pool. A transfer is one of these.
+pub(crate) struct Run<'a> {
+    pub connection: Id,
+    pub key: Id,
+    pub direction: Direction,
+    pub buffer: RawBuffer,
+    pub remote: &'a Selection,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    fn scope(&self) -> Scope {
+        Scope {
+            connection: Some(self.connection),
+            key: Some(self.key),
+            role: match self.direction {
+                Direction::Get => Role::Work,
+                Direction::Put => Role::Put,
+            },
+        }
+    }
+}
 
 impl Shared {
-    /// Starts a transfer between `buffer` and `remote`.
-    ///
     /// # Safety
-    /// `key` is this worker's and permits the direction, `remote` is of its layout and as long as
-    /// the buffer, and a get's buffer is writable.
+    /// The key is this worker's and permits the direction, the selection is of its layout, and a
+    /// get's buffer is writable.
     #[inline(always)]
-    pub unsafe fn transfer(
-        self: &Arc<Self>,
-        connection: Id,
-        key: Id,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: &Selection,
-    ) -> Ticket<()> {
+    pub unsafe fn transfer(self: &Arc<Self>, run: Run<'_>) -> Ticket<()> {
         let mut state = self.lock();
         // SAFETY: the caller's promise.
-        match unsafe { state.try_native(self, connection, key, direction, buffer, remote) } {
+        match unsafe { state.try_native(self, run) } {
             Ok(ticket) => {
                 state.unlock();
                 ticket
             }
             // SAFETY: the caller's promise.
-            Err(buffer) => unsafe {
-                self.start_steps(state, connection, key, direction, buffer, remote)
-            },
+            Err(run) => unsafe { self.start_steps(state, run) },
         }
     }
 
     /// # Safety
     /// As for [`transfer`](Self::transfer).
     #[inline(never)]
-    unsafe fn start_steps(
-        &self,
-        mut state: Guard<'_>,
-        connection: Id,
-        key: Id,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: &Selection,
-    ) -> Ticket<()> {
-        let scope = Scope::transfer(connection, key, direction);
-        let pool = buffer.lease().map(|(pool, _)| pool);
-        match state.route(connection, key, buffer.location(), pool) {
+    unsafe fn start_steps(&self, mut state: Guard<'_>, run: Run<'_>) -> Ticket<()> {
+        let pool = run.buffer.lease().map(|(pool, _)| pool);
+        match state.route(run.connection, run.key, run.buffer.location(), pool) {
             // UCX lets an empty request succeed on a failed endpoint, so none is made.
-            Ok(_) if remote.is_empty() => Ticket::ready(Ok(()), Some(buffer)),
+            Ok(_) if run.remote.is_empty() => Ticket::ready(Ok(()), Some(run.buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
-            Ok(Route::Direct) => unsafe {
-                direct::start(self, state, scope, direction, buffer, remote)
-            },
-            Ok(Route::Native) => state.start_native(scope, direction, buffer, remote),
-            Ok(Route::Served) => state.start_served(scope, direction, buffer, remote),
-            Err(error) => state.refuse_transfer(connection, direction, error, buffer),
+            Ok(Path::Direct) => unsafe { direct::start(self, state, run) },
+            Ok(Path::Native) => state.start_native(run),
+            Ok(Path::Served) => state.start_served(run),
+            Err(error) => state.refuse(run.scope().puts_on(), error, Some(run.buffer)),
         }
     }
 }
@@ -89,7 +91,7 @@ impl State {
         key: Id,
         local: Location,
         pool: Option<&RawPool>,
-    ) -> Result<Route> {
+    ) -> Result<Path> {
         if self.keys[key].connection != connection {
             self.admit_on(connection)?;
             let text = "the key was imported on another endpoint: import it again on this one";
@@ -100,19 +102,21 @@ impl State {
             Some(domains) => local != Location::Host && !self.has_registered(pool, domains),
             None => !key.between_gpus || local == Location::Host,
         };
-        Ok(match (key.route, &key.direct) {
-            (Route::Direct, Some(direct)) if !direct.reaches(local) => Route::Served,
-            (Route::Native, _) if is_emulated && key.refuses_emulation => {
-                let text = "with no RDMA for this memory UCX emulates the native path, and aborts \
+        Ok(
+            match (key.path.ok_or_else(Connection::gone)?, &key.direct) {
+                (Path::Direct, Some(direct)) if !direct.reaches(local) => Path::Served,
+                (Path::Native, _) if is_emulated && key.refuses_emulation => {
+                    let text = "with no RDMA for this memory UCX emulates the native path, and aborts \
                             the owner if this process dies: leave the path automatic, or accept \
                             that with ContextBuilder::allow_unguarded";
-                return Err(Error::new(ErrorKind::Unsupported, text));
-            }
-            (Route::Native, _) if is_emulated && (key.between_gpus || key.rdma.is_some()) => {
-                Route::Served
-            }
-            (route, _) => route,
-        })
+                    return Err(Error::new(ErrorKind::Unsupported, text));
+                }
+                (Path::Native, _) if is_emulated && (key.between_gpus || key.rdma.is_some()) => {
+                    Path::Served
+                }
+                (route, _) => route,
+            },
+        )
     }
 
     /// Whether one of this set of memory domains has registered a GPU pool.

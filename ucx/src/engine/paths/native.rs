@@ -6,10 +6,11 @@ use std::sync::Arc;
 use memory::engine::{Copier, RawBuffer, Selection};
 use memory::{Location, Result};
 
+use super::Run;
 use crate::direct::Direction;
 use crate::engine::connection::Connection;
 use crate::engine::post::WORTH_PINNING;
-use crate::engine::table::{Claim, Scope};
+use crate::engine::table::Claim;
 
 use crate::engine::slab::Id;
 use crate::engine::state::{Operation, Shared, State, Step};
@@ -49,71 +50,52 @@ struct Native {
 }
 
 impl State {
-    /// Starts a transfer that one request does, and gives any other's buffer back. It enters the
+    /// Starts a transfer that one request does, and gives any other back. It enters the
     /// table only if that request or its flush is pending.
     ///
     /// # Safety
     /// As for [`Shared::transfer`].
     #[inline(always)]
-    pub(super) unsafe fn try_native(
+    pub(super) unsafe fn try_native<'a>(
         &mut self,
         shared: &Arc<Shared>,
-        id: Id,
-        key_id: Id,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: &Selection,
-    ) -> Result<Ticket<()>, RawBuffer> {
-        let (len, is_native) = (remote.len(), self.keys[key_id].is_native_for_host);
+        run: Run<'a>,
+    ) -> Result<Ticket<()>, Run<'a>> {
+        let (id, direction, remote) = (run.connection, run.direction, run.remote);
+        let (len, is_native) = (remote.len(), self.keys[run.key].is_native_for_host);
         let (true, 1..=STEP_BYTES, Some(offset)) = (is_native, len, remote.flat_offset()) else {
-            return Err(buffer);
+            return Err(run);
         };
         let Ok(me) = self
             .admit()
             .and_then(|()| self.operations.reserve(&Claim::Nobody))
         else {
-            return Err(buffer);
+            return Err(run);
         };
-        let Some((local, mapped)) = self.in_one_piece(&buffer, len) else {
-            return Err(buffer);
+        let Some((local, mapped)) = self.in_one_piece(&run.buffer, len) else {
+            return Err(run);
         };
-        let key = &mut self.keys[key_id];
+        let key = &mut self.keys[run.key];
         let is_usable = key.connection == id && key.life.error().is_none();
-        let connection = (self.connections.get_mut(id))
-            .filter(|it| is_usable && it.life.error().is_none() && !it.fences.holds_back());
-        let (
-            Some(native),
-            Some(
-                connection @ Connection {
-                    endpoint: Some(_), ..
-                },
-            ),
-        ) = (&self.native, connection)
-        else {
+        let is_open = |it: &&mut Connection| it.life.error().is_none() && !it.fences.holds_back();
+        let connection = self.connections.get_mut(id).filter(is_open);
+        let (true, Some(native), Some(connection)) = (is_usable, &self.native, connection) else {
             self.release(mapped);
-            return Err(buffer);
+            return Err(run);
         };
-        let endpoint = connection.endpoint.as_ref().expect("it has one");
+        let endpoint = connection.endpoint.as_ref().expect("it is open");
         let (base, rkey) = &key.native[0];
+        let target = (rkey, base + offset as u64);
         // SAFETY: the caller's promise. If the request is pending, the table gets the buffer, its
         // registration and the key below.
-        let posted = unsafe {
-            native.transfer(
-                endpoint,
-                me.0,
-                direction,
-                false,
-                local,
-                (rkey, base + offset as u64),
-            )
-        };
+        let posted = unsafe { native.transfer(endpoint, me.0, direction, false, local, target) };
         let mut requests = match posted {
             Posted::Done => 0,
             Posted::Pending => 1,
             Posted::Failed(status) => {
                 self.release(mapped);
                 let error = self.request_error(id, status);
-                return Ok(self.refuse_transfer(id, direction, error, buffer));
+                return Ok(self.refuse(run.scope().puts_on(), error, Some(run.buffer)));
             }
         };
         let mut is_flushed = direction == Direction::Get;
@@ -129,16 +111,15 @@ impl State {
         }
         if is_flushed && requests == 0 {
             self.release(mapped);
-            return Ok(Ticket::ready(Ok(()), Some(buffer)));
+            return Ok(Ticket::ready(Ok(()), Some(run.buffer)));
         }
         key.life.acquire();
         connection.fences.enter(me);
         connection.work += 1;
         connection.requests += requests;
         let owes_pong = direction == Direction::Put && counts_for_pong(connection, len);
-        let entry =
-            (self.operations).insert(Scope::transfer(id, key_id, direction), Claim::Future(None));
-        entry.load(Some(buffer), len, mapped);
+        let entry = (self.operations).insert(run.scope(), Claim::Future(None));
+        entry.load(Some(run.buffer), len, mapped);
         entry.outstanding = requests;
         self.requests += requests;
         self.keep_driving();
@@ -151,14 +132,9 @@ impl State {
         Ok(Ticket::posted(shared.clone(), me))
     }
 
-    pub(super) fn start_native(
-        &mut self,
-        scope: Scope,
-        direction: Direction,
-        buffer: RawBuffer,
-        remote: &Selection,
-    ) -> Ticket<()> {
-        let connection = scope.connection.expect("a transfer has one");
+    pub(super) fn start_native(&mut self, run: Run<'_>) -> Ticket<()> {
+        let (connection, direction, buffer, remote) =
+            (run.connection, run.direction, &run.buffer, run.remote);
         // UCX crashes on a get of a list.
         let listed = self.settings.put_lists
             && direction == Direction::Put
@@ -166,7 +142,7 @@ impl State {
                 .is_some_and(|(pool, _)| self.registrations.get(pool.id()).is_some())
             && (buffer.contiguous().is_none() || remote.segments(0..remote.len()).nth(1).is_some())
             && self.connections[connection].lanes.are_only_mlx5();
-        self.submit(Ok(scope), Some(buffer), |native: &mut Native| {
+        self.submit(Ok(run.scope()), Some(run.buffer), |native: &mut Native| {
             native.direction = direction;
             native.connection = connection;
             native.remote = Some(remote.clone());
@@ -204,15 +180,9 @@ impl Native {
             }
             self.bounced = None;
             if get {
+                let bounce = self.bounce.as_mut_ptr();
                 // SAFETY: the table holds the buffer, and the requests have filled the copy.
-                unsafe {
-                    copy(
-                        entry.buffer(),
-                        range,
-                        self.bounce.as_mut_ptr(),
-                        Direction::Get,
-                    )
-                };
+                unsafe { copy(entry.buffer(), range, bounce, Direction::Get) };
             }
         }
         if self.posted == len {
@@ -240,15 +210,9 @@ impl Native {
                     let start = self.bounce.as_mut_ptr().wrapping_add(self.posted - first);
                     self.bounced = Some(first..self.posted + here.len);
                     if !get {
+                        let range = self.posted..self.posted + here.len;
                         // SAFETY: the table holds the buffer, and `bounce` has room for the step.
-                        unsafe {
-                            copy(
-                                buffer,
-                                self.posted..self.posted + here.len,
-                                start,
-                                Direction::Put,
-                            )
-                        };
+                        unsafe { copy(buffer, range, start, Direction::Put) };
                     }
                     Local::new(start, here.len, Location::Host)
                 } else {
