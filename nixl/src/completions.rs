@@ -7,7 +7,7 @@ use std::task::Waker;
 use memory::engine::{Returned, settlement};
 use memory::{Error, ErrorKind, Result};
 
-use crate::connection::shut_down;
+use crate::connection_info::shut_down;
 
 /// All that a future holds of its operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

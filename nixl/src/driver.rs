@@ -14,7 +14,7 @@ use memory::{Error, ErrorKind, Result};
 
 use crate::caller;
 use crate::completions::{Outcome, Ticket, Value};
-use crate::connection::shut_down;
+use crate::connection_info::shut_down;
 use crate::engine::{Deferred, Engine};
 use crate::exit::{self, Seize};
 use crate::queues::{Command, Op, OpUpdate, Queues};

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use bytes::Bytes;
 
-use crate::connection::Connection;
+use crate::connection_info::ConnectionInfo;
 
 /// The cost that one peer may have sent and not seen consumed.
 pub(crate) const WINDOW: u64 = 4 << 20;
@@ -23,7 +23,7 @@ pub struct Notification {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Sender {
-    Connected(Arc<Connection>),
+    Connected(Arc<ConnectionInfo>),
     Plain(String),
 }
 

@@ -30,7 +30,7 @@ mod agent;
 mod beacon;
 mod caller;
 mod completions;
-mod connection;
+mod connection_info;
 mod driver;
 mod engine;
 mod exit;

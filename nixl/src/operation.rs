@@ -14,7 +14,7 @@ use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
 use crate::completions::{Outcome, Ticket, Value};
-use crate::connection::shut_down;
+use crate::connection_info::shut_down;
 use crate::driver::Driver;
 use crate::engine::SMALL;
 use crate::native::Direction;

@@ -9,7 +9,7 @@ use memory::{
     Buffer, BufferMut, Error, ErrorKind, ExposedBuffer, Failure, Layout, Location, Result,
 };
 
-use crate::connection::Connection;
+use crate::connection_info::ConnectionInfo;
 use crate::driver::Running;
 use crate::format::envelope::Descriptor;
 use crate::format::serdes::RawMetadata;
@@ -33,7 +33,7 @@ pub struct Peer(Arc<PeerInner>);
 
 struct PeerInner {
     backend: String,
-    connection: Arc<Connection>,
+    connection: Arc<ConnectionInfo>,
     _token: Token,
     running: Arc<Running>,
 }
@@ -41,7 +41,7 @@ struct PeerInner {
 impl Peer {
     pub(crate) fn new(
         running: Arc<Running>,
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionInfo>,
         token: Token,
         backend: String,
     ) -> Self {

@@ -14,7 +14,7 @@ use memory::engine::{Quarantine, RawBuffer, Selection, lock};
 use memory::{Access, ErrorKind, Layout, Location, Result};
 
 use crate::completions::{CompletionTable, Ticket};
-use crate::connection::Connection;
+use crate::connection_info::ConnectionInfo;
 use crate::format::envelope::Metadata;
 use crate::format::serdes::RawMetadata;
 use crate::inbox::Inbox;
@@ -48,12 +48,12 @@ pub(crate) enum Command {
 
 pub(crate) enum Op {
     Transfer(TransferRequest),
-    Notify(Arc<Connection>, Bytes),
+    Notify(Arc<ConnectionInfo>, Bytes),
     Connect(Metadata),
     ConnectPlain(RawMetadata),
-    Import(Arc<Connection>, u64),
-    Lost(Arc<Connection>),
-    Close(Arc<Connection>),
+    Import(Arc<ConnectionInfo>, u64),
+    Lost(Arc<ConnectionInfo>),
+    Close(Arc<ConnectionInfo>),
     Revoke { export: u64, plain: bool },
     Shutdown(Instant),
 }
@@ -102,7 +102,7 @@ pub(crate) struct Token {
 /// Memory or storage at the far end of a connection, as NIXL has it loaded.
 #[derive(Clone, Debug)]
 pub(crate) struct Key {
-    pub(crate) connection: Arc<Connection>,
+    pub(crate) connection: Arc<ConnectionInfo>,
     /// Its number, if the owner granted it and so can revoke it.
     pub(crate) id: Option<u64>,
     pub(crate) layout: Layout,
@@ -165,7 +165,7 @@ impl Queues {
 impl Key {
     /// A key to host memory that nobody granted, and of whose transport nothing is known.
     pub(crate) fn new(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionInfo>,
         layout: Layout,
         regions: Box<[(usize, u64)]>,
     ) -> Self {

@@ -11,10 +11,10 @@ use memory::{Error, ErrorKind, Result};
 
 use super::Engine;
 
-use super::link::{Link, Want};
+use super::connection::{Connection, Want};
 use super::remote_agent::RemoteAgent;
 use crate::completions::{Ticket, Value};
-use crate::connection::{Connection, shut_down};
+use crate::connection_info::{ConnectionInfo, shut_down};
 use crate::format::control::{self, Frame, Message};
 use crate::format::envelope::Metadata;
 use crate::format::serdes::RawMetadata;
@@ -32,16 +32,16 @@ impl Engine {
         }
         // An earlier incarnation that has died unnoticed should be known as such from here on.
         let namesakes =
-            (self.links.values_mut()).filter(|it| it.connection().name == metadata.name());
-        namesakes.for_each(|link| link.check(&mut self.cx));
-        if let Some(id) = self.find(metadata.incarnation(), Link::is_open) {
-            return self.with_link(id, |link, cx| link.join(cx, ticket));
+            (self.connections.values_mut()).filter(|it| it.info().name == metadata.name());
+        namesakes.for_each(|conn| conn.check(&mut self.cx));
+        if let Some(id) = self.find(metadata.incarnation(), Connection::is_open) {
+            return self.with_conn(id, |conn, cx| conn.join(cx, ticket));
         }
         let id = self.metadata().and_then(|own| {
             let id = self.open(metadata)?;
-            self.with_link(id, |link, cx| {
-                link.greeted = true;
-                link.remote_agent.send(cx, Message::Hello(own));
+            self.with_conn(id, |conn, cx| {
+                conn.greeted = true;
+                conn.remote_agent.send(cx, Message::Hello(own));
             });
             Ok(id)
         });
@@ -50,8 +50,10 @@ impl Engine {
 
     /// Starts the connects again that joined a connection which the peer had closed.
     pub(super) fn reconnect(&mut self) {
-        let links = self.links.values_mut();
-        let joined: Vec<_> = links.flat_map(|link| link.reconnects.drain(..)).collect();
+        let connections = self.connections.values_mut();
+        let joined: Vec<_> = connections
+            .flat_map(|conn| conn.reconnects.drain(..))
+            .collect();
         for (ticket, metadata) in joined {
             self.connect(ticket, metadata);
         }
@@ -75,8 +77,8 @@ impl Engine {
 
     fn await_connection(&mut self, ticket: Ticket, id: Result<u64>) {
         match id {
-            Ok(id) => self.with_link(id, |link, cx| {
-                link.wait(cx, ticket, Want::Connected { ping: None })
+            Ok(id) => self.with_conn(id, |conn, cx| {
+                conn.wait(cx, ticket, Want::Connected { ping: None })
             }),
             Err(error) => self.cx.complete(ticket, Err(error), Value::None),
         }
@@ -123,7 +125,7 @@ impl Engine {
 
     fn new_remote_agent(&mut self, name: &str, incarnation: Option<u64>) -> Result<RemoteAgent> {
         let limit = self.cx.settings.max_peers;
-        let peers = (self.links.values()).filter(|it| it.remote_agent.storage.is_none());
+        let peers = (self.connections.values()).filter(|it| it.remote_agent.storage.is_none());
         if peers.count() >= limit {
             return Err(Error::new(
                 ErrorKind::LimitReached,
@@ -149,11 +151,11 @@ impl Engine {
     ) -> Result<u64> {
         self.cx.now = Instant::now();
         let id = remote_agent.connection.id;
-        let link = Link::new(&self.cx, remote_agent, peer);
+        let conn = Connection::new(&self.cx, remote_agent, peer);
         match opened {
-            Ok(()) => _ = self.links.insert(id, link),
+            Ok(()) => _ = self.connections.insert(id, conn),
             // SAFETY: it has never had a transfer.
-            Err(_) => unsafe { link.remote_agent.unload(&self.cx) },
+            Err(_) => unsafe { conn.remote_agent.unload(&self.cx) },
         }
         self.cx.dirty = true;
         opened.map(|()| id)
@@ -166,12 +168,15 @@ impl Engine {
     /// cost another socket.
     pub(super) fn sweep(&mut self) {
         self.relay_goodbyes();
-        let ended = self.links.iter().filter(|(_, link)| link.is_finished());
+        let ended = self
+            .connections
+            .iter()
+            .filter(|(_, conn)| conn.is_finished());
         for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
-            let Some(link) = self.links.remove(&id) else {
+            let Some(conn) = self.connections.remove(&id) else {
                 continue;
             };
-            let mut remote_agent = Some(link.into_remote_agent(&mut self.cx));
+            let mut remote_agent = Some(conn.into_remote_agent(&mut self.cx));
             if let Some(spare) = remote_agent.take_if(|remote_agent| remote_agent.is_reusable()) {
                 self.spares.push_front(spare);
                 remote_agent = self.spares.remove(MAX_SPARES);
@@ -186,20 +191,20 @@ impl Engine {
     /// A peer that lives on after its endpoint has failed holds our memory until it hears a goodbye.
     fn relay_goodbyes(&mut self) {
         let stranded = self
-            .links
+            .connections
             .values()
-            .filter(|link| link.has_stranded_goodbye());
-        let carriers = stranded.filter_map(|link| {
-            let carrier = self.find(link.connection().incarnation?, |other| {
+            .filter(|conn| conn.has_stranded_goodbye());
+        let carriers = stranded.filter_map(|conn| {
+            let carrier = self.find(conn.info().incarnation?, |other| {
                 other.is_established() && other.is_open()
             })?;
-            Some((carrier, (link.connection().id, link.remote_agent.session)))
+            Some((carrier, (conn.info().id, conn.remote_agent.session)))
         });
         for (carrier, sessions) in carriers.collect::<Vec<_>>() {
-            self.with_link(carrier, |link, cx| {
-                link.remote_agent.send_for(cx, sessions, Message::Severed)
+            self.with_conn(carrier, |conn, cx| {
+                conn.remote_agent.send_for(cx, sessions, Message::Severed)
             });
-            self.with_link(sessions.0, |link, _| link.relayed = true);
+            self.with_conn(sessions.0, |conn, _| conn.relayed = true);
         }
     }
 
@@ -241,7 +246,7 @@ impl Engine {
                 });
             }
         };
-        let bound = |link: &Link| link.remote_agent.session == Some(from.session);
+        let bound = |conn: &Connection| conn.remote_agent.session == Some(from.session);
         match message {
             Message::Hello(metadata)
                 if metadata.incarnation() == from.incarnation
@@ -249,14 +254,14 @@ impl Engine {
                     && self.stopping.is_none() =>
             {
                 // If both sides connect at once, each takes the other's greeting for its own.
-                let waiting = |link: &Link| {
-                    bound(link) || (link.remote_agent.session.is_none() && link.is_open())
+                let waiting = |conn: &Connection| {
+                    bound(conn) || (conn.remote_agent.session.is_none() && conn.is_open())
                 };
                 let known = self.find(from.incarnation, waiting);
                 match known.map_or_else(|| self.open(metadata), Ok) {
-                    Ok(id) => self.with_link(id, |link, cx| {
-                        link.remote_agent.session = Some(from.session);
-                        link.heartbeat(cx);
+                    Ok(id) => self.with_conn(id, |conn, cx| {
+                        conn.remote_agent.session = Some(from.session);
+                        conn.heartbeat(cx);
                     }),
                     Err(error) => self
                         .cx
@@ -269,25 +274,25 @@ impl Engine {
                 let Some(id) = self.find(from.incarnation, bound) else {
                     return;
                 };
-                self.with_link(id, |link, cx| {
-                    match link.greeted && !link.is_established() {
-                        true => link.remote_agent.session = None,
-                        false => link.on_goodbye(cx),
+                self.with_conn(id, |conn, cx| {
+                    match conn.greeted && !conn.is_established() {
+                        true => conn.remote_agent.session = None,
+                        false => conn.on_goodbye(cx),
                     }
                 });
             }
-            message => self.with_link(to.session, |link, cx| {
-                if link.connection().incarnation == Some(from.incarnation) {
-                    link.receive(cx, from.session, message);
+            message => self.with_conn(to.session, |conn, cx| {
+                if conn.info().incarnation == Some(from.incarnation) {
+                    conn.receive(cx, from.session, message);
                 }
             }),
         }
     }
 
     /// The newest connection to this incarnation of a peer that meets `condition`.
-    fn find(&self, incarnation: u64, condition: impl Fn(&Link) -> bool) -> Option<u64> {
-        let is_it = |it: &Link| it.connection().incarnation == Some(incarnation) && condition(it);
-        (self.links.iter().rev()).find_map(|(&id, link)| is_it(link).then_some(id))
+    fn find(&self, incarnation: u64, condition: impl Fn(&Connection) -> bool) -> Option<u64> {
+        let is_it = |it: &Connection| it.info().incarnation == Some(incarnation) && condition(it);
+        (self.connections.iter().rev()).find_map(|(&id, conn)| is_it(conn).then_some(id))
     }
 }
 
@@ -296,8 +301,8 @@ pub(super) fn connection(
     name: &str,
     alias: &str,
     incarnation: Option<u64>,
-) -> Result<Arc<Connection>> {
-    Ok(Arc::new(Connection {
+) -> Result<Arc<ConnectionInfo>> {
+    Ok(Arc::new(ConnectionInfo {
         id,
         name: name.to_owned(),
         alias: c_string(alias)?,

@@ -322,7 +322,7 @@ impl Job {
         remote_agent.load += flight.weight;
         cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
         cx.active = true;
-        // SAFETY: the request is idle. The job holds the memory and its registration, and its link
+        // SAFETY: the request is idle. The job holds the memory and its registration, and its connection
         // keeps the peer loaded, until `has_settled`.
         let status = unsafe { cx.native.post(self.request_of(&flight)) };
         self.land(cx, remote_agent, slot, flight, status);

@@ -10,8 +10,8 @@ use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
 use super::call::Calls;
+use super::connection::Connection;
 use super::context::{Context, Deferred, Lists, Network};
-use super::link::Link;
 use super::registry::{self, Registry};
 use super::store::Queue;
 use crate::beacon::Beacon;
@@ -67,7 +67,7 @@ impl Engine {
         };
         Ok(Self {
             cx,
-            links: BTreeMap::new(),
+            connections: BTreeMap::new(),
             spares: VecDeque::new(),
             endpoints_made: BTreeMap::new(),
             cursor: 0,
@@ -91,16 +91,16 @@ impl Engine {
             self.release_view(view);
         }
         self.cx.now = Instant::now();
-        self.links
+        self.connections
             .values_mut()
-            .for_each(|link| link.abandon(&mut self.cx));
+            .for_each(|conn| conn.abandon(&mut self.cx));
         self.spares
             .iter_mut()
             .for_each(|remote_agent| remote_agent.release_probe(&self.cx));
         let unsettled = self
-            .links
+            .connections
             .values()
-            .filter(|link| !link.is_finished())
+            .filter(|conn| !conn.is_finished())
             .count();
         let Context {
             native,
@@ -119,18 +119,22 @@ impl Engine {
 
         // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
         let near = self
-            .links
+            .connections
             .values()
-            .filter(|link| link.remote_agent.may_use_cma());
+            .filter(|conn| conn.remote_agent.may_use_cma());
         let reachable: BTreeSet<u64> = near
-            .flat_map(|link| link.grants.values().copied())
+            .flat_map(|conn| conn.grants.values().copied())
             .collect();
         while let Some((id, export)) = registry.exports.pop_first() {
             if export.life.frees_its_range() && !reachable.contains(&id) {
                 export.exposure.release();
             }
         }
-        for (ticket, in_flight) in self.links.into_values().flat_map(Link::into_remains) {
+        for (ticket, in_flight) in self
+            .connections
+            .into_values()
+            .flat_map(Connection::into_remains)
+        {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
             let buffer = unsafe { in_flight.settled() };
             let reported = calls.remove(ticket).and_then(|call| call.reported);

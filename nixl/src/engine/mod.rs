@@ -5,12 +5,12 @@
 mod bounce;
 mod call;
 mod connect;
+mod connection;
 mod context;
 mod device;
 mod job;
 mod lanes;
 mod lifecycle;
-mod link;
 mod registry;
 mod remote_agent;
 mod resources;
@@ -25,19 +25,19 @@ use memory::engine::lock;
 use memory::{Error, ErrorKind};
 
 use self::call::PendingNotif;
+use self::connection::{Connection, Want, earlier};
 use self::context::Context;
-use self::link::{Link, Want, earlier};
 use self::remote_agent::RemoteAgent;
 use self::resources::Viewed;
 use crate::completions::{Outcome, Ticket, Value};
-use crate::connection::shut_down;
+use crate::connection_info::shut_down;
 use crate::info::Backend;
 use crate::native::NotifMap;
 use crate::queues::{Command, Op, OpUpdate, Resource, TransferKind};
 
+pub(crate) use self::connection::Connected;
 pub(crate) use self::context::Deferred;
 pub(crate) use self::job::SMALL;
-pub(crate) use self::link::Connected;
 pub(crate) use self::resources::StoreSpec;
 
 /// The bytes of large transfers that one turn posts.
@@ -48,7 +48,7 @@ const LONGEST_REST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Engine {
     cx: Context,
-    links: BTreeMap<u64, Link>,
+    connections: BTreeMap<u64, Connection>,
     /// The remote agents of connections that ended well, the newest first.
     spares: VecDeque<RemoteAgent>,
     /// How many endpoints UCX has been asked for, to each incarnation of a peer.
@@ -96,8 +96,8 @@ impl Engine {
         self.cx.budget = TURN_BYTES;
         let (cursor, mut next) = (self.cursor, None);
         for range in [cursor..u64::MAX, 0..cursor] {
-            for (&id, link) in (self.links.range_mut(range)).filter(|(_, it)| it.has_jobs()) {
-                link.advance(&mut self.cx);
+            for (&id, conn) in (self.connections.range_mut(range)).filter(|(_, it)| it.has_jobs()) {
+                conn.advance(&mut self.cx);
                 next = next.or((self.cx.budget == 0).then_some(id + 1));
             }
         }
@@ -113,7 +113,7 @@ impl Engine {
         }
         Turn {
             active: self.cx.active || self.cx.dirty,
-            busy: self.links.values().any(Link::is_busy) || !self.waits.is_empty(),
+            busy: self.connections.values().any(Connection::is_busy) || !self.waits.is_empty(),
             due: self.due,
             finished: self.has_finished(),
         }
@@ -126,21 +126,22 @@ impl Engine {
             return false;
         };
         let is_overdue = deadline <= self.cx.now;
-        if self.cx.native.is_queried() || self.links.values().any(Link::awaits_storage) {
+        if self.cx.native.is_queried() || self.connections.values().any(Connection::awaits_storage)
+        {
             self.storage_overran |= is_overdue;
             return false;
         }
-        is_overdue || self.links.is_empty()
+        is_overdue || self.connections.is_empty()
     }
 
     /// A caller's share of a turn: one connection's small transfers or, with none, arrivals.
     /// Returns whether the agent's thread has something to do.
     pub(crate) fn assist(&mut self, connection: u64) -> bool {
-        if (self.links.get(&connection)).is_some_and(|link| !link.has_jobs()) {
+        if (self.connections.get(&connection)).is_some_and(|conn| !conn.has_jobs()) {
             self.receive();
         }
-        if let Some(link) = self.links.get_mut(&connection) {
-            link.advance(&mut self.cx);
+        if let Some(conn) = self.connections.get_mut(&connection) {
+            conn.advance(&mut self.cx);
         }
         self.cx.dirty
     }
@@ -158,8 +159,8 @@ impl Engine {
         let cx = &mut self.cx;
         match command {
             Command::Start(ticket, Op::Transfer(order)) => {
-                match self.links.get_mut(&order.key.connection.id) {
-                    Some(link) => link.start(cx, ticket, order),
+                match self.connections.get_mut(&order.key.connection.id) {
+                    Some(conn) => conn.start(cx, ticket, order),
                     None if matches!(order.how, TransferKind::Prepared(_)) => {
                         cx.refuse(ticket, order.key.connection.outlived(), order.buffer)
                     }
@@ -169,7 +170,7 @@ impl Engine {
             Command::Start(ticket, start) => self.start(ticket, start),
             Command::Update(ticket, update) => self.update(ticket, update),
             Command::Release(resource) => self.release(resource),
-            Command::Credit(id) => self.with_link(id, Link::credit),
+            Command::Credit(id) => self.with_conn(id, Connection::credit),
             Command::Stop => self.stop(Instant::now() + self.cx.settings.drain),
         }
     }
@@ -201,8 +202,8 @@ impl Engine {
             | Op::Lost(ref connection)
             | Op::Close(ref connection) => connection.clone(),
         };
-        match (self.links.get_mut(&connection.id), start) {
-            (Some(link), Op::Notify(_, bytes)) if link.is_open() => link.queue_notif(
+        match (self.connections.get_mut(&connection.id), start) {
+            (Some(conn), Op::Notify(_, bytes)) if conn.is_open() => conn.queue_notif(
                 cx,
                 PendingNotif {
                     ticket,
@@ -210,11 +211,11 @@ impl Engine {
                     value: Value::None,
                 },
             ),
-            (Some(link), Op::Import(_, export)) => link.import(cx, ticket, export),
-            (Some(link), Op::Lost(_)) => link.wait(cx, ticket, Want::Lost),
-            (Some(link), Op::Close(_)) => {
-                link.close(cx, None);
-                link.wait(cx, ticket, Want::Closed);
+            (Some(conn), Op::Import(_, export)) => conn.import(cx, ticket, export),
+            (Some(conn), Op::Lost(_)) => conn.wait(cx, ticket, Want::Lost),
+            (Some(conn), Op::Close(_)) => {
+                conn.close(cx, None);
+                conn.wait(cx, ticket, Want::Closed);
             }
             (None, Op::Close(_)) => cx.complete(ticket, connection.closed(), Value::None),
             _ => cx.complete(ticket, Err(connection.ended()), Value::None),
@@ -242,7 +243,11 @@ impl Engine {
                 },
                 Some(Outcome { result, value }),
             ) => {
-                let Some(link) = self.links.get_mut(&connection).filter(|_| result.is_ok()) else {
+                let Some(conn) = self
+                    .connections
+                    .get_mut(&connection)
+                    .filter(|_| result.is_ok())
+                else {
                     let text = "the connection ended before the notification was sent";
                     let result = result.and(Err(Error::new(ErrorKind::PeerLost, text)));
                     return cx.resolve(ticket, result, value);
@@ -250,7 +255,7 @@ impl Engine {
                 if let Some(deadline) = deadline {
                     cx.calls.update(ticket, OpUpdate::Deadline(deadline));
                 }
-                link.queue_notif(
+                conn.queue_notif(
                     cx,
                     PendingNotif {
                         ticket,
@@ -267,12 +272,12 @@ impl Engine {
     fn release(&mut self, resource: Resource) {
         let cx = &mut self.cx;
         match resource {
-            Resource::Connection(id) => self.with_link(id, Link::drop_handle),
+            Resource::Connection(id) => self.with_conn(id, Connection::drop_handle),
             Resource::Key { connection, key } => {
-                self.with_link(connection, |link, cx| link.retire_key(cx, key))
+                self.with_conn(connection, |conn, cx| conn.retire_key(cx, key))
             }
             Resource::Plan { connection, plan } => {
-                self.with_link(connection, |link, cx| link.release_plan(cx, plan))
+                self.with_conn(connection, |conn, cx| conn.release_plan(cx, plan))
             }
             Resource::Registration { pool } => {
                 cx.registry.drop_handle(pool);
@@ -287,29 +292,31 @@ impl Engine {
         let cx = &mut self.cx;
         cx.dirty = true;
         if (cx.registry.exports.get_mut(&id)).is_some_and(|export| export.life.revoke()) {
-            self.links.values_mut().for_each(|link| link.revoke(cx, id));
+            self.connections
+                .values_mut()
+                .for_each(|conn| conn.revoke(cx, id));
             cx.end_export(id);
         }
     }
 
     fn stop(&mut self, deadline: Instant) {
         self.stopping = earlier(self.stopping, Some(deadline));
-        self.links
+        self.connections
             .values_mut()
-            .for_each(|link| link.close(&mut self.cx, self.stopping));
+            .for_each(|conn| conn.close(&mut self.cx, self.stopping));
         self.cx.dirty = true;
     }
 
-    fn with_link(&mut self, id: u64, act: impl FnOnce(&mut Link, &mut Context)) {
-        if let Some(link) = self.links.get_mut(&id) {
-            act(link, &mut self.cx);
+    fn with_conn(&mut self, id: u64, act: impl FnOnce(&mut Connection, &mut Context)) {
+        if let Some(conn) = self.connections.get_mut(&id) {
+            act(conn, &mut self.cx);
         }
     }
 
     fn fail_undelivered(&mut self) {
         let undelivered = mem::take(&mut lock(&self.cx.queues.completions).undelivered);
         for (connection, error) in undelivered {
-            self.with_link(connection, |link, cx| link.fail_undelivered(cx, &error));
+            self.with_conn(connection, |conn, cx| conn.fail_undelivered(cx, &error));
         }
     }
 
@@ -324,12 +331,12 @@ impl Engine {
         self.last_tick = cx.now;
         self.due = self.stopping.filter(|&deadline| deadline > cx.now);
         while let Some(target) = cx.registry.ended.pop() {
-            self.links
+            self.connections
                 .values_mut()
-                .for_each(|link| link.forget_target(cx, target));
+                .for_each(|conn| conn.forget_target(cx, target));
         }
-        for link in self.links.values_mut() {
-            self.due = earlier(self.due, Some(link.on_tick(cx)));
+        for conn in self.connections.values_mut() {
+            self.due = earlier(self.due, Some(conn.on_tick(cx)));
         }
         self.fail_undelivered();
         self.reconnect();

@@ -16,7 +16,7 @@ use super::lanes::Lanes;
 use super::sockets::Sockets;
 use super::store::Store;
 use crate::beacon::BeaconView;
-use crate::connection::Connection;
+use crate::connection_info::ConnectionInfo;
 use crate::format::control::{End, Frame, Message};
 use crate::format::envelope::{AgentInfo, Keys};
 use crate::format::serdes::{Entry, RawMetadata};
@@ -38,7 +38,7 @@ enum Failure {
 }
 
 pub(super) struct RemoteAgent {
-    pub(super) connection: Arc<Connection>,
+    pub(super) connection: Arc<ConnectionInfo>,
     /// The peer's number for this connection, once it is known.
     pub(super) session: Option<u64>,
     /// How many endpoints this agent had made to the peer before this one.
@@ -75,7 +75,7 @@ pub(super) struct RemoteAgent {
 }
 
 impl RemoteAgent {
-    pub(super) fn new(connection: Arc<Connection>) -> Self {
+    pub(super) fn new(connection: Arc<ConnectionInfo>) -> Self {
         Self {
             connection,
             session: None,

@@ -8,12 +8,12 @@ use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 
 use super::Engine;
 use super::connect::connection;
+use super::connection::Connection;
 use super::context::Context;
-use super::link::Link;
 use super::registry;
 use super::remote_agent::RemoteAgent;
 use super::store::Store;
-use crate::connection::{Connection, shut_down};
+use crate::connection_info::{ConnectionInfo, shut_down};
 use crate::format::envelope::{Metadata, place};
 use crate::format::serdes::RawMetadata;
 use crate::info::{Backend, Cost, Domains, MemoryKind, Telemetry, Transport};
@@ -125,26 +125,26 @@ impl Engine {
     /// The peer's NIXL made the keys in `blob`.
     pub(crate) unsafe fn load_plain(
         &mut self,
-        connection: &Connection,
+        connection: &ConnectionInfo,
         mut blob: RawMetadata,
     ) -> Result<()> {
         let backend = self.metadata()?.0.backend.clone();
-        let (link, cx) = self.open_link(connection)?;
+        let (conn, cx) = self.open_conn(connection)?;
         blob.entries.retain(|entry| *entry.backend == backend);
         // SAFETY: the caller's promise.
-        let loaded = unsafe { link.remote_agent.load(cx, blob.entries) };
-        link.check(cx);
+        let loaded = unsafe { conn.remote_agent.load(cx, blob.entries) };
+        conn.check(cx);
         loaded.map(drop)
     }
 
     pub(crate) fn import_plain(
         &mut self,
-        connection: &Arc<Connection>,
+        connection: &Arc<ConnectionInfo>,
         layout: Layout,
         location: Location,
         addresses: &[usize],
     ) -> Result<Key> {
-        let remote_agent = &self.open_link(connection)?.0.remote_agent;
+        let remote_agent = &self.open_conn(connection)?.0.remote_agent;
         let (kind, len) = (place(location).0, layout.region_bytes());
         let region = |&address: &usize| {
             remote_agent.find(kind, address, len).ok_or_else(|| {
@@ -173,8 +173,8 @@ impl Engine {
         key: &Key,
         remote: &Selection,
     ) -> Result<Token> {
-        let (link, cx) = self.open_link(&key.connection)?;
-        let plan = link.prepare(cx, direction, local, key, remote)?;
+        let (conn, cx) = self.open_conn(&key.connection)?;
+        let plan = conn.prepare(cx, direction, local, key, remote)?;
         Ok(cx.queues.token(Resource::Plan {
             connection: key.connection.id,
             plan,
@@ -182,8 +182,8 @@ impl Engine {
     }
 
     pub(crate) fn estimate(&mut self, key: &Key, plan: &Token) -> Result<Cost> {
-        let link = self.links.get_mut(&key.connection.id);
-        link.ok_or_else(|| key.connection.outlived())?
+        let conn = self.connections.get_mut(&key.connection.id);
+        conn.ok_or_else(|| key.connection.outlived())?
             .estimate(&mut self.cx, key, plan)
     }
 
@@ -192,8 +192,8 @@ impl Engine {
         key: &Key,
         plan: &Token,
     ) -> Result<impl Iterator<Item = &native::Request>> {
-        let link = self.links.get(&key.connection.id);
-        let plan = (link.ok_or_else(|| key.connection.outlived())?).plan(&self.cx, key, plan)?;
+        let conn = self.connections.get(&key.connection.id);
+        let plan = (conn.ok_or_else(|| key.connection.outlived())?).plan(&self.cx, key, plan)?;
         Ok(plan.requests.iter().map(|(request, _)| request))
     }
 
@@ -249,9 +249,9 @@ impl Engine {
             device: spec.device.unwrap_or(id),
         };
         let mut stores = self
-            .links
+            .connections
             .values()
-            .filter_map(|link| link.remote_agent.storage.as_ref());
+            .filter_map(|conn| conn.remote_agent.storage.as_ref());
         if stores.any(|store| (store.kind, store.span.device) == (kind, span.device)) {
             return Err(Error::new(
                 ErrorKind::Busy,
@@ -276,9 +276,9 @@ impl Engine {
             backend: index,
             file: spec.file,
         });
-        let mut link = Link::new(&self.cx, remote_agent, None);
-        link.handles = 1;
-        self.links.insert(id, link);
+        let mut conn = Connection::new(&self.cx, remote_agent, None);
+        conn.handles = 1;
+        self.connections.insert(id, conn);
         let key = Key {
             kind,
             access: spec.access,
@@ -312,11 +312,11 @@ impl Engine {
     pub(crate) fn remote_view(&mut self, keys: Vec<Arc<Key>>) -> Result<(Token, usize)> {
         let mut spans = Vec::new();
         for key in &keys {
-            let (link, cx) = self.open_link(&key.connection)?;
-            link.check(cx);
-            link.admit(cx, key)?;
+            let (conn, cx) = self.open_conn(&key.connection)?;
+            conn.check(cx);
+            conn.admit(cx, key)?;
             // NIXL would wait, without end, for the endpoint to connect.
-            if link.remote_agent.flushed == 0 {
+            if conn.remote_agent.flushed == 0 {
                 return Err(key.connection.error(
                     ErrorKind::Busy,
                     "the connection is still being set up: try again",
@@ -344,7 +344,7 @@ impl Engine {
         let options = Context::options(&self.cx.network);
         let view = self.cx.native.remote_view(kind, &spans, options)?;
         for key in &keys {
-            self.with_link(key.connection.id, |link, _| link.add_view(key));
+            self.with_conn(key.connection.id, |conn, _| conn.add_view(key));
         }
         Ok(self.keep_view(Viewed {
             view,
@@ -366,17 +366,20 @@ impl Engine {
         self.cx.native.release_view(view);
         pool.into_iter().for_each(|pool| self.cx.release_pool(pool));
         for key in keys {
-            self.with_link(key.connection.id, |link, _| link.remove_view(&key));
+            self.with_conn(key.connection.id, |conn, _| conn.remove_view(&key));
         }
         self.cx.dirty = true;
     }
 
-    fn open_link(&mut self, connection: &Connection) -> Result<(&mut Link, &mut Context)> {
-        let link = self
-            .links
+    fn open_conn(
+        &mut self,
+        connection: &ConnectionInfo,
+    ) -> Result<(&mut Connection, &mut Context)> {
+        let conn = self
+            .connections
             .get_mut(&connection.id)
-            .filter(|link| std::ptr::eq(&**link.connection(), connection) && link.is_open());
-        Ok((link.ok_or_else(|| connection.ended())?, &mut self.cx))
+            .filter(|conn| std::ptr::eq(&**conn.info(), connection) && conn.is_open());
+        Ok((conn.ok_or_else(|| connection.ended())?, &mut self.cx))
     }
 
     fn check_running(&self) -> Result<()> {

@@ -81,7 +81,7 @@ impl Job {
             cx.budget = cx.budget.saturating_sub(flight.weight.max(SMALL));
             cx.active = true;
             // SAFETY: the request is new. The job holds the buffer and its registration, the
-            // registry the scratch pool, and the link the storage, until `has_settled`.
+            // registry the scratch pool, and the connection the storage, until `has_settled`.
             let status = unsafe { cx.native.post(self.request_of(&flight)) };
             self.land_stored(cx, store, load, slot, flight, status);
         }

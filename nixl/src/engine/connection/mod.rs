@@ -28,7 +28,7 @@ use super::job::{Client, Job, Plan};
 use super::remote_agent::RemoteAgent;
 use super::sockets::Sockets;
 use crate::completions::{Ticket, Value};
-use crate::connection::Connection;
+use crate::connection_info::ConnectionInfo;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::Metadata;
 use crate::queues::{Key, Resource, Token};
@@ -39,9 +39,9 @@ const MAX_OPERATIONS: usize = 1 << 16;
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What a successful connect gives its caller.
-pub(crate) struct Connected(pub(crate) Arc<Connection>, pub(crate) Token);
+pub(crate) struct Connected(pub(crate) Arc<ConnectionInfo>, pub(crate) Token);
 
-pub(super) struct Link {
+pub(super) struct Connection {
     pub(super) remote_agent: RemoteAgent,
     /// `None` for a plain NIXL agent and for storage, which hear no control message.
     pub(super) peer: Option<Metadata>,
@@ -103,7 +103,7 @@ pub(super) enum Want {
     Closed,
 }
 
-impl Link {
+impl Connection {
     pub(super) fn new(cx: &Context, remote_agent: RemoteAgent, peer: Option<Metadata>) -> Self {
         let heartbeat = cx.settings.heartbeat;
         let wanted = peer
@@ -147,7 +147,7 @@ impl Link {
         }
     }
 
-    pub(super) fn connection(&self) -> &Arc<Connection> {
+    pub(super) fn info(&self) -> &Arc<ConnectionInfo> {
         &self.remote_agent.connection
     }
 
@@ -195,13 +195,13 @@ impl Link {
 
     /// Refuses new work, and lets what is under way drain until the deadline.
     pub(super) fn close(&mut self, cx: &mut Context, deadline: Option<Instant>) {
-        let error = (self.connection()).error(ErrorKind::Closed, "the connection is closed");
+        let error = (self.info()).error(ErrorKind::Closed, "the connection is closed");
         self.drain(cx, error, deadline);
     }
 
     fn drain(&mut self, cx: &mut Context, error: Error, deadline: Option<Instant>) {
         let deadline = deadline.unwrap_or_else(|| Instant::now() + cx.settings.drain);
-        _ = self.connection().error.set(error.clone());
+        _ = self.info().error.set(error.clone());
         self.life.drain(error, Some(deadline));
         cx.dirty = true;
     }
@@ -224,10 +224,10 @@ impl Link {
         if self.life.has_ended() {
             return;
         }
-        let error = self.connection().error(kind, cause);
+        let error = self.info().error(kind, cause);
         self.life.fail(error.clone());
         cx.dirty = true;
-        if self.connection().error.set(error.clone()).is_ok() {
+        if self.info().error.set(error.clone()).is_ok() {
             let error = error.clone();
             cx.log(move || tracing::debug!(%error, "a connection has ended"));
         }
@@ -329,7 +329,7 @@ impl Link {
     }
 
     pub(super) fn heartbeat(&mut self, cx: &mut Context) {
-        let consumed = self.connection().consumed.load(Relaxed);
+        let consumed = self.info().consumed.load(Relaxed);
         self.reported = consumed;
         self.remote_agent.send(cx, Message::Heartbeat { consumed });
     }
@@ -375,8 +375,8 @@ impl Link {
             let mut value = Value::None;
             match want {
                 Want::Connected { .. } if result.is_ok() => {
-                    let token = cx.queues.token(Resource::Connection(self.connection().id));
-                    value = Value::Handle(Box::new(Connected(self.connection().clone(), token)));
+                    let token = cx.queues.token(Resource::Connection(self.info().id));
+                    value = Value::Handle(Box::new(Connected(self.info().clone(), token)));
                 }
                 Want::Connected { .. } => self.drop_handle(cx),
                 Want::Key(key) => self.returning.push(key),
@@ -430,7 +430,7 @@ impl Link {
     pub(super) fn into_remote_agent(mut self, cx: &mut Context) -> RemoteAgent {
         self.remote_agent.park();
         if let Some(error) = self.life.undelivered() {
-            _ = self.connection().undelivered.set(error.clone());
+            _ = self.info().undelivered.set(error.clone());
         }
         while let Some((id, _)) = self.plans.first_key_value() {
             self.release_plan(cx, *id);
@@ -490,7 +490,7 @@ pub(super) fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant>
     a.into_iter().chain(b).min()
 }
 
-fn too_many(connection: &Connection) -> Error {
+fn too_many(connection: &ConnectionInfo) -> Error {
     connection.error(
         ErrorKind::LimitReached,
         format!("{MAX_OPERATIONS} operations are waiting for this peer: await some first"),

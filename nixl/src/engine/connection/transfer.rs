@@ -5,7 +5,7 @@ use std::time::Instant;
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{ErrorKind, Result};
 
-use super::{Link, MAX_OPERATIONS, earlier, too_many};
+use super::{Connection, MAX_OPERATIONS, earlier, too_many};
 use crate::completions::Ticket;
 
 use crate::engine::context::{Context, InFlightBuffer};
@@ -19,7 +19,7 @@ use crate::queues::{Key, Resource, Token, TransferKind, TransferRequest};
 /// The jobs at the front of the queue that may have requests in flight.
 const ACTIVE_JOBS: usize = 64;
 
-impl Link {
+impl Connection {
     #[inline]
     pub(in crate::engine) fn start(
         &mut self,
@@ -75,7 +75,7 @@ impl Link {
         }
         if self.remote_agent.failure_cause().is_some() {
             self.check(cx);
-            let connection = self.connection();
+            let connection = self.info();
             let error = if job.plan.is_some() {
                 connection.outlived()
             } else {
@@ -92,7 +92,7 @@ impl Link {
     /// The gate before any native call on a caller's behalf.
     #[inline]
     pub(in crate::engine) fn admit(&self, cx: &Context, key: &Key) -> Result<()> {
-        let connection = self.connection();
+        let connection = self.info();
         if let Some(error) = self.life.error() {
             return Err(error.clone());
         }
@@ -184,7 +184,7 @@ impl Link {
                     hold.release(cx);
                     in_flight.settled()
                 };
-                let result = (succeeded.then_some(())).ok_or_else(|| self.connection().ended());
+                let result = (succeeded.then_some(())).ok_or_else(|| self.info().ended());
                 self.settle(cx, ticket, result, buffer);
             }
             Client::Peer {
@@ -259,19 +259,19 @@ impl Link {
                 && local.segments(all.clone()).eq(plan.local.segments(all))
         };
         if !buffer.lease().is_some_and(same) {
-            return Err(self.connection().error(
+            return Err(self.info().error(
                 ErrorKind::Mismatch,
                 "the buffer is not the one that the transfer was prepared for",
             ));
         }
         self.plans
             .remove(&plan_id(token))
-            .ok_or_else(|| self.connection().outlived())
+            .ok_or_else(|| self.info().outlived())
     }
 
     pub(in crate::engine) fn plan(&self, cx: &Context, key: &Key, token: &Token) -> Result<&Plan> {
         let plan = self.plans.get(&plan_id(token)).filter(|_| self.is_open());
-        let plan = plan.ok_or_else(|| self.connection().outlived())?;
+        let plan = plan.ok_or_else(|| self.info().outlived())?;
         self.admit(cx, key).map(|()| plan)
     }
 

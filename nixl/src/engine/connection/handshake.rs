@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use memory::ErrorKind;
 
-use super::{Link, Want};
+use super::{Connection, Want};
 use crate::completions::Ticket;
 use crate::engine::context::Context;
 use crate::engine::sockets;
@@ -20,7 +20,7 @@ pub(super) struct Handshake {
     pub(super) pongs: u64,
 }
 
-impl Link {
+impl Connection {
     /// Has a connect wait for this connection, which was there before it. The peer may have closed
     /// its end already, so that must answer once more.
     pub(in crate::engine) fn join(&mut self, cx: &mut Context, ticket: Ticket) {

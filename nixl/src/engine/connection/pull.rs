@@ -7,7 +7,7 @@ use memory::engine::wire::{Reader, Writer};
 use memory::engine::{RawBuffer, RawPool, Selection};
 use memory::{ErrorKind, Result};
 
-use super::{Link, MAX_OPERATIONS, earlier};
+use super::{Connection, MAX_OPERATIONS, earlier};
 use crate::completions::Ticket;
 
 use crate::engine::context::{Context, InFlightBuffer};
@@ -38,7 +38,7 @@ enum PullState {
     Cancelled(u64),
 }
 
-impl Link {
+impl Connection {
     pub(super) fn start_pull(
         &mut self,
         cx: &mut Context,
@@ -73,7 +73,7 @@ impl Link {
     ) -> Result<PullState> {
         self.admit(cx, key)?;
         let (Some(id), Some((pool, local))) = (key.id, buffer.lease()) else {
-            return Err(self.connection().error(
+            return Err(self.info().error(
                 ErrorKind::Unsupported,
                 "a plain NIXL agent serves no pulls: read from it",
             ));
@@ -84,7 +84,7 @@ impl Link {
         }
         if cx.selections.len() > MAX_REQUEST {
             cx.selections = Vec::new();
-            return Err(self.connection().error(
+            return Err(self.info().error(
                 ErrorKind::LimitReached,
                 "a pull names at most 8 million scattered blocks: split it",
             ));
@@ -170,7 +170,7 @@ impl Link {
     /// The peer has let go of all our memory.
     pub(super) fn settle_pulls(&mut self, cx: &mut Context) {
         while let Some(pull) = self.pulls.pop_front() {
-            self.settle_pull(cx, pull, Err(self.connection().ended()));
+            self.settle_pull(cx, pull, Err(self.info().ended()));
         }
     }
 
@@ -178,9 +178,8 @@ impl Link {
         let index = self.pulls.iter().position(
             |pull| matches!(pull.state, PullState::Sent(it) | PullState::Cancelled(it) if it == id),
         );
-        let result = refusal(verdict).map_or(Ok(()), |(kind, cause)| {
-            Err(self.connection().error(kind, cause))
-        });
+        let result =
+            refusal(verdict).map_or(Ok(()), |(kind, cause)| Err(self.info().error(kind, cause)));
         match index.and_then(|index| self.pulls.remove(index)) {
             Some(pull) => self.settle_pull(cx, pull, result),
             None => self.on_chunk(cx, id, result),

@@ -12,7 +12,7 @@ use memory::engine::wire::Writer;
 use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
 use memory::{ErrorKind, Layout, Location, Pool, Result};
 
-use super::{Link, earlier};
+use super::{Connection, earlier};
 use crate::completions::Ticket;
 
 use crate::engine::context::Context;
@@ -73,7 +73,7 @@ impl Stage {
     }
 }
 
-impl Link {
+impl Connection {
     /// The read has been admitted, and its buffer is writable.
     pub(super) fn start_staged(
         &mut self,
@@ -84,7 +84,7 @@ impl Link {
         remote: Selection,
     ) {
         if buffer.location() != Location::Host {
-            let error = self.connection().error(
+            let error = self.info().error(
                 ErrorKind::Unsupported,
                 "UCX would emulate this read into GPU memory, and abort the owner if this process died: pull instead, or call the unsafe allow_emulated_reads on the key",
             );

@@ -10,7 +10,7 @@ use crate::info::Transport;
 
 /// One connection to a peer, or one piece of storage. It outlives the engine's record of it.
 #[derive(Debug)]
-pub(crate) struct Connection {
+pub(crate) struct ConnectionInfo {
     pub(crate) id: u64,
     pub(crate) name: String,
     /// What NIXL calls the peer. No two incarnations share one, so an old incarnation that still has
@@ -27,7 +27,7 @@ pub(crate) struct Connection {
     pub(crate) consumed: AtomicU64,
 }
 
-impl Connection {
+impl ConnectionInfo {
     pub(crate) fn transport(&self) -> Transport {
         self.transport.get().copied().unwrap_or(Transport::Unknown)
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use memory::{Access, Error, ErrorKind, Result};
 
-use super::{Link, MAX_OPERATIONS, Want, earlier, too_many};
+use super::{Connection, MAX_OPERATIONS, Want, earlier, too_many};
 use crate::completions::{Ticket, Value};
 use crate::engine::call::PendingNotif;
 use crate::engine::context::{Context, NOTIFICATION};
@@ -23,7 +23,7 @@ const MAX_GRANTS: usize = 1 << 16;
 /// The most bytes of notifications that wait for one peer.
 const MAX_NOTIF_BYTES: usize = 1 << 30;
 
-impl Link {
+impl Connection {
     /// The message is addressed to this very connection, so the peer knows of it.
     pub(in crate::engine) fn receive(
         &mut self,
@@ -86,7 +86,7 @@ impl Link {
                 cx.dirty = true;
             }
             Message::Notify(bytes) => {
-                let sender = Sender::Connected(self.connection().clone());
+                let sender = Sender::Connected(self.info().clone());
                 if !cx.deliver(Notification {
                     sender,
                     bytes: Bytes::copy_from_slice(bytes),
@@ -146,7 +146,7 @@ impl Link {
 
     /// The target answers an emulated put, and aborts if the writer has died meanwhile.
     fn check_puts(&mut self, cx: &mut Context) {
-        if self.connection().transport() == Transport::Tcp
+        if self.info().transport() == Transport::Tcp
             && let Some(setting) = cx.settings.emulates_puts()
         {
             let cause = format!(
@@ -199,7 +199,7 @@ impl Link {
             return;
         };
         let token = cx.queues.token(Resource::Key {
-            connection: self.connection().id,
+            connection: self.info().id,
             key: id,
         });
         self.keys.insert(id, proto::Key::default());
@@ -220,10 +220,10 @@ impl Link {
         let regions = if self.is_open() {
             self.remote_agent.load_pool(cx, keys)
         } else {
-            Err(self.connection().ended())
+            Err(self.info().ended())
         };
         self.check_endpoint(cx);
-        let connection = self.connection().clone();
+        let connection = self.info().clone();
         let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
         let peer = self.peer.as_ref().map(|peer| &*peer.0);
         Ok(Arc::new(Key {
@@ -279,7 +279,7 @@ impl Link {
 
     #[cold]
     pub(super) fn revoked(&self) -> Error {
-        (self.connection()).error(ErrorKind::Stale, "the owner has revoked this export")
+        (self.info()).error(ErrorKind::Stale, "the owner has revoked this export")
     }
 
     /// The grant behind a key, if it has one.
@@ -328,7 +328,7 @@ impl Link {
     }
 
     pub(in crate::engine) fn queue_notif(&mut self, cx: &mut Context, notif: PendingNotif) {
-        let (connection, len) = (self.connection(), notif.bytes.len());
+        let (connection, len) = (self.info(), notif.bytes.len());
         let error = if let Some(error) = cx.calls.error(notif.ticket) {
             error.clone()
         } else if len > Notification::MAX_BYTES {
@@ -388,7 +388,7 @@ impl Link {
             let Some(notif) = self.notifs.pop_front() else {
                 break;
             };
-            let peer = Some(&*self.connection().name);
+            let peer = Some(&*self.info().name);
             next = earlier(next, cx.expire(notif.ticket, peer, NOTIFICATION));
             match cx.calls.error(notif.ticket).cloned() {
                 Some(error) => {
@@ -426,8 +426,7 @@ impl Link {
 
     /// Opens the peer's window, if the user has consumed anything since it was last told.
     pub(in crate::engine) fn credit(&mut self, cx: &mut Context) {
-        if self.connection().consumed.load(Relaxed) > self.reported && !self.life.has_said_goodbye()
-        {
+        if self.info().consumed.load(Relaxed) > self.reported && !self.life.has_said_goodbye() {
             self.heartbeat(cx);
         }
     }
