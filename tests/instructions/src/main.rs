@@ -1,8 +1,8 @@
 //! Counts the instructions of one operation on each fast path with callgrind, and fails if a count
 //! has grown by a tenth.
 //!
-//! Both sides are in one process, and only the initiator's thread is counted. A count is the median
-//! of many operations, since a driver's thread takes one over now and then.
+//! Both sides are in one process, and only the initiator's thread is counted. A count is the lower
+//! quartile of many operations, since a driver's thread gets in the way of some.
 
 mod nixl_paths;
 mod ucx_paths;
@@ -20,14 +20,14 @@ const REPEATS: usize = 101;
 /// The paths in the order in which they run, and the count last recorded for each. Those that have
 /// a twin in plain C are counted beyond it.
 const RECORDED: [(&str, Twin, u64); 8] = [
-    ("ucx put, pending", Twin::C, 0),
-    ("ucx get, pending", Twin::C, 0),
-    ("ucx send, inline", Twin::C, 0),
-    ("ucx put, inline", Twin::C, 0),
-    ("ucx get, direct", Twin::None, 0),
-    ("ucx receive, queued", Twin::None, 0),
-    ("nixl read", Twin::None, 0),
-    ("nixl read, prepared", Twin::None, 0),
+    ("ucx put, pending", Twin::C, 948),
+    ("ucx get, pending", Twin::C, 931),
+    ("ucx send, inline", Twin::C, 621),
+    ("ucx put, inline", Twin::C, 443),
+    ("ucx get, direct", Twin::None, 1_051),
+    ("ucx receive, queued", Twin::None, 651),
+    ("nixl read", Twin::None, 11_250),
+    ("nixl read, prepared", Twin::None, 6_023),
 ];
 
 #[derive(PartialEq)]
@@ -52,6 +52,7 @@ fn main() -> Result<ExitCode> {
         .arg(format!("--callgrind-out-file={}", output.display()))
         .arg(&program)
         .arg("run")
+        .env("UCX_NET_DEVICES", "lo")
         .status()
         .map_err(|error| format!("cannot run valgrind: {error}"))?;
     if !status.success() {
@@ -62,13 +63,13 @@ fn main() -> Result<ExitCode> {
     let mut totals: Vec<u64> = totals
         .map(str::parse)
         .collect::<std::result::Result<_, _>>()?;
-    let mut medians = totals.chunks_exact_mut(REPEATS).map(|counts| {
+    let mut quartiles = totals.chunks_exact_mut(REPEATS).map(|counts| {
         counts.sort_unstable();
-        counts[REPEATS / 2]
+        counts[REPEATS / 4]
     });
     let mut code = ExitCode::SUCCESS;
     for (path, twin, recorded) in RECORDED {
-        let mut next = || medians.next().ok_or("callgrind wrote too few counts");
+        let mut next = || quartiles.next().ok_or("callgrind wrote too few counts");
         let (ours, c) = (next()?, if twin == Twin::C { next()? } else { 0 });
         let count = ours.saturating_sub(c);
         let basis = match twin {
