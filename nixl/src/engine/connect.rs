@@ -281,6 +281,20 @@ impl Engine {
                     }
                 });
             }
+            // Our goodbye was lost, and a later connection's bytes would pass for signs of life.
+            Message::Heartbeat { .. }
+                if self
+                    .connections
+                    .get(&to.session)
+                    .is_none_or(|conn| conn.relayed) =>
+            {
+                if let Some(carrier) = self.find(from.incarnation, Connection::is_open) {
+                    let sessions = (to.session, Some(from.session));
+                    self.with_conn(carrier, |conn, cx| {
+                        conn.remote_agent.send_for(cx, sessions, Message::Severed)
+                    });
+                }
+            }
             message => self.with_conn(to.session, |conn, cx| {
                 if conn.info().incarnation == Some(from.incarnation) {
                     conn.receive(cx, from.session, message);
