@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nixl_sys::Setup;
+use nixl_sys::{Setup, system};
 use sim::clock::now;
 use sim::{count, trace};
 
@@ -49,21 +49,24 @@ impl World {
         }
     }
 
-    /// Whether the engine can always find out that the process's peers have let go.
-    fn has_proof(&mut self, id: usize) -> bool {
-        let Setup {
-            has_rdma,
-            has_cma,
-            has_nat,
-            ..
-        } = self.setup;
-        let has_other_way = has_cma
-            || if has_rdma {
-                nixl_sys::has_unpaired_endpoints()
-            } else {
-                has_nat
-            };
-        !has_other_way || (0..self.processes.len()).all(|other| self.count_causes(id, other) == 0)
+    /// Whether the engine is sure to find out that `other` has let go of the memory of `id`.
+    fn has_proof(&mut self, id: usize, other: usize) -> bool {
+        let has_ended = self.processes[other].thread.is_none();
+        let is_near = system::host(id) == system::host(other);
+        let is_paired = !nixl_sys::has_unpaired_endpoints(id, other);
+        let has_other_way = if self.setup.has_cma && is_near {
+            !has_ended
+        } else if self.setup.has_rdma {
+            !is_paired
+        } else {
+            // A live peer's goodbye can be lost on sockets that are not this side's endpoint's.
+            (self.setup.has_nat && !is_near) || !(is_paired || has_ended)
+        };
+        id == other || !has_other_way || self.count_causes(id, other) == 0
+    }
+
+    fn has_all_proofs(&mut self, id: usize) -> bool {
+        (0..self.processes.len()).all(|other| self.has_proof(id, other))
     }
 
     fn hung_operation(&mut self) -> Option<String> {
@@ -73,7 +76,8 @@ impl World {
             let must_end = match operation.wait {
                 _ if self.processes[id].thread.is_none() => true,
                 Wait::Bounded => true,
-                Wait::Proof => self.has_proof(id),
+                Wait::Proof if id == other => self.has_all_proofs(id),
+                Wait::Proof => self.has_proof(id, other),
                 Wait::End => false,
             };
             must_end.then(|| format!("{id}'s {what} with {other} hangs"))
@@ -82,7 +86,7 @@ impl World {
 
     fn held_memory(&mut self) -> Option<String> {
         (0..self.processes.len()).find_map(|id| {
-            let (has_proof, process) = (self.has_proof(id), &self.processes[id]);
+            let (has_proof, process) = (self.has_all_proofs(id), &self.processes[id]);
             let agent = process.agent.as_ref().filter(|_| process.is_up())?;
             let is_out = !process.pool.lent.is_empty() && !process.has_forgotten;
             match agent.quarantined().operations() {

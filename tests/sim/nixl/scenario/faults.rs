@@ -8,6 +8,7 @@ use sim::clock::now;
 use sim::{fault, one_in, trace};
 
 use super::notifications::Status;
+use super::operations::Operation;
 use super::{HEARTBEAT, SILENCE, World};
 
 /// No peer may be lost over a hindrance as short as this.
@@ -133,11 +134,17 @@ impl World {
 
     /// One of the process's futures, or of the other's if it has none.
     fn choose_future(&self, id: usize, other: usize) -> Option<usize> {
+        // Too many of these would leave little to transfer, or no connection open at the end.
+        let (spares_setup, spares_deliveries) = (!one_in(4), self.is_calm && !one_in(20));
+        let is_spared = |operation: &Operation| match operation.what {
+            "receive" => true,
+            "connect" => spares_setup || self.is_calm,
+            "import" => spares_setup,
+            _ => operation.delivers && spares_deliveries,
+        };
         [id, other].into_iter().find_map(|id| {
             let operations = self.operations.iter().enumerate();
-            let suitable = operations.filter(|(_, each)| {
-                each.process == id && each.what != "receive" && !(self.is_calm && each.delivers)
-            });
+            let suitable = operations.filter(|(_, each)| each.process == id && !is_spared(each));
             let indexes = Vec::from_iter(suitable.map(|(index, _)| index));
             fastrand::choice(indexes).filter(|_| self.processes[id].is_running())
         })

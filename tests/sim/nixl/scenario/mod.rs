@@ -65,6 +65,8 @@ pub fn main() -> ExitCode {
             unsafe { env::remove_var(name) };
         }
     }
+    // SAFETY: the call takes no pointers. It saves clearing a huge page for each scratch pool.
+    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
     sim::main(run)
 }
 

@@ -42,8 +42,8 @@ pub(super) struct LocalPool {
 impl Shape {
     pub(super) fn choose() -> Self {
         let (parts, part_bytes, part_stride) = match fastrand::u32(..32) {
-            // Two blocks are too large for a caller to post.
-            0 => (1, 33 << 10, 33 << 10),
+            // Two blocks are too large for a caller to post, and five for one slot of a staged read.
+            0 => (1, 56 << 10, 56 << 10),
             // Two blocks take more than one request.
             1 => (130, 4, 8),
             2..12 => (2, 16, 32),

@@ -91,7 +91,7 @@ impl World {
             }
             return;
         };
-        let len = fastrand::u32(1..=3);
+        let len = fastrand::choice([1, 1, 1, 2, 2, 2, 3, 5]).unwrap();
         let written = (fastrand::u32(..5) < 2).then(|| fastrand::u8(1..UNREAD));
         let blocks = match written {
             Some(_) => self.offers[offer].take_blocks(len),
@@ -232,6 +232,7 @@ impl World {
             match result {
                 Ok(output) => {
                     count(what);
+                    count("transfers that succeeded");
                     on_success(world, expected, output);
                 }
                 Err(failure) => world.on_failure(connection, expected.offer, failure),

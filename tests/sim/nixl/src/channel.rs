@@ -3,6 +3,7 @@
 //! A socket is read only while its owner calls NIXL. A queue pair is served by the card.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -47,6 +48,9 @@ pub(crate) struct End {
     pub(crate) outstanding: BTreeMap<u64, Vec<Access>>,
     /// The first operation that its failure cut off.
     pub(crate) first_lost: Option<u64>,
+    /// The times of its first and last notification, each way.
+    pub(crate) sent: Option<Range<Duration>>,
+    pub(crate) heard: Option<Range<Duration>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -64,8 +68,6 @@ pub(crate) struct Port {
     /// Nothing more arrives or leaves. What has arrived may yet be read.
     is_cut: bool,
     pub(crate) is_closed: bool,
-    /// The other side has been sent word of that.
-    has_reset: bool,
     unsent: VecDeque<Packet>,
     incoming: VecDeque<Packet>,
     /// Nothing arrives before this time.
@@ -132,6 +134,9 @@ impl Channel {
     /// Starts an operation, and returns its number.
     pub(crate) fn post(&mut self, side: usize, lane: usize, body: Body) -> u64 {
         let end = &mut self.ends[side];
+        if let Body::Notif(_) = body {
+            end.sent.get_or_insert(now()..now()).end = now();
+        }
         end.posted += 1;
         let operation = end.posted;
         end.outstanding.insert(operation, Vec::new());
@@ -171,7 +176,7 @@ impl Channel {
     }
 
     fn transmit(&mut self, side: usize, lane: usize, operation: u64, body: Body) {
-        let is_slow = matches!(body, Body::Reset) && sim::one_in(3);
+        let is_slow = matches!(body, Body::Reset) && sim::one_in(if self.is_rdma { 2 } else { 3 });
         let due = now() + up_to(if is_slow { SLOW } else { LATENCY });
         let far = &mut self.lanes[lane][1 - side];
         if far.is_accepting() {
@@ -180,14 +185,6 @@ impl Channel {
                 operation,
                 body,
             });
-        } else if !matches!(body, Body::Reset) {
-            self.reset(1 - side, lane);
-        }
-    }
-
-    fn reset(&mut self, side: usize, lane: usize) {
-        if !std::mem::replace(&mut self.lanes[lane][side].has_reset, true) {
-            self.transmit(side, lane, 0, Body::Reset);
         }
     }
 
@@ -205,6 +202,7 @@ impl Channel {
                     Body::Wireup => {}
                     Body::Notif(bytes) => {
                         arrived.push((self.ends[1 - side].agent, bytes));
+                        self.ends[side].heard.get_or_insert(now()..now()).end = now();
                         answers &= self.is_rdma;
                     }
                     Body::Put(run) => {
@@ -238,7 +236,7 @@ impl Channel {
         }
         port.is_closed = true;
         port.unsent.clear();
-        let was_expected = port.incoming.drain(..).count() > 0;
+        port.incoming.clear();
         self.ends[side].is_broken = true;
         self.stop_accepting(side, lane);
         let sent = &mut self.lanes[lane][1 - side].incoming;
@@ -246,10 +244,6 @@ impl Channel {
             sent.retain(|packet| matches!(packet.body, Body::Reset));
         }
         sent.retain(|packet| !matches!(packet.body, Body::Get(_)));
-        // Nothing tells an idle queue pair.
-        if !self.is_rdma || was_expected {
-            self.reset(side, lane);
-        }
     }
 
     /// Shuts a socket down. UCX comes to its end after whatever the kernel had taken already.
@@ -265,11 +259,14 @@ impl Channel {
             body: Body::Reset,
         });
         self.stop_accepting(side, lane);
-        self.reset(side, lane);
     }
 
     fn stop_accepting(&mut self, side: usize, lane: usize) {
-        self.lanes[lane][side].is_cut = true;
+        if std::mem::replace(&mut self.lanes[lane][side].is_cut, true) {
+            return;
+        }
+        // A queue pair learns of it from its retries or its keepalive.
+        self.transmit(side, lane, 0, Body::Reset);
         for packet in &mut self.lanes[lane][1 - side].unsent {
             if let Body::Put(run) | Body::Get(run) = &mut packet.body {
                 run.remote.clear();

@@ -75,10 +75,24 @@ pub fn take_refusals() -> Vec<[usize; 2]> {
     with(|network| mem::take(&mut network.refusals))
 }
 
-/// Whether one side has ever made an endpoint that the other side's did not match.
-pub fn has_unpaired_endpoints() -> bool {
-    let is_unpaired = |channel: &Channel| !channel.ends.iter().all(|end| end.is_claimed);
-    with(|network| network.channels.iter().any(is_unpaired))
+/// Whether `id` has ever sent to `other` on one channel while it heard from it on another.
+pub fn has_unpaired_endpoints(id: usize, other: usize) -> bool {
+    with(|network| {
+        let ends = network.channels.iter().filter_map(|channel| {
+            let [a, b] = &channel.ends;
+            [(a, b), (b, a)]
+                .into_iter()
+                .find(|(near, far)| (near.agent, far.agent) == (id, other))
+        });
+        let ends = Vec::from_iter(ends.map(|(near, _)| near).enumerate());
+        ends.iter().any(|(index, end)| {
+            let others = ends.iter().filter(|(each, _)| each != index);
+            let mut heard = others.filter_map(|(_, each)| each.heard.as_ref());
+            (end.sent.as_ref()).is_some_and(|sent| {
+                heard.any(|heard| heard.start <= sent.end && sent.start <= heard.end)
+            })
+        })
+    })
 }
 
 impl Network {

@@ -129,3 +129,9 @@ fn locate(socket: RawFd) -> (usize, usize, usize) {
 extern "C" fn getpid() -> libc::pid_t {
     1
 }
+
+/// There is no other thread to yield to, and the call would take a fifth of a seed's time.
+#[unsafe(no_mangle)]
+extern "C" fn sched_yield() -> libc::c_int {
+    0
+}
