@@ -37,6 +37,8 @@ fn make_news(worker: &Worker) {
     drop(near);
     assert_eq!(far.lost().wait().kind(), ErrorKind::PeerLost);
     eventually("the events come", || EVENTS.load(SeqCst) >= before + 6);
+    // The close has a short deadline, which must not pass during the shutdown.
+    catch_up(worker);
     worker.shutdown(PATIENCE).wait().unwrap();
 }
 

@@ -25,8 +25,10 @@ fn sends_that_wait_past_the_drain_timeout_all_arrive_in_order() {
         );
     }
     last.wait().unwrap();
-    from.close().wait().unwrap();
-    assert!(client.quarantined().is_empty());
+    // A close would have only the drain timeout for its round trip.
+    from.flush().timeout(PATIENCE).wait().unwrap();
+    eventually("nothing is held", || client.quarantined().is_empty());
+    assert!(from.error().is_none());
 }
 
 #[test]
