@@ -60,11 +60,15 @@ impl Scope {
         what: impl FnOnce() -> String,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        tokio::select! {
-            biased;
-            _ = self.cancelled.wait() => Err(Error::new(ErrorKind::Cancelled, "the operation was cancelled")),
-            result = self.node.within(self.timeout, what, work) => result,
-        }
+        let cancelled = || Error::new(ErrorKind::Cancelled, "the operation was cancelled");
+        let work = async {
+            tokio::select! {
+                biased;
+                _ = self.cancelled.wait() => Err(cancelled()),
+                result = work => result,
+            }
+        };
+        self.node.within(self.timeout, what, work).await
     }
 
     /// Like [`within`](Self::within), unless the request is aborted.
