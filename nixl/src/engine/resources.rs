@@ -259,12 +259,10 @@ impl Engine {
             ));
         }
         let connection = connection(id, &name, &self.cx.settings.native_name(), None)?;
-        let label = if kind == MemoryKind::Object {
-            &*name
-        } else {
-            ""
-        }
-        .as_bytes();
+        let label = match kind {
+            MemoryKind::Object => name.as_bytes(),
+            _ => &[],
+        };
         let native = &self.cx.native;
         // SAFETY: the remote agent keeps the file open until it deregisters it, and the other kinds are names.
         unsafe { native.register(kind, &[span], label, Some(&options)) }?;

@@ -140,7 +140,7 @@ impl Pair {
             });
             self.serve(&owner)?;
             count(|| {
-                while *pending > 0 {
+                while pending.read() > 0 {
                     (ucp.ucp_worker_progress)(worker);
                 }
                 let requests = requests.into_iter().flatten();
