@@ -31,7 +31,7 @@ struct Arguments {
     /// Print a list of objects, one for each target, instead of text.
     #[arg(long, conflicts_with = "markdown")]
     json: bool,
-    /// Print the tables of docs/performance.md instead of text.
+    /// Print the table of docs/performance.md instead of text.
     #[arg(long)]
     markdown: bool,
     /// Draw the chart into this SVG file.

@@ -160,45 +160,28 @@ pub fn json(results: &[Measured]) -> Value {
     objects.collect()
 }
 
+/// A row that would repeat the next one's figures is left out.
 pub fn markdown(results: &[Measured]) -> String {
-    let mut text = String::from("| Row | Ours | Against | Its figure | Ratio | Target | Met |\n");
+    let mut text =
+        String::from("| Row | Ours (least–most) | Against | Its figure | Ratio | Target | Met |\n");
     text += "|---|--:|---|--:|--:|---|---|\n";
-    for Verdict {
-        group,
-        row,
-        ours,
-        peer,
-        ratio,
-        met,
-    } in results.iter().flat_map(Measured::verdicts)
-    {
-        let [ours, theirs, ratio] = [ours.median, peer.median, ratio].map(rounded);
-        let (unit, target) = (group.unit, row.target.describe(group.unit));
-        let (name, peer, met) = (&row.name, peer.label, if met { "yes" } else { "**no**" });
+    let mut verdicts = results.iter().flat_map(Measured::verdicts).peekable();
+    while let Some(it) = verdicts.next() {
+        let subject =
+            |each: &Verdict<'_>| (each.group.name.clone(), each.ours.label, each.peer.label);
+        if verdicts
+            .peek()
+            .is_some_and(|next| subject(next) == subject(&it))
+        {
+            continue;
+        }
+        let [ours, theirs, ratio] = [it.ours.median, it.peer.median, it.ratio].map(rounded);
+        let (name, peer, spread) = (&it.row.name, it.peer.label, it.ours.spread());
+        let (unit, target) = (it.group.unit, it.row.target.describe(it.group.unit));
+        let met = if it.met { "yes" } else { "**no**" };
         _ = writeln!(
             text,
-            "| `{name}` | {ours} {unit} | {peer} | {theirs} {unit} | {ratio}× | {target} | {met} |"
-        );
-    }
-    text += "\n| Group | Unit | Median (least–most) of each contender |\n|---|---|---|\n";
-    for measured in results {
-        let each = |each: Figure| {
-            format!(
-                "{}: {} ({})",
-                each.label,
-                rounded(each.median),
-                each.spread()
-            )
-        };
-        let figures = measured
-            .contenders()
-            .map(each)
-            .collect::<Vec<_>>()
-            .join("; ");
-        _ = writeln!(
-            text,
-            "| `{}` | {} | {figures} |",
-            measured.group.name, measured.group.unit
+            "| `{name}` | {ours} {unit} ({spread}) | {peer} | {theirs} {unit} | {ratio}× | {target} | {met} |"
         );
     }
     text
