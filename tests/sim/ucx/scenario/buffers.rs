@@ -67,8 +67,8 @@ impl Shape {
     pub fn any() -> Self {
         // The rare ones fill a transfer's window of requests, and need several fragments.
         let (blocks, block_bytes, most) = match fastrand::u8(..32) {
-            0 => (768, 16, 384),
-            1 => (12, 24 << 10, 4),
+            0..3 => (768, 16, 300),
+            3 => (12, 24 << 10, 4),
             _ => (48, one_of([64, 512, 3000]), 4),
         };
         Self {
@@ -88,7 +88,7 @@ impl Shape {
 
     /// How many blocks a transfer has.
     pub fn count(self) -> usize {
-        match self.most > 4 && sim::one_in(8) {
+        match self.most > 4 && sim::one_in(32) {
             true => self.most,
             false => fastrand::usize(1..=4),
         }

@@ -168,6 +168,8 @@ impl World {
                 sim::count("revocation from holders succeeded");
             }
             let exported = &mut world.exports[export];
+            let has_holder = control::has_working_key(&exported.memory);
+            assert!(!has_holder, "a revocation has succeeded while a holder's key works");
             exported.check_unchanged();
             exported.at_revocation = Some(read(exported.memory.clone()));
             control::forbid(exported.memory.clone(), "its revocation had succeeded");

@@ -9,13 +9,15 @@ use sim::clock::now;
 
 use super::Action;
 use super::jobs::{Job, Role};
-use super::process::{HEARTBEAT, Process, SILENCE};
+use super::messages::any_channel;
+use super::process::{DRAIN, HEARTBEAT, Process, SILENCE};
 use super::world::{World, pick, within};
 use crate::Path;
 
 /// Each fault's weight among the actions, and in one of how many seeds it is used.
-pub const FAULTS: [(u32, u32, Action); 18] = [
+pub const FAULTS: [(u32, u32, Action); 20] = [
     (4, 2, World::cancel_future),
+    (2, 2, World::cancel_long_put),
     (8, 2, World::drop_receive),
     (6, 2, World::drop_future),
     (1, 3, World::forget_future),
@@ -30,6 +32,7 @@ pub const FAULTS: [(u32, u32, Action); 18] = [
     (1, 4, World::freeze),
     (1, 4, World::partition),
     (4, 2, World::strand_holder),
+    (2, 3, World::close_on_frozen_receiver),
     (1, 5, World::kill),
     (1, 8, World::exit),
     (1, 8, World::shut_down_and_restart),
@@ -59,6 +62,18 @@ impl World {
 
     fn cancel_future(&mut self, process: usize) {
         if let Some(job) = self.any_job(process, |job| job.cancel.is_some()) {
+            self.cancel(process, job);
+        }
+    }
+
+    /// One that fills its window of requests is cancelled with part of it posted.
+    fn cancel_long_put(&mut self, process: usize) {
+        let Some((key, endpoint)) = self.any_key(process) else {
+            return;
+        };
+        let job = self.processes[process].jobs.len();
+        self.put_with(&key, &endpoint, self.shape.most);
+        if job < self.processes[process].jobs.len() {
             self.cancel(process, job);
         }
     }
@@ -207,8 +222,26 @@ impl World {
         if fastrand::bool() {
             self.stall(owner, Some(process), time, time);
         }
-        (0..3).for_each(|_| self.put_with(&key, &endpoint));
+        (0..3).for_each(|_| self.put_with(&key, &endpoint, 2));
         self.revoke_export(key.export);
+    }
+
+    /// A receiver wakes to several messages and the end of their connection, all at once.
+    fn close_on_frozen_receiver(&mut self, process: usize) {
+        let Some((link, endpoint)) = self.any_link(process) else {
+            return;
+        };
+        let peer = self.links[link].peer;
+        if !self.processes[peer].is_up() || self.processes[peer].frozen_until > now() {
+            return;
+        }
+        sim::fault("freeze of a receiver");
+        let channel = any_channel();
+        self.receive_on(peer, channel);
+        self.trouble_all(peer);
+        self.stall(peer, None, DRAIN + HEARTBEAT, DRAIN + HEARTBEAT);
+        (0..4).for_each(|_| self.send_on(link, &endpoint, channel));
+        self.links[link].endpoint = None;
     }
 
     pub fn stall(&mut self, process: usize, peer: Option<usize>, time: Duration, silence: Duration) {

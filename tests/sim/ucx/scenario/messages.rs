@@ -46,6 +46,10 @@ impl Sent {
     }
 }
 
+pub fn any_channel() -> usize {
+    fastrand::usize(..CHANNELS.len())
+}
+
 fn contents(number: usize, len: usize) -> Vec<u8> {
     let mut bytes = pattern(number as u64, len);
     bytes[..8].copy_from_slice(&(number as u64).to_le_bytes());
@@ -59,22 +63,26 @@ fn header(number: usize) -> Vec<u8> {
 
 impl World {
     pub fn send(&mut self, process: usize) {
-        let Some((link, endpoint)) = self.any_link(process) else {
-            return;
-        };
+        if let Some((link, endpoint)) = self.any_link(process) {
+            self.send_on(link, &endpoint, any_channel());
+        }
+    }
+
+    pub fn send_on(&mut self, link: usize, endpoint: &Endpoint, channel: usize) {
+        let process = self.links[link].process;
         let fitting = (LONGEST / self.shape.block_bytes).min(4);
         let count = (fitting > 0 && fastrand::bool()).then(|| fastrand::usize(1..=fitting));
         match count.and_then(|count| self.processes[process].pool.lease(count)) {
-            Some(lease) => self.send_from(link, &endpoint, lease.len(), lease),
+            Some(lease) => self.send_from(link, endpoint, channel, lease.len(), lease),
             None => {
                 let len = fastrand::usize(8..=one_of([24, 300, LONGEST]));
-                self.send_from(link, &endpoint, len, vec![0; len])
+                self.send_from(link, endpoint, channel, len, vec![0; len])
             }
         }
     }
 
-    fn send_from<B: Checked>(&mut self, link: usize, to: &Endpoint, len: usize, mut buffer: B) {
-        let (number, channel) = (self.messages.len(), fastrand::usize(..CHANNELS.len()));
+    fn send_from<B: Checked>(&mut self, link: usize, to: &Endpoint, channel: usize, len: usize, mut buffer: B) {
+        let number = self.messages.len();
         let (process, blocks) = (self.links[link].process, buffer.blocks());
         sim::trace!("message {number} has {len} bytes, for channel {channel} of link {link}");
         buffer.set(&contents(number, len));
@@ -102,7 +110,10 @@ impl World {
     }
 
     pub fn receive(&mut self, process: usize) {
-        let channel = fastrand::usize(..CHANNELS.len());
+        self.receive_on(process, any_channel());
+    }
+
+    pub fn receive_on(&mut self, process: usize, channel: usize) {
         let jobs = self.processes[process].jobs.iter();
         let waiting = jobs.filter(|it| it.role == Role::Receive(channel)).count();
         if waiting >= if CHANNELS[channel].is_ordered { 1 } else { 3 } {

@@ -31,14 +31,14 @@ impl World {
 
     pub fn put(&mut self, process: usize) {
         if let Some((key, endpoint)) = self.any_key(process) {
-            self.put_with(&key, &endpoint);
+            self.put_with(&key, &endpoint, self.shape.count());
         }
     }
 
     /// Puts that are called together may share a flush.
     pub fn put_many(&mut self, process: usize) {
         if let Some((key, endpoint)) = self.any_key(process) {
-            (0..fastrand::u8(3..7)).for_each(|_| self.put_with(&key, &endpoint));
+            (0..fastrand::u8(3..7)).for_each(|_| self.put_with(&key, &endpoint, self.shape.count()));
         }
     }
 
@@ -73,8 +73,8 @@ impl World {
         }
     }
 
-    pub fn put_with(&mut self, key: &Key, endpoint: &Endpoint) {
-        let blocks = self.claim(key, self.shape.count());
+    pub fn put_with(&mut self, key: &Key, endpoint: &Endpoint, count: usize) {
+        let blocks = self.claim(key, count);
         match self.any_lease(self.links[key.link].process, blocks.len()) {
             _ if blocks.is_empty() => {}
             Some(lease) => self.put_from(key, endpoint, blocks, lease),

@@ -52,6 +52,7 @@ impl World {
             window: one_of([2, 8, 512]),
             rendezvous_bytes: one_of([200, 1000, 3000]),
             late_one_in: one_of([8, 24, 200]),
+            do_puts_complete_locally: fastrand::bool(),
         };
         control::configure(settings);
         let mut world = Self {

@@ -28,6 +28,8 @@ pub struct Settings {
     pub rendezvous_bytes: usize,
     /// One packet or completion in so many is late.
     pub late_one_in: u32,
+    /// A put that has had to wait completes once it has left, and not once it has landed.
+    pub do_puts_complete_locally: bool,
 }
 
 /// The kinds of transport.
@@ -101,6 +103,18 @@ pub fn kill(worker: usize) {
 /// Fails the seed if a peer touches `range` from now on. `why` says what has happened to it.
 pub fn forbid(range: Range<usize>, why: &'static str) {
     with(|network| network.forbidden.push((range, why)));
+}
+
+/// Whether a live process has a key to `range` with which a put from now on could land.
+pub fn has_working_key(range: &Range<usize>) -> bool {
+    with(|network| {
+        let keys = network.keys.iter().flatten();
+        let holders = (keys.filter(|key| key.range.contains(&range.start)))
+            .map(|key| &network.endpoints[key.endpoint])
+            .filter(|holder| holder.phase == Phase::Open);
+        let mut owners = holders.filter_map(|holder| holder.peer);
+        owners.any(|owner| network.is_reachable(owner, 1))
+    })
 }
 
 /// Whether a put to any of `range` is on its way.

@@ -62,7 +62,7 @@ impl Network {
                 self.take(to, packet.lane, body)
             }
             (body @ (Body::Put { .. } | Body::Get { .. } | Body::Flush(_)), Some(to))
-                if packet.lane == Lane::Memory && self.is_reachable(to) =>
+                if packet.lane == Lane::Memory && self.is_reachable(to, 0) =>
             {
                 if !matches!(body, Body::Flush(_)) {
                     sim::fault("an access lands after a forced close");

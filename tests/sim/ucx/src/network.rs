@@ -269,14 +269,16 @@ impl Network {
         queue.insert(key, Packet { from, lane, body });
     }
 
-    /// Whether a put or get of its peer's lands at this endpoint.
-    pub fn is_reachable(&self, endpoint: usize) -> bool {
+    /// Whether a put or get of its peer's lands at this endpoint, after so many more `progresses`.
+    pub fn is_reachable(&self, endpoint: usize, progresses: u64) -> bool {
         let Endpoint { worker, phase, .. } = self.endpoints[endpoint];
         let worker = &self.workers[worker];
         let is_running = worker.life == Life::Running;
         match phase {
             Phase::Open => true,
-            Phase::Closed(Reachable::ToProgress(last)) => is_running && worker.progresses <= last,
+            Phase::Closed(Reachable::ToProgress(last)) => {
+                is_running && worker.progresses + progresses <= last
+            }
             Phase::Closed(Reachable::Until(end)) => is_running && now() < end,
             // `cma` needs nothing of the owner but its process.
             Phase::Closed(Reachable::Always) => match self.settings.transport {

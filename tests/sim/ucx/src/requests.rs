@@ -10,7 +10,7 @@ use sim::clock::now;
 use sim::ledger::Access;
 
 use crate::control::Transport;
-use crate::network::{Body, Lane, Network, Payload, Phase, Reachable};
+use crate::network::{Body, Lane, Network, Payload, Phase, Reachable, within};
 
 /// The room that a request has for its user.
 pub const USER_BYTES: usize = 64;
@@ -247,6 +247,11 @@ impl Network {
             (Payload::Copied(call.bytes()), ptr::null_mut())
         } else if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return status_pointer(UCS_ERR_NO_RESOURCE);
+        } else if kind == Kind::Put && self.settings.do_puts_complete_locally {
+            let bytes = call.bytes();
+            let (id, pointer) = self.start(kind, from, call);
+            self.complete_at(now() + within(Duration::from_micros(100)), id, UCS_OK);
+            (Payload::Copied(bytes), pointer)
         } else {
             let (id, pointer) = self.start(kind, from, call);
             (Payload::Lent(id), pointer)
@@ -275,7 +280,7 @@ impl Network {
 
     fn copies_inside_the_call(&self, from: usize) -> bool {
         self.settings.transport == Transport::Shm
-            && (self.endpoints[from].peer).is_some_and(|peer| self.is_reachable(peer))
+            && (self.endpoints[from].peer).is_some_and(|peer| self.is_reachable(peer, 0))
             && fastrand::bool()
     }
 
@@ -346,7 +351,10 @@ impl Network {
 
     /// Completes a request in a progress after `wait`, or later still.
     pub fn complete_after(&mut self, wait: Duration, id: u64, status: ucs_status_t) {
-        let due = now() + wait + self.lateness("late completion");
+        self.complete_at(now() + wait + self.lateness("late completion"), id, status);
+    }
+
+    fn complete_at(&mut self, due: Duration, id: u64, status: ucs_status_t) {
         let request = self.pending(id).expect("a request completes once");
         request.awaited = 0;
         let worker = request.worker;

@@ -131,7 +131,11 @@ extern "C" fn progress(worker: ucp_worker_h) -> c_uint {
     if !has_work {
         return 0;
     }
-    let batch = 0..1 << fastrand::u8(..6);
+    let batch = 0..if fastrand::bool() {
+        64
+    } else {
+        fastrand::u8(1..4)
+    };
     let taken = batch.take_while(|_| with(|network| network.progress(index(worker))));
     taken.count() as c_uint
 }
