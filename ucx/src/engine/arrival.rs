@@ -146,7 +146,7 @@ impl State {
         let ended = queued.message.source.is_some_and(|id| self.has_ended(id));
         let source = queued.message.source.map(|id| self.connections.get(id));
         if queued.remote.is_some() && (ended || self.destroyed) {
-            return self.discard(queued);
+            return self.lose(queued);
         }
         let is_gone = |each: &Connection| {
             each.handle != Ownership::Held && each.life.phase() == Phase::Closed
@@ -200,6 +200,14 @@ impl State {
         if !self.destroyed {
             self.message_queue.unwanted.extend(queued.remote);
         }
+    }
+
+    /// Drops a message whose data can no longer be fetched, and those that would follow the gap.
+    pub(super) fn lose(&mut self, queued: QueuedMessage) {
+        if let Some(source) = queued.message.source {
+            self.drop_after(source, queued.message.id, queued.message.number);
+        }
+        self.discard(queued);
     }
 
     /// Drops the messages from `source` whose data is still with it, and waits for none to return.

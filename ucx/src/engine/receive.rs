@@ -439,12 +439,8 @@ impl Operation for Receive {
             return self.wait(state, me);
         };
         if queued.remote.is_some() {
-            let Received {
-                source, id, number, ..
-            } = queued.message;
-            if let Some(source) = source.filter(|&source| state.has_ended(source)) {
-                state.drop_after(source, id, number);
-                state.discard(queued);
+            if queued.message.source.is_some_and(|id| state.has_ended(id)) {
+                state.lose(queued);
                 return Ok(Step::Again);
             }
             if state.native.is_none() {
