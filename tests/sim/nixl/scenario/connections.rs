@@ -45,7 +45,8 @@ impl World {
         }
         let agent = self.processes[id].agent.as_ref().unwrap();
         let mut connect = agent.connect(&self.processes[other].metadata);
-        if let Some(limit) = timeout().filter(|_| !self.is_calm) {
+        let limit = timeout().filter(|_| !self.is_calm);
+        if let Some(limit) = limit {
             connect = connect.timeout(limit);
             self.add_cause(id, other);
         }
@@ -53,8 +54,15 @@ impl World {
             Ok(peer) => world.keep_peer(id, other, peer),
             Err(error) => world.check_error(id, other, &error),
         };
-        self.start(id, other, "connect", Wait::Bounded, connect, then)
-            .delivers = true;
+        self.start(
+            id,
+            other,
+            "connect",
+            Wait::Bounded.unless(limit),
+            connect,
+            then,
+        )
+        .delivers = true;
     }
 
     fn keep_peer(&mut self, id: usize, other: usize, peer: Peer) {

@@ -54,7 +54,7 @@ impl World {
         let has_ended = self.processes[other].thread.is_none();
         let is_near = system::host(id) == system::host(other);
         let is_paired = !nixl_sys::has_unpaired_endpoints(id, other);
-        let has_other_way = if self.setup.has_cma && is_near {
+        let has_other_way = if self.is_neighbour(id, other) {
             !has_ended
         } else if self.setup.has_rdma {
             !is_paired
@@ -75,7 +75,7 @@ impl World {
             let (id, other, what) = (operation.process, operation.other, operation.what);
             let must_end = match operation.wait {
                 _ if self.processes[id].thread.is_none() => true,
-                Wait::Bounded => true,
+                Wait::Bounded | Wait::Within(_) => true,
                 Wait::Proof if id == other => self.has_all_proofs(id),
                 Wait::Proof => self.has_proof(id, other),
                 Wait::End => false,
@@ -122,7 +122,9 @@ impl World {
                 .or_else(|| world.hung_operation())
         });
         self.check_pools();
-        for (id, process) in self.processes.iter_mut().enumerate() {
+        for id in 0..self.processes.len() {
+            let has_neighbour = (0..self.processes.len()).any(|other| self.is_neighbour(id, other));
+            let process = &mut self.processes[id];
             if process.is_killed || process.has_forgotten {
                 continue;
             }
@@ -132,10 +134,7 @@ impl World {
                 .map(|offer| &offer.memory)
                 .chain([&process.pool.memory])
             {
-                assert!(
-                    memory.is_freed() || self.setup.has_cma,
-                    "{id} has leaked a pool"
-                );
+                assert!(memory.is_freed() || has_neighbour, "{id} has leaked a pool");
                 count(if memory.is_freed() {
                     "pools freed"
                 } else {

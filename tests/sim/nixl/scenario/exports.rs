@@ -77,14 +77,22 @@ impl World {
             return;
         };
         let mut import = self.peer(connection).import(&self.offers[offer].descriptor);
-        if let Some(limit) = timeout() {
+        let limit = timeout();
+        if let Some(limit) = limit {
             import = import.timeout(limit);
         }
         let then = move |world: &mut World, result| match result {
             Ok(key) => world.connections[connection].keys.push((offer, key)),
             Err(error) => world.check_error(process, other, &error),
         };
-        self.start(process, other, "import", Wait::Bounded, import, then);
+        self.start(
+            process,
+            other,
+            "import",
+            Wait::Bounded.unless(limit),
+            import,
+            then,
+        );
     }
 
     pub(super) fn revoke(&mut self, id: usize) {
@@ -92,9 +100,9 @@ impl World {
         let Some(export) = &self.offers[offer].export else {
             return;
         };
-        let (mut revoke, mut wait) = (export.revoke(), Wait::Proof);
-        if let Some(limit) = timeout() {
-            (revoke, wait) = (revoke.timeout(limit), Wait::Bounded);
+        let (mut revoke, limit) = (export.revoke(), timeout());
+        if let Some(limit) = limit {
+            revoke = revoke.timeout(limit);
         }
         self.offers[offer].is_revoked = true;
         let then = move |world: &mut World, result: crate::Result<()>| {
@@ -103,6 +111,13 @@ impl World {
                 (world.offers[offer].memory).reserve("a revocation has succeeded");
             }
         };
-        self.start(id, id, "revocation", wait, revoke, then);
+        self.start(
+            id,
+            id,
+            "revocation",
+            Wait::Proof.unless(limit),
+            revoke,
+            then,
+        );
     }
 }

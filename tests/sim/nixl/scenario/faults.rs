@@ -108,6 +108,19 @@ impl World {
             trace!("an endpoint from {id} to {other} breaks");
             fault("endpoint failure on one side");
             self.add_cause(id, other);
+            if one_in(3) {
+                self.reconnect(id, other);
+            }
+        }
+    }
+
+    /// Connects again at once, so that the new connection overtakes the old one's bytes.
+    fn reconnect(&mut self, id: usize, other: usize) {
+        for _ in 0..2 {
+            if self.processes[id].can_act() {
+                self.connect(id, other);
+            }
+            self.run_for(up_to(HEARTBEAT / 10));
         }
     }
 
@@ -118,7 +131,7 @@ impl World {
         }
     }
 
-    fn end_agent(&mut self, id: usize, _: usize) {
+    fn end_agent(&mut self, id: usize, other: usize) {
         let process = &self.processes[id];
         if !process.can_act() || !process.is_up() {
             return;
@@ -129,6 +142,28 @@ impl World {
         } else {
             fault("all handles dropped");
             self.drop_handles(id);
+        }
+        self.carry_on(other, id);
+    }
+
+    /// Has `id` go on with `other` before it can have heard what has become of that.
+    fn carry_on(&mut self, id: usize, other: usize) {
+        if fastrand::bool() {
+            self.delay(other, id);
+        }
+        if self.processes[other]
+            .thread_due()
+            .is_some_and(|due| due <= now())
+        {
+            self.processes[other].step();
+        }
+        for _ in 0..fastrand::u32(..6) {
+            if self.processes[id].can_act()
+                && let Some(connection) = self.connection(id, other)
+            {
+                self.transfer(connection);
+            }
+            self.run_for(up_to(HEARTBEAT / 100));
         }
     }
 
@@ -156,7 +191,7 @@ impl World {
         };
         let operation = self.operations.remove(index);
         trace!(
-            "{} drops a {} with {}",
+            "{} drops its {} with {}",
             operation.process, operation.what, operation.other
         );
         fault("dropped future");
@@ -176,7 +211,7 @@ impl World {
             && process.is_up()
         {
             let operation = self.operations.remove(index);
-            trace!("{} forgets a {}", operation.process, operation.what);
+            trace!("{} forgets its {}", operation.process, operation.what);
             fault("forgotten future");
             process.has_forgotten = true;
             mem::forget(operation);

@@ -58,14 +58,22 @@ impl World {
         let mut bytes = vec![0; len];
         bytes[..8].copy_from_slice(&number.to_le_bytes());
         let mut notify = self.peer(connection).notify(bytes);
-        if let Some(limit) = timeout() {
+        let limit = timeout();
+        if let Some(limit) = limit {
             notify = notify.timeout(limit);
         }
         let then = move |world: &mut World, result: crate::Result<()>| {
             world.sent[number].resolve(result.is_ok());
             (result.err()).inspect(|error| world.check_error(process, other, error));
         };
-        let operation = self.start(process, other, "notification", Wait::Bounded, notify, then);
+        let operation = self.start(
+            process,
+            other,
+            "notification",
+            Wait::Bounded.unless(limit),
+            notify,
+            then,
+        );
         operation.delivers = true;
         operation.notification = Some(number);
     }

@@ -5,10 +5,14 @@ use std::task::Poll;
 use std::time::Duration;
 
 use nixl_sys::up_to;
+use sim::clock::now;
 use sim::{Task, count, trace};
 
 use super::World;
 use crate::{Error, ErrorKind};
+
+/// How late a timeout may be. A driver that sleeps until its next heartbeat is later.
+const LATENESS: Duration = Duration::from_millis(5);
 
 /// What to do with a future's output.
 type Then = Box<dyn FnOnce(&mut World)>;
@@ -23,12 +27,15 @@ pub(super) struct Operation {
     /// Dropping it may end its connection.
     pub(super) delivers: bool,
     pub(super) notification: Option<usize>,
+    deadline: Option<Duration>,
 }
 
 /// When a future must resolve, once the faults have ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Wait {
     Bounded,
+    /// At its timeout, faults or none.
+    Within(Duration),
     /// When it is proved that the peer has let go.
     Proof,
     /// With its agent.
@@ -38,6 +45,13 @@ pub(super) enum Wait {
 impl Operation {
     pub(super) fn is_woken(&self) -> bool {
         self.task.is_woken()
+    }
+}
+
+impl Wait {
+    /// This, unless there is a timeout.
+    pub(super) fn unless(self, limit: Option<Duration>) -> Self {
+        limit.map_or(self, Self::Within)
     }
 }
 
@@ -57,8 +71,12 @@ impl World {
         future: impl Future<Output = T> + 'static,
         then: impl FnOnce(&mut World, T) + 'static,
     ) -> &mut Operation {
-        let began = sim::clock::now();
-        trace!("{process} begins a {what} with {other}");
+        let began = now();
+        let deadline = match wait {
+            Wait::Within(limit) => Some(began + limit),
+            _ => None,
+        };
+        trace!("{process} begins its {what} with {other}");
         let task = Task::new(async move {
             let output = future.await;
             trace!(
@@ -76,12 +94,23 @@ impl World {
             cancel: None,
             delivers: false,
             notification: None,
+            deadline,
         })
     }
 
     pub(super) fn poll(&mut self, index: usize) {
         if let Poll::Ready(then) = self.operations[index].task.poll() {
-            self.operations.remove(index);
+            let Operation {
+                process,
+                what,
+                deadline,
+                ..
+            } = self.operations.remove(index);
+            let due = deadline.map(|deadline| deadline.max(self.processes[process].frozen));
+            assert!(
+                due.is_none_or(|due| now() < due + LATENESS),
+                "{process}'s {what} has missed its timeout"
+            );
             count("operations resolved");
             then(self);
         }

@@ -87,6 +87,11 @@ impl World {
         self.receive(id, stream);
     }
 
+    /// Whether `other` can reach the memory of `id` with no connection, and even with no agent.
+    pub(super) fn is_neighbour(&self, id: usize, other: usize) -> bool {
+        self.setup.has_cma && id != other && system::host(id) == system::host(other)
+    }
+
     pub(super) fn restart(&mut self, id: usize) {
         fault("restart");
         self.start_process(self.processes[id].name, system::host(id));
@@ -106,7 +111,7 @@ impl World {
         let process = &mut self.processes[id];
         process.is_shut_down = true;
         process.is_suspect = true;
-        let limit = up_to(DRAIN) * u32::from(!sim::one_in(3));
+        let limit = up_to(DRAIN) * u32::from(fastrand::bool());
         let shutdown = process.agent.as_ref().unwrap().shutdown(limit);
         self.start(
             id,

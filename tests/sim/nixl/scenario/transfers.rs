@@ -219,7 +219,8 @@ impl World {
         on_success: impl FnOnce(&mut World, Expected, T) + 'static,
     ) {
         let Connection { process, other, .. } = self.connections[connection];
-        if let Some(limit) = timeout() {
+        let limit = timeout();
+        if let Some(limit) = limit {
             transfer = transfer.timeout(limit);
         }
         let notification = one_in(4).then(|| self.announce(connection, Some(expected.clone())));
@@ -241,7 +242,14 @@ impl World {
         let transfer = Rc::new(RefCell::new(transfer));
         let polled = transfer.clone();
         let future = poll_fn(move |context| Pin::new(&mut *polled.borrow_mut()).poll(context));
-        let operation = self.start(process, other, what, Wait::Bounded, future, then);
+        let operation = self.start(
+            process,
+            other,
+            what,
+            Wait::Bounded.unless(limit),
+            future,
+            then,
+        );
         operation.cancel = Some(Box::new(move || transfer.borrow().cancel()));
         operation.delivers = delivers;
         operation.notification = notification;
@@ -271,7 +279,7 @@ impl World {
         let then = move |world: &mut World, buffer: Option<B>| {
             // Only a neighbour can outlast the agent.
             assert!(
-                buffer.is_some() || world.setup.has_cma,
+                buffer.is_some() || world.is_neighbour(process, other),
                 "a buffer has been lost"
             );
             count(match buffer {

@@ -280,7 +280,8 @@ impl Channel {
         if end.state == State::Sound && end.is_broken {
             sim::trace!("an endpoint of {} has failed", end.agent);
             end.first_lost = Some(*end.outstanding.keys().next().unwrap_or(&(end.posted + 1)));
-            let is_full = self.is_rdma && fastrand::bool();
+            // UCX's own endpoints send nothing that could fill a queue.
+            let is_full = self.is_rdma && end.is_claimed && fastrand::bool();
             end.state = State::Discarding(now() + up_to(SLOW) * u32::from(is_full));
             for packet in self
                 .lanes
