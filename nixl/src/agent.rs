@@ -145,25 +145,16 @@ impl AgentBuilder {
         };
         let storage = self.0.split_off_storage().map(start).transpose()?;
         let running = start(self.0)?;
-        let mut backends = match &storage {
-            Some(storage) => Vec::from_iter(
-                storage
-                    .lock()?
-                    .backends
-                    .iter()
-                    .map(|backend| (backend.clone(), 0)),
-            ),
-            None => Vec::new(),
-        };
+        let mut backends = Vec::new();
+        if let Some(storage) = &storage {
+            backends.extend(storage.lock()?.backends.iter().map(|it| (it.clone(), 0)));
+        }
         let engine = running.lock()?;
         let handles = engine.native().backends.iter();
         let addresses = handles.map(|raw| raw.expose_provenance());
         backends.extend(engine.backends.iter().cloned().zip(addresses));
-        backends.sort_by_key(|(backend, _)| {
-            wanted
-                .iter()
-                .position(|other| other.name() == backend.name())
-        });
+        backends
+            .sort_by_key(|(backend, _)| wanted.iter().position(|it| it.name() == backend.name()));
         let (backends, backend_addresses) = backends.into_iter().unzip();
         let facts = Arc::new(Facts {
             name,
@@ -222,10 +213,8 @@ impl Agent {
     pub fn plugin(&self, name: &str) -> Result<Backend> {
         let described = self.running.lock()?.native().plugin(name);
         described.map_err(|error| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("could not load the {name} plugin: {error}"),
-            )
+            let text = format!("could not load the {name} plugin: {error}");
+            Error::new(ErrorKind::NotFound, text)
         })
     }
 
@@ -261,12 +250,8 @@ impl Agent {
             }
             tokens.push(storage.lock()?.register(raw_pool(pool))?.0);
         }
-        Ok(Registration::new(
-            self.running.clone(),
-            pool.clone(),
-            tokens,
-            domains,
-        ))
+        let running = self.running.clone();
+        Ok(Registration::new(running, pool.clone(), tokens, domains))
     }
 
     /// Registers a file, an object or a block device, with the first backend that handles it.
@@ -276,15 +261,11 @@ impl Agent {
     }
 
     fn engine_for(&self, kind: MemoryKind, name: Option<&str>) -> &Arc<Running> {
-        let backend = self
-            .backends()
-            .iter()
-            .find(|backend| backend.suits(kind, name));
-        let is_storage = backend.is_some_and(Backend::is_storage_plugin);
-        self.storage
-            .as_ref()
-            .filter(|_| is_storage)
-            .unwrap_or(&self.running)
+        let backend = self.backends().iter().find(|it| it.suits(kind, name));
+        match &self.storage {
+            Some(storage) if backend.is_some_and(Backend::is_storage_plugin) => storage,
+            _ => &self.running,
+        }
     }
 
     /// Asks a storage backend about the file or object called `name`: `None` if there is none, and
@@ -338,8 +319,7 @@ impl Agent {
         let running = self.running.clone();
         let backend = self
             .metadata()
-            .map(|own| own.0.backend.clone())
-            .unwrap_or_default();
+            .map_or(String::new(), |own| own.0.backend.clone());
         Completion::start_then(&self.running, start, move |value| {
             value
                 .into_handle()

@@ -163,10 +163,8 @@ impl CompletionTable {
 
     /// Fails whatever the engine has left unfinished, and returns the tasks to wake.
     pub(crate) fn fail_all(&mut self) -> Vec<Waker> {
-        let unfinished = self
-            .slots
-            .iter_mut()
-            .filter(|slot| slot.open && slot.outcome.is_none());
+        let open = self.slots.iter_mut().filter(|slot| slot.open);
+        let unfinished = open.filter(|slot| slot.outcome.is_none());
         let fail = |slot: &mut Slot| {
             slot.outcome = Some(Outcome {
                 result: Err(shut_down()),

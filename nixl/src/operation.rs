@@ -100,9 +100,8 @@ impl Claim {
 
     fn timeout(&mut self, limit: Duration) {
         let deadline = *self.deadline.insert(deadline(limit));
-        if self
-            .ticket
-            .is_some_and(|ticket| !lock(&self.driver.queues.completions).is_ready(ticket))
+        if let Some(ticket) = self.ticket
+            && !lock(&self.driver.queues.completions).is_ready(ticket)
         {
             self.update(OpUpdate::Deadline(deadline));
         }
@@ -353,10 +352,8 @@ impl<T> Future for Completion<T> {
         let Outcome { result, value } = ready!(self.claim.poll(context));
         let result = result.and(self.twin_error.take().map_or(Ok(()), Err));
         Poll::Ready(result.and_then(|()| {
-            self.finish
-                .take()
-                .and_then(|finish| finish(value))
-                .ok_or_else(shut_down)
+            let output = self.finish.take().and_then(|finish| finish(value));
+            output.ok_or_else(shut_down)
         }))
     }
 }

@@ -120,11 +120,8 @@ impl Peer {
             );
             return Err(self.0.connection.error(ErrorKind::Mismatch, message));
         }
-        let key =
-            self.0
-                .running
-                .lock()?
-                .import_plain(&self.0.connection, layout, location, addresses)?;
+        let mut engine = self.0.running.lock()?;
+        let key = engine.import_plain(&self.0.connection, layout, location, addresses)?;
         Ok(RemoteKey { key: Arc::new(key) })
     }
 
@@ -137,10 +134,8 @@ impl Peer {
     pub unsafe fn load_raw(&self, metadata: &[u8]) -> Result<()> {
         let blob = RawMetadata::parse(metadata)?;
         if blob.name != self.name() {
-            return Err(self.0.connection.error(
-                ErrorKind::Mismatch,
-                format!("the metadata is of the agent {}", blob.name),
-            ));
+            let text = format!("the metadata is of the agent {}", blob.name);
+            return Err(self.0.connection.error(ErrorKind::Mismatch, text));
         }
         // SAFETY: the caller's promise.
         unsafe { self.0.running.lock()?.load_plain(&self.0.connection, blob) }
@@ -174,12 +169,7 @@ impl Peer {
     )]
     #[inline]
     pub fn read<B: BufferMut>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
-        self.start(
-            TransferKind::Native(Direction::Read),
-            Direction::Read,
-            buffer,
-            blocks,
-        )
+        self.start(TransferKind::Native(Direction::Read), buffer, blocks)
     }
 
     /// WRITEs `buffer` to `blocks`, and resolves once the bytes have arrived.
@@ -193,12 +183,7 @@ impl Peer {
     /// ```
     #[inline]
     pub fn write<B: Buffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
-        self.start(
-            TransferKind::Native(Direction::Write),
-            Direction::Write,
-            buffer,
-            blocks,
-        )
+        self.start(TransferKind::Native(Direction::Write), buffer, blocks)
     }
 
     /// Asks the owner to check the request and WRITE `blocks` into `buffer`. Over TCP this is the
@@ -213,7 +198,7 @@ impl Peer {
     /// }
     /// ```
     pub fn pull<B: ExposedBuffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
-        self.start(TransferKind::Pull, Direction::Read, buffer, blocks)
+        self.start(TransferKind::Pull, buffer, blocks)
     }
 
     /// Builds a READ of `blocks` into a lease once, to post many times. Where UCX would emulate it,
@@ -246,10 +231,8 @@ impl Peer {
     /// tells when that is, and neither this nor a close waits.
     #[doc(alias = "nixl_capi_gen_notif")]
     pub fn notify(&self, bytes: impl AsRef<[u8]>) -> Completion {
-        self.operate(Op::Notify(
-            self.0.connection.clone(),
-            Bytes::copy_from_slice(bytes.as_ref()),
-        ))
+        let bytes = Bytes::copy_from_slice(bytes.as_ref());
+        self.operate(Op::Notify(self.0.connection.clone(), bytes))
     }
 
     /// Resolves when the connection ends, idle or not: with `PeerLost` if the peer has died, closed
@@ -277,20 +260,18 @@ impl Peer {
     }
 
     #[inline]
-    fn start<B: Buffer>(
-        &self,
-        how: TransferKind,
-        direction: Direction,
-        buffer: B,
-        blocks: RemoteBlocks,
-    ) -> Transfer<B> {
-        let remote = blocks.len();
+    fn start<B: Buffer>(&self, how: TransferKind, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
+        let direction = match how {
+            TransferKind::Native(direction) => direction,
+            _ => Direction::Read,
+        };
+        let (remote, RemoteBlocks { key, selection }) = (blocks.len(), blocks);
         Transfer::start(
             &self.0.running,
             how,
             buffer,
-            blocks.key,
-            blocks.selection,
+            key,
+            selection,
             |key, local| self.check(direction, key, local.len(), remote),
         )
     }

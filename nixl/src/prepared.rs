@@ -61,18 +61,12 @@ impl<B: Buffer> Prepared<B> {
     ) -> Result<Self, Failure<B>> {
         let raw = into_raw(buffer);
         let plan = check(&blocks.key, raw.len()).and_then(|()| {
-            let loose = || {
-                Error::new(
-                    ErrorKind::InvalidInput,
-                    "only a lease of a registered pool can be prepared",
-                )
-            };
-            running.lock()?.prepare(
-                direction,
-                raw.lease().ok_or_else(loose)?,
-                &blocks.key,
-                &blocks.selection,
-            )
+            let text = "only a lease of a registered pool can be prepared";
+            let mut engine = running.lock()?;
+            let lease = raw
+                .lease()
+                .ok_or_else(|| Error::new(ErrorKind::InvalidInput, text))?;
+            engine.prepare(direction, lease, &blocks.key, &blocks.selection)
         });
         // SAFETY: it was a `B`, and nothing has been posted.
         let buffer = unsafe { from_raw(raw) };
@@ -92,20 +86,10 @@ impl<B: Buffer> Prepared<B> {
     /// Posts it.
     #[inline]
     pub fn post(self) -> Posted<B> {
-        let Parts {
-            plan,
-            blocks,
-            running,
-        } = &self.parts;
-        let RemoteBlocks { key, selection } = blocks.clone();
-        let transfer = Transfer::start(
-            running,
-            TransferKind::Prepared(plan.clone()),
-            self.buffer,
-            key,
-            selection,
-            |_, _| Ok(()),
-        );
+        let RemoteBlocks { key, selection } = self.parts.blocks.clone();
+        let how = TransferKind::Prepared(self.parts.plan.clone());
+        let running = &self.parts.running;
+        let transfer = Transfer::start(running, how, self.buffer, key, selection, |_, _| Ok(()));
         Posted {
             transfer,
             parts: Some(self.parts),
@@ -132,48 +116,38 @@ impl<B> Prepared<B> {
     /// How long the backend expects it to take.
     #[doc(alias = "nixl_capi_estimate_xfer_cost")]
     pub fn estimate(&self) -> Result<Cost> {
-        self.parts
-            .running
-            .lock()?
-            .estimate(&self.parts.blocks.key, &self.parts.plan)
+        let mut engine = self.parts.running.lock()?;
+        engine.estimate(&self.parts.blocks.key, &self.parts.plan)
     }
 
     /// What NIXL measured when it was last posted. This is `Unsupported` unless the agent was built
     /// with [`telemetry`](crate::AgentBuilder::telemetry).
     #[doc(alias = "nixl_capi_get_xfer_telemetry")]
     pub fn telemetry(&self) -> Result<Telemetry> {
-        self.parts
-            .running
-            .lock()?
-            .telemetry(&self.parts.blocks.key, &self.parts.plan)
+        let engine = self.parts.running.lock()?;
+        engine.telemetry(&self.parts.blocks.key, &self.parts.plan)
     }
 
     /// Its native requests, to take before [`Agent::with_raw`](crate::Agent::with_raw) and use within
     /// it while the connection lasts. A large transfer has several.
     pub fn as_raw(&self) -> Result<Vec<nixl_sys::nixl_capi_xfer_req_t>> {
         let engine = self.parts.running.lock()?;
-        Ok(engine
-            .requests(&self.parts.blocks.key, &self.parts.plan)?
-            .map(|request| request.0)
-            .collect())
+        let requests = engine.requests(&self.parts.blocks.key, &self.parts.plan)?;
+        Ok(requests.map(|request| request.0).collect())
     }
 }
 
 impl<B> Posted<B> {
     /// See [`Transfer::timeout`].
-    pub fn timeout(self, limit: Duration) -> Self {
-        Self {
-            transfer: self.transfer.timeout(limit),
-            ..self
-        }
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.transfer = self.transfer.timeout(limit);
+        self
     }
 
     /// See [`Transfer::notify`].
-    pub fn notify(self, bytes: impl AsRef<[u8]>) -> Self {
-        Self {
-            transfer: self.transfer.notify(bytes),
-            ..self
-        }
+    pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
+        self.transfer = self.transfer.notify(bytes);
+        self
     }
 
     /// See [`Transfer::cancel`].

@@ -81,10 +81,8 @@ impl<P: Place> Registration<Exposed, P> {
     pub fn export(&self, access: Access) -> Result<Export> {
         let running = &self.held.running;
         let mut engine = running.lock()?;
-        let (owner, export) = (
-            engine.metadata()?,
-            engine.export(raw_pool(&self.pool), access)?,
-        );
+        let owner = engine.metadata()?;
+        let export = engine.export(raw_pool(&self.pool), access)?;
         let descriptor = Descriptor {
             owner: owner.name().to_owned(),
             incarnation: owner.incarnation(),
@@ -115,13 +113,8 @@ impl Export {
     /// stays allocated until it is complete. If the export was in
     /// [`raw_metadata`](crate::Agent::raw_metadata), the result is `Unsupported`.
     pub fn revoke(&self) -> Completion {
-        Completion::start(
-            &self.0.registration.running,
-            Op::Revoke {
-                export: self.0.descriptor.export,
-                plain: self.0.plain.load(Relaxed),
-            },
-        )
+        let (export, plain) = (self.0.descriptor.export, self.0.plain.load(Relaxed));
+        Completion::start(&self.0.registration.running, Op::Revoke { export, plain })
     }
 
     pub(crate) fn mark_plain(&self) {

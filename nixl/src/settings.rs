@@ -77,19 +77,11 @@ impl Settings {
             self.backends.push(Backend::new("UCX"));
         }
         let gpu = ucx_defaults(self.mapping_lifetime, lookup(&self.ucx, "TLS").as_deref());
-        let Some(backend) = self
-            .backends
-            .iter_mut()
-            .find(|backend| backend.name() == "UCX")
-        else {
+        let Some(backend) = self.backends.iter_mut().find(|it| it.name() == "UCX") else {
             return Ok(());
         };
         for (key, only) in FIXED {
-            if backend
-                .parameters()
-                .get(key)
-                .is_some_and(|value| value != only)
-            {
+            if backend.parameters().get(key).is_some_and(|it| it != only) {
                 return Err(Error::new(
                     ErrorKind::Unsupported,
                     format!(
@@ -98,11 +90,9 @@ impl Settings {
                 ));
             }
         }
-        let given = backend
-            .parameters()
-            .get("engine_config")
-            .into_iter()
-            .flat_map(|text| text.split(','));
+        let config = backend.parameters().get("engine_config");
+        let given = config.into_iter().flat_map(|text| text.split(','));
+        let given = given.filter_map(|pair| pair.split_once('='));
         // 64 KiB is the most that a peer on UCX's defaults can receive. A blocking connect to a
         // host that is cut off would stall every other peer for minutes.
         let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
@@ -111,13 +101,8 @@ impl Settings {
         // It would also warn of `UCX_PREFIX`, on standard output.
         let quiet = env::var_os("UCX_PREFIX").map(|_| ("WARN_UNUSED_ENV_VARS", "n"));
         let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu).chain(quiet);
-        for (key, value) in given
-            .filter_map(|pair| pair.split_once('='))
-            .chain(defaults)
-        {
-            self.ucx
-                .entry(key.to_owned())
-                .or_insert_with(|| value.to_owned());
+        for (key, value) in given.chain(defaults) {
+            self.ucx.entry(key.into()).or_insert_with(|| value.into());
         }
         keep_thresholds(&mut self.ucx);
         self.mapping_lifetime

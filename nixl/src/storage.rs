@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use memory::engine::Selection;
+use memory::engine::{RawBuffer, Selection};
 use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Location, Result};
 
 use crate::driver::Running;
@@ -57,12 +57,8 @@ impl StorageSource {
     /// read while other parts of it are written.
     pub fn file(file: File, len: usize) -> Self {
         let fd = file.as_raw_fd() as u64;
-        let mut source = Self::new(
-            MemoryKind::File,
-            format!("file descriptor {fd}"),
-            Some(fd),
-            len,
-        );
+        let name = format!("file descriptor {fd}");
+        let mut source = Self::new(MemoryKind::File, name, Some(fd), len);
         source.spec.file = Some(file);
         source
     }
@@ -173,49 +169,41 @@ impl Storage {
                 Err(error),
             ),
         };
-        Transfer::start(
-            &self.0.running,
-            TransferKind::Native(direction),
-            buffer,
-            key,
-            selection,
-            |key, local| {
-                fits?;
-                key.check(direction, local.len(), len)?;
-                let memory = place(local.location()).0;
-                if !self.0.backend.memory_kinds().contains(&memory) {
-                    let message = format!("the {} backend takes no {memory}", self.backend());
-                    return Err(key.connection.error(ErrorKind::Unsupported, message));
-                }
-                if (key.kind, direction) == (MemoryKind::Object, Direction::Write)
-                    && (len != self.len() || local.contiguous().is_none())
-                {
-                    return Err(key.connection.error(
-                        ErrorKind::InvalidInput,
-                        "an object is written whole, from one unbroken range",
-                    ));
-                }
-                if (key.kind, direction) == (MemoryKind::Object, Direction::Read)
-                    && local.location() != Location::Host
-                {
-                    return Err(key.connection.error(
-                        ErrorKind::Unsupported,
-                        "an object is read into host memory, where a short answer can be noticed",
-                    ));
-                }
-                Ok(())
-            },
-        )
+        let how = TransferKind::Native(direction);
+        let check =
+            |_: &Key, local: &RawBuffer| fits.and_then(|()| self.check(direction, local, len));
+        Transfer::start(&self.0.running, how, buffer, key, selection, check)
+    }
+
+    fn check(&self, direction: Direction, local: &RawBuffer, len: usize) -> Result<()> {
+        let key = &self.0.key;
+        key.check(direction, local.len(), len)?;
+        let memory = place(local.location()).0;
+        if !self.0.backend.memory_kinds().contains(&memory) {
+            let text = format!("the {} backend takes no {memory}", self.backend());
+            return Err(key.connection.error(ErrorKind::Unsupported, text));
+        }
+        match direction {
+            _ if key.kind != MemoryKind::Object => Ok(()),
+            Direction::Write if len != self.len() || local.contiguous().is_none() => {
+                let text = "an object is written whole, from one unbroken range";
+                Err(key.connection.error(ErrorKind::InvalidInput, text))
+            }
+            Direction::Read if local.location() != Location::Host => {
+                let text =
+                    "an object is read into host memory, where a short answer can be noticed";
+                Err(key.connection.error(ErrorKind::Unsupported, text))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
 /// Refuses a key that would reach another object. NIXL replaces an empty one with a number, and
 /// the S3 SDK tidies one as it would a path, so that `../key` even leaves the bucket.
 pub(crate) fn check_key(key: &[u8]) -> Result<()> {
-    let mut parts = key
-        .strip_suffix(b"/")
-        .unwrap_or(key)
-        .split(|&byte| byte == b'/');
+    let path = key.strip_suffix(b"/").unwrap_or(key);
+    let mut parts = path.split(|&byte| byte == b'/');
     if parts.any(|part| matches!(part, b"" | b"." | b"..")) {
         let key = String::from_utf8_lossy(key);
         return Err(Error::new(
@@ -235,17 +223,13 @@ fn fit(file: &File, len: usize) -> Result<Access> {
     let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
     let metadata = file.metadata().map_err(failed)?;
     if flags & (libc::O_APPEND | libc::O_PATH) != 0 || !metadata.is_file() {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            "storage must be a regular file, open to read or write but not to append",
-        ));
+        let text = "storage must be a regular file, open to read or write but not to append";
+        return Err(Error::new(ErrorKind::InvalidInput, text));
     }
     if flags & libc::O_ACCMODE == libc::O_RDONLY {
         if metadata.len() < len as u64 {
-            return Err(Error::new(
-                ErrorKind::OutOfRange,
-                format!("the file has {} bytes, not {len}", metadata.len()),
-            ));
+            let text = format!("the file has {} bytes, not {len}", metadata.len());
+            return Err(Error::new(ErrorKind::OutOfRange, text));
         }
         return Ok(Access::Read);
     }

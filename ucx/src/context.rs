@@ -179,10 +179,9 @@ impl ContextBuilder {
         defaults.extend(ucx_defaults(self.mapping_lifetime, tls.as_deref()));
         (self.mapping_lifetime).check(self.value("CUDA_IPC_CACHE").as_deref())?;
         let start = |defaults: &[(&str, &str)], wakes| {
-            let unset = defaults
+            let unset: Vec<_> = defaults
                 .iter()
-                .filter(|(name, _)| self.value(name).is_none());
-            let unset: Vec<_> = unset
+                .filter(|(name, _)| self.value(name).is_none())
                 .map(|&(name, value)| (name.into(), value.into()))
                 .collect();
             native::Context::new(&unset, &self.settings, wakes)
@@ -206,11 +205,9 @@ impl ContextBuilder {
             native = start(&defaults, true)?;
         }
         let transports = native.transports();
+        let has_tcp = transports.iter().any(|(name, _)| name == "tcp");
         Ok(Context {
-            ipv6: transports
-                .iter()
-                .any(|(name, _)| name == "tcp")
-                .then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
+            ipv6: has_tcp.then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             segment,

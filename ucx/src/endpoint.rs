@@ -129,11 +129,9 @@ impl Endpoint {
     #[doc(alias = "ucp_ep_query")]
     pub fn transports(&self) -> Vec<Transport> {
         let state = self.lock();
-        let connection = state.connections.get(self.connection).into_iter();
-        connection
-            .flat_map(|each| each.lanes.names())
-            .map(Transport::new)
-            .collect()
+        let connection = state.connections.get(self.connection);
+        let lanes = connection.map_or(&[][..], |each| each.lanes.names());
+        lanes.iter().map(Transport::new).collect()
     }
 
     fn require(&self, wanted: &str) -> Result<()> {

@@ -94,18 +94,13 @@ impl RemoteKey {
     pub fn compare(&self, other: &Self) -> Result<Ordering> {
         let (ours, theirs) = (&self.0.key, &other.0.key);
         if !Arc::ptr_eq(&ours.shared, &theirs.shared) {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the keys are of two workers",
-            ));
+            let text = "the keys are of two workers";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let state = ours.shared.lock();
         let (ours, theirs) = (state.native_keys(ours.id)?, state.native_keys(theirs.id)?);
         let worker = state.worker()?;
-        let mut orders = ours
-            .iter()
-            .zip(theirs)
-            .map(|(a, b)| worker.compare(&a.1, &b.1));
+        let mut orders = std::iter::zip(ours, theirs).map(|(a, b)| worker.compare(&a.1, &b.1));
         let unequal = orders.find(|order| !matches!(order, Ok(Ordering::Equal)));
         unequal.unwrap_or(Ok(ours.len().cmp(&theirs.len())))
     }

@@ -98,10 +98,7 @@ impl Endpoint {
     /// The native endpoint, or its error if it takes no more work.
     pub fn as_raw(&self, lock: &RawLock<'_>) -> Result<ucp_ep_h> {
         let connection = lock.of(&self.handle.shared)?.admit_on(self.connection)?;
-        let endpoint = connection.endpoint.as_ref();
-        endpoint
-            .map(|endpoint| endpoint.raw)
-            .ok_or_else(State::stopped)
+        Ok(connection.endpoint.as_ref().ok_or_else(State::stopped)?.raw)
     }
 }
 
@@ -109,9 +106,7 @@ impl Listener {
     /// The native listener, or `Closed` if its worker has shut down.
     pub fn as_raw(&self, lock: &RawLock<'_>) -> Result<ucp_listener_h> {
         let listener = lock.of(&self.handle.shared)?.listeners.get(self.id);
-        listener
-            .map(|each| each.native.raw)
-            .ok_or_else(State::stopped)
+        Ok(listener.ok_or_else(State::stopped)?.native.raw)
     }
 }
 
@@ -131,10 +126,7 @@ impl RemoteKey {
     /// The key's error if it has ended, and `Unsupported` unless it is on the native path.
     pub fn as_raw(&self, lock: &RawLock<'_>) -> Result<Vec<(u64, ucp_rkey_h)>> {
         let keys = lock.of(&self.0.key.shared)?.native_keys(self.0.key.id)?;
-        Ok(keys
-            .iter()
-            .map(|(address, key)| (*address, key.raw))
-            .collect())
+        Ok(Vec::from_iter(keys.iter().map(|(at, key)| (*at, key.raw))))
     }
 }
 
@@ -143,10 +135,8 @@ impl RawLock<'_> {
         if Arc::ptr_eq(self.shared, shared) {
             return Ok(&self.state);
         }
-        Err(Error::new(
-            ErrorKind::InvalidInput,
-            "the lock is another worker's",
-        ))
+        let text = "the lock is another worker's";
+        Err(Error::new(ErrorKind::InvalidInput, text))
     }
 }
 

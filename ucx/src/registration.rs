@@ -47,10 +47,8 @@ impl Worker {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.handle
-            .shared
-            .lock()
-            .unregister(self.mapped.pool().id());
+        let pool = self.mapped.pool().id();
+        self.handle.shared.lock().unregister(pool);
     }
 }
 

@@ -101,11 +101,8 @@ impl Endpoint {
     ) -> Result<RemoteKey> {
         Selection::all(&layout)?;
         let sound = |each: &RawRegion| {
-            !each.key().is_empty()
-                && each
-                    .address()
-                    .checked_add(layout.region_bytes() as u64)
-                    .is_some()
+            let end = each.address().checked_add(layout.region_bytes() as u64);
+            !each.key().is_empty() && end.is_some()
         };
         if regions.len() != layout.regions() || !regions.iter().all(sound) {
             let text = "each region of the layout needs an address and a key";
@@ -220,17 +217,11 @@ impl Future for Import {
         granted?;
         let key = key.expect("an import that was granted has a key");
         let path = (key.shared).choose_route(key.id, &self.descriptor, self.wanted)?;
-        let Descriptor {
-            layout,
-            location,
-            access,
-            ..
-        } = self.descriptor;
         Poll::Ready(Ok(RemoteKey(Arc::new(Imported {
             key,
-            layout,
-            location,
-            access,
+            layout: self.descriptor.layout,
+            location: self.descriptor.location,
+            access: self.descriptor.access,
             path,
         }))))
     }
@@ -312,10 +303,8 @@ impl RemoteBlocks {
         if !direction.is_permitted(*access) {
             Err(Refusal::Forbidden.error())
         } else if len != self.len() {
-            let text = format!(
-                "the buffer has {len} bytes and the remote range {}",
-                self.len()
-            );
+            let remote = self.len();
+            let text = format!("the buffer has {len} bytes and the remote range {remote}");
             Err(Error::new(ErrorKind::Mismatch, text))
         } else {
             Ok(id)

@@ -86,11 +86,8 @@ impl Endpoint {
     /// has arrived. It still matches any peer's message, so give each peer tags of its own.
     #[inline]
     pub fn tag_receive<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> TagReceive<B> {
-        TagReceive::fill(
-            &self.handle,
-            tags.into().filter(Some(self.connection)),
-            buffer,
-        )
+        let filter = tags.into().filter(Some(self.connection));
+        TagReceive::fill(&self.handle, filter, buffer)
     }
 
     /// Like [`Worker::tag_receive_vec`], but fails when this endpoint ends.

@@ -32,14 +32,8 @@ impl Rig {
             .build()
             .unwrap();
         // A heartbeat must not use up an injected fault.
-        let worker = || {
-            context
-                .worker()
-                .heartbeat(PATIENCE, PATIENCE * 2)
-                .build()
-                .unwrap()
-        };
-        let (reader, owner) = (worker(), worker());
+        let builder = context.worker().heartbeat(PATIENCE, PATIENCE * 2);
+        let (reader, owner) = (builder.clone().build().unwrap(), builder.build().unwrap());
         let pool = Pool::exposed(Layout::paged(2 * BLOCKS, BLOCK)).unwrap();
         let data = pattern::bytes(1, 2 * BLOCKS * BLOCK);
         pool.lease_all().unwrap().write(0, &data).unwrap();
@@ -55,17 +49,10 @@ impl Rig {
 
     /// An endpoint, and blocks of which no two are neighbours.
     fn open(&self, path: Path) -> (Endpoint, RemoteBlocks) {
-        let endpoint = self
-            .reader
-            .connect_to(&self.owner.address().unwrap())
-            .timeout(PATIENCE)
-            .wait()
-            .unwrap();
-        let remote = endpoint
-            .import(self.export.descriptor())
-            .path(path)
-            .wait()
-            .unwrap();
+        let connect = self.reader.connect_to(&self.owner.address().unwrap());
+        let endpoint = connect.timeout(PATIENCE).wait().unwrap();
+        let import = endpoint.import(self.export.descriptor());
+        let remote = import.path(path).wait().unwrap();
         let ids: Vec<_> = (0..BLOCKS as u32).map(|index| index * 2).collect();
         (endpoint, remote.blocks(&ids).unwrap())
     }
@@ -103,10 +90,8 @@ mod lifetime {
     #[test]
     fn an_allocation_that_fails_before_or_within_a_batch_resolves_it_once() {
         let rig = Rig::new(Access::ReadWrite);
-        let local = rig
-            .reader
-            .register(&Pool::new(Layout::paged(BLOCKS, BLOCK)).unwrap())
-            .unwrap();
+        let pool = Pool::new(Layout::paged(BLOCKS, BLOCK)).unwrap();
+        let local = rig.reader.register(&pool).unwrap();
         for (path, put, skip) in FAILURES {
             let (endpoint, blocks) = rig.open(path);
             let transfer = |lease| match put {
@@ -117,11 +102,8 @@ mod lifetime {
             let stopped = rig.owner.lock();
             rig.inject(skip, UCS_ERR_NO_MEMORY);
             let mut failure = transfer(local.lease_all().unwrap()).wait().unwrap_err();
-            assert_eq!(
-                failure.kind(),
-                ErrorKind::OutOfMemory,
-                "{path} {put} {skip}"
-            );
+            let kind = failure.kind();
+            assert_eq!(kind, ErrorKind::OutOfMemory, "{path} {put} {skip}");
             // An RDMA card would complete them by itself.
             if (1..BLOCKS).contains(&skip) && !support::on_verbs() {
                 failure = failure
@@ -160,26 +142,18 @@ fn a_failed_element_reports_the_endpoints_error_and_never_cancelled() {
 
 #[test]
 fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
+    use ErrorKind::{Forbidden, OutOfRange};
+
     let inside = Selection::slice(&Layout::paged(1, 8), 0..8).unwrap();
     let size = 2 * BLOCKS * BLOCK;
     let beyond = Selection::slice(&Layout::paged(2, size), size - 4..size + 4).unwrap();
     let other_region = Selection::slice(&Layout::paged(1, 8).with_regions(2), 8..16).unwrap();
     for (access, direction, selection, expected) in [
-        (Access::Read, Direction::Put, &inside, ErrorKind::Forbidden),
-        (Access::Write, Direction::Get, &inside, ErrorKind::Forbidden),
-        (Access::Read, Direction::Get, &beyond, ErrorKind::OutOfRange),
-        (
-            Access::Write,
-            Direction::Put,
-            &beyond,
-            ErrorKind::OutOfRange,
-        ),
-        (
-            Access::Write,
-            Direction::Put,
-            &other_region,
-            ErrorKind::OutOfRange,
-        ),
+        (Access::Read, Direction::Put, &inside, Forbidden),
+        (Access::Write, Direction::Get, &inside, Forbidden),
+        (Access::Read, Direction::Get, &beyond, OutOfRange),
+        (Access::Write, Direction::Put, &beyond, OutOfRange),
+        (Access::Write, Direction::Put, &other_region, OutOfRange),
     ] {
         let rig = Rig::new(access);
         let (endpoint, blocks) = rig.open(Path::Served);
@@ -192,10 +166,8 @@ fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
         };
         // SAFETY: the served path gives the selection only to the owner, and the buffer is a vector.
         let transfer = unsafe { Transfer::<Vec<u8>>::new(endpoint.handle.shared.transfer(run)) };
-        assert_eq!(
-            transfer.timeout(PATIENCE).wait().unwrap_err().kind(),
-            expected
-        );
+        let failure = transfer.timeout(PATIENCE).wait().unwrap_err();
+        assert_eq!(failure.kind(), expected);
         pattern::check(1, &rig.pool.lease_all().unwrap().to_vec());
         endpoint.flush().wait().unwrap();
         rig.finish();
@@ -209,10 +181,8 @@ fn a_descriptor_that_claims_more_than_was_exported_is_refused() {
     let (access, layout) = (Access::ReadWrite, Layout::paged(1 << 20, BLOCK));
     let real = rig.export.descriptor().clone();
     for claim in [Descriptor { access, ..real }, Descriptor { layout, ..real }] {
-        assert_eq!(
-            endpoint.import(&claim).wait().unwrap_err().kind(),
-            ErrorKind::Mismatch
-        );
+        let error = endpoint.import(&claim).wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
     }
     rig.finish();
 }
@@ -237,13 +207,10 @@ fn a_babbling_peer_loses_its_own_connection_and_no_other() {
     let rig = Rig::new(Access::Read);
     let ((babbler, _), (healthy, blocks)) = (rig.open(Path::Served), rig.open(Path::Served));
     let grant = Control::Grant { key: 1, holder: 1 };
-    babbler
-        .lock()
-        .send_control(babbler.connection, grant, &[0xff; 100]);
-    assert_eq!(
-        babbler.lost().timeout(PATIENCE).wait().kind(),
-        ErrorKind::PeerLost
-    );
+    let connection = babbler.connection;
+    babbler.lock().send_control(connection, grant, &[0xff; 100]);
+    let error = babbler.lost().timeout(PATIENCE).wait();
+    assert_eq!(error.kind(), ErrorKind::PeerLost);
     healthy.get(vec![0; blocks.len()], blocks).wait().unwrap();
     eventually("the owner has let go", || rig.export.holders() == 0);
     rig.finish();
@@ -290,10 +257,8 @@ fn a_stored_address_of_the_first_protocol_is_refused_and_names_both_versions() {
     let error = rig.reader.connect_to(&address).wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     let text = error.to_string();
-    assert!(
-        text.contains("version 1") && text.contains("version 2"),
-        "{text}"
-    );
+    assert!(text.contains("version 1"), "{text}");
+    assert!(text.contains("version 2"), "{text}");
 }
 
 #[test]
@@ -316,11 +281,8 @@ fn workers_connect_by_address_whichever_has_made_more_endpoints() {
         }
         ahead.lock().dialled.insert(address.worker, 6);
         let (endpoint, blocks) = rig.open(Path::Served);
-        endpoint
-            .get(vec![0; blocks.len()], blocks)
-            .timeout(PATIENCE)
-            .wait()
-            .unwrap();
+        let get = endpoint.get(vec![0; blocks.len()], blocks);
+        get.timeout(PATIENCE).wait().unwrap();
         assert_eq!(endpoint.lock().connections[endpoint.connection].sequence, 6);
         rig.finish();
     }

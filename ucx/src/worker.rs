@@ -156,10 +156,8 @@ impl WorkerBuilder {
     fn check(&self) -> Result<()> {
         let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
         if self.settings.put_lists && !native::mlx5_takes_lists(self.context.native.ucx) {
-            Err(Error::new(
-                ErrorKind::Unsupported,
-                "scatter-gather puts need UCX 1.22 or later, with a plugin that gives them to rc_mlx5",
-            ))
+            let text = "scatter-gather puts need UCX 1.22 or later, with a plugin that gives them to rc_mlx5";
+            Err(Error::new(ErrorKind::Unsupported, text))
         } else if let Err(text) = self.settings.heartbeat.check() {
             invalid(text)
         } else if !(1..=256).contains(&self.settings.copy_threads) {

@@ -123,10 +123,8 @@ impl Context {
         if life.error().is_some() || (what == NOTIFICATION && !life.is_in_flight()) {
             return None;
         }
-        let (expiry, due) = (
-            life.expire(self.now, self.settings.drain),
-            life.due(self.settings.drain),
-        );
+        let expiry = life.expire(self.now, self.settings.drain);
+        let due = life.due(self.settings.drain);
         match expiry {
             None => {}
             Some(Expiry::Slow(waited)) => {
@@ -145,10 +143,8 @@ impl Context {
 
     /// Gives the caller the error now, if there is one, and quarantines the buffer.
     pub(super) fn report(&mut self, ticket: Ticket, bytes: usize) {
-        if let Some(call) = self
-            .calls
-            .get_mut(ticket)
-            .filter(|it| it.reported.is_none())
+        if let Some(call) = self.calls.get_mut(ticket)
+            && call.reported.is_none()
             && let Some(error) = call.life.error().cloned()
         {
             let (settler, pending) = settlement();
@@ -223,21 +219,13 @@ impl Context {
     pub(super) fn deliver(&mut self, notification: Notification) -> bool {
         let mut inbox = lock(&self.queues.inbox);
         let queued = inbox.push(notification);
-        self.deferred.extend(
-            inbox
-                .waiters
-                .drain(..)
-                .map(|(_, waker)| Deferred::Wake(waker)),
-        );
+        let wakers = inbox.waiters.drain(..).map(|(_, waker)| waker);
+        self.deferred.extend(wakers.map(Deferred::Wake));
         let dropped = inbox.dropped;
         drop(inbox);
         if !queued && dropped.is_power_of_two() {
-            self.log(move || {
-                tracing::warn!(
-                    dropped,
-                    "dropping notifications: nobody takes them from the full queue"
-                )
-            });
+            let text = "dropping notifications: nobody takes them from the full queue";
+            self.log(move || tracing::warn!(dropped, "{text}"));
         }
         self.active = true;
         queued
@@ -281,12 +269,7 @@ impl Deferred {
 
 impl Lists {
     pub(super) fn new(lib: native::Lib) -> Result<Self> {
-        let side = || {
-            MemoryKind::ALL
-                .into_iter()
-                .map(|kind| List::new(lib, kind))
-                .collect::<Result<_>>()
-        };
+        let side = || Result::from_iter(MemoryKind::ALL.map(|kind| List::new(lib, kind)));
         Ok(Self([side()?, side()?]))
     }
 

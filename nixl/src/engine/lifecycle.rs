@@ -33,11 +33,8 @@ impl Engine {
         let storage_queues = storage_queues.collect::<Result<_>>()?;
         let mut native =
             native::Agent::new(lib, &c_string(&settings.native_name())?, settings.telemetry)?;
-        let backends = settings
-            .backends
-            .iter()
-            .map(|backend| create(&mut native, backend))
-            .collect::<Result<_>>()?;
+        let created = settings.backends.iter().map(|it| create(&mut native, it));
+        let backends = created.collect::<Result<_>>()?;
         let sets = native.socket_sets.iter();
         let watched = sets.filter(|&&set| queues.wakeup.watch(set)).count();
         let network = network(&native, &settings)?;
@@ -97,11 +94,8 @@ impl Engine {
         self.spares
             .iter_mut()
             .for_each(|remote_agent| remote_agent.release_probe(&self.cx));
-        let unsettled = self
-            .connections
-            .values()
-            .filter(|conn| !conn.is_finished())
-            .count();
+        let connections = self.connections.values();
+        let unsettled = connections.filter(|conn| !conn.is_finished()).count();
         let Context {
             native,
             mut calls,
@@ -111,18 +105,15 @@ impl Engine {
             ..
         } = self.cx;
         drop(native);
-        // This tells the neighbours, before any pool can change.
+        // Closing the beacon tells peers on this host, before any pool can change.
         drop(network);
         if unsettled > 0 {
             Drain::block();
         }
 
         // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
-        let near = self
-            .connections
-            .values()
-            .filter(|conn| conn.remote_agent.may_use_cma());
-        let reachable: BTreeSet<u64> = near
+        let reachable: BTreeSet<u64> = (self.connections.values())
+            .filter(|conn| conn.remote_agent.may_use_cma())
             .flat_map(|conn| conn.grants.values().copied())
             .collect();
         while let Some((id, export)) = registry.exports.pop_first() {
@@ -130,11 +121,8 @@ impl Engine {
                 export.exposure.release();
             }
         }
-        for (ticket, in_flight) in self
-            .connections
-            .into_values()
-            .flat_map(Connection::into_remains)
-        {
+        let connections = self.connections.into_values();
+        for (ticket, in_flight) in connections.flat_map(Connection::into_remains) {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
             let buffer = unsafe { in_flight.settled() };
             let reported = calls.remove(ticket).and_then(|call| call.reported);
@@ -154,46 +142,36 @@ impl Engine {
                 format!("the agent was destroyed before {count} of its connections had drained"),
             )),
         };
-        let waiting = self
-            .waits
-            .into_iter()
-            .filter(|(_, export)| export.is_none());
+        self.waits.retain(|(_, export)| export.is_none());
         let answer = |(ticket, _)| {
             let (result, value) = (result.clone(), Value::None);
             (ticket, Outcome { result, value })
         };
-        (deferred, waiting.map(answer).collect())
+        (deferred, self.waits.into_iter().map(answer).collect())
     }
 }
 
 fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
-    native
-        .create_backend(backend.name(), backend.parameters())
-        .map_err(|error| {
-            let (name, plugins) = (backend.name(), native.plugins().unwrap_or_default());
-            if plugins.iter().any(|plugin| plugin == name) {
-                Error::new(
-                    error.kind(),
-                    format!("could not create the {name} backend: {error}"),
-                )
-            } else {
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!("NIXL has no plugin {name}, only {}", plugins.join(", ")),
-                )
-            }
-        })
+    let name = backend.name();
+    let created = native.create_backend(name, backend.parameters());
+    created.map_err(|error| {
+        let plugins = native.plugins().unwrap_or_default();
+        if plugins.iter().any(|plugin| plugin == name) {
+            let text = format!("could not create the {name} backend: {error}");
+            Error::new(error.kind(), text)
+        } else {
+            let text = format!("NIXL has no plugin {name}, only {}", plugins.join(", "));
+            Error::new(ErrorKind::NotFound, text)
+        }
+    })
 }
 
 /// The first backend that reaches other agents carries everything to them.
 fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network>> {
     let addresses = RawMetadata::parse(&native.partial_metadata(MemoryKind::Dram, &[])?)?.addresses;
     let address_of = |backend: &Backend| addresses.iter().find(|(name, _)| name == backend.name());
-    let found = settings
-        .backends
-        .iter()
-        .enumerate()
-        .find_map(|(index, backend)| Some((index, address_of(backend)?)));
+    let mut backends = settings.backends.iter().enumerate();
+    let found = backends.find_map(|(index, backend)| Some((index, address_of(backend)?)));
     let Some((index, (backend, address))) = found else {
         return Ok(None);
     };

@@ -53,7 +53,7 @@ pub(crate) struct Engine {
     spares: VecDeque<RemoteAgent>,
     /// How many endpoints UCX has been asked for, to each incarnation of a peer.
     endpoints_made: BTreeMap<u64, u32>,
-    /// The connection that has first call on the next turn's budget.
+    /// The connection that the next turn starts with, so that all share the budget.
     cursor: u64,
     /// The notifications being handled, while NIXL adds new ones to the context's.
     arrived: Option<NotifMap>,
@@ -187,7 +187,10 @@ impl Engine {
             Op::Revoke { export, plain } => {
                 let exported = cx.registry.exports.get(&export);
                 if plain || exported.is_some_and(|it| !it.life.frees_its_range()) {
-                    cx.calls.fail(ticket, &Error::new(ErrorKind::Unsupported, "plain NIXL agents were given this export's keys and acknowledge nothing: they can still reach the pool, whose range stays reserved"));
+                    let text = "plain NIXL agents were given this export's keys and acknowledge \
+                                nothing: they can still reach the pool, whose range stays reserved";
+                    cx.calls
+                        .fail(ticket, &Error::new(ErrorKind::Unsupported, text));
                 }
                 self.revoke(export);
                 return self.waits.push((ticket, Some(export)));
@@ -243,11 +246,8 @@ impl Engine {
                 },
                 Some(Outcome { result, value }),
             ) => {
-                let Some(conn) = self
-                    .connections
-                    .get_mut(&connection)
-                    .filter(|_| result.is_ok())
-                else {
+                let conn = self.connections.get_mut(&connection);
+                let Some(conn) = conn.filter(|_| result.is_ok()) else {
                     let text = "the connection ended before the notification was sent";
                     let result = result.and(Err(Error::new(ErrorKind::PeerLost, text)));
                     return cx.resolve(ticket, result, value);
@@ -255,14 +255,12 @@ impl Engine {
                 if let Some(deadline) = deadline {
                     cx.calls.update(ticket, OpUpdate::Deadline(deadline));
                 }
-                conn.queue_notif(
-                    cx,
-                    PendingNotif {
-                        ticket,
-                        bytes,
-                        value,
-                    },
-                );
+                let notif = PendingNotif {
+                    ticket,
+                    bytes,
+                    value,
+                };
+                conn.queue_notif(cx, notif);
             }
             (update, _) if is_pending => cx.calls.update(ticket, update),
             _ => {}

@@ -157,27 +157,19 @@ pub(super) fn spans(pool: &RawPool) -> Vec<Desc> {
 pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Result<Keys> {
     let spans = spans(pool);
     let blob = RawMetadata::parse(&native.partial_metadata(place(pool.location()).0, &spans)?)?;
-    let entries = blob
-        .entries
-        .into_iter()
-        .filter(|entry| &*entry.backend == backend);
-    let mut keys: BTreeMap<_, _> = entries
+    let mut keys: BTreeMap<_, _> = (blob.entries.into_iter())
+        .filter(|entry| &*entry.backend == backend)
         .map(|entry| (entry.span.address, entry.key))
         .collect();
-    let regions = spans
-        .iter()
-        .map(|span| keys.remove_entry(&span.address))
-        .collect::<Option<_>>();
-    let missing = || {
-        Error::new(
-            ErrorKind::Unsupported,
-            format!("the {backend} backend has no key for this pool"),
-        )
+    let key_of = |span: &Desc| keys.remove_entry(&span.address);
+    let Some(regions) = spans.iter().map(key_of).collect() else {
+        let text = format!("the {backend} backend has no key for this pool");
+        return Err(Error::new(ErrorKind::Unsupported, text));
     };
     Ok(Keys {
         layout: *pool.layout(),
         location: pool.location(),
         mappable: false,
-        regions: regions.ok_or_else(missing)?,
+        regions,
     })
 }

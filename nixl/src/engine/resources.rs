@@ -54,20 +54,14 @@ impl Engine {
         let filled = local
             .push(network.probe_buffer)
             .and(remote.push(network.probe_buffer));
-        let request = filled
-            .and(c_string(&cx.settings.native_name()))
-            .and_then(|name| {
-                // With a parameter of the user's, the plugin might skip that.
-                let index = self
-                    .backends
-                    .iter()
-                    .position(|backend| backend.name() == "UCX");
-                let options = index
-                    .map(|index| cx.native.options(index, &[]))
-                    .transpose()?;
-                cx.native
-                    .request(Direction::Write, local, remote, &name, options.as_ref())
-            });
+        let name = filled.and(c_string(&cx.settings.native_name()));
+        let request = name.and_then(|name| {
+            // With a parameter of the user's, the plugin might not make that state.
+            let index = self.backends.iter().position(|it| it.name() == "UCX");
+            let options = index.map(|at| cx.native.options(at, &[])).transpose()?;
+            cx.native
+                .request(Direction::Write, local, remote, &name, options.as_ref())
+        });
         request.map(|request| cx.native.release(request)).is_ok()
     }
 
@@ -100,10 +94,8 @@ impl Engine {
         }
         let is_live = |id| (registry.exports.get(id)).is_some_and(|it| !it.life.is_revoked());
         if !exports.iter().all(is_live) {
-            return Err(Error::new(
-                ErrorKind::Stale,
-                "an export is revoked, or is another agent's",
-            ));
+            let text = "an export is revoked, or is another agent's";
+            return Err(Error::new(ErrorKind::Stale, text));
         }
         let mut entries = Vec::new();
         for (_, export) in (registry.exports.iter_mut()).filter(|(id, _)| exports.contains(id)) {
@@ -198,15 +190,12 @@ impl Engine {
     }
 
     pub(crate) fn telemetry(&self, key: &Key, plan: &Token) -> Result<Telemetry> {
-        let records = self
-            .requests(key, plan)?
-            .map(|request| self.cx.native.telemetry(request));
+        let requests = self.requests(key, plan)?;
+        let records = requests.map(|request| self.cx.native.telemetry(request));
         let total = records.reduce(|total, record| Ok(total?.join(record?)));
         total.unwrap_or_else(|| {
-            Err(Error::new(
-                ErrorKind::NotFound,
-                "an empty transfer has no telemetry",
-            ))
+            let text = "an empty transfer has no telemetry";
+            Err(Error::new(ErrorKind::NotFound, text))
         })
     }
 
@@ -248,15 +237,11 @@ impl Engine {
             len,
             device: spec.device.unwrap_or(id),
         };
-        let mut stores = self
-            .connections
-            .values()
-            .filter_map(|conn| conn.remote_agent.storage.as_ref());
+        let connections = self.connections.values();
+        let mut stores = connections.filter_map(|conn| conn.remote_agent.storage.as_ref());
         if stores.any(|store| (store.kind, store.span.device) == (kind, span.device)) {
-            return Err(Error::new(
-                ErrorKind::Busy,
-                format!("{name} is registered already"),
-            ));
+            let text = format!("{name} is registered already");
+            return Err(Error::new(ErrorKind::Busy, text));
         }
         let connection = connection(id, &name, &self.cx.settings.native_name(), None)?;
         let label = match kind {
@@ -277,15 +262,12 @@ impl Engine {
         let mut conn = Connection::new(&self.cx, remote_agent, None);
         conn.handles = 1;
         self.connections.insert(id, conn);
+        let (layout, regions) = (Layout::paged(1, len), Box::new([(0, span.device)]));
         let key = Key {
             kind,
             access: spec.access,
             _token: Some(self.cx.queues.token(Resource::Connection(id)).into()),
-            ..Key::new(
-                connection,
-                Layout::paged(1, len),
-                Box::new([(0, span.device)]),
-            )
+            ..Key::new(connection, layout, regions)
         };
         Ok((key, self.backends[index].clone()))
     }
@@ -300,11 +282,7 @@ impl Engine {
         cx.registry.acquire(pool.id())?;
         let view = cx.native.local_view(list, Context::options(&cx.network));
         let view = view.inspect_err(|_| cx.release_pool(pool.id()))?;
-        Ok(self.keep_view(Viewed {
-            view,
-            pool: Some(pool.id()),
-            keys: Vec::new(),
-        }))
+        Ok(self.keep_view(view, Some(pool.id()), Vec::new()))
     }
 
     pub(crate) fn remote_view(&mut self, keys: Vec<Arc<Key>>) -> Result<(Token, usize)> {
@@ -315,45 +293,35 @@ impl Engine {
             conn.admit(cx, key)?;
             // NIXL would wait, without end, for the endpoint to connect.
             if conn.remote_agent.flushed == 0 {
-                return Err(key.connection.error(
-                    ErrorKind::Busy,
-                    "the connection is still being set up: try again",
-                ));
+                let text = "the connection is still being set up: try again";
+                return Err(key.connection.error(ErrorKind::Busy, text));
             }
             let (alias, len) = (&*key.connection.alias, key.layout.region_bytes());
             for &(address, device) in &key.regions {
-                spans.push((
-                    alias,
-                    Desc {
-                        address,
-                        len,
-                        device,
-                    },
-                ));
+                let span = Desc {
+                    address,
+                    len,
+                    device,
+                };
+                spans.push((alias, span));
             }
         }
         let kind = keys.first().map(|key| key.kind);
         let Some(kind) = kind.filter(|&kind| keys.iter().all(|key| key.kind == kind)) else {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "a view needs at least one key, and all of one kind of memory",
-            ));
+            let text = "a view needs at least one key, and all of one kind of memory";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         };
         let options = Context::options(&self.cx.network);
         let view = self.cx.native.remote_view(kind, &spans, options)?;
         for key in &keys {
             self.with_conn(key.connection.id, |conn, _| conn.add_view(key));
         }
-        Ok(self.keep_view(Viewed {
-            view,
-            pool: None,
-            keys,
-        }))
+        Ok(self.keep_view(view, None, keys))
     }
 
-    fn keep_view(&mut self, viewed: Viewed) -> (Token, usize) {
-        let (id, address) = (self.cx.next_id(), viewed.view.0.expose_provenance());
-        self.views.insert(id, viewed);
+    fn keep_view(&mut self, view: View, pool: Option<u64>, keys: Vec<Arc<Key>>) -> (Token, usize) {
+        let (id, address) = (self.cx.next_id(), view.0.expose_provenance());
+        self.views.insert(id, Viewed { view, pool, keys });
         (self.cx.queues.token(Resource::View(id)), address)
     }
 
@@ -373,10 +341,8 @@ impl Engine {
         &mut self,
         connection: &ConnectionInfo,
     ) -> Result<(&mut Connection, &mut Context)> {
-        let conn = self
-            .connections
-            .get_mut(&connection.id)
-            .filter(|conn| std::ptr::eq(&**conn.info(), connection) && conn.is_open());
+        let conn = self.connections.get_mut(&connection.id);
+        let conn = conn.filter(|conn| std::ptr::eq(&**conn.info(), connection) && conn.is_open());
         Ok((conn.ok_or_else(|| connection.ended())?, &mut self.cx))
     }
 

@@ -15,19 +15,17 @@ use crate::host::Identity;
 /// Gives `bytes` to every parser. It panics only on a bug.
 pub fn fuzz(bytes: &[u8]) {
     if let Ok(metadata) = Metadata::from_bytes(bytes) {
-        assert_eq!(
-            Metadata::from_bytes(&metadata.to_bytes()).ok(),
-            Some(metadata)
-        );
+        let again = Metadata::from_bytes(&metadata.to_bytes());
+        assert_eq!(again.ok(), Some(metadata));
     }
     if let Ok(descriptor) = Descriptor::from_bytes(bytes) {
-        assert_eq!(
-            Descriptor::from_bytes(&descriptor.to_bytes()).ok(),
-            Some(descriptor)
-        );
+        let again = Descriptor::from_bytes(&descriptor.to_bytes());
+        assert_eq!(again.ok(), Some(descriptor));
     }
     control(bytes);
-    raw_metadata(bytes);
+    if let Ok(blob) = RawMetadata::parse(bytes) {
+        assert_eq!(RawMetadata::parse(&blob.to_bytes()).ok(), Some(blob));
+    }
     if let Ok(Some((command, len))) = metadata::Command::parse(bytes) {
         assert_eq!(command.to_bytes(), bytes[..len]);
     }
@@ -113,32 +111,24 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Message::Severed,
     ];
     let mut seeds = vec![metadata.to_bytes(), descriptor.to_bytes()];
+    let end = |incarnation, session| End {
+        incarnation,
+        session,
+    };
+    let (from, to) = (end(0x11, 1), end(0x66, 2));
     for message in messages {
-        let (from, to) = (
-            End {
-                incarnation: 0x11,
-                session: 1,
-            },
-            End {
-                incarnation: 0x66,
-                session: 2,
-            },
-        );
         let mut bytes = Vec::new();
         Frame { from, to, message }.write(&mut bytes);
         seeds.push(bytes);
     }
     seeds.push(metadata::Command::Load(b"blob").to_bytes());
     seeds.push(b"HTTP/1.0 200 OK\r\n\r\n{\"header\":{},\"kvs\":[{\"value\":\"YQ==\"}]}".to_vec());
-    let addresses = vec![("UCX".into(), b"addr".to_vec())];
-    seeds.push(
-        RawMetadata {
-            name: "a".into(),
-            addresses,
-            entries: keys().entries("UCX"),
-        }
-        .to_bytes(),
-    );
+    let raw = RawMetadata {
+        name: "a".into(),
+        addresses: vec![("UCX".into(), b"addr".to_vec())],
+        entries: keys().entries("UCX"),
+    };
+    seeds.push(raw.to_bytes());
     seeds
 }
 
@@ -151,23 +141,13 @@ fn control(bytes: &[u8]) {
     frame.write(&mut again);
     assert_eq!(Frame::parse(&again).ok().as_ref(), Some(&frame));
     if let Message::Pull { selections, .. } = frame.message {
-        let (layout, reader) = (
-            Layout::paged(64, 96).with_parts(2).with_regions(3),
-            &mut Reader::new("pull", selections),
-        );
+        let layout = Layout::paged(64, 96).with_parts(2).with_regions(3);
+        let reader = &mut Reader::new("pull", selections);
         while let Ok(selection) = Selection::decode(&layout, reader) {
             for segment in selection.segments(0..selection.len()).take(4096) {
-                assert!(
-                    segment.region < 3 && segment.offset + segment.len <= layout.region_bytes()
-                );
+                assert!(segment.region < 3);
+                assert!(segment.offset + segment.len <= layout.region_bytes());
             }
         }
-    }
-}
-
-/// Parses NIXL's own metadata.
-fn raw_metadata(bytes: &[u8]) {
-    if let Ok(blob) = RawMetadata::parse(bytes) {
-        assert_eq!(RawMetadata::parse(&blob.to_bytes()).ok(), Some(blob));
     }
 }

@@ -33,10 +33,8 @@ impl<'a> Command<'a> {
         let Some(frame) = bytes.get(8..8 + len) else {
             return Ok(None);
         };
-        let command = match frame
-            .strip_prefix(PREFIX)
-            .and_then(|rest| rest.split_at_checked(VERB_BYTES))
-        {
+        let rest = frame.strip_prefix(PREFIX);
+        let command = match rest.and_then(|rest| rest.split_at_checked(VERB_BYTES)) {
             Some((b"SEND", [])) => Some(Self::Send),
             Some((b"LOAD", metadata)) => Some(Self::Load(metadata)),
             Some((b"INVL", name)) => str::from_utf8(name).ok().map(Self::Invalidate),
@@ -48,12 +46,8 @@ impl<'a> Command<'a> {
 
     /// Refuses what NIXL would take for two commands: it splits a frame at every prefix.
     pub(crate) fn check(&self) -> Result<()> {
-        if self
-            .parts()
-            .1
-            .windows(PREFIX.len())
-            .any(|part| part == PREFIX)
-        {
+        let (_, argument) = self.parts();
+        if argument.windows(PREFIX.len()).any(|part| part == PREFIX) {
             let message = "a name or metadata for a listener cannot contain NIXLCOMM:";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
@@ -104,10 +98,8 @@ pub(crate) fn etcd_request(method: &str, fields: &[(&str, &[u8])]) -> Vec<u8> {
 /// Checks that etcd's answer is a success, and returns the entries in it.
 pub(crate) fn etcd_entries(answer: &[u8]) -> Result<Vec<EtcdEntry>> {
     let malformed = || {
-        Error::new(
-            ErrorKind::Malformed,
-            "the answer is not etcd's, or is cut short",
-        )
+        let text = "the answer is not etcd's, or is cut short";
+        Error::new(ErrorKind::Malformed, text)
     };
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut head = httparse::Response::new(&mut headers);
@@ -141,8 +133,6 @@ fn refusal(reason: &str) -> Error {
         );
         return Error::new(ErrorKind::LimitReached, message);
     }
-    Error::new(
-        ErrorKind::Refused,
-        format!("etcd refused the request: {reason:?}"),
-    )
+    let text = format!("etcd refused the request: {reason:?}");
+    Error::new(ErrorKind::Refused, text)
 }

@@ -93,14 +93,9 @@ impl RawMetadata {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         let mut put = |tag: &str, parts: &[&[u8]]| {
-            let mut writer = Writer::new(&mut bytes);
-            writer
-                .raw(tag.as_bytes())
-                .usize(parts.iter().map(|part| part.len()).sum());
-            parts
-                .iter()
-                .fold(&mut writer, |writer, part| writer.raw(part))
-                .raw(b"|");
+            let (mut writer, value) = (Writer::new(&mut bytes), parts.concat());
+            writer.raw(tag.as_bytes()).usize(value.len());
+            writer.raw(&value).raw(b"|");
         };
         let count = |count: usize| (count as u64).to_le_bytes();
         put("Agent", &[self.name.as_bytes()]);
@@ -120,15 +115,8 @@ impl RawMetadata {
             put("t", &[&section[0].kind.code().to_le_bytes()]);
             put("n", &[&count(section.len())]);
             for Entry { span, key, .. } in section {
-                put(
-                    "",
-                    &[
-                        &count(span.address),
-                        &count(span.len),
-                        &span.device.to_le_bytes(),
-                        key,
-                    ],
-                );
+                let (address, len) = (count(span.address), count(span.len));
+                put("", &[&address, &len, &span.device.to_le_bytes(), key]);
             }
         }
         bytes

@@ -11,10 +11,8 @@ use super::serdes::RawMetadata;
 fn every_truncation_and_bit_flip_of_an_envelope_is_refused() {
     let seeds = fuzz_seeds();
     let accepted = |bytes: &[u8]| {
-        (
-            Metadata::from_bytes(bytes).is_ok(),
-            Descriptor::from_bytes(bytes).is_ok(),
-        )
+        let is_metadata = Metadata::from_bytes(bytes).is_ok();
+        (is_metadata, Descriptor::from_bytes(bytes).is_ok())
     };
     for (good, expected) in [(&seeds[0], (true, false)), (&seeds[1], (false, true))] {
         assert_eq!(accepted(good), expected);
@@ -22,10 +20,8 @@ fn every_truncation_and_bit_flip_of_an_envelope_is_refused() {
         for bit in 0..good.len() * 8 {
             let mut bad = good.clone();
             bad[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(
-                [accepted(&bad), accepted(&good[..bit / 8])],
-                [(false, false); 2]
-            );
+            assert_eq!(accepted(&bad), (false, false));
+            assert_eq!(accepted(&good[..bit / 8]), (false, false));
         }
     }
 }
@@ -51,10 +47,8 @@ fn raw_metadata_with_broken_framing_is_malformed() {
     let mut huge = good.clone();
     huge[16..24].copy_from_slice(&(u64::MAX - 8).to_le_bytes());
     for bad in (0..good.len()).map(|len| &good[..len]).chain([&huge[..]]) {
-        assert_eq!(
-            RawMetadata::parse(bad).unwrap_err().kind(),
-            ErrorKind::Malformed
-        );
+        let error = RawMetadata::parse(bad).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Malformed);
     }
 }
 
@@ -118,10 +112,8 @@ fn envelopes_and_control_messages_match_their_golden_bytes() {
     let messages = (1..)
         .zip(bodies)
         .map(|(kind, body)| format!("584647444e58435402{kind:02x}{ENDS}{body}"));
-    let golden = [METADATA, DESCRIPTOR]
-        .map(String::from)
-        .into_iter()
-        .chain(messages);
+    let envelopes = [METADATA, DESCRIPTOR].map(String::from);
+    let golden = envelopes.into_iter().chain(messages);
     for (golden, bytes) in golden.zip(fuzz_seeds()) {
         assert_eq!(hex(&bytes), golden);
         assert_eq!(Frame::parse(&bytes).is_ok(), bytes.starts_with(MAGIC));

@@ -111,10 +111,8 @@ impl Directory {
         let metadata = metadata.into();
         self.start(name, async move |this, name| {
             if metadata.is_empty() || metadata.len() > MAX_BYTES {
-                return Err(Error::new(
-                    ErrorKind::InvalidInput,
-                    "metadata has 1 byte to 16 MiB",
-                ));
+                let text = "metadata has 1 byte to 16 MiB";
+                return Err(Error::new(ErrorKind::InvalidInput, text));
             }
             match &this.server {
                 Server::Listener(server) => tell(*server, Command::Load(&metadata)).await,
@@ -171,26 +169,20 @@ async fn ask(server: SocketAddr, first: Option<Command<'_>>) -> Result<Vec<u8>> 
     let reset = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
     reset.map_err(broken)?;
     for command in first.into_iter().chain([Command::Send]) {
-        stream
-            .write_all(&command.to_bytes())
-            .await
-            .map_err(broken)?;
+        let frame = command.to_bytes();
+        stream.write_all(&frame).await.map_err(broken)?;
     }
     let mut answer = Vec::new();
     while stream.read_buf(&mut answer).await.map_err(broken)? > 0 {
         match Command::parse(&answer)? {
             Some((Command::Load(metadata), _)) => return Ok(metadata.to_vec()),
             Some(_) => {
-                return Err(Error::new(
-                    ErrorKind::Malformed,
-                    "the listener answered out of turn",
-                ));
+                let text = "the listener answered out of turn";
+                return Err(Error::new(ErrorKind::Malformed, text));
             }
             None => {}
         }
     }
-    Err(Error::new(
-        ErrorKind::PeerLost,
-        "the listener hung up without an answer",
-    ))
+    let text = "the listener hung up without an answer";
+    Err(Error::new(ErrorKind::PeerLost, text))
 }

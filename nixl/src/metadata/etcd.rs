@@ -47,10 +47,9 @@ impl Etcd {
 
     pub(super) async fn publish(&mut self, label: &str, metadata: &[u8]) -> Result<()> {
         if label.is_empty() || label.contains('/') {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("the label {label:?} is empty or has a slash, so its key is another's"),
-            ));
+            let text =
+                format!("the label {label:?} is empty or has a slash, so its key is another's");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let marker = self.marker.clone();
         // This finds a member that answers.

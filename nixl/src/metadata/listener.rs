@@ -76,10 +76,8 @@ impl MetadataListener {
             let socket = std::net::TcpListener::bind(address)?;
             socket.set_nonblocking(true)?;
             let _entered = thread.runtime.enter();
-            Ok((
-                socket.local_addr()?,
-                Arc::new(TcpListener::from_std(socket)?),
-            ))
+            let address = socket.local_addr()?;
+            Ok((address, Arc::new(TcpListener::from_std(socket)?)))
         };
         let (address, socket) =
             listen().map_err(|error| Error::io(format!("could not listen on {address}"), error))?;
@@ -169,11 +167,9 @@ async fn serve_message(
             break parsed;
         }
         shared.update_own(|client| client.held = incoming.len());
-        stream
-            .read_buf(incoming)
-            .await
-            .ok()
-            .filter(|&len| len > 0)?;
+        if stream.read_buf(incoming).await.ok()? == 0 {
+            return None;
+        }
     };
     match command {
         Command::Send => {

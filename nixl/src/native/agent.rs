@@ -52,12 +52,7 @@ impl Agent {
         exit::after_loading("library");
         let _signals = sys::SignalGuard::new();
         // SAFETY: both pointers are valid for the call.
-        let raw = unsafe {
-            fetch!(
-                lib,
-                nixl_capi_create_configured_agent(name.as_ptr(), &config)
-            )
-        }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_configured_agent(name.as_ptr(), &config)) }?;
         exit::after_loading("agent");
         Ok(Self {
             lib,
@@ -72,19 +67,18 @@ impl Agent {
     pub(crate) fn plugins(&self) -> Result<Vec<String>> {
         let (lib, _signals) = (self.lib, sys::SignalGuard::new());
         // SAFETY: the agent is live.
-        let raw = unsafe { fetch!(lib, nixl_capi_get_available_plugins(self.raw)) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_get_available_plugins(self.raw)) }?;
         Strings { lib, raw }.to_vec()
     }
 
     pub(crate) fn plugin(&self, name: &str) -> Result<Backend> {
+        let lib = self.lib;
         let (plugin, _signals) = (c_string(name)?, sys::SignalGuard::new());
         let mut kinds = ptr::null_mut();
         // SAFETY: the agent is live, and both results are ours once the call has succeeded.
         unsafe {
-            let params = fetch!(
-                self.lib,
-                nixl_capi_get_plugin_params(self.raw, plugin.as_ptr(), &mut kinds)
-            )?;
+            let params =
+                fetch!(lib.nixl_capi_get_plugin_params(self.raw, plugin.as_ptr(), &mut kinds))?;
             exit::after_loading(&format!("plugin {name}"));
             self.describe(name, kinds, params)
         }
@@ -105,19 +99,13 @@ impl Agent {
         // SAFETY: the agent is live and the backend is its own. Both lists are ours.
         unsafe {
             let (backend, created) = sys::Created::by(|| {
-                fetch!(
-                    lib,
-                    nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw)
-                )
+                fetch!(lib.nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw))
             });
             let backend = backend?;
             exit::after_loading(&format!("backend {name}"));
             self.backends.push(backend);
             self.socket_sets.extend(created.socket_sets);
-            let params = fetch!(
-                lib,
-                nixl_capi_get_backend_params(self.raw, backend, &mut kinds)
-            )?;
+            let params = fetch!(lib.nixl_capi_get_backend_params(self.raw, backend, &mut kinds))?;
             self.describe(name, kinds, params)
         }
     }
@@ -150,14 +138,10 @@ impl Agent {
         label: &[u8],
         options: Option<&Options>,
     ) -> Result<()> {
-        let list = Regions::new(self.lib, kind, spans, label)?;
+        let lib = self.lib;
+        let list = Regions::new(lib, kind, spans, label)?;
         // SAFETY: the handles are live, and the caller vouches for the spans.
-        unsafe {
-            call!(
-                self.lib,
-                nixl_capi_register_mem(self.raw, list.raw, raw(options))
-            )
-        }
+        unsafe { call!(lib.nixl_capi_register_mem(self.raw, list.raw, raw(options))) }
     }
 
     /// # Safety
@@ -169,14 +153,10 @@ impl Agent {
         spans: &[Desc],
         options: Option<&Options>,
     ) {
-        let result = Regions::new(self.lib, kind, spans, &[]).and_then(|list| {
+        let lib = self.lib;
+        let result = Regions::new(lib, kind, spans, &[]).and_then(|list| {
             // SAFETY: the handles are live, and the caller vouches that the spans are idle.
-            unsafe {
-                call!(
-                    self.lib,
-                    nixl_capi_deregister_mem(self.raw, list.raw, raw(options))
-                )
-            }
+            unsafe { call!(lib.nixl_capi_deregister_mem(self.raw, list.raw, raw(options))) }
         });
         self.failures.borrow_mut().extend(result.err());
     }
@@ -196,20 +176,18 @@ impl Agent {
 
     /// The keys of these registered spans alone, or with no spans the agent's addresses alone.
     pub(crate) fn partial_metadata(&self, kind: MemoryKind, spans: &[Desc]) -> Result<Vec<u8>> {
-        let list = Regions::new(self.lib, kind, spans, &[])?;
+        let lib = self.lib;
+        let list = Regions::new(lib, kind, spans, &[])?;
         let (mut data, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the handles are live. On success `data` is `len` bytes from `malloc`.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_get_local_partial_md(
-                    self.raw,
-                    list.raw,
-                    &mut data,
-                    &mut len,
-                    ptr::null_mut()
-                )
-            )?;
+            call!(lib.nixl_capi_get_local_partial_md(
+                self.raw,
+                list.raw,
+                &mut data,
+                &mut len,
+                ptr::null_mut()
+            ))?;
             let bytes = slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
             libc::free(data);
             Ok(bytes)
@@ -222,12 +200,10 @@ impl Agent {
     ///
     /// A NIXL agent made the addresses and keys in `metadata`: UCX parses them with no checks.
     pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<Option<sys::Endpoint>> {
+        let lib = self.lib;
         // SAFETY: the caller vouches for the bytes.
         let (name, created) = sys::Created::by(|| unsafe {
-            fetch!(
-                self.lib,
-                nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len())
-            )
+            fetch!(lib.nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len()))
         });
         // SAFETY: on success the name is from `strdup`.
         unsafe { libc::free(name?.cast()) };
@@ -235,23 +211,17 @@ impl Agent {
     }
 
     pub(crate) fn is_loaded(&self, agent: &CStr) -> bool {
+        let lib = self.lib;
         // SAFETY: the agent is live, and a null list asks about the name alone.
-        unsafe {
-            call!(
-                self.lib,
-                nixl_capi_check_remote_md(self.raw, agent.as_ptr(), ptr::null_mut())
-            )
-        }
-        .is_ok()
+        unsafe { call!(lib.nixl_capi_check_remote_md(self.raw, agent.as_ptr(), ptr::null_mut())) }
+            .is_ok()
     }
 
     pub(crate) fn make_connection(&self, agent: &CStr) -> Result<()> {
+        let lib = self.lib;
         // SAFETY: the agent is live.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_agent_make_connection(self.raw, agent.as_ptr(), ptr::null_mut())
-            )
+            call!(lib.nixl_capi_agent_make_connection(self.raw, agent.as_ptr(), ptr::null_mut()))
         }
     }
 
@@ -265,18 +235,16 @@ impl Agent {
 
     /// NIXL copies the bytes, and reports nothing further.
     pub(crate) fn notify(&self, agent: &CStr, bytes: &[u8]) -> Result<()> {
+        let lib = self.lib;
         // SAFETY: the agent is live, and the pointers are valid for the call.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_gen_notif(
-                    self.raw,
-                    agent.as_ptr(),
-                    bytes.as_ptr().cast(),
-                    bytes.len(),
-                    ptr::null_mut()
-                )
-            )
+            call!(lib.nixl_capi_gen_notif(
+                self.raw,
+                agent.as_ptr(),
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                ptr::null_mut()
+            ))
         }
     }
 
@@ -293,20 +261,18 @@ impl Query {
         kind: MemoryKind,
         label: &[u8],
     ) -> Result<Option<BTreeMap<String, String>>> {
+        let lib = self.lib;
         let span = Desc {
             address: 0,
             len: 0,
             device: 0,
         };
-        let list = Regions::new(self.lib, kind, &[span], label)?;
-        let answers = Answers::new(self.lib)?;
+        let list = Regions::new(lib, kind, &[span], label)?;
+        let answers = Answers::new(lib)?;
         // SAFETY: the agent's destruction waits for this query. The call goes straight to the
         // backend, and NIXL takes no lock for it even in an agent that is shared by threads.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_query_mem(self.agent, list.raw, answers.raw, self.options.raw)
-            )
+            call!(lib.nixl_capi_query_mem(self.agent, list.raw, answers.raw, self.options.raw))
         }?;
         answers.first()
     }

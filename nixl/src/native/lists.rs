@@ -79,7 +79,7 @@ owned!(
 impl List {
     pub(crate) fn new(lib: Lib, kind: MemoryKind) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_xfer_dlist(kind.code())) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_xfer_dlist(kind.code())) }?;
         Ok(Self { lib, raw })
     }
 
@@ -94,10 +94,7 @@ impl List {
         let (lib, raw) = (self.lib, self.raw);
         // SAFETY: the list is live, and only stores the numbers.
         unsafe {
-            call!(
-                lib,
-                nixl_capi_xfer_dlist_add_desc(raw, span.address, span.len, span.device)
-            )
+            call!(lib.nixl_capi_xfer_dlist_add_desc(raw, span.address, span.len, span.device))
         }
     }
 }
@@ -106,17 +103,14 @@ impl Regions {
     /// `label` is what a storage backend calls the thing: a path or an object's key.
     pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[Desc], label: &[u8]) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_reg_dlist(kind.code())) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_reg_dlist(kind.code())) }?;
         let list = Self { lib, raw };
         let (text, text_len) = (label.as_ptr().cast(), label.len());
         for span in spans {
             let (address, len, device) = (span.address, span.len, span.device);
             // SAFETY: the list is live, and copies the label.
             unsafe {
-                call!(
-                    lib,
-                    nixl_capi_reg_dlist_add_desc(raw, address, len, device, text, text_len)
-                )
+                call!(lib.nixl_capi_reg_dlist_add_desc(raw, address, len, device, text, text_len))
             }?;
         }
         Ok(list)
@@ -126,16 +120,19 @@ impl Regions {
 impl RemoteList {
     pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[(&CStr, Desc)]) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_remote_dlist(kind.code())) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_remote_dlist(kind.code())) }?;
         let list = Self { lib, raw };
         for (agent, span) in spans {
             let (address, len, device) = (span.address, span.len, span.device);
             // SAFETY: the list is live, and copies the name.
             unsafe {
-                call!(
-                    lib,
-                    nixl_capi_remote_dlist_add_desc(raw, address, len, device, agent.as_ptr())
-                )
+                call!(lib.nixl_capi_remote_dlist_add_desc(
+                    raw,
+                    address,
+                    len,
+                    device,
+                    agent.as_ptr()
+                ))
             }?;
         }
         Ok(list)
@@ -146,13 +143,14 @@ impl Options {
     pub(super) fn new(lib: Lib, backend: sys::nixl_capi_backend_t, custom: &[u8]) -> Result<Self> {
         // SAFETY: the object is live once made. It copies the parameter and the backend's address.
         unsafe {
-            let raw = fetch!(lib, nixl_capi_create_opt_args())?;
+            let raw = fetch!(lib.nixl_capi_create_opt_args())?;
             let options = Self { lib, raw };
-            call!(lib, nixl_capi_opt_args_add_backend(raw, backend))?;
-            call!(
-                lib,
-                nixl_capi_opt_args_set_custom_param(raw, custom.as_ptr().cast(), custom.len())
-            )?;
+            call!(lib.nixl_capi_opt_args_add_backend(raw, backend))?;
+            call!(lib.nixl_capi_opt_args_set_custom_param(
+                raw,
+                custom.as_ptr().cast(),
+                custom.len()
+            ))?;
             Ok(options)
         }
     }
@@ -161,7 +159,7 @@ impl Options {
 impl NotifMap {
     pub(crate) fn new(lib: Lib) -> Result<Self> {
         // SAFETY: the call has no preconditions.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_notif_map()) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_notif_map()) }?;
         Ok(Self { lib, raw })
     }
 
@@ -172,18 +170,17 @@ impl NotifMap {
         // SAFETY: the map is live, the indexes are within its sizes, and the strings that it hands
         // out last until it is cleared.
         unsafe {
-            let senders = fetch!(lib, nixl_capi_notif_map_size(raw)).unwrap_or(0);
+            let senders = fetch!(lib.nixl_capi_notif_map_size(raw)).unwrap_or(0);
             for sender in 0..senders {
-                let Ok(name) = fetch!(lib, nixl_capi_notif_map_get_agent_at(raw, sender)) else {
+                let Ok(name) = fetch!(lib.nixl_capi_notif_map_get_agent_at(raw, sender)) else {
                     continue;
                 };
-                let count = fetch!(lib, nixl_capi_notif_map_get_notifs_size(raw, name));
+                let count = fetch!(lib.nixl_capi_notif_map_get_notifs_size(raw, name));
                 for index in 0..count.unwrap_or(0) {
                     let mut data = ptr::null();
-                    if let Ok(len) = fetch!(
-                        lib,
-                        nixl_capi_notif_map_get_notif(raw, name, index, &mut data)
-                    ) {
+                    if let Ok(len) =
+                        fetch!(lib.nixl_capi_notif_map_get_notif(raw, name, index, &mut data))
+                    {
                         let bytes = slice::from_raw_parts(data.cast(), len);
                         visit(CStr::from_ptr(name), bytes);
                     }
@@ -199,12 +196,12 @@ impl NotifMap {
 impl Params {
     pub(super) fn new(lib: Lib, values: &BTreeMap<String, String>) -> Result<Self> {
         // SAFETY: the call has no preconditions.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_params()) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_params()) }?;
         let params = Self { lib, raw };
         for (key, value) in values {
             let (key, value) = (c_string(key)?, c_string(value)?);
             // SAFETY: the map is live, and copies both strings.
-            unsafe { call!(lib, nixl_capi_params_add(raw, key.as_ptr(), value.as_ptr())) }?;
+            unsafe { call!(lib.nixl_capi_params_add(raw, key.as_ptr(), value.as_ptr())) }?;
         }
         Ok(params)
     }
@@ -214,15 +211,12 @@ impl Params {
         let mut map = BTreeMap::new();
         // SAFETY: the iterator ends before the map, and each string is copied before the next step.
         unsafe {
-            let raw = fetch!(lib, nixl_capi_params_create_iterator(self.raw))?;
+            let raw = fetch!(lib.nixl_capi_params_create_iterator(self.raw))?;
             let iter = ParamIter { lib, raw };
             loop {
                 // `has_next` is false on the last entry too, so the end is where no key is written.
                 let (mut key, mut value) = (ptr::null(), ptr::null());
-                fetch!(
-                    lib,
-                    nixl_capi_params_iterator_next(iter.raw, &mut key, &mut value)
-                )?;
+                fetch!(lib.nixl_capi_params_iterator_next(iter.raw, &mut key, &mut value))?;
                 if key.is_null() {
                     return Ok(map);
                 }
@@ -234,11 +228,12 @@ impl Params {
 
 impl Kinds {
     pub(super) fn to_vec(&self) -> Result<Vec<MemoryKind>> {
+        let lib = self.lib;
         let mut kinds = Vec::new();
         // SAFETY: the list is live, and the indexes are within its size.
         unsafe {
-            for index in 0..fetch!(self.lib, nixl_capi_mem_list_size(self.raw))? {
-                let code = fetch!(self.lib, nixl_capi_mem_list_get(self.raw, index))?;
+            for index in 0..fetch!(lib.nixl_capi_mem_list_size(self.raw))? {
+                let code = fetch!(lib.nixl_capi_mem_list_get(self.raw, index))?;
                 kinds.extend(MemoryKind::from_code(code));
             }
         }
@@ -248,16 +243,12 @@ impl Kinds {
 
 impl Strings {
     pub(super) fn to_vec(&self) -> Result<Vec<String>> {
+        let lib = self.lib;
         // SAFETY: the list is live, the indexes are within its size, and each string is copied.
         unsafe {
-            (0..fetch!(self.lib, nixl_capi_string_list_size(self.raw))?)
-                .map(|index| {
-                    Ok(string(fetch!(
-                        self.lib,
-                        nixl_capi_string_list_get(self.raw, index)
-                    )?))
-                })
-                .collect()
+            let count = fetch!(lib.nixl_capi_string_list_size(self.raw))?;
+            let get = |index| fetch!(lib.nixl_capi_string_list_get(self.raw, index));
+            (0..count).map(|index| Ok(string(get(index)?))).collect()
         }
     }
 }
@@ -265,7 +256,7 @@ impl Strings {
 impl Answers {
     pub(super) fn new(lib: Lib) -> Result<Self> {
         // SAFETY: the call has no preconditions.
-        let raw = unsafe { fetch!(lib, nixl_capi_create_query_resp_list()) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_query_resp_list()) }?;
         Ok(Self { lib, raw })
     }
 
@@ -273,10 +264,10 @@ impl Answers {
         let lib = self.lib;
         // SAFETY: the list is live and checks the index. The parameters are a copy that we own.
         unsafe {
-            if !fetch!(lib, nixl_capi_query_resp_list_has_value(self.raw, 0))? {
+            if !fetch!(lib.nixl_capi_query_resp_list_has_value(self.raw, 0))? {
                 return Ok(None);
             }
-            let raw = fetch!(lib, nixl_capi_query_resp_list_get_params(self.raw, 0))?;
+            let raw = fetch!(lib.nixl_capi_query_resp_list_get_params(self.raw, 0))?;
             Params { lib, raw }.to_map().map(Some)
         }
     }

@@ -28,14 +28,14 @@ pub(crate) fn load() -> Result<Lib> {
 
 /// Calls a C function that returns a status, and names it in the error.
 macro_rules! call {
-    ($lib:expr, $function:ident($($argument:expr),* $(,)?)) => {
+    ($lib:ident.$function:ident($($argument:expr),* $(,)?)) => {
         $crate::native::check(($lib.$function)($($argument),*), stringify!($function))
     };
 }
 
 /// Calls a C function whose last parameter receives its result.
 macro_rules! fetch {
-    ($lib:expr, $function:ident($($argument:expr),* $(,)?)) => {{
+    ($lib:ident.$function:ident($($argument:expr),* $(,)?)) => {{
         let mut result = Default::default();
         $crate::native::check(($lib.$function)($($argument,)* &mut result), stringify!($function))
             .map(|()| result)

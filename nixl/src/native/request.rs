@@ -49,6 +49,7 @@ impl Agent {
         agent: &CStr,
         options: Option<&Options>,
     ) -> Result<Request> {
+        let lib = self.lib;
         let operation = match direction {
             Direction::Read => sys::NIXL_CAPI_XFER_OP_READ,
             Direction::Write => sys::NIXL_CAPI_XFER_OP_WRITE,
@@ -56,18 +57,15 @@ impl Agent {
         let mut request = ptr::null_mut();
         // SAFETY: the handles are live, and the request copies both lists.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_create_xfer_req(
-                    self.raw,
-                    operation,
-                    local.raw,
-                    remote.raw,
-                    agent.as_ptr(),
-                    &mut request,
-                    raw(options)
-                )
-            )
+            call!(lib.nixl_capi_create_xfer_req(
+                self.raw,
+                operation,
+                local.raw,
+                remote.raw,
+                agent.as_ptr(),
+                &mut request,
+                raw(options)
+            ))
         }?;
         Ok(Request(request))
     }
@@ -108,19 +106,17 @@ impl Agent {
     /// The request's peer is still loaded, and its endpoint has not failed: UCX would look up the
     /// speed of lanes that are gone.
     pub(crate) unsafe fn estimate(&self, request: &Request) -> Result<Cost> {
+        let lib = self.lib;
         let (mut duration, mut margin) = (0, 0);
         // SAFETY: the caller's promise.
         unsafe {
-            fetch!(
-                self.lib,
-                nixl_capi_estimate_xfer_cost(
-                    self.raw,
-                    request.0,
-                    ptr::null_mut(),
-                    &mut duration,
-                    &mut margin
-                )
-            )
+            fetch!(lib.nixl_capi_estimate_xfer_cost(
+                self.raw,
+                request.0,
+                ptr::null_mut(),
+                &mut duration,
+                &mut margin
+            ))
         }?;
         let micros = |count: i64| Duration::from_micros(count.max(0) as u64);
         Ok(Cost {
@@ -130,9 +126,10 @@ impl Agent {
     }
 
     pub(crate) fn telemetry(&self, request: &Request) -> Result<Telemetry> {
+        let lib = self.lib;
         // SAFETY: the handles are live.
         let record: sys::nixl_capi_xfer_telemetry_s =
-            unsafe { fetch!(self.lib, nixl_capi_get_xfer_telemetry(self.raw, request.0)) }?;
+            unsafe { fetch!(lib.nixl_capi_get_xfer_telemetry(self.raw, request.0)) }?;
         Ok(Telemetry {
             started: Duration::from_micros(record.start_time_us),
             posting: Duration::from_micros(record.post_duration_us),
@@ -143,13 +140,11 @@ impl Agent {
     }
 
     pub(crate) fn local_view(&self, list: &List, options: Option<&Options>) -> Result<View> {
+        let lib = self.lib;
         let mut view = ptr::null_mut();
         // SAFETY: the handles are live, and NIXL checks that the memory is registered.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_prep_mem_view_local(self.raw, list.raw, &mut view, raw(options))
-            )
+            call!(lib.nixl_capi_prep_mem_view_local(self.raw, list.raw, &mut view, raw(options)))
         }?;
         Ok(View(view))
     }
@@ -160,14 +155,12 @@ impl Agent {
         spans: &[(&CStr, Desc)],
         options: Option<&Options>,
     ) -> Result<View> {
-        let list = RemoteList::new(self.lib, kind, spans)?;
+        let lib = self.lib;
+        let list = RemoteList::new(lib, kind, spans)?;
         let mut view = ptr::null_mut();
         // SAFETY: the handles are live, and NIXL checks that the memory is loaded.
         unsafe {
-            call!(
-                self.lib,
-                nixl_capi_prep_mem_view_remote(self.raw, list.raw, &mut view, raw(options))
-            )
+            call!(lib.nixl_capi_prep_mem_view_remote(self.raw, list.raw, &mut view, raw(options)))
         }?;
         Ok(View(view))
     }

@@ -7,13 +7,9 @@ use crate::Agent;
 
 #[test]
 fn an_owner_refuses_a_forbidden_out_of_range_or_stale_pull_and_writes_nothing() {
-    let build = |name| {
-        Agent::builder(name)
-            .set("NET_DEVICES", "lo")
-            .build()
-            .unwrap()
-    };
-    let (owner, client, layout) = (build("owner"), build("client"), Layout::paged(2, 4096));
+    let builders = ["owner", "client"].map(|name| Agent::builder(name).set("NET_DEVICES", "lo"));
+    let [owner, client] = builders.map(|builder| builder.build().unwrap());
+    let layout = Layout::paged(2, 4096);
     let source = owner.register(&Pool::exposed(layout).unwrap()).unwrap();
     source.lease_all().unwrap().fill(1);
     let local = client.register(&Pool::exposed(layout).unwrap()).unwrap();
@@ -34,11 +30,8 @@ fn an_owner_refuses_a_forbidden_out_of_range_or_stale_pull_and_writes_nothing() 
             _token: None,
             ..*readable.key
         });
-        peer.pull(
-            local.lease(&[0]).unwrap(),
-            RemoteKey { key }.blocks(&[block]).unwrap(),
-        )
-        .wait()
+        let blocks = RemoteKey { key }.blocks(&[block]).unwrap();
+        peer.pull(local.lease(&[0]).unwrap(), blocks).wait()
     };
     let cases = [
         (write_only.key.id, 0, ErrorKind::Forbidden),
@@ -70,18 +63,11 @@ fn a_new_key_for_a_loaded_range_leaves_the_connection_whole() {
         let (peer, remote) = unsafe {
             let peer = client.connect_raw(&metadata).wait().unwrap();
             peer.load_raw(&padded.to_bytes()).unwrap();
-            let remote = peer.import_raw(
-                *pool.layout(),
-                Location::Host,
-                &[padded.entries[0].span.address],
-            );
+            let addresses = [padded.entries[0].span.address];
+            let remote = peer.import_raw(*pool.layout(), Location::Host, &addresses);
             (peer, remote.unwrap())
         };
-        assert_eq!(
-            peer.read(vec![0; 8], remote.slice(0..8).unwrap())
-                .wait()
-                .unwrap(),
-            [5; 8]
-        );
+        let read = peer.read(vec![0; 8], remote.slice(0..8).unwrap());
+        assert_eq!(read.wait().unwrap(), [5; 8]);
     });
 }

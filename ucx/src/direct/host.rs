@@ -23,18 +23,15 @@ pub(super) struct HostMapping {
 impl HostMapping {
     pub fn open(grant: &Grant, handle: &ShareHandle, base: u64) -> Result<Self> {
         let memory = SharedMemory::open(handle, grant.descriptor.access.can_write())?;
-        let last = memory
-            .size()
-            .checked_sub(grant.descriptor.layout.region_bytes());
+        let region_bytes = grant.descriptor.layout.region_bytes();
+        let last = memory.size().checked_sub(region_bytes);
         let offsets = grant.regions.iter().map(|region| {
             let offset = usize::try_from(region.address.checked_sub(base)?).ok()?;
             (offset <= last?).then_some(offset)
         });
         let offsets = offsets.collect::<Option<_>>().ok_or_else(|| {
-            Error::new(
-                ErrorKind::Malformed,
-                "the owner's regions lie outside its memory",
-            )
+            let text = "the owner's regions lie outside its memory";
+            Error::new(ErrorKind::Malformed, text)
         })?;
         Ok(Self { memory, offsets })
     }
@@ -49,10 +46,8 @@ impl HostMapping {
     pub fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
         let len = batch.remote.len();
         let few = || {
-            let mut pairs = batch
-                .local
-                .segments(0..len)
-                .pair(batch.remote.segments(0..len));
+            let remote = batch.remote.segments(0..len);
+            let mut pairs = batch.local.segments(0..len).pair(remote);
             len <= INLINE_SEGMENTS || pairs.nth(INLINE_SEGMENTS).is_none()
         };
         let piece = len.div_ceil(threads).next_multiple_of(4096);

@@ -20,7 +20,7 @@ use device::GpuMapping;
 use host::HostMapping;
 use revocation::AccessToken;
 pub(crate) use revocation::RevocationTable;
-pub(crate) use threads::{Job, Threads};
+pub(crate) use threads::{CopyTask, Threads};
 
 /// A whole transfer: a buffer, and as many bytes of the mapped pool.
 #[derive(Clone, Copy)]
@@ -39,17 +39,17 @@ enum Mapping {
 /// A mapping, with the owner's permission to use it.
 pub(crate) struct Direct {
     mapping: Mapping,
-    /// Dropped last: its going tells the owner that the mapping has gone.
+    /// Dropped last, which tells the owner that the pool is unmapped.
     access: Arc<AccessToken>,
 }
 
 /// How a peer on this host can map a pool, for as long as this lives.
-pub(crate) struct Offer {
+pub(crate) struct SharedPool {
     pub share: Share,
     _device: Option<DeviceShare>,
 }
 
-impl Offer {
+impl SharedPool {
     /// `None` for host memory that is not shareable.
     pub fn new(pool: &RawPool) -> Option<Result<Self>> {
         if pool.location() == Location::Host {

@@ -62,10 +62,8 @@ impl AccessToken {
     pub fn open(table: &ShareHandle, holder: u64) -> Result<Self> {
         let table = SharedMemory::open_holding(table, offset(holder))?;
         if offset(holder) + size_of::<u64>() > table.size() {
-            return Err(Error::new(
-                ErrorKind::Malformed,
-                "the owner's revocation table is too small",
-            ));
+            let text = "the owner's revocation table is too small";
+            return Err(Error::new(ErrorKind::Malformed, text));
         }
         Ok(Self { table, holder })
     }

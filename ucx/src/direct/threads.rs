@@ -9,7 +9,7 @@ use memory::engine::lock;
 use memory::{Error, Result};
 
 /// Work that is done in pieces.
-pub(crate) trait Job: Send + Sync {
+pub(crate) trait CopyTask: Send + Sync {
     fn run(self: Arc<Self>, piece: Range<usize>);
 }
 
@@ -28,7 +28,7 @@ struct Queue {
 
 #[derive(Default)]
 struct Backlog {
-    pieces: VecDeque<(Arc<dyn Job>, Range<usize>)>,
+    pieces: VecDeque<(Arc<dyn CopyTask>, Range<usize>)>,
     closed: bool,
 }
 
@@ -41,13 +41,11 @@ impl Threads {
         }
     }
 
-    pub fn submit(&mut self, job: Arc<dyn Job>, piece: Range<usize>) -> Result<()> {
+    pub fn submit(&mut self, job: Arc<dyn CopyTask>, piece: Range<usize>) -> Result<()> {
         while self.started < self.wanted {
             let queue = self.queue.clone();
-            match thread::Builder::new()
-                .name("ucx-copy".into())
-                .spawn(move || queue.serve())
-            {
+            let builder = thread::Builder::new().name("ucx-copy".into());
+            match builder.spawn(move || queue.serve()) {
                 Ok(_) => self.started += 1,
                 Err(_) if self.started > 0 => self.wanted = self.started,
                 Err(error) => return Err(Error::io("cannot start a copy thread", error)),
@@ -73,12 +71,10 @@ impl Queue {
         }
     }
 
-    fn next(&self) -> Option<(Arc<dyn Job>, Range<usize>)> {
+    fn next(&self) -> Option<(Arc<dyn CopyTask>, Range<usize>)> {
         let idle = |backlog: &mut Backlog| backlog.pieces.is_empty() && !backlog.closed;
         let backlog = self.filled.wait_while(lock(&self.backlog), idle);
-        backlog
-            .unwrap_or_else(PoisonError::into_inner)
-            .pieces
-            .pop_front()
+        let mut backlog = backlog.unwrap_or_else(PoisonError::into_inner);
+        backlog.pieces.pop_front()
     }
 }

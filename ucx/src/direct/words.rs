@@ -15,12 +15,11 @@ impl Direct {
         let Mapping::Host(mapping) = &self.mapping else {
             return None;
         };
-        let (offset, len) = (0, 0);
-        NonNull::new(mapping.address(Segment {
+        let start = Segment {
             region,
-            offset,
-            len,
-        }))
+            ..Segment::default()
+        };
+        NonNull::new(mapping.address(start))
     }
 
     /// Like a copy, one that overlaps a revocation is reported as stale afterwards.

@@ -92,9 +92,7 @@ impl State {
     #[cold]
     fn turn_away(&mut self, queued: QueuedMessage, error: Error) -> Result<()> {
         match queued.message {
-            Received {
-                source: Some(_), ..
-            } => {}
+            _ if queued.message.source.is_some() => {}
             Received { id: CONTROL_ID, .. } => self.tags.overflowed = true,
             _ => self.message_queue.overflowed = true,
         }
@@ -219,12 +217,8 @@ impl State {
             self.message_queue.remove_rendezvous(source),
             self.tags.remove(is_doomed),
         ];
-        let returns = self.message_queue.returns.iter();
-        let mut gaps = Vec::from_iter(
-            returns
-                .filter(|each| each.source == source)
-                .map(|each| (each.id, each.number)),
-        );
+        let returns = (self.message_queue.returns.iter()).filter(|each| each.source == source);
+        let mut gaps = Vec::from_iter(returns.map(|each| (each.id, each.number)));
         for queued in doomed.into_iter().flatten() {
             gaps.push((queued.message.id, queued.message.number));
             self.discard(queued);
@@ -296,13 +290,9 @@ impl State {
     /// A connection has gone. Its tagged messages stay for the worker, and the others `stay` if no
     /// handle ever had it.
     pub fn orphan_messages(&mut self, source: Id, stay: bool) {
-        let active = self
-            .message_queue
-            .remove(source)
-            .into_iter()
-            .filter(|_| stay);
+        let active = self.message_queue.remove(source);
         let tagged = self.tags.remove(|each| each.message.source == Some(source));
-        for mut queued in active.chain(tagged) {
+        for mut queued in active.into_iter().filter(|_| stay).chain(tagged) {
             queued.message.source = None;
             // Its sender was told that it had arrived, so it is kept whatever the limit.
             queued.message.charged = true;

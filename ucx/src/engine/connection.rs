@@ -76,7 +76,7 @@ pub(crate) struct Ending {
     pub closer: Option<Id>,
 }
 
-/// Whether a user has a handle to something that a peer can bring about.
+/// Whether the user has a handle to a connection or stream. A peer can create one with none.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Ownership {
     #[default]
@@ -136,7 +136,7 @@ impl Connection {
         self.lanes.include_tcp() && 2 * self.flushes.owed() + 1 < self.fences.running()
     }
 
-    /// Counts a request as ended. One that had to wait was let through by the peer.
+    /// Counts a request as ended. One that succeeds after waiting shows that the peer is alive.
     #[inline]
     pub fn end_request(&mut self, status: Status, is_callers: bool) {
         self.requests -= 1;

@@ -104,10 +104,8 @@ impl State {
         let shared = self.shared.clone();
         DeviceMapping::open(handle, layout, move |outcome| {
             with_state(&shared, |state| {
-                if let Some(each) = state
-                    .keys
-                    .get_mut(key)
-                    .filter(|each| each.life.error().is_none())
+                if let Some(each) = state.keys.get_mut(key)
+                    && each.life.error().is_none()
                 {
                     each.gpu_map = GpuMap::Opened(outcome);
                     state.operations.notify(Topic::Key(key));

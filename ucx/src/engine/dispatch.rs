@@ -2,6 +2,7 @@
 
 use memory::Result;
 
+use super::paths::PeerRequest;
 use super::slab::Id;
 use super::state::State;
 use crate::wire::{Control, Hello, Refusal, SegmentList};
@@ -53,14 +54,20 @@ impl State {
                 ticket,
                 holder,
                 offset,
-            } => self.serve_read(id, ticket, Id(holder), offset, SegmentList::parse(data)?),
+            } => {
+                let request = PeerRequest::new(id, ticket, holder);
+                self.serve_read(request, offset, SegmentList::parse(data)?)
+            }
             Control::Write {
                 ticket,
                 holder,
                 total,
                 last,
                 segments,
-            } => self.serve_write(id, (ticket, total, last), Id(holder), segments, data),
+            } => {
+                let request = PeerRequest::new(id, ticket, holder);
+                self.serve_write(request, total, last, segments, data)
+            }
             Control::Data {
                 ticket,
                 offset,

@@ -9,7 +9,7 @@ use super::slab::Id;
 use super::state::{Deferred, Shared, State};
 use super::table::Topic;
 use super::ticket::Ticket;
-use crate::direct::Offer;
+use crate::direct::SharedPool;
 use crate::native::Mapped;
 use crate::wire::{Control, Descriptor};
 
@@ -52,7 +52,7 @@ impl State {
         self.admit()?;
         let pool = mapped.pool();
         let allowed = self.settings.allows_direct(pool.location());
-        let offer = allowed.then(|| Offer::new(pool)).flatten().transpose();
+        let offer = allowed.then(|| SharedPool::new(pool)).flatten().transpose();
         let offer = offer.unwrap_or_else(|error| {
             self.log(move || tracing::warn!(%error, "peers cannot use the direct path"));
             None
@@ -65,11 +65,10 @@ impl State {
             return;
         }
         match self.grants.grant(connection, key, export) {
-            Ok((Id(holder), grant)) => self.send_control(
-                connection,
-                Control::Grant { key, holder },
-                &grant.to_bytes(),
-            ),
+            Ok((Id(holder), grant)) => {
+                let control = Control::Grant { key, holder };
+                self.send_control(connection, control, &grant.to_bytes());
+            }
             Err(refusal) => self.send_control(connection, Control::Deny { key, refusal }, &[]),
         }
     }

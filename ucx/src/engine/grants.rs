@@ -8,7 +8,7 @@ use memory::{Access, Error, ErrorKind, Result};
 
 use super::connection::Connection;
 use super::slab::{Id, Slab};
-use crate::direct::{Direction, Offer, RevocationTable};
+use crate::direct::{Direction, RevocationTable, SharedPool};
 use crate::native::{Mapped, Status};
 use crate::wire::{Descriptor, Grant, Refusal, RegionKey, SegmentList};
 
@@ -40,7 +40,7 @@ pub(crate) struct Exposed {
     pub exposure: Exposure,
     pub mapped: Arc<Mapped>,
     pub keys: Vec<Vec<u8>>,
-    pub offer: Option<Offer>,
+    pub offer: Option<SharedPool>,
 }
 
 /// A peer's key to an export.
@@ -82,7 +82,7 @@ impl Grants {
         &mut self,
         worker: u64,
         (mapped, keys): (&Arc<Mapped>, Vec<Vec<u8>>),
-        offer: Option<Offer>,
+        offer: Option<SharedPool>,
         access: Access,
     ) -> Result<(Id, Descriptor)> {
         let descriptor = Descriptor {

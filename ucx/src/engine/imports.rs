@@ -34,10 +34,7 @@ impl State {
         self.send_control(connection, Control::Import { key, export }, &[]);
         let answered = self.until(Topic::Key(id), id, |state, id| match state.keys.get(id) {
             Some(key) if key.life.error().is_some() => key.life.error().cloned().map(Err),
-            Some(Key {
-                gpu_map: GpuMap::Opening,
-                ..
-            }) => None,
+            Some(key) if matches!(key.gpu_map, GpuMap::Opening) => None,
             Some(key) => key.grant.is_some().then_some(Ok(())),
             None => Some(Err(Connection::gone())),
         });
@@ -102,9 +99,7 @@ impl State {
                     && key.life.error().is_none()
                     && key.holder.is_none() =>
             {
-                let Descriptor {
-                    layout, location, ..
-                } = grant.descriptor;
+                let (layout, location) = (grant.descriptor.layout, grant.descriptor.location);
                 let offered = grant.direct.clone();
                 key.holder = Some(holder);
                 key.grant = Some(grant);
@@ -121,17 +116,10 @@ impl State {
     }
 
     pub fn withdraw_key(&mut self, connection: Id, id: Id, refusal: Refusal) {
-        if self
-            .keys
-            .get(id)
-            .is_some_and(|key| key.connection == connection)
-        {
-            self.end_key(
-                id,
-                &refusal
-                    .error()
-                    .with_peer(&self.connections[connection].label),
-            );
+        let key = self.keys.get(id);
+        if key.is_some_and(|key| key.connection == connection) {
+            let peer = &self.connections[connection].label;
+            self.end_key(id, &refusal.error().with_peer(peer));
         }
     }
 
@@ -152,10 +140,8 @@ impl State {
     /// The last handle to the key has gone.
     pub fn disown_key(&mut self, id: Id) {
         self.keys[id].is_disowned = true;
-        self.end_key(
-            id,
-            &Error::new(ErrorKind::Closed, "the key has been dropped"),
-        );
+        let error = Error::new(ErrorKind::Closed, "the key has been dropped");
+        self.end_key(id, &error);
     }
 
     /// Once a key takes no new work and its last operation has settled: destroys it, unmaps it and

@@ -58,10 +58,8 @@ impl State {
         for request in self.incoming.select(|request| request.listener == id) {
             self.reject(request);
         }
-        if let Some(listener) = self
-            .listeners
-            .get_mut(id)
-            .filter(|each| each.retired.is_none())
+        if let Some(listener) = self.listeners.get_mut(id)
+            && listener.retired.is_none()
         {
             let now = Instant::now();
             listener.queue.clear();
@@ -80,11 +78,8 @@ impl State {
                 continue;
             };
             if *next <= now {
-                let known: HashSet<_> = self
-                    .connections
-                    .iter()
-                    .filter_map(|(_, each)| each.client)
-                    .collect();
+                let clients = self.connections.iter().filter_map(|(_, each)| each.client);
+                let known: HashSet<_> = clients.collect();
                 let quiet = || listener.native.is_quiet(|peer| known.contains(&peer));
                 if let Some(_pause) = quiet().then(Pause::new).flatten().filter(|_| quiet()) {
                     self.listeners.remove(id);

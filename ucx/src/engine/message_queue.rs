@@ -76,7 +76,7 @@ pub(crate) struct MessageQueue {
     /// For each id, the senders that may have messages, in the order that they are served.
     senders: Map<u16, VecDeque<Option<Id>>>,
     /// By the sender wanted, or `None` for any, and message id.
-    receivers: Map<(Option<Id>, u16), VecDeque<Id>>,
+    receivers: Map<Key, VecDeque<Id>>,
     /// How many receivers there are.
     waiting: usize,
     pub fast_receive: Option<FastReceive>,
@@ -356,10 +356,7 @@ impl MessageQueue {
             Some(_) => {
                 (self.messages.get((wanted, id))).is_some_and(|each| !each.messages.is_empty())
             }
-            None => self
-                .senders
-                .get(&id)
-                .is_some_and(|senders| !senders.is_empty()),
+            None => self.senders.get(&id).is_some_and(|list| !list.is_empty()),
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Calls run one way, down this list:
 //!
-//! 1. `driver`, `timers`, `stop`, `progress` and `dispatch` take the time and UCX's news.
+//! 1. `driver`, `timers`, `stop`, `progress` and `dispatch` handle timers and UCX's events.
 //! 2. `opening`, `pairing`, `closing` and `listeners` make and end connections.
 //! 3. `paths`, `send`, the receives, `stream`, `imports` and `exports` do the work on them.
 //! 4. `control`, `flush`, `watch`, `post` and `ticket` are what those are built from.

@@ -169,10 +169,7 @@ impl State {
         if connection.life.phase() != Phase::Connecting {
             return Ok(());
         }
-        if connection
-            .peer
-            .is_some_and(|expected| expected != hello.worker)
-        {
+        if connection.peer.is_some_and(|peer| peer != hello.worker) {
             let text = "the address is of an earlier worker: get the peer's current one";
             return Err(Error::new(ErrorKind::Stale, text));
         }

@@ -58,10 +58,8 @@ impl State {
     /// Makes the next endpoint to a worker, whose address has passed an envelope's checks.
     fn dial(&mut self, worker: u64, address: &[u8]) -> Result<Id> {
         self.admit_connection(false)?;
-        let (label, count) = (
-            format!("worker {worker:016x}"),
-            self.dialled.entry(worker).or_default(),
-        );
+        let label = format!("worker {worker:016x}");
+        let count = self.dialled.entry(worker).or_default();
         let sequence = *count;
         if sequence == PAIRS {
             let text = "UCX connects two workers by address only 65,535 times: use a listener";

@@ -27,10 +27,8 @@ impl State {
     ) -> Result<Vec<NonNull<u8>>> {
         let key = self.admit_key(id)?;
         if key.connection != connection {
-            return Err(Error::new(
-                ErrorKind::Stale,
-                "the key was imported on another endpoint",
-            ));
+            let text = "the key was imported on another endpoint";
+            return Err(Error::new(ErrorKind::Stale, text));
         }
         let start = |region: usize| match (&key.direct, key.native.get(region)) {
             // UCX would map a device's memory, and never unmap it.
@@ -39,15 +37,10 @@ impl State {
             (None, Some((address, key))) => key.mapped(*address),
             (None, None) => None,
         };
-        let starts = (0..regions)
-            .map(start)
-            .collect::<Option<_>>()
-            .ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Unsupported,
-                    "the key's memory cannot be mapped into this process",
-                )
-            })?;
+        let Some(starts) = (0..regions).map(start).collect() else {
+            let text = "the key's memory cannot be mapped into this process";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        };
         self.keys[id].life.acquire();
         Ok(starts)
     }

@@ -22,7 +22,7 @@ use super::table::{Claim, Scope};
 use super::tag_queue::Filter;
 use super::target::{Target, gather, scatter};
 use super::ticket::{Output, Ticket};
-use crate::native::{Completion, Iov, Local, Status, TagInfo};
+use crate::native::{Completion, Iov, Local, Status};
 use crate::wire::CONTROL_ID;
 
 /// A message from no connection counts as cut off below this many bytes a second.
@@ -87,10 +87,7 @@ impl State {
     ) -> Ticket<Received> {
         self.promote_fast_receive();
         let scope = check_id(id).and_then(|()| {
-            if buffer
-                .as_ref()
-                .is_some_and(|buffer| buffer.location() != Location::Host)
-            {
+            if buffer.as_ref().map_or(Location::Host, RawBuffer::location) != Location::Host {
                 let text = "a message cannot be received into device memory: use get or put";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
@@ -209,7 +206,7 @@ impl Receive {
             self.waiting = Some(match self.wanted {
                 Wanted::Active(source, id) => {
                     state.message_queue.wait(source, id, me);
-                    u64::default()
+                    0
                 }
                 Wanted::Tagged(filter) => {
                     let has_buffer = state.operations[me].buffer.is_some();
@@ -252,7 +249,7 @@ impl Receive {
                 Wanted::Active(..) => "the next message has".to_owned(),
                 Wanted::Tagged(_) => {
                     self.too_long = true;
-                    let TagInfo { tag, .. } = queued.message.label();
+                    let tag = queued.message.tag();
                     format!("dropped a message with tag {tag:#x}: it has")
                 }
             };
@@ -383,10 +380,8 @@ impl Receive {
 
     /// Copies the data out of the buffer, which goes back to its owner.
     fn copy_out(&mut self, state: &mut State, me: Id, len: usize) -> Result<()> {
-        let (buffer, scratch) = (
-            state.operations[me].buffer(),
-            self.scratch.insert(Vec::new()),
-        );
+        let buffer = state.operations[me].buffer();
+        let scratch = self.scratch.insert(Vec::new());
         reserve(scratch, len)?;
         let Some(gpu) = gpu_of(buffer)?.filter(|_| len > 0) else {
             // SAFETY: `scratch` has room.
@@ -463,11 +458,8 @@ impl Operation for Receive {
 
     fn completed(&mut self, completion: &Completion) -> Status {
         self.data = Data::after(completion.status);
-        match &mut self.message {
-            Some(message) if self.data == Data::InTarget => {
-                message.len = message.len.min(completion.length);
-            }
-            _ => {}
+        if let (Some(message), Data::InTarget) = (&mut self.message, self.data) {
+            message.len = message.len.min(completion.length);
         }
         let lost = || completion.status.request_error().kind() == ErrorKind::PeerLost;
         match self.data == Data::Lost && self.is_anonymous() && lost() {

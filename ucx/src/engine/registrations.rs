@@ -25,17 +25,15 @@ impl Registrations {
 
     /// Counts one more handle. A pool has one registration in its context.
     pub fn add(&mut self, mapped: &Arc<Mapped>) {
-        let (pool, mapped) = (mapped.pool().id(), mapped.clone());
+        let pool = mapped.pool().id();
+        let first = Registered {
+            pool,
+            mapped: mapped.clone(),
+            handles: 1,
+        };
         match self.place(pool) {
             Ok(place) => self.0[place].handles += 1,
-            Err(place) => self.0.insert(
-                place,
-                Registered {
-                    pool,
-                    mapped,
-                    handles: 1,
-                },
-            ),
+            Err(place) => self.0.insert(place, first),
         }
     }
 

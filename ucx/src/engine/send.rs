@@ -72,7 +72,7 @@ impl Protocol {
                 Self::Active(id) => worker.send(endpoint, token, (id, false), header, data),
                 Self::Rendezvous(id) => worker.send_rendezvous(endpoint, token, id, header, data),
                 Self::Tagged { tag, synchronous } => {
-                    worker.tag_send(endpoint, token, (tag, synchronous), data)
+                    worker.tag_send(endpoint, token, tag, synchronous, data)
                 }
             }
         }

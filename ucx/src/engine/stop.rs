@@ -65,10 +65,7 @@ impl State {
             return;
         }
         let deadline = Instant::now() + limit.min(Duration::from_secs(1 << 30));
-        self.stop_by = Some(
-            self.stop_by
-                .map_or(deadline, |earlier| earlier.min(deadline)),
-        );
+        self.stop_by = Some(self.stop_by.unwrap_or(deadline).min(deadline));
         for listener in self.listeners.select(|_| true) {
             self.close_listener(listener);
         }
@@ -98,9 +95,7 @@ impl State {
                 .all(|(_, each)| each.life.phase() == Phase::Closed && each.work == 0);
         // On shared memory, requests to a frozen peer end only with the worker.
         let mut hopeless = || {
-            self.connections
-                .iter()
-                .all(|(_, each)| each.endpoint.is_none())
+            (self.connections.iter()).all(|(_, each)| each.endpoint.is_none())
                 && !self.operations.iter().any(|(id, _)| self.is_copying(id))
                 && !self.awaits_invalidation()
                 && self.gpu_has_drained()
@@ -145,10 +140,8 @@ impl State {
         // No request may arrive between the end of a listener and that of the worker's sockets.
         let listeners = self.listeners.select(|_| true);
         let pause = (!listeners.is_empty()).then(Pause::new);
-        for listener in listeners
-            .into_iter()
-            .filter_map(|id| self.listeners.remove(id))
-        {
+        for id in listeners {
+            let listener = self.listeners.remove(id);
             if !provable {
                 mem::forget(listener);
             }
@@ -164,10 +157,8 @@ impl State {
         self.destroyed = true;
         self.requests = 0;
         self.owed_flushes.clear();
-        for connection in self
-            .connections
-            .select(|each| each.life.phase() != Phase::Closed)
-        {
+        let unclosed = (self.connections).select(|each| each.life.phase() != Phase::Closed);
+        for connection in unclosed {
             let record = &mut self.connections[connection];
             record.life.close();
             self.grants.fence_holders(connection, record, self.turns);

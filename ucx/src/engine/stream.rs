@@ -56,7 +56,7 @@ impl State {
             return Err(Error::new(ErrorKind::Busy, text));
         }
         pipe.handle = Ownership::Held;
-        // What a plain peer sent before its endpoint was made here is announced by no progress.
+        // Progress does not report data that a plain peer sent before its endpoint existed here.
         self.drain_streams();
         Ok(())
     }
@@ -119,16 +119,12 @@ impl State {
             len => &data[..len],
         };
         if plain {
-            let chunk = self.insert(
-                Scope::work(id),
-                Claim::Internal,
-                &mut None,
-                |chunk: &mut Chunk| {
-                    chunk.connection = id;
-                    chunk.data.clear();
-                    chunk.data.extend_from_slice(data);
-                },
-            )?;
+            let prepare = |chunk: &mut Chunk| {
+                chunk.connection = id;
+                chunk.data.clear();
+                chunk.data.extend_from_slice(data);
+            };
+            let chunk = self.insert(Scope::work(id), Claim::Internal, &mut None, prepare)?;
             self.pipe(id).written += data.len();
             self.step(chunk);
         } else {
@@ -179,11 +175,9 @@ impl State {
                     && overflowed.iter().all(|(other, _)| other != id)
             };
             if let Some(id) = self.by_identity.get(&identity).copied().filter(open) {
-                let (pipe, limit) = (
-                    self.streams.entry(id).or_default(),
-                    self.settings.receive_queue,
-                );
-                let pushed = pipe.push(data, limit.max(WINDOW), &mut self.deferred);
+                let limit = self.settings.receive_queue.max(WINDOW);
+                let pipe = self.streams.entry(id).or_default();
+                let pushed = pipe.push(data, limit, &mut self.deferred);
                 overflowed.extend(pushed.err().map(|error| (id, error)));
                 self.active = true;
             }
@@ -204,11 +198,8 @@ impl State {
 
     /// A connection has left the table. A handle may still read what had arrived.
     pub fn forget_stream(&mut self, id: Id) {
-        if self
-            .streams
-            .get(&id)
-            .is_some_and(|pipe| pipe.handle != Ownership::Held)
-        {
+        let pipe = self.streams.get(&id);
+        if pipe.is_some_and(|pipe| pipe.handle != Ownership::Held) {
             self.streams.remove(&id);
         }
     }

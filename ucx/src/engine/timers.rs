@@ -78,10 +78,8 @@ impl State {
         if connection.life.has_ended() || (connection.plain && !connecting) {
             return;
         }
-        let (limit, receiving) = (
-            self.settings.heartbeat.limit,
-            mem::take(&mut connection.receiving),
-        );
+        let limit = self.settings.heartbeat.limit;
+        let receiving = mem::take(&mut connection.receiving);
         match connection.liveness.tick(now) {
             Health::Lost if connecting => {
                 let text = format!(

@@ -1,4 +1,4 @@
-//! The operation that only waits for something to be so.
+//! The operation that waits for a condition.
 
 use memory::Result;
 

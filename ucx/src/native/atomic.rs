@@ -57,8 +57,10 @@ impl Worker {
         &self,
         endpoint: &Endpoint,
         token: u64,
-        (update, operands): (Update, &mut Operands),
-        (key, address): (&Rkey, u64),
+        update: Update,
+        operands: &mut Operands,
+        key: &Rkey,
+        address: u64,
     ) -> Posted {
         let opcode = match update.verb {
             Verb::Add => UCP_ATOMIC_OP_ADD,
@@ -79,18 +81,10 @@ impl Worker {
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         param.datatype = ucp_dt_make_contig(update.bytes);
         param.reply_buffer = operand.wrapping_add(1).cast();
-        let call = self.ucx.ucp_atomic_op_nbx;
+        let (call, operand) = (self.ucx.ucp_atomic_op_nbx, operand.cast());
         // SAFETY: the caller's promise.
         self.post(Some(endpoint), token, || unsafe {
-            call(
-                endpoint.raw,
-                opcode,
-                operand.cast(),
-                1,
-                address,
-                key.raw,
-                &param,
-            )
+            call(endpoint.raw, opcode, operand, 1, address, key.raw, &param)
         })
     }
 }

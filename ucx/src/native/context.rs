@@ -158,6 +158,3 @@ impl Drop for Config {
         unsafe { (self.0.ucp_config_release)(self.1) }
     }
 }
-
-/// What a function writes to a C stream.
-pub(super) use ucx_sys::printed;

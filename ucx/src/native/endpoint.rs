@@ -7,11 +7,9 @@ use std::rc::Rc;
 
 use ucx_sys::*;
 
-use super::context::printed;
 use super::inbox::on_failed;
 use super::listener::ConnectionRequest;
-use super::memory::Rkey;
-use super::memory::common_domains;
+use super::memory::{Rkey, common_domains};
 use super::socket::as_ucs;
 use super::status::Status;
 use super::worker::Worker;
@@ -165,12 +163,8 @@ impl Worker {
         if unsafe { (self.ucx.ucp_ep_query)(endpoint.raw, &mut attr) } != UCS_OK {
             return Vec::new();
         }
-        let text = |name| {
-            // SAFETY: UCX filled the entries that it counted with its own C strings.
-            unsafe { CStr::from_ptr(name) }
-                .to_string_lossy()
-                .into_owned()
-        };
+        // SAFETY: UCX filled the entries that it counted with its own C strings.
+        let text = |name| unsafe { CStr::from_ptr(name).to_string_lossy().into_owned() };
         let filled = entries.iter().take(attr.transports.num_entries as usize);
         filled
             .map(|entry| (text(entry.transport_name), text(entry.device_name)))
@@ -179,8 +173,7 @@ impl Worker {
 
     /// Reads lines such as `lane[1]:  2:tcp/lo.0 md[1] -> md[1]/tcp`.
     fn printed_lanes(&self, endpoint: &Endpoint) -> Vec<(String, String)> {
-        // SAFETY: the endpoint is open and the stream is live.
-        let text = printed(|stream| unsafe { (self.ucx.ucp_ep_print_info)(endpoint.raw, stream) });
+        let text = self.describe(Some(endpoint));
         let lane = |line: &str| {
             let word = line.split_once("lane[")?.1.split_whitespace().nth(1)?;
             let (name, device) = word.split_once(':')?.1.split_once('/')?;

@@ -99,10 +99,8 @@ fn functions() -> Option<(SetHandler, RemoveHandler)> {
             let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             let library = ptr::NonNull::new(library)?.as_ptr();
             let symbol = |name: &CStr| libc::dlsym(library, name.as_ptr());
-            let (set, remove) = (
-                symbol(c"ucs_async_set_event_handler"),
-                symbol(c"ucs_async_remove_handler"),
-            );
+            let set = symbol(c"ucs_async_set_event_handler");
+            let remove = symbol(c"ucs_async_remove_handler");
             mem::transmute::<*mut c_void, Option<SetHandler>>(set)
                 .zip(mem::transmute::<*mut c_void, Option<RemoveHandler>>(remove))
         }

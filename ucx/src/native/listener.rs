@@ -37,10 +37,8 @@ impl Listener {
     pub fn new(worker: &Worker, address: SocketAddr, token: u64) -> Result<Self> {
         let ucx = worker.ucx;
         let inbox = Rc::as_ptr(&worker.inbox);
-        let (argument, socket) = (
-            Rc::new(CallbackArg { inbox, token }),
-            socket2::SockAddr::from(address),
-        );
+        let argument = Rc::new(CallbackArg { inbox, token });
+        let socket = socket2::SockAddr::from(address);
         let fields = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
         let params = ucp_listener_params_t {
             field_mask: fields.into(),
@@ -52,7 +50,7 @@ impl Listener {
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
-        // SAFETY: the socket address is live for the call, and the route as long as the listener.
+        // SAFETY: the socket address is live for the call, and `argument` as long as the listener.
         let create = || unsafe { (ucx.ucp_listener_create)(worker.raw, &params, &mut raw) };
         Status(screened(create)).check(format_args!("cannot listen on {address}"))?;
         let mut listener = Self {
@@ -87,12 +85,8 @@ impl Listener {
     /// Whether every socket that it has accepted is to a peer that is `known` to be past its
     /// request. The answer lasts only while UCX's event thread is paused.
     pub fn is_quiet(&self, known: impl Fn(SocketAddr) -> bool) -> bool {
-        let all_known = |peers: Vec<_>| {
-            peers
-                .into_iter()
-                .all(|peer: Option<_>| peer.is_some_and(&known))
-        };
-        accepted_on(self.address).is_ok_and(all_known)
+        let is_known = |peer: Option<_>| peer.is_some_and(&known);
+        accepted_on(self.address).is_ok_and(|peers| peers.into_iter().all(is_known))
     }
 
     pub fn reject(&self, request: ConnectionRequest) {

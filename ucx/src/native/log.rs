@@ -63,19 +63,13 @@ fn take_lines() -> Vec<Line> {
 
 impl Line {
     fn emit(self) {
-        let Self {
-            level,
-            file,
-            line,
-            text,
-        } = self;
-        let file = file.rsplit('/').next();
+        let file = self.file.rsplit('/').next();
         macro_rules! emit {
             ($level:ident) => {
-                tracing::$level!(target: "ucx::native", file, line, "{text}")
+                tracing::$level!(target: "ucx::native", file, line = self.line, "{}", self.text)
             };
         }
-        match level {
+        match self.level {
             UCS_LOG_LEVEL_ERROR => emit!(error),
             UCS_LOG_LEVEL_WARN => emit!(warn),
             UCS_LOG_LEVEL_DIAG | UCS_LOG_LEVEL_INFO => emit!(info),

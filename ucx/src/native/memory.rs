@@ -111,12 +111,11 @@ impl Mapped {
         let made = Arc::new(made);
         let mut mappings = lock(&context.mappings);
         let rival = mappings.get(&pool.id()).and_then(Weak::upgrade);
-        Ok(rival
-            .and_then(|rival| rival.downcast().ok())
-            .unwrap_or_else(|| {
-                mappings.insert(pool.id(), Arc::<Self>::downgrade(&made));
-                made.clone()
-            }))
+        if let Some(rival) = rival.and_then(|rival| rival.downcast().ok()) {
+            return Ok(rival);
+        }
+        mappings.insert(pool.id(), Arc::<Self>::downgrade(&made));
+        Ok(made)
     }
 
     fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use memory::{Error, ErrorKind, Location, Result};
 use ucx_sys::*;
 
-use super::context::{Context, printed};
+use super::context::Context;
 use super::endpoint::Endpoint;
 use super::exit::Calls;
 use super::memory::{Mapped, Rkey, memory_type};
@@ -75,12 +75,9 @@ impl Worker {
         // SAFETY: the endpoint is open and connected.
         Status(unsafe { (self.ucx.ucp_ep_evaluate_perf)(endpoint.raw, &param, &mut attr) })
             .check("cannot estimate a transfer's time")?;
-        Duration::try_from_secs_f64(attr.estimated_time).map_err(|_| {
-            Error::new(
-                ErrorKind::Unsupported,
-                "UCX has no estimate for this endpoint",
-            )
-        })
+        let text = "UCX has no estimate for this endpoint";
+        Duration::try_from_secs_f64(attr.estimated_time)
+            .map_err(|_| Error::new(ErrorKind::Unsupported, text))
     }
 
     /// Both keys are this worker's.

@@ -33,7 +33,7 @@ impl List {
     }
 
     /// `local` is contiguous and registered.
-    pub fn push(&mut self, local: Local, (key, address): (&Rkey, u64)) {
+    pub fn push(&mut self, local: Local, key: &Rkey, address: u64) {
         self.starts.push(local.start);
         self.lengths.push(local.count);
         self.handles.push(local.handle);
@@ -95,10 +95,10 @@ impl Worker {
         param.remote_datatype = UCP_DATATYPE_SGL.into();
         param.remote = ptr::from_ref(&remote).cast();
         param.remote_count = count;
-        let local = ptr::from_ref(&local).cast();
+        let (local, put) = (ptr::from_ref(&local).cast(), self.ucx.ucp_put_nbx);
         // SAFETY: the caller's promise. UCX copies the two descriptors, and wants no address or key.
         self.post(Some(endpoint), token, || unsafe {
-            (self.ucx.ucp_put_nbx)(
+            put(
                 endpoint.raw,
                 local,
                 count,

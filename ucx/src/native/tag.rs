@@ -46,7 +46,8 @@ impl Worker {
         &self,
         endpoint: &Endpoint,
         token: u64,
-        (tag, synchronous): (u64, bool),
+        tag: u64,
+        synchronous: bool,
         data: Local,
     ) -> Posted {
         let param = self.param(Some(data), 0);

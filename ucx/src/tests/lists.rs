@@ -25,10 +25,8 @@ unsafe extern "C" fn put_each(
     let ucx = load().unwrap();
     // SAFETY: these are the arguments of a put of a list, whose buffers outlive the flush after it.
     unsafe {
-        assert_eq!(
-            (address, key, (*param).remote_count),
-            (u64::MAX, ptr::null_mut(), count)
-        );
+        assert_eq!((address, key), (u64::MAX, ptr::null_mut()));
+        assert_eq!((*param).remote_count, count);
         let local = &*local.cast::<ucp_dt_local_sgl_t>();
         let remote = &*(*param).remote.cast::<ucp_dt_remote_sgl_t>();
         for index in 0..count {
@@ -75,11 +73,8 @@ fn lease(rig: &Rig) -> memory::Lease {
     let mut lease = pool.lease_all().unwrap();
     lease.write(0, &pattern::bytes(2, BLOCKS * BLOCK)).unwrap();
     // The worker keeps the registration for the rest of the test.
-    rig.reader
-        .handle
-        .shared
-        .register(memory::engine::raw_pool(&pool))
-        .unwrap();
+    let shared = &rig.reader.handle.shared;
+    shared.register(memory::engine::raw_pool(&pool)).unwrap();
     lease
 }
 
@@ -99,13 +94,8 @@ fn other_transports_get_no_list() {
     let rig = Rig::new(Access::ReadWrite);
     let (endpoint, blocks) = open_as(&rig, "tcp");
     endpoint.put(lease(&rig), blocks.clone()).wait().unwrap();
-    pattern::check(
-        2,
-        &endpoint
-            .get(vec![0; BLOCKS * BLOCK], blocks)
-            .wait()
-            .unwrap(),
-    );
+    let get = endpoint.get(vec![0; BLOCKS * BLOCK], blocks);
+    pattern::check(2, &get.wait().unwrap());
 }
 
 /// The real UCX finds the list well formed, has no transport for it, and calls it `CANCELED`.

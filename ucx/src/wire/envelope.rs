@@ -107,11 +107,10 @@ codec!(struct RegionKey { address, key });
 
 impl Address {
     pub(crate) fn new(worker: u64, native: Vec<u8>) -> Self {
-        let protocol = PROTOCOL;
         Self {
             worker,
             native,
-            protocol,
+            protocol: PROTOCOL,
         }
     }
 

@@ -21,10 +21,9 @@ pub fn fuzz(bytes: &[u8]) {
     if let Ok(list) = SegmentList::parse(bytes)
         && list.fits(2, 4096)
     {
-        assert!(
-            list.iter()
-                .all(|each| each.region < 2 && each.offset + each.len <= 4096)
-        );
+        for segment in list.iter() {
+            assert!(segment.region < 2 && segment.offset + segment.len <= 4096);
+        }
     }
 }
 

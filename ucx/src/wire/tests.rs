@@ -71,16 +71,13 @@ fn envelopes_match_their_golden_bytes() {
     };
     let (worker, native) = (WORKER, vec![1, 2, 3]);
     let (memory, base) = (share(7, 8, 16_384), 0x7000);
+    let on_host = (share(5, 6, 1 << 19), Share::Host { memory, base });
     let written = [
         Address::new(worker, native).to_bytes(),
         DESCRIPTOR.to_bytes(),
         hello.to_bytes(),
         grant(base, None).to_bytes(),
-        grant(
-            base,
-            Some((share(5, 6, 1 << 19), Share::Host { memory, base })),
-        )
-        .to_bytes(),
+        grant(base, Some(on_host)).to_bytes(),
         gpu_grant(base).to_bytes(),
     ];
     assert_eq!(written, fuzz_seeds()[..ENVELOPES]);
@@ -130,10 +127,8 @@ fn control_messages_match_their_golden_bytes() {
 fn every_truncation_extension_and_flipped_bit_of_an_envelope_is_refused() {
     for (index, good) in fuzz_seeds().into_iter().take(ENVELOPES).enumerate() {
         for len in 0..good.len() {
-            assert_eq!(
-                parse(index, &good[..len]).unwrap_err().kind(),
-                ErrorKind::Malformed
-            );
+            let error = parse(index, &good[..len]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Malformed);
         }
         assert!(parse(index, &[&good[..], &[0]].concat()).is_err());
         for bit in 0..good.len() * 8 {

@@ -1,4 +1,4 @@
-//! What a connection needs before its user gets it: each side's word that it is ready.
+//! What a connection needs before its user gets it: a `Ready` message from each side.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -36,14 +36,9 @@ impl Connection {
     /// Whether a connect may resolve. No memory is exposed to the peer before that, so its sockets
     /// are known by the time that they matter.
     pub(super) fn is_ready(&self, ping: Option<u64>) -> bool {
-        let Handshake {
-            said_ready,
-            heard_ready,
-            pongs,
-            ..
-        } = self.handshake;
-        let answered = ping.is_none_or(|ping| ping <= pongs);
-        self.is_established() && (self.peer.is_none() || (said_ready && heard_ready && answered))
+        let both_ready = self.handshake.said_ready && self.handshake.heard_ready;
+        let answered = ping.is_none_or(|ping| ping <= self.handshake.pongs);
+        self.is_established() && (self.peer.is_none() || (both_ready && answered))
     }
 
     pub(super) fn owes_ready(&self) -> bool {

@@ -137,11 +137,8 @@ impl Connection {
         let writer = &mut Writer::new(&mut cx.selections);
         read.remote.encode(bytes.clone(), writer);
         Selection::all(pool.layout())?.encode(start..start + bytes.len(), writer);
-        let pull = self.send_pull(
-            cx,
-            read.key.id.expect("only a granted key is guarded"),
-            &pool,
-        )?;
+        let key = read.key.id.expect("only a granted key is guarded");
+        let pull = self.send_pull(cx, key, &pool)?;
         // The stage's own handle keeps the pool registered.
         cx.release_pool(pool.id());
         let read = &mut self.stage.reads[index];
@@ -208,11 +205,8 @@ impl Connection {
 
     fn finish_read(&mut self, cx: &mut Context, read: Read) {
         let Read { ticket, buffer, .. } = read;
-        let unfinished = cx
-            .calls
-            .error(ticket)
-            .cloned()
-            .filter(|_| read.copied < buffer.len());
+        let error = cx.calls.error(ticket).cloned();
+        let unfinished = error.filter(|_| read.copied < buffer.len());
         self.settle(cx, ticket, unfinished.map_or(Ok(()), Err), buffer);
     }
 }

@@ -96,9 +96,8 @@ impl Connection {
         if let Some(error) = self.life.error() {
             return Err(error.clone());
         }
-        if key
-            .id
-            .is_some_and(|id| self.keys.get(&id).is_none_or(|it| it.error().is_some()))
+        if let Some(id) = key.id
+            && self.keys.get(&id).is_none_or(|it| it.error().is_some())
         {
             return Err(self.revoked());
         }
@@ -259,10 +258,8 @@ impl Connection {
                 && local.segments(all.clone()).eq(plan.local.segments(all))
         };
         if !buffer.lease().is_some_and(same) {
-            return Err(self.info().error(
-                ErrorKind::Mismatch,
-                "the buffer is not the one that the transfer was prepared for",
-            ));
+            let text = "the buffer is not the one that the transfer was prepared for";
+            return Err(self.info().error(ErrorKind::Mismatch, text));
         }
         self.plans
             .remove(&plan_id(token))

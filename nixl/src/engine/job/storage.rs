@@ -1,4 +1,4 @@
-//! A job on storage, whose success NIXL's word does not prove.
+//! A job on storage, where NIXL can report success for an incomplete transfer.
 //!
 //! GDS takes a short read for a whole one, so a file is checked round each request. OBJ takes a
 //! short answer for a whole one and gives no length, so a read first marks the last byte of its
@@ -166,13 +166,10 @@ impl Job {
         }
     }
 
-    /// The fence is one that storage has always passed. It marks the job as failed.
+    /// Fails the job. Its fence of 0 marks it as failed, and delays nothing.
     fn give_up(&mut self, cx: &mut Context, error: Error) {
-        self.stop(
-            cx,
-            &error.with_peer(&self.key.connection.name),
-            Verdict::Failed,
-        );
+        let error = error.with_peer(&self.key.connection.name);
+        self.stop(cx, &error, Verdict::Failed);
         self.fence.get_or_insert(0);
         cx.dirty = true;
     }
@@ -182,7 +179,7 @@ impl Job {
             return Ok(());
         };
         let FileStatus { len, modified } = FileStatus::of(file)?;
-        // A file that others write in parts tells nothing by its time, so only this kind is held to it.
+        // Other parts of a writable file may change, so only a read-only file's time is checked.
         if self.key.access == Access::Read
             && *self.evidence.modified.get_or_insert(modified) != modified
         {
@@ -235,10 +232,8 @@ impl Job {
     fn scatter(&self, scratch: &RawPool) -> usize {
         let range = self.posted..self.len().min(self.posted + CHUNK_BYTES);
         let (buffer, copier) = (self.buffer(), Copier::new(self.len()));
-        let mut source = scratch.regions()[0]
-            .start
-            .as_ptr()
-            .wrapping_add(range.start);
+        let start = scratch.regions()[0].start.as_ptr();
+        let mut source = start.wrapping_add(range.start);
         for segment in buffer.segments(range.clone()) {
             // SAFETY: the scratch pool is as long as the buffer, which is writable host memory
             // that the job owns.

@@ -71,10 +71,8 @@ impl State {
                 || served.direction != Direction::Get
                 || end > served.posted as u64
             {
-                return Err(Error::new(
-                    ErrorKind::Malformed,
-                    "the peer sent data that was not asked for",
-                ));
+                let text = "the peer sent data that was not asked for";
+                return Err(Error::new(ErrorKind::Malformed, text));
             }
             let entry = &state.operations[id];
             scatter(entry.buffer(), offset as usize, data, entry.bytes);
@@ -130,11 +128,8 @@ impl Served {
     fn write(&mut self, state: &mut State, me: Id, remote: &Selection) -> Result<Step> {
         let (len, capacity) = (remote.len(), fragment::capacity(state.settings.segment));
         if self.posted == len || state.operations[me].outstanding > 0 {
-            return Ok(if self.confirmed >= len {
-                Step::Done
-            } else {
-                Step::Wait
-            });
+            let is_confirmed = self.confirmed >= len;
+            return Ok(if is_confirmed { Step::Done } else { Step::Wait });
         }
         if state.native.is_none() {
             return Ok(Step::Again);
@@ -179,11 +174,8 @@ impl Served {
                     return Ok(Step::Wait);
                 }
             }
-            Ok(if self.posted < len {
-                Step::Again
-            } else {
-                Step::Wait
-            })
+            let has_more = self.posted < len;
+            Ok(if has_more { Step::Again } else { Step::Wait })
         })
     }
 }

@@ -15,12 +15,18 @@ use crate::wire::{Control, Refusal, SegmentList};
 /// The most reads that one peer can have waiting.
 const READS: usize = 1 << 16;
 
+/// The connection, ticket and key holder of a peer's read or write.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PeerRequest {
+    pub from: Id,
+    pub ticket: u64,
+    pub holder: Id,
+}
+
 /// Sends the segments of one read. Its entry holds the pool.
 #[derive(Default)]
 struct Reply {
-    connection: Id,
-    holder: Id,
-    ticket: u64,
+    request: PeerRequest,
     offset: u64,
     /// What is left to send, last first.
     segments: Vec<Segment>,
@@ -31,39 +37,41 @@ struct Reply {
     staged: StagedSegments,
 }
 
+impl PeerRequest {
+    pub fn new(from: Id, ticket: u64, holder: u64) -> Self {
+        let holder = Id(holder);
+        Self {
+            from,
+            ticket,
+            holder,
+        }
+    }
+}
+
 impl State {
     pub(super) fn answer_request(
         &mut self,
-        to: Id,
-        ticket: u64,
+        to: PeerRequest,
         bytes: usize,
         refusal: Option<Refusal>,
     ) {
         let done = Control::Done {
-            ticket,
+            ticket: to.ticket,
             bytes: bytes as u64,
             refusal,
         };
-        self.send_control(to, done, &[]);
+        self.send_control(to.from, done, &[]);
     }
 
-    pub fn serve_read(
-        &mut self,
-        from: Id,
-        ticket: u64,
-        holder: Id,
-        offset: u64,
-        segments: SegmentList<'_>,
-    ) {
+    pub fn serve_read(&mut self, request: PeerRequest, offset: u64, segments: SegmentList<'_>) {
+        let PeerRequest { from, holder, .. } = request;
         // Serving more would keep a closing connection open. Its goodbye fails the read.
         if self.connections[from].life.error().is_some() {
             return;
         }
         let total = segments.bytes();
         let prepare = |reply: &mut Reply| {
-            reply.connection = from;
-            reply.holder = holder;
-            reply.ticket = ticket;
+            reply.request = request;
             reply.offset = offset;
             reply.total = total;
             reply.sent = 0;
@@ -71,11 +79,8 @@ impl State {
             reply.segments.extend(segments.iter());
             reply.segments.reverse();
         };
-        let refusal = match self
-            .grants
-            .authorise(from, holder, Direction::Get, segments)
-            .cloned()
-        {
+        let authorised = (self.grants).authorise(from, holder, Direction::Get, segments);
+        let refusal = match authorised.cloned() {
             Err(refusal) => refusal,
             Ok(_) if self.connections[from].serving == READS => Refusal::Overloaded,
             Ok(mapped) => {
@@ -90,34 +95,32 @@ impl State {
                 }
             }
         };
-        self.answer_request(from, ticket, total, Some(refusal));
+        self.answer_request(request, total, Some(refusal));
     }
 
     pub fn serve_write(
         &mut self,
-        from: Id,
-        (ticket, total, last): (u64, u64, bool),
-        holder: Id,
+        request: PeerRequest,
+        total: u64,
+        last: bool,
         segments: SegmentList<'_>,
         data: &[u8],
     ) {
         self.active = true;
-        let pool = match self
-            .grants
-            .authorise(from, holder, Direction::Put, segments)
-        {
+        let (from, ticket) = (request.from, request.ticket);
+        let pool = match (self.grants).authorise(from, request.holder, Direction::Put, segments) {
             Ok(mapped) if segments.bytes() == data.len() => {
                 if mapped.pool().location() != Location::Host {
-                    let (names, mapped) = ((from, ticket, holder), mapped.clone());
+                    let mapped = mapped.clone();
                     // SAFETY: the write has just been authorised.
-                    return unsafe { self.write_to_gpu(names, mapped, segments, data) };
+                    return unsafe { self.write_to_gpu(request, mapped, segments, data) };
                 }
                 mapped.pool()
             }
             refused => {
                 let refusal = refused.err().unwrap_or(Refusal::OutOfRange);
                 self.confirm_writes(from);
-                return self.answer_request(from, ticket, data.len(), Some(refusal));
+                return self.answer_request(request, data.len(), Some(refusal));
             }
         };
         let copier = Copier::new(total as usize);
@@ -128,16 +131,12 @@ impl State {
             &rest[segment.len..]
         });
         drop(copier);
-        if self.connections[from]
-            .unconfirmed
-            .is_some_and(|(other, _)| other != ticket)
-        {
+        let earlier = self.connections[from].unconfirmed;
+        if earlier.is_some_and(|(other, _)| other != ticket) {
             self.confirm_writes(from);
         }
-        self.connections[from]
-            .unconfirmed
-            .get_or_insert((ticket, 0))
-            .1 += data.len() as u64;
+        let unconfirmed = &mut self.connections[from].unconfirmed;
+        unconfirmed.get_or_insert((ticket, 0)).1 += data.len() as u64;
         if last {
             self.confirm_writes(from);
         }
@@ -146,7 +145,12 @@ impl State {
     /// Tells a peer what it has written since it was last told.
     pub fn confirm_writes(&mut self, to: Id) {
         if let Some((ticket, bytes)) = self.connections[to].unconfirmed.take() {
-            self.answer_request(to, ticket, bytes as usize, None);
+            let done = Control::Done {
+                ticket,
+                bytes,
+                refusal: None,
+            };
+            self.send_control(to, done, &[]);
         }
     }
 }
@@ -156,11 +160,11 @@ impl Operation for Reply {
         if state.operations[me].outstanding > 0 {
             return Ok(Step::Wait);
         }
-        // The pool has been read only once the last request has ended, so the verdict comes then.
-        let revoked = !state.grants.holds(self.holder);
+        // Revocation is checked after the last request has ended, since that still reads the pool.
+        let revoked = !state.grants.holds(self.request.holder);
         if revoked || self.sent == self.total {
             let refusal = revoked.then_some(Refusal::Stale);
-            state.answer_request(self.connection, self.ticket, self.total, refusal);
+            state.answer_request(self.request, self.total, refusal);
             return Ok(Step::Done);
         }
         if pool_of(state, me).location() != Location::Host && self.staged.start().is_none() {
@@ -180,12 +184,8 @@ impl Operation for Reply {
         let capacity = fragment::capacity(state.settings.segment);
         let stop = self.total.min(self.sent + fragment::STEP_BYTES);
         state.post(me, |post| {
-            let pool = post
-                .entry
-                .mapped
-                .as_ref()
-                .expect("it holds the pool")
-                .pool();
+            let mapped = post.entry.mapped.as_ref();
+            let pool = mapped.expect("it holds the pool").pool();
             while self.sent < stop {
                 self.fragment.clear();
                 while let Some(segment) = self.segments.last_mut()
@@ -203,7 +203,7 @@ impl Operation for Reply {
                 }
                 let whole = self.fragment.len == self.total && self.fragment.is_copied();
                 let data = Control::Data {
-                    ticket: self.ticket,
+                    ticket: self.request.ticket,
                     offset: self.offset.saturating_add(self.sent as u64),
                     whole,
                 };
@@ -224,7 +224,7 @@ impl Operation for Reply {
     }
 
     fn finish(&mut self, state: &mut State, _me: Id) {
-        state.connections[self.connection].serving -= 1;
+        state.connections[self.request.from].serving -= 1;
         self.staged = StagedSegments::default();
     }
 }

@@ -110,10 +110,8 @@ impl State {
         list: SegmentList<'_>,
     ) -> Result<u64, Refusal> {
         self.grants.authorise(from, holder, Direction::Get, list)?;
-        let pool = self
-            .grants
-            .authorise(from, holder, Direction::Put, list)?
-            .pool();
+        let mapped = self.grants.authorise(from, holder, Direction::Put, list)?;
+        let pool = mapped.pool();
         if pool.location() != Location::Host {
             return Err(Refusal::Unsupported);
         }
@@ -142,11 +140,10 @@ impl Atomic {
                 if !address.is_multiple_of(word.len as u64) {
                     return Err(Refusal::OutOfRange.error());
                 }
-                let what = (update, &mut self.operands);
+                let (worker, operands) = (post.worker, &mut self.operands);
                 // SAFETY: the table holds the operands and the key, which covers the word.
                 post.track(unsafe {
-                    post.worker
-                        .atomic(post.endpoint, post.token, what, (key, address))
+                    worker.atomic(post.endpoint, post.token, update, operands, key, address)
                 })?;
                 Ok(Step::Done)
             }),

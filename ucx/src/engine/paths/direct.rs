@@ -8,7 +8,7 @@ use memory::engine::{RawBuffer, Selection};
 use memory::{Error, ErrorKind, Result};
 
 use super::Run;
-use crate::direct::{Batch, Direct, Direction, Job};
+use crate::direct::{Batch, CopyTask, Direct, Direction};
 use crate::engine::slab::Id;
 use crate::engine::state::{Deferred, Guard, Operation, Shared, State, Step};
 
@@ -57,17 +57,14 @@ pub(super) unsafe fn start(shared: &Shared, mut state: Guard<'_>, run: Run<'_>) 
             Err(error) => (shared.lock()).refuse(run.scope().puts_on(), error, Some(run.buffer)),
         };
     };
-    state.submit(
-        Ok(run.scope()),
-        Some(run.buffer),
-        |threaded: &mut Threaded| {
-            threaded.piece = piece;
-            threaded.posted = 0;
-            let work = threaded.work();
-            work.direction = direction;
-            work.remote = Some((direct, remote.clone()));
-        },
-    )
+    let scope = run.scope();
+    state.submit(Ok(scope), Some(run.buffer), |threaded: &mut Threaded| {
+        threaded.piece = piece;
+        threaded.posted = 0;
+        let work = threaded.work();
+        work.direction = direction;
+        work.remote = Some((direct, remote.clone()));
+    })
 }
 
 impl State {
@@ -100,11 +97,8 @@ impl Operation for Threaded {
             entry.outstanding += 1;
             self.posted = end;
         }
-        Ok(if self.posted < entry.bytes {
-            Step::Wait
-        } else {
-            Step::Done
-        })
+        let is_posted = self.posted >= entry.bytes;
+        Ok(if is_posted { Step::Done } else { Step::Wait })
     }
 
     fn finish(&mut self, state: &mut State, me: Id) {
@@ -112,13 +106,12 @@ impl Operation for Threaded {
         if let Some(buffer) = work.buffer {
             state.operations[me].buffer = Some(buffer);
         }
-        state
-            .deferred
-            .extend(work.remote.map(|(direct, _)| Deferred::Direct(direct)));
+        let direct = work.remote.map(|(direct, _)| direct);
+        state.deferred.extend(direct.map(Deferred::Direct));
     }
 }
 
-impl Job for Work {
+impl CopyTask for Work {
     fn run(self: Arc<Self>, piece: Range<usize>) {
         let (Some((direct, remote)), Some(local)) = (&self.remote, &self.buffer) else {
             unreachable!("a transfer keeps its parts until its last piece is done");

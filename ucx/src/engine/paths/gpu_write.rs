@@ -5,6 +5,7 @@ use std::sync::Arc;
 use memory::Result;
 use memory::engine::Segment;
 
+use super::am_responder::PeerRequest;
 use super::staging::StagedSegments;
 use crate::direct::Direction;
 use crate::engine::slab::Id;
@@ -18,9 +19,7 @@ const FRAGMENTS: usize = 1 << 14;
 
 #[derive(Default)]
 struct GpuWrite {
-    connection: Id,
-    holder: Id,
-    ticket: u64,
+    request: PeerRequest,
     segments: Vec<Segment>,
     staged: StagedSegments,
     launched: bool,
@@ -28,23 +27,22 @@ struct GpuWrite {
 
 impl State {
     /// # Safety
-    /// The segments are inside `mapped`, which `holder` may write, and add up to `data`'s length.
+    /// The segments are inside `mapped`, which the holder may write, and add up to `data`'s length.
     pub(super) unsafe fn write_to_gpu(
         &mut self,
-        (from, ticket, holder): (Id, u64, Id),
+        request: PeerRequest,
         mapped: Arc<Mapped>,
         segments: SegmentList<'_>,
         data: &[u8],
     ) {
+        let PeerRequest { from, holder, .. } = request;
         // Serving more would keep a closing connection open. Its goodbye fails the write.
         if self.connections[from].life.error().is_some() {
             return;
         }
         let prepare = |write: &mut GpuWrite| {
             *write = GpuWrite {
-                connection: from,
-                holder,
-                ticket,
+                request,
                 segments: segments.iter().collect(),
                 staged: StagedSegments::of(data),
                 launched: false,
@@ -57,7 +55,7 @@ impl State {
             *self.grants.gpu_writes(holder) += 1;
             return self.operations.schedule(id);
         }
-        self.answer_request(from, ticket, data.len(), Some(Refusal::Overloaded));
+        self.answer_request(request, data.len(), Some(Refusal::Overloaded));
     }
 }
 
@@ -67,7 +65,7 @@ impl Operation for GpuWrite {
             return Ok(Step::Wait);
         }
         if std::mem::replace(&mut self.launched, true) {
-            state.answer_request(self.connection, self.ticket, self.staged.len(), None);
+            state.answer_request(self.request, self.staged.len(), None);
             return Ok(Step::Done);
         }
         let segments = self.segments.iter().copied();
@@ -81,8 +79,8 @@ impl Operation for GpuWrite {
 
     fn finish(&mut self, state: &mut State, _me: Id) {
         // The holder stays until now, so that a revocation waits for the write.
-        *state.grants.gpu_writes(self.holder) -= 1;
-        state.wake_driver |= !state.grants.holds(self.holder);
+        *state.grants.gpu_writes(self.request.holder) -= 1;
+        state.wake_driver |= !state.grants.holds(self.request.holder);
         *self = Self::default();
     }
 }

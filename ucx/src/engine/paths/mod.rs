@@ -11,6 +11,8 @@ mod kernel;
 mod native;
 mod staging;
 
+pub(super) use am_responder::PeerRequest;
+
 use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Selection};

@@ -255,7 +255,7 @@ impl Native {
             self.list.clear();
             for (here, there) in here.pair(remote.segments(rest)).take(LIST_ELEMENTS) {
                 let (base, key) = &post.regions[there.region];
-                (self.list).push(post.entry.segment(here), (key, base + there.offset as u64));
+                (self.list).push(post.entry.segment(here), key, base + there.offset as u64);
                 self.posted += here.len;
             }
             self.unflushed = true;

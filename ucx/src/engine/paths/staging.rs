@@ -102,9 +102,10 @@ impl StagedSegments {
         let spans = segments.map(|segment| (pool.address(segment), segment.len));
         let device = Extent::of_spans(pool.location(), spans);
         let host = Extent::of_spans(Location::Host, [(self.0.as_mut_ptr(), self.0.len())]);
-        let (gpu, (source, target)) = match direction {
-            Direction::Get => (gpu_at(pool.location())?, (device, host)),
-            Direction::Put => (gpu_at(pool.location())?, (host, device)),
+        let gpu = gpu_at(pool.location())?;
+        let (source, target) = match direction {
+            Direction::Get => (device, host),
+            Direction::Put => (host, device),
         };
         // SAFETY: the caller's promise.
         unsafe { state.copy_on_gpu(me, &gpu, source, target) }
@@ -119,13 +120,11 @@ pub(super) fn pool_of(state: &State, me: Id) -> &RawPool {
 
 /// The GPU of a device pool or lease that the worker has admitted.
 fn gpu_at(location: Location) -> Result<Gpu> {
-    match location {
-        Location::Cuda(ordinal) => Gpu::new(ordinal),
-        _ => Err(Error::new(
-            ErrorKind::Unsupported,
-            "the memory is not on a GPU",
-        )),
-    }
+    let Location::Cuda(ordinal) = location else {
+        let text = "the memory is not on a GPU";
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    };
+    Gpu::new(ordinal)
 }
 
 /// Fresh pages cost nothing until the transfer touches them, which is outside this call.
