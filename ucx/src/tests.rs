@@ -70,6 +70,11 @@ impl Rig {
     }
 }
 
+fn busy_worker() -> Worker {
+    let context = Context::builder().devices([support::devices()]).build();
+    context.unwrap().worker().busy_poll(true).build().unwrap()
+}
+
 /// The first, a middle and the last request of a transfer, and a native put's flush.
 const FAILURES: [(Path, bool, usize); 10] = [
     (Path::Native, false, 0),
@@ -304,4 +309,14 @@ fn a_flush_does_not_overtake_a_control_message_that_is_yet_to_be_posted() {
     drop(state);
     assert!(Completion { ticket: flush }.wait().is_err());
     assert!(endpoint.error().is_some());
+}
+
+#[test]
+fn a_busy_polling_future_that_takes_no_turn_leaves_progress_to_the_driver() {
+    let worker = busy_worker();
+    let turns = worker.lock().busy_turns;
+    let receive = worker.tag_receive(1, vec![0; 8]);
+    receive.cancel();
+    assert_eq!(receive.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(worker.lock().busy_turns, turns);
 }

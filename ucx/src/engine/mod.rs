@@ -52,8 +52,6 @@ mod ticket;
 mod timers;
 mod watch;
 
-#[cfg(test)]
-pub(crate) use connection::Lanes;
 pub(crate) use driver::start;
 pub(crate) use fast_receive::ReceiveTicket;
 pub use key::Path;
@@ -65,3 +63,5 @@ pub(crate) use state::{Guard, Shared, State};
 pub(crate) use stop::Handle;
 pub(crate) use tag_queue::Filter;
 pub(crate) use ticket::Ticket;
+#[cfg(test)]
+pub(crate) use {connection::Lanes, table::Claim};

@@ -124,7 +124,13 @@ impl Fences {
             self.held.remove(place);
             start = place + self.held.range(place..).map_while(|&each| each).count();
         }
-        self.held.drain(start..).flatten().collect()
+        let had_fence = start < self.held.len();
+        let cancelled = self.held.drain(start..).flatten().collect();
+        // Later operations must still not pass those that are left.
+        if had_fence {
+            self.add_fence();
+        }
+        cancelled
     }
 
     /// Gives `start` each operation that no fence holds back any more.

@@ -66,10 +66,10 @@ impl State {
     /// Progresses the worker on behalf of a future, for a short while or until it is `done`.
     #[inline(always)]
     pub fn spin(&mut self, contenders: &AtomicUsize, done: impl Fn(&Self) -> bool) {
-        self.busy_turns += 1;
         if done(self) {
             return;
         }
+        self.busy_turns += 1;
         self.turn_of(BUSY_POLLS);
         if !done(self) {
             self.keep_spinning(contenders, &done);

@@ -119,8 +119,10 @@ impl State {
             receive.prepare(Wanted::Active(fast_receive.wanted, fast_receive.id));
             receive.message = fast_receive.message;
         };
-        let inserted = self.insert(scope, Claim::Future(None), &mut None, prepare);
+        // It was admitted when its id was held, and the table may have filled since.
+        let inserted = self.insert(scope, Claim::Internal, &mut None, prepare);
         assert!(inserted.is_ok_and(|id| id == me), "its id was held");
+        self.operations[me].claim = Claim::Future(None);
         if arrived {
             self.operations[me].stop();
         }

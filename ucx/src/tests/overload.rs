@@ -1,7 +1,7 @@
 //! A worker whose table is full, or whose own code fails.
 
 use super::*;
-use crate::engine::Id;
+use crate::engine::{Claim, Id};
 
 #[test]
 fn a_flood_of_operations_is_refused_and_leaves_room_for_the_workers_own() {
@@ -33,4 +33,18 @@ fn a_panic_while_a_message_is_taken_ends_the_worker() {
     let error = endpoint.lost().timeout(PATIENCE).wait();
     assert!(error.to_string().contains("panic"), "{error}");
     assert_eq!(rig.reader.address().unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn a_busy_polling_receive_can_be_dropped_when_the_table_has_filled() {
+    let worker = busy_worker();
+    let receive = worker.receive(7);
+    let mut state = worker.lock();
+    while state.operations.hold().is_ok() {}
+    // One of the worker's own takes it past the callers' limit.
+    state.operations.reserve(&Claim::Internal).unwrap();
+    state.operations.insert(Default::default(), Claim::Internal);
+    drop(state);
+    drop(receive);
+    assert!(worker.address().is_ok());
 }

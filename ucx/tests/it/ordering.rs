@@ -40,6 +40,23 @@ fn a_fence_orders_operations_on_different_paths() {
 }
 
 #[test]
+fn a_fence_outlasts_the_failure_of_one_operation_before_it() {
+    let mut owner = Owner::start(&[]);
+    let (endpoint, slow, direct) = keys(&owner, Path::Served);
+    owner.process.freeze();
+    let get = endpoint.get(vec![0; 8], slow.slice(0..8).unwrap());
+    let data = endpoint.put(vec![1; 8], slow.slice(0..8).unwrap());
+    endpoint.fence().unwrap();
+    get.cancel();
+    let flag = endpoint.put(vec![2; 8], direct.slice(0..8).unwrap());
+    owner.process.resume();
+    assert!(data.wait().is_ok() && flag.wait().is_ok());
+    let read = endpoint.get(vec![0; 8], direct.slice(0..8).unwrap());
+    assert_eq!(read.wait().unwrap(), [2; 8]);
+    owner.finish();
+}
+
+#[test]
 fn a_failure_calls_off_what_waits_behind_its_fence() {
     let mut owner = Owner::start(&[]);
     let before = owner.ask("bytes");
