@@ -102,6 +102,7 @@ impl Error {
             }
             Io::TimedOut => ErrorKind::TimedOut,
             Io::OutOfMemory => ErrorKind::OutOfMemory,
+            Io::InvalidInput if error.raw_os_error().is_none() => ErrorKind::InvalidInput,
             Io::AddrInUse => ErrorKind::Busy,
             Io::NotFound => ErrorKind::NotFound,
             _ => ErrorKind::Io,
@@ -109,6 +110,14 @@ impl Error {
         let mut this = Self::new(kind, format!("{what}: {error}"));
         Arc::make_mut(&mut this.0).source = Some(Arc::new(AssertUnwindSafe(error)));
         this
+    }
+
+    /// Puts `what` was being done before the text, and keeps all else.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn context(mut self, what: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message = format!("{what}: {}", self.0.message);
+        self
     }
 
     /// Names the peer that the error concerns.

@@ -157,8 +157,7 @@ fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
     created.map_err(|error| {
         let plugins = native.plugins().unwrap_or_default();
         if plugins.iter().any(|plugin| plugin == name) {
-            let text = format!("could not create the {name} backend: {error}");
-            Error::new(error.kind(), text)
+            error.context(format_args!("could not create the {name} backend"))
         } else {
             let text = format!("NIXL has no plugin {name}, only {}", plugins.join(", "));
             Error::new(ErrorKind::NotFound, text)

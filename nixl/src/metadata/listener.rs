@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use memory::engine::lock;
-use memory::{Error, Result};
+use memory::{Error, ErrorKind, Result};
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -39,7 +39,7 @@ pub struct MetadataListener {
     shared: Arc<Shared>,
     announcements: mpsc::Receiver<(Announcement, OwnedSemaphorePermit)>,
     socket: Arc<TcpListener>,
-    _task: Task<()>,
+    task: Task<()>,
 }
 
 /// What a client has told a [`MetadataListener`]. Nothing vouches for it.
@@ -69,8 +69,10 @@ struct Client {
 }
 
 impl MetadataListener {
-    /// Listens on `address`, where port 0 picks one, and gives `metadata` to whoever asks.
+    /// Listens on `address`, where port 0 picks one, and gives `metadata` to whoever asks. More than
+    /// 16 MiB is `InvalidInput`.
     pub fn bind(address: SocketAddr, metadata: &[u8]) -> Result<Self> {
+        let answer = Mutex::new(answer(metadata)?);
         let thread = Thread::get()?;
         let listen = || {
             let socket = std::net::TcpListener::bind(address)?;
@@ -83,14 +85,14 @@ impl MetadataListener {
             listen().map_err(|error| Error::io(format!("could not listen on {address}"), error))?;
         let (sender, announcements) = mpsc::channel(MAX_ANNOUNCEMENTS);
         let shared = Arc::new(Shared {
-            answer: Mutex::new(Command::Load(metadata).to_bytes().into()),
+            answer,
             announcements: sender,
             room: Arc::new(Semaphore::new(MAX_HELD)),
             clients: Mutex::default(),
         });
         Ok(Self {
             address,
-            _task: Task::spawn(accept(socket.clone(), shared.clone()))?,
+            task: Task::spawn(accept(socket.clone(), shared.clone()))?,
             shared,
             announcements,
             socket,
@@ -102,9 +104,9 @@ impl MetadataListener {
         self.address
     }
 
-    /// Replaces the metadata that it gives out.
-    pub fn set_metadata(&self, metadata: &[u8]) {
-        *lock(&self.shared.answer) = Command::Load(metadata).to_bytes().into();
+    /// Replaces the metadata that it gives out, within the same limit.
+    pub fn set_metadata(&self, metadata: &[u8]) -> Result<()> {
+        answer(metadata).map(|answer| *lock(&self.shared.answer) = answer)
     }
 
     /// The next announcement.
@@ -121,11 +123,23 @@ impl MetadataListener {
 impl Drop for MetadataListener {
     /// Frees the port now, and not only when its task has stopped.
     fn drop(&mut self) {
-        _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
+        if !self.task.is_inherited() {
+            _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
+        }
     }
 }
 
 memory::impl_debug!(MetadataListener, |it| address = it.address);
+
+fn answer(metadata: &[u8]) -> Result<Bytes> {
+    if metadata.len() > MAX_BYTES {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            "metadata has at most 16 MiB",
+        ));
+    }
+    Ok(Command::Load(metadata).to_bytes().into())
+}
 
 async fn accept(listener: Arc<TcpListener>, shared: Arc<Shared>) {
     let mut tasks = JoinSet::new();

@@ -4,7 +4,7 @@ use std::io;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::task::{Context, Poll};
-use std::thread;
+use std::{process, thread};
 
 use memory::engine::lock;
 use memory::{Error, Result};
@@ -16,11 +16,12 @@ use tokio::task::coop::unconstrained;
 /// Work on that thread, which stops when this is dropped. The thread ends with its last task.
 pub(super) struct Task<T> {
     handle: JoinHandle<T>,
-    _thread: Arc<Thread>,
+    thread: Arc<Thread>,
 }
 
 pub(super) struct Thread {
     pub(super) runtime: Handle,
+    process: u32,
     _alive: oneshot::Sender<()>,
 }
 
@@ -32,8 +33,12 @@ impl<T> Task<T> {
         let thread = Thread::get()?;
         Ok(Self {
             handle: thread.runtime.spawn(work),
-            _thread: thread,
+            thread,
         })
+    }
+
+    pub(super) fn is_inherited(&self) -> bool {
+        self.thread.is_inherited()
     }
 
     /// This ignores tokio's budget, which a caller that blocks would never renew.
@@ -53,10 +58,16 @@ impl Thread {
     pub(super) fn get() -> Result<Arc<Self>> {
         static RUNNING: Mutex<Weak<Thread>> = Mutex::new(Weak::new());
         let mut running = lock(&RUNNING);
-        let thread = running.upgrade().map_or_else(Self::start, Ok);
+        let ours = running.upgrade().filter(|thread| !thread.is_inherited());
+        let thread = ours.map_or_else(Self::start, Ok);
         let thread = thread.map_err(|error| Error::io("could not start a thread", error))?;
         *running = Arc::downgrade(&thread);
         Ok(thread)
+    }
+
+    /// A forked child has no such thread, and shares its descriptors with the parent.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
     }
 
     /// The runtime is made and dropped on its own thread: async code may not drop one.
@@ -74,6 +85,10 @@ impl Thread {
             .name("nixl-metadata".into())
             .spawn(run)?;
         let runtime = started.recv().map_err(io::Error::other)??;
-        Ok(Arc::new(Self { runtime, _alive }))
+        Ok(Arc::new(Self {
+            runtime,
+            process: process::id(),
+            _alive,
+        }))
     }
 }

@@ -61,7 +61,9 @@ fn a_listener_gives_its_metadata_and_queues_what_it_is_told() {
         Announcement::Withdrawn("client".into())
     );
 
-    listener.set_metadata(&server.raw_metadata([]).unwrap());
+    listener
+        .set_metadata(&server.raw_metadata([]).unwrap())
+        .unwrap();
     assert_eq!(kind(directory.fetch("another").wait()), ErrorKind::Mismatch);
 }
 

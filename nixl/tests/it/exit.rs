@@ -80,3 +80,26 @@ fn a_child_process_inherits_no_socket() {
         ErrorKind::PeerLost
     );
 }
+
+#[test]
+fn a_forked_child_uses_its_own_metadata_thread_and_leaves_the_parents_listener_open() {
+    support::isolated(&[], || {
+        let address = crate::exchange::any_port();
+        let listener = nixl::MetadataListener::bind(address, b"metadata").unwrap();
+        let directory = nixl::Directory::listener(listener.local_addr());
+        let fetch = || directory.fetch("any").timeout(support::PATIENCE).wait();
+        assert_eq!(fetch().unwrap(), b"metadata");
+        support::Probe::this().at_rest();
+        // SAFETY: the other thread is asleep with no lock held, and the status is plain data.
+        unsafe {
+            let (child, mut status) = (libc::fork(), 0);
+            if child == 0 {
+                libc::alarm(support::PATIENCE.as_secs() as _);
+                drop(listener);
+                libc::_exit(fetch().is_err().into());
+            }
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            assert_eq!(status, 0);
+        }
+    });
+}

@@ -313,3 +313,12 @@ fn blocks_that_several_transfers_fill_come_back_only_after_all_have_settled() {
     frozen.process.resume();
     assert!(joined.wait().to_vec()[BLOCK..] == contents([1]));
 }
+
+#[test]
+fn a_backend_that_cannot_be_made_reports_nixls_status() {
+    let error = builder("agent", "nothing").build().unwrap_err();
+    assert!(
+        matches!(error.status(), Some(nixl::NativeStatus::Nixl(_))),
+        "{error}"
+    );
+}

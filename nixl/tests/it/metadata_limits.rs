@@ -81,3 +81,15 @@ fn a_cancelled_request_stays_cancelled() {
         assert_eq!(kind(request.timeout(PATIENCE).wait()), ErrorKind::Cancelled);
     }
 }
+
+#[test]
+fn a_listener_refuses_metadata_that_no_client_would_take() {
+    let huge = vec![0; (16 << 20) + 1];
+    assert_eq!(
+        kind(MetadataListener::bind(any_port(), &huge)),
+        ErrorKind::InvalidInput
+    );
+    let listener = MetadataListener::bind(any_port(), b"metadata").unwrap();
+    assert_eq!(kind(listener.set_metadata(&huge)), ErrorKind::InvalidInput);
+    fetch(&mut connect(&listener)).unwrap();
+}

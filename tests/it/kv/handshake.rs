@@ -185,6 +185,8 @@ fn connecting_to_something_else_is_a_typed_error() {
         run(async {
             let exchange = build(builder("consumer")).await;
             let hasty = build(builder("hasty").timeout(BRIEF)).await;
+            let no_port = exchange.connect("127.0.0.1").await;
+            assert_eq!(no_port.unwrap_err().kind(), ErrorKind::InvalidInput);
             let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
             let addr = listener.local_addr().unwrap();
             let server = std::thread::spawn(move || {

@@ -212,8 +212,8 @@ impl Connection {
 
     /// Ends the connection, since something was not delivered and nobody saw the error.
     pub(super) fn fail_undelivered(&mut self, cx: &mut Context, cause: &Error) {
-        let message = format!("a notification or write that nobody awaited has failed: {cause}");
-        let error = Error::new(cause.kind(), message);
+        let error =
+            (cause.clone()).context("a notification or write that nobody awaited has failed");
         self.life.lose(error.clone());
         // What was sent before it is still delivered.
         self.drain(cx, error, None);
