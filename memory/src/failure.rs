@@ -5,8 +5,7 @@ use std::task::{Context, Poll, Waker};
 
 use crate::buffer::{Buffer, from_raw};
 use crate::error::{Error, ErrorKind};
-use crate::raw::raw_buffer::RawBuffer;
-use crate::raw::settle::{Pending, Returned};
+use crate::raw::settle::Returned;
 
 /// An [`Error`], and the buffer that the failed call had taken.
 ///
@@ -21,8 +20,6 @@ struct Inner<B> {
 
 enum BufferState<B> {
     Here(B),
-    /// The function restores the type that the buffer had.
-    Away(Pending, unsafe fn(RawBuffer) -> B),
     Coming(Pin<Box<dyn Future<Output = Option<B>> + Send + Sync>>),
     Lost,
 }
@@ -70,12 +67,10 @@ impl<B> Failure<B> {
 
     /// The buffer if it has settled, or else the failure again.
     pub fn try_buffer(mut self) -> Result<B, Self> {
+        let mut context = Context::from_waker(Waker::noop());
         match self.0.buffer {
             BufferState::Here(buffer) => Ok(buffer),
-            BufferState::Coming(ref mut settled) => match settled
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-            {
+            BufferState::Coming(ref mut settled) => match settled.as_mut().poll(&mut context) {
                 Poll::Ready(Some(buffer)) => Ok(buffer),
                 Poll::Ready(None) => {
                     self.0.buffer = BufferState::Lost;
@@ -84,11 +79,6 @@ impl<B> Failure<B> {
                 Poll::Pending => Err(self),
             },
             BufferState::Lost => Err(self),
-            // SAFETY: `failure`'s caller vouched for what arrives.
-            BufferState::Away(ref pending, restore) => pending
-                .take()
-                .map(|raw| unsafe { restore(raw) })
-                .ok_or(self),
         }
     }
 
@@ -101,11 +91,6 @@ impl<B> Failure<B> {
             BufferState::Here(buffer) => Some(buffer),
             BufferState::Coming(settled) => settled.await,
             BufferState::Lost => None,
-            BufferState::Away(pending, restore) => {
-                let raw = poll_fn(|context| pending.poll(context)).await?;
-                // SAFETY: `failure`'s caller vouched for what arrives.
-                Some(unsafe { restore(raw) })
-            }
         }
     }
 }
@@ -143,9 +128,10 @@ pub unsafe fn failure<B: Buffer>(error: Error, returned: Returned) -> Failure<B>
     match returned {
         // SAFETY: the caller's promise.
         Returned::Now(raw) => Failure::new(error, unsafe { from_raw(raw) }),
-        Returned::Later(pending) => Failure(Box::new(Inner {
-            error,
-            buffer: BufferState::Away(pending, from_raw::<B>),
-        })),
+        Returned::Later(pending) => Failure::settling_or_lost(error, async move {
+            let raw = poll_fn(|context| pending.poll(context)).await?;
+            // SAFETY: the caller's promise.
+            Some(unsafe { from_raw(raw) })
+        }),
     }
 }

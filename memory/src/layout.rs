@@ -137,19 +137,10 @@ impl Layout {
     /// Proves that no two parts overlap and that no offset overflows.
     pub(crate) fn check(&self) -> Result<()> {
         let refuse = |why: &str| {
-            Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("cannot use {self:?}: {why}"),
-            ))
+            let text = format!("cannot use {self:?}: {why}");
+            Err(Error::new(ErrorKind::InvalidInput, text))
         };
-        if [
-            self.blocks,
-            self.part_bytes,
-            self.regions,
-            self.region_parts,
-        ]
-        .contains(&0)
-        {
+        if self.blocks == 0 || self.block_bytes() == 0 {
             return refuse("it needs at least one block, part, region and byte");
         }
         if self.blocks > Self::MAX_BLOCKS || self.regions > Self::MAX_REGIONS {

@@ -72,10 +72,8 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     ) -> Result<Self> {
         RawPool::check_regions(&layout, regions)?;
         if P::ON_DEVICE == (location == Location::Host) {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!("a pool of this type cannot hold {location:?} memory"),
-            ));
+            let text = format!("a pool of this type cannot hold {location:?} memory");
+            return Err(Error::new(ErrorKind::Mismatch, text));
         }
         // SAFETY: the caller's promise, and the regions were checked above.
         Ok(Self::wrap(unsafe {
@@ -103,10 +101,8 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     /// The address and size of each region, for code that works on blocks it has leased, such as a
     /// GPU kernel.
     pub fn as_raw(&self) -> impl ExactSizeIterator<Item = NonNull<[u8]>> {
-        self.raw
-            .regions()
-            .iter()
-            .map(|region| NonNull::slice_from_raw_parts(region.start, region.len))
+        let regions = self.raw.regions().iter();
+        regions.map(|region| NonNull::slice_from_raw_parts(region.start, region.len))
     }
 
     /// The number of blocks that no lease holds.
@@ -164,10 +160,8 @@ impl<V: Visibility, P: Place> Pool<V, P> {
                     drop((table, replaced));
                     return Poll::Pending;
                 };
-                Poll::Ready(
-                    Selection::blocks(pool.layout(), &ids)
-                        .and_then(|free| RawLease::acquire(pool, &mut table, free, true)),
-                )
+                let free = Selection::blocks(pool.layout(), &ids)?;
+                Poll::Ready(RawLease::acquire(pool, &mut table, free, true))
             })
             .await
             .map(Lease::new)

@@ -83,10 +83,8 @@ impl<V: Visibility, P: Place> Split<V, P> {
         raw.set_window(&window)?;
         let mut pieces = lock(&self.pieces);
         if !pieces.windows.insert(raw.selection()) {
-            return Err(Error::new(
-                ErrorKind::Busy,
-                "the window overlaps another piece of the lease",
-            ));
+            let text = "the window overlaps another piece of the lease";
+            return Err(Error::new(ErrorKind::Busy, text));
         }
         pieces.live += 1;
         drop(pieces);
@@ -140,11 +138,8 @@ impl Drop for Claim {
         let mut pieces = lock(&self.pieces);
         pieces.windows.remove(&self.selection);
         pieces.live -= 1;
-        let joiner = if pieces.live == 0 {
-            pieces.joiner.take()
-        } else {
-            None
-        };
+        let is_last = pieces.live == 0;
+        let joiner = pieces.joiner.take_if(|_| is_last);
         drop(pieces);
         if let Some(waker) = joiner {
             waker.wake();

@@ -69,13 +69,11 @@ impl Window {
         let (first, stride, runs) = self.runs.clone().unwrap_or((0..layout.part_bytes(), 0, 1));
         let first = within("run", Some(first), layout.part_bytes())?;
         if runs > 1 && stride < first.len() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!(
-                    "runs of {} bytes overlap at a stride of {stride}",
-                    first.len()
-                ),
-            ));
+            let text = format!(
+                "runs of {} bytes overlap at a stride of {stride}",
+                first.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let end = runs
             .saturating_sub(1)
@@ -96,14 +94,10 @@ impl Window {
             stride,
             runs,
         };
-        let total = (run * runs * shape.parts)
-            .checked_mul(blocks)
-            .ok_or_else(|| {
-                Error::new(
-                    ErrorKind::OutOfRange,
-                    "the blocks hold more bytes than the address space",
-                )
-            })?;
+        let Some(total) = (run * runs * shape.parts).checked_mul(blocks) else {
+            let text = "the blocks hold more bytes than the address space";
+            return Err(Error::new(ErrorKind::OutOfRange, text));
+        };
         Ok((shape, within("bytes", self.bytes.clone(), total)?))
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
 use crate::bindings::Functions;
 use crate::object::{self, Object, file_holding};
@@ -34,11 +34,9 @@ static NIXL: Wanted = Wanted {
 /// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`] or is
 /// NVIDIA's stub.
 pub fn load() -> Result<&'static Library, LoadError> {
-    static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
-    LIBRARY
-        .get_or_init(|| NIXL.search(Library::open))
-        .as_ref()
-        .map_err(Clone::clone)
+    static LIBRARY: LazyLock<Result<Library, LoadError>> =
+        LazyLock::new(|| NIXL.search(Library::open));
+    LIBRARY.as_ref().map_err(Clone::clone)
 }
 
 /// The loaded NIXL. It dereferences to [`Functions`], which has a field for each C function.
@@ -124,13 +122,8 @@ fn wheel(folder: &Path) -> Option<(&Path, &str)> {
 fn wheel_version(folder: &Path) -> Option<Version> {
     let (site, wheel) = wheel(folder)?;
     fs::read_dir(site).ok()?.flatten().find_map(|entry| {
-        parse(
-            entry
-                .file_name()
-                .to_str()?
-                .strip_prefix(wheel)?
-                .strip_prefix('-')?,
-        )
+        let name = entry.file_name();
+        parse(name.to_str()?.strip_prefix(wheel)?.strip_prefix('-')?)
     })
 }
 
@@ -141,12 +134,7 @@ fn pkg_config_version(folder: &Path) -> Option<Version> {
 }
 
 fn parse(text: &str) -> Option<Version> {
-    let mut numbers = text
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().ok());
-    Some(Version::new(
-        numbers.next()??,
-        numbers.next()??,
-        numbers.next()??,
-    ))
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit());
+    let mut next = || numbers.next()?.parse().ok();
+    Some(Version::new(next()?, next()?, next()?))
 }

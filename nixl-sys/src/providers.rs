@@ -42,10 +42,8 @@ pub(crate) fn load(libraries: &Path) {
     };
     let verbs = lasting_path(verbs);
     let multiarch = format!("/usr/lib/{}-linux-gnu/libibverbs", env::consts::ARCH);
-    for provider in [&multiarch, "/usr/lib64/libibverbs"]
-        .map(|folder| entries(folder.as_ref()))
-        .concat()
-    {
+    let folders = [&multiarch, "/usr/lib64/libibverbs"].map(Path::new);
+    for provider in folders.into_iter().flat_map(entries) {
         let is_named = |prefix: &&str| name(&provider).starts_with(prefix);
         if name(&provider).contains("-rdmav") && !left_out.iter().any(is_named) {
             // `rdma_devices` reports a device that is left with no provider.

@@ -32,12 +32,10 @@ impl Authentication {
             return Ok(());
         }
         let state = env::var_os(VARIABLE).map_or("not set", |_| "empty");
-        Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!(
-                "whoever reaches {addr} could read the whole pool, and {VARIABLE} is {state}: give every peer the same token, or allow anyone (`allow_anyone`, `--allow-anyone`)"
-            ),
-        ))
+        let text = format!(
+            "whoever reaches {addr} could read the whole pool, and {VARIABLE} is {state}: give every peer the same token, or allow anyone (`allow_anyone`, `--allow-anyone`)"
+        );
+        Err(Error::new(ErrorKind::InvalidInput, text))
     }
 
     pub async fn as_client(&self, socket: &mut TcpStream) -> Result<()> {
@@ -52,10 +50,8 @@ impl Authentication {
         send(socket, &Greeting(Ok(proof))).await?;
         let theirs = receive::<Greeting>(socket).await?.0?;
         if self.needs_proof() && !self.verifies(Prover::Server, &nonces, &theirs.mac) {
-            return Err(Error::new(
-                ErrorKind::Refused,
-                "the server does not have this side's token: give both the same, or neither",
-            ));
+            let text = "the server does not have this side's token: give both the same, or neither";
+            return Err(Error::new(ErrorKind::Refused, text));
         }
         Ok(())
     }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use memory::engine::random_id;
 use proto::Heartbeat;
-use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
@@ -138,47 +137,31 @@ impl ExchangeBuilder {
         engine: Engine,
         pool: &Pool<Exposed, P>,
     ) -> Result<Exchange<P>> {
-        let Self {
-            name,
-            shape,
-            label,
-            listen,
-            token,
-            allows_anyone,
-            settings,
-        } = self;
+        let (listen, settings) = (self.listen, self.settings);
         let identity = Identity {
-            name,
+            name: self.name,
             engine: engine.kind(),
-            shape,
-            label,
+            shape: self.shape,
+            label: self.label,
         };
         identity.check()?;
         identity.shape.check_layout(pool.layout())?;
         check_credential(&settings.credential)?;
         let heartbeat = settings.heartbeat;
         (heartbeat.check()).map_err(|text| Error::new(ErrorKind::InvalidInput, text))?;
-        let authentication = Authentication::new(token.as_deref(), allows_anyone)?;
+        let authentication = Authentication::new(self.token.as_deref(), self.allows_anyone)?;
         if let Some(addr) = listen.filter(|_| settings.vet.is_none()) {
             authentication.check_listener(addr)?;
         }
         let runtime = Handle::try_current().map_err(|_| {
-            Error::new(
-                ErrorKind::Unsupported,
-                "an exchange must be built inside a tokio runtime",
-            )
+            let text = "an exchange must be built inside a tokio runtime";
+            Error::new(ErrorKind::Unsupported, text)
         })?;
         let listener = match listen {
-            Some(addr) => Some(
-                TcpListener::bind(addr)
-                    .await
-                    .map_err(|error| Error::io(format_args!("cannot listen on {addr}"), error))?,
-            ),
+            Some(addr) => Some(listener::bind(addr).await?),
             None => None,
         };
-        let local_addr = listener
-            .as_ref()
-            .and_then(|listener| listener.local_addr().ok());
+        let local_addr = listener.as_ref().and_then(|it| it.local_addr().ok());
 
         let local_ip = listen.map(|addr| addr.ip());
         let planes = DataPlanes::new(engine, &identity.name, pool, heartbeat, local_ip).await?;
@@ -189,10 +172,10 @@ impl ExchangeBuilder {
             authentication,
             settings,
             planes,
-            descriptors: Descriptors::new(),
-            requests: Requests::new(),
+            descriptors: Descriptors::default(),
+            requests: Requests::default(),
             notifications: NotificationQueue::new(),
-            peers: WatchMap::new(),
+            peers: WatchMap::default(),
             runtime,
             closed: SetOnce::new(),
         });

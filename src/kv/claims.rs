@@ -5,7 +5,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::extent::{Coverage, Extent};
+use super::extent::{Coverage, KvExtent};
 use super::limits::at_most;
 use crate::{Error, ErrorKind, Result};
 
@@ -44,31 +44,26 @@ impl Claims {
     }
 
     /// Gives `part` of this side's `shard` to the source `id`, unless it or a rival was there first.
-    pub fn claim(&mut self, shard: &Extent, id: u64, part: &Extent) -> Result<(), Conflict> {
+    pub fn claim(&mut self, shard: &KvExtent, id: u64, part: &KvExtent) -> Result<(), Conflict> {
         let mut source = self.remove(shard, id).map_err(Conflict::Fatal)?;
         source.pushed.add(part);
         let is_rival =
             |other: &Source| other.taken.is_some() && other.pushed.overlaps(&source.pushed);
         let error = |kind, what| {
-            let Extent { layers, heads } = part;
+            let KvExtent { layers, heads } = part;
             let text = format!(
                 "cannot take layers {layers:?} and heads {heads:?}: {what}; give each request and each retry its own key"
             );
             Error::new(kind, text)
         };
+        let repeat = |what| Err(Conflict::Repeat(error(ErrorKind::Busy, what)));
         let outcome = match (self.0.iter().any(is_rival), &mut source.taken) {
-            (true, Some(_)) => Err(Conflict::Fatal(error(
-                ErrorKind::Mismatch,
-                "the blocks hold parts of two requests that share a key",
-            ))),
-            (true, None) => Err(Conflict::Repeat(error(
-                ErrorKind::Busy,
-                "another request is being pushed under this key",
-            ))),
-            (false, Some(taken)) if taken.has_any(part) => Err(Conflict::Repeat(error(
-                ErrorKind::Busy,
-                "some have been pushed already",
-            ))),
+            (true, Some(_)) => {
+                let what = "the blocks hold parts of two requests that share a key";
+                Err(Conflict::Fatal(error(ErrorKind::Mismatch, what)))
+            }
+            (true, None) => repeat("another request is being pushed under this key"),
+            (false, Some(taken)) if taken.has_any(part) => repeat("some have been pushed already"),
             (false, taken) => {
                 taken.get_or_insert_with(|| Coverage::new(shard)).add(part);
                 Ok(())
@@ -79,7 +74,7 @@ impl Claims {
     }
 
     /// Takes a source out of the list, or makes it and room for it.
-    fn remove(&mut self, shard: &Extent, id: u64) -> Result<Source> {
+    fn remove(&mut self, shard: &KvExtent, id: u64) -> Result<Source> {
         if let Some(index) = self.0.iter().position(|source| source.id == id) {
             return Ok(self.0.remove(index));
         }

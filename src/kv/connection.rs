@@ -25,15 +25,12 @@ pub(super) async fn dial(
 ) {
     let (addr, mut first, mut pause) = (entry.name(), Some(first), FIRST_PAUSE);
     loop {
-        let attempt = node.within(
-            node.settings.timeout,
-            || "the handshake did not finish".into(),
-            handshake::dial(&node, addr),
-        );
-        match (
-            attempt.await.map_err(|error| error.with_peer(addr)),
-            first.take(),
-        ) {
+        let unfinished = || "the handshake did not finish".into();
+        let dialled = handshake::dial(&node, addr);
+        let attempt = node
+            .within(node.settings.timeout, unfinished, dialled)
+            .await;
+        match (attempt.map_err(|error| error.with_peer(addr)), first.take()) {
             (Ok(task), first) => {
                 let _listed = list(entry.clone(), task.link());
                 let running = run(&node, task);
@@ -60,9 +57,8 @@ pub(super) fn run(node: &Arc<Node>, task: LinkTask) -> impl Future<Output = ()> 
     async move {
         let _listed = listed;
         let answer = |call, key, purpose| node.spawn(answer(node.clone(), call, key, purpose));
-        let error = task
-            .run(node.settings.heartbeat, node.closed(), answer)
-            .await;
+        let heartbeat = node.settings.heartbeat;
+        let error = task.run(heartbeat, node.closed(), answer).await;
         if error.kind() != ErrorKind::Closed {
             tracing::info!(%error, "lost a peer");
             observe::peer_lost();
@@ -91,9 +87,8 @@ async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
             receive::answer(&node, &key, delivery).await
         }
         Purpose::Notify(payload) => {
-            node.notifications
-                .keep(call, &key, payload, node.settings.lease)
-                .await
+            let lifetime = node.settings.lease;
+            node.notifications.keep(call, &key, payload, lifetime).await
         }
         Purpose::Abort => match node.requests.abort(&key) {
             Ok(()) => call.confirm().await,

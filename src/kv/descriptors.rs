@@ -3,8 +3,6 @@
 //! UCX opens sockets when it likes, and one that it cannot open can abort the process or close a
 //! port for good. So a connection is made only while there are enough for all of it.
 
-use std::sync::Arc;
-
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::Mutex;
@@ -17,20 +15,14 @@ const RESERVE: usize = 16;
 /// Set aside for each handshake until it has ended.
 const PER_HANDSHAKE: usize = 8;
 
+#[derive(Default)]
 pub(super) struct Descriptors {
-    handshakes: Arc<Watched<usize>>,
+    handshakes: Watched<usize>,
     /// Lets one caller count at a time.
     queue: Mutex<()>,
 }
 
 impl Descriptors {
-    pub fn new() -> Self {
-        Self {
-            handshakes: Watched::detached(String::new()),
-            queue: Mutex::default(),
-        }
-    }
-
     /// Sets aside enough for one handshake, until the guard is dropped. While others are under way
     /// it waits rather than fail, since they keep fewer than they set aside.
     pub async fn reserve(&self) -> Result<impl Drop + '_> {
@@ -48,10 +40,8 @@ impl Descriptors {
 }
 
 pub(super) fn shortage() -> Error {
-    Error::new(
-        ErrorKind::LimitReached,
-        "too few file descriptors are free for another connection: raise `ulimit -n`",
-    )
+    let text = "too few file descriptors are free for another connection: raise `ulimit -n`";
+    Error::new(ErrorKind::LimitReached, text)
 }
 
 fn free() -> usize {
@@ -59,14 +49,9 @@ fn free() -> usize {
     let limit = limit.map_or(usize::MAX, |limit| limit as usize);
     match std::fs::read_dir("/proc/self/fd") {
         Ok(open) => limit.saturating_sub(open.count()),
-        Err(error)
-            if matches!(
-                Errno::from_io_error(&error),
-                Some(Errno::MFILE | Errno::NFILE)
-            ) =>
-        {
-            0
-        }
-        Err(_) => limit,
+        Err(error) => match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE) => 0,
+            _ => limit,
+        },
     }
 }

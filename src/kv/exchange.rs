@@ -84,12 +84,9 @@ impl<P: Place> Exchange<P> {
 
     /// The peers that are connected now, in no order.
     pub fn peers(&self) -> Vec<Identity> {
-        self.node
-            .peers
-            .entries()
-            .iter()
-            .filter_map(|links| Some(links.read(newest)?.peer.clone()))
-            .collect()
+        let entries = self.node.peers.entries();
+        let links = entries.iter().filter_map(|links| links.read(newest));
+        links.map(|link| link.peer.clone()).collect()
     }
 
     /// Offers `blocks` under `key` until its consumers have pulled them. Only the whole layers and

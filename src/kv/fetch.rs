@@ -7,7 +7,7 @@
 
 use futures_util::future::try_join_all;
 
-use super::extent::Extent;
+use super::extent::KvExtent;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::Message;
@@ -22,7 +22,7 @@ pub(super) type Filled<P> = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>
 /// A lease that is being filled, and with what.
 pub(super) struct Target<P: Place> {
     pub scope: Scope,
-    pub extent: Extent,
+    pub extent: KvExtent,
     pub blocks: usize,
     split: Split<Exposed, P>,
     unsettled: Unsettled<P>,
@@ -53,15 +53,11 @@ impl<P: Place> Target<P> {
     }
 
     /// Reads `parts` of the `blocks` that the call's peer holds ready. Returns the bytes read.
-    pub async fn fetch(&self, mut call: Call, blocks: &[u32], parts: &[Extent]) -> Result<usize> {
+    pub async fn fetch(&self, mut call: Call, blocks: &[u32], parts: &[KvExtent]) -> Result<usize> {
         let link = call.link().clone();
         let read = call.during(async {
-            agree(
-                "the number of blocks",
-                self.blocks,
-                "the producer",
-                blocks.len(),
-            )?;
+            let what = "the number of blocks";
+            agree(what, self.blocks, "the producer", blocks.len())?;
             let (channel, _moving) = (link.channel()?, link.silence.excuse());
             let reads = parts.iter().map(|part| async {
                 let piece = self.split.piece(self.shape().window(part)?)?;

@@ -1,7 +1,7 @@
 //! From a TCP connection to a link: the token, identities, vetting, keys, and the engine's
 //! own connection.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tokio::net::TcpStream;
@@ -12,7 +12,7 @@ use super::engine::Channel;
 use super::identity::{Applicant, Identity};
 use super::link::{Link, LinkTask};
 use super::message::{Frame, Hello, Message, Welcome};
-use super::node::Node;
+use super::node::{Node, Settings};
 use super::stream::{broken, receive, send};
 use crate::{Error, ErrorKind, Result};
 
@@ -34,9 +34,10 @@ pub async fn inspect_with_token(addr: impl ToString, token: impl AsRef<[u8]>) ->
 }
 
 async fn open(addr: &str, authentication: &Authentication) -> Result<(TcpStream, Hello)> {
-    let mut socket = TcpStream::connect(&resolve(addr).await?[..])
+    let addrs = resolve(addr).await?;
+    let mut socket = TcpStream::connect(&addrs[..])
         .await
-        .map_err(|error| Error::io("cannot connect", error))?;
+        .map_err(cannot_connect)?;
     socket.set_nodelay(true).map_err(broken)?;
     authentication.as_client(&mut socket).await?;
     let hello = receive(&mut socket).await?;
@@ -48,10 +49,8 @@ pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask> {
     node.identity.check_peer(&server.identity)?;
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let plane = node
-        .planes
-        .at(socket.local_addr().map_err(broken)?.ip())
-        .await?;
+    let local = socket.local_addr().map_err(broken)?;
+    let plane = node.planes.at(local.ip()).await?;
     let _descriptors = node.descriptors.reserve().await?;
     send(&mut socket, &Welcome(Ok(plane.keys(None)?))).await?;
     let joining = plane.join(None, socket.peer_addr().map_err(broken)?, theirs);
@@ -64,13 +63,12 @@ async fn resolve(addr: &str) -> Result<Vec<SocketAddr>> {
         return Ok(vec![addr]);
     }
     let addr = addr.to_owned();
-    let resolved = blocking::spawn("look up the address", move || {
-        let addrs = std::net::ToSocketAddrs::to_socket_addrs(&addr);
-        Ok(addrs
-            .map_err(|error| Error::io("cannot connect", error))?
-            .collect())
-    });
-    resolved.await
+    let look_up = move || Ok(addr.to_socket_addrs().map_err(cannot_connect)?.collect());
+    blocking::spawn("look up the address", look_up).await
+}
+
+fn cannot_connect(error: std::io::Error) -> Error {
+    Error::io("cannot connect", error)
 }
 
 /// The part that comes before vetting.
@@ -124,25 +122,16 @@ pub(super) async fn admit(
 
 fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
     node.identity.check_peer(&applicant.identity)?;
-    let passed = node
-        .settings
-        .vet
-        .as_ref()
-        .is_none_or(|vet| catch_unwind(AssertUnwindSafe(|| vet(applicant))).unwrap_or(false));
-    if !passed {
-        return Err(Error::new(
-            ErrorKind::Refused,
-            "the client did not pass vetting",
-        ));
+    let Settings { vet, max_peers, .. } = &node.settings;
+    if let Some(vet) = vet
+        && !catch_unwind(AssertUnwindSafe(|| vet(applicant))).unwrap_or(false)
+    {
+        let text = "the client did not pass vetting";
+        return Err(Error::new(ErrorKind::Refused, text));
     }
     if !has_room {
-        return Err(Error::new(
-            ErrorKind::LimitReached,
-            format!(
-                "the exchange has its limit of {} peers",
-                node.settings.max_peers
-            ),
-        ));
+        let text = format!("the exchange has its limit of {max_peers} peers");
+        return Err(Error::new(ErrorKind::LimitReached, text));
     }
     Ok(())
 }

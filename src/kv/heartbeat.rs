@@ -46,10 +46,8 @@ impl Silence {
                 liveness.hear();
             }
         }
-        Error::new(
-            ErrorKind::PeerLost,
-            format!("no heartbeat for {limit:?}: the peer is frozen or cut off"),
-        )
+        let text = format!("no heartbeat for {limit:?}: the peer is frozen or cut off");
+        Error::new(ErrorKind::PeerLost, text)
     }
 }
 

@@ -61,16 +61,10 @@ impl Identity {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        at_most(
-            "the length of the exchange's name",
-            self.name.len(),
-            MAX_NAME_BYTES,
-        )?;
-        at_most(
-            "the length of the label",
-            self.label.len(),
-            MAX_NOTIFICATION_BYTES,
-        )?;
+        let what = "the length of the exchange's name";
+        at_most(what, self.name.len(), MAX_NAME_BYTES)?;
+        let what = "the length of the label";
+        at_most(what, self.label.len(), MAX_NOTIFICATION_BYTES)?;
         self.shape.check()
     }
 

@@ -13,10 +13,8 @@ pub const MAX_EARLY_NOTIFICATIONS: usize = 4096;
 
 pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<()> {
     if size > limit {
-        return Err(Error::new(
-            ErrorKind::LimitReached,
-            format!("{what} is {size}, and at most {limit} is allowed"),
-        ));
+        let text = format!("{what} is {size}, and at most {limit} is allowed");
+        return Err(Error::new(ErrorKind::LimitReached, text));
     }
     Ok(())
 }

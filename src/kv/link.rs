@@ -11,6 +11,7 @@ use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::runtime::Handle;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -142,21 +143,15 @@ impl Link {
 
     /// Starts a call, once fewer than `MAX_PEER_OPERATIONS` are running.
     async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
-        let permit = self
-            .permits
-            .clone()
-            .acquire_owned()
-            .await
-            .map_err(|_| self.error())?;
+        let permit = self.permits.clone().acquire_owned().await;
+        let permit = permit.map_err(|_| self.error())?;
         let ticket = self.with(|live| {
             live.next_ticket += 2;
             live.next_ticket - 2
         })?;
         let call = self.call(ticket, permit)?;
-        call.send(Message::Open {
-            key: key.into(),
-            purpose,
-        });
+        let key = key.into();
+        call.send(Message::Open { key, purpose });
         Ok(call)
     }
 
@@ -187,10 +182,8 @@ impl Link {
     }
 
     fn with<R>(&self, act: impl FnOnce(&mut Live) -> R) -> Result<R> {
-        lock(&self.live)
-            .as_mut()
-            .map(act)
-            .ok_or_else(|| self.error())
+        let mut live = lock(&self.live);
+        live.as_mut().map(act).ok_or_else(|| self.error())
     }
 
     fn error(&self) -> Error {
@@ -217,11 +210,8 @@ impl Call {
     }
 
     pub fn send(&self, message: Message) {
-        _ = self.link.with(|live| {
-            live.outbox
-                .send(Outgoing::new(self.ticket, message))
-                .is_ok()
-        });
+        let outgoing = Outgoing::new(self.ticket, message);
+        _ = self.link.with(|live| live.outbox.send(outgoing).is_ok());
     }
 
     /// Waits for the next message, which `pick` must recognise. Cancel safe.
@@ -344,10 +334,8 @@ impl LinkTask {
 
 impl Drop for LinkTask {
     fn drop(&mut self) {
-        self.link.fail(Error::new(
-            ErrorKind::Closed,
-            "this side closed the connection",
-        ));
+        let text = "this side closed the connection";
+        self.link.fail(Error::new(ErrorKind::Closed, text));
     }
 }
 
@@ -369,24 +357,15 @@ async fn read(
             Message::Ping => {}
             Message::Open { key, purpose } => {
                 let permit = permits.clone().acquire_owned().await;
-                answer(
-                    link.call(ticket, permit.map_err(|_| link.error())?)?,
-                    key,
-                    purpose,
-                );
+                let permit = permit.map_err(|_| link.error())?;
+                answer(link.call(ticket, permit)?, key, purpose);
             }
             message => {
-                let ends = matches!(message, Message::End(_));
-                let call = link.with(|live| {
-                    if ends {
-                        live.calls.remove(&ticket)
-                    } else {
-                        live.calls.get(&ticket).cloned()
-                    }
+                let call = link.with(|live| match message {
+                    Message::End(_) => live.calls.remove(&ticket),
+                    _ => live.calls.get(&ticket).cloned(),
                 })?;
-                if let Some(Err(mpsc::error::TrySendError::Full(_))) =
-                    call.map(|call| call.try_send(message))
-                {
+                if let Some(Err(TrySendError::Full(_))) = call.map(|call| call.try_send(message)) {
                     return Err(link.violation());
                 }
             }

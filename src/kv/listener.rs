@@ -32,15 +32,19 @@ struct Stranger {
     patience: oneshot::Sender<()>,
 }
 
+pub(super) async fn bind(addr: SocketAddr) -> Result<TcpListener> {
+    let failed = |error| Error::io(format_args!("cannot listen on {addr}"), error);
+    TcpListener::bind(addr).await.map_err(failed)
+}
+
 /// Opens the spare descriptor in this call, so that a server has it before it says that it listens.
 pub(super) fn start(node: &Arc<Node>, listener: TcpListener) {
     node.spawn(accept(node.clone(), listener, spare_descriptor()));
 }
 
 async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>) {
-    let room = Arc::new(Semaphore::new(
-        node.settings.max_peers.min(Semaphore::MAX_PERMITS),
-    ));
+    let seats = node.settings.max_peers.min(Semaphore::MAX_PERMITS);
+    let room = Arc::new(Semaphore::new(seats));
     let mut strangers = VecDeque::<Stranger>::new();
     let mut is_refusing = false;
     loop {
@@ -118,18 +122,14 @@ async fn serve(
     room: &Semaphore,
 ) -> Result<()> {
     let unfinished = || "the client did not finish the handshake".into();
+    let (timeout, greeted) = (node.settings.timeout, handshake::greet(node, &mut socket));
     let client = tokio::select! {
-        client = node.within(HELLO_TIMEOUT.min(node.settings.timeout), unfinished, handshake::greet(node, &mut socket)) => client?,
+        client = node.within(HELLO_TIMEOUT.min(timeout), unfinished, greeted) => client?,
         _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
     };
     let seat = room.try_acquire();
-    let task = node
-        .within(
-            node.settings.timeout,
-            unfinished,
-            handshake::admit(node, socket, addr, client, seat.is_ok()),
-        )
-        .await?;
+    let admitted = handshake::admit(node, socket, addr, client, seat.is_ok());
+    let task = node.within(timeout, unfinished, admitted).await?;
     connection::run(node, task).await;
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
 
-use super::extent::Extent;
+use super::extent::KvExtent;
 use super::identity::Identity;
 use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS, at_most};
 use super::token::Nonce;
@@ -69,7 +69,7 @@ pub(super) enum Message {
     /// Starts a call about the request `key`.
     Open { key: String, purpose: Purpose },
     /// The offered blocks to read, and the layers and heads that they hold.
-    Grant(Arc<[u32]>, Extent),
+    Grant(Arc<[u32]>, KvExtent),
     /// The blocks have been read.
     Done,
     /// Ends the call. In answer to `Done`, success says that the blocks were held all along.
@@ -80,9 +80,17 @@ pub(super) enum Message {
 
 #[derive(Clone, Debug)]
 pub(super) enum Purpose {
-    PullAll { last: bool },
-    Pull { last: bool, blocks: Arc<[u32]> },
-    Push { blocks: Arc<[u32]>, extent: Extent },
+    PullAll {
+        last: bool,
+    },
+    Pull {
+        last: bool,
+        blocks: Arc<[u32]>,
+    },
+    Push {
+        blocks: Arc<[u32]>,
+        extent: KvExtent,
+    },
     Notify(Vec<u8>),
     Abort,
 }
@@ -185,7 +193,7 @@ impl Purpose {
 }
 
 impl Message {
-    pub fn grant(self) -> Option<(Arc<[u32]>, Extent)> {
+    pub fn grant(self) -> Option<(Arc<[u32]>, KvExtent)> {
         match self {
             Self::Grant(blocks, extent) => Some((blocks, extent)),
             _ => None,
@@ -238,10 +246,12 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         shape,
         label: vec![7],
     };
-    let (blocks, refusal) = (
-        Arc::<[u32]>::from([9, 2]),
-        Error::new(ErrorKind::Stale, "no"),
-    );
+    let blocks = Arc::<[u32]>::from([9, 2]);
+    let refusal = Error::new(ErrorKind::Stale, "no");
+    let extent = KvExtent {
+        layers: 0..1,
+        heads: 2..4,
+    };
     let open = |purpose| Message::Open {
         key: "k".into(),
         purpose,
@@ -255,20 +265,11 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         }),
         open(Purpose::Push {
             blocks: blocks.clone(),
-            extent: Extent {
-                layers: 0..1,
-                heads: 2..4,
-            },
+            extent: extent.clone(),
         }),
         open(Purpose::Notify(vec![8])),
         open(Purpose::Abort),
-        Message::Grant(
-            blocks,
-            Extent {
-                layers: 0..1,
-                heads: 2..4,
-            },
-        ),
+        Message::Grant(blocks, extent),
         Message::Done,
         Message::End(Ok(())),
         Message::End(Err(refusal.clone())),

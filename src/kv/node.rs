@@ -117,10 +117,8 @@ pub(super) fn own_ids<P: Place>(
     blocks: &impl Leased,
 ) -> Result<Arc<[u32]>> {
     if !pool.owns(blocks) {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            "the lease is not from the exchange's pool",
-        ));
+        let text = "the lease is not from the exchange's pool";
+        return Err(Error::new(ErrorKind::InvalidInput, text));
     }
     Ok(blocks.ids().collect())
 }

@@ -25,7 +25,7 @@ pub(super) struct NotificationQueue {
 #[derive(Default)]
 struct KeyQueue {
     /// Dropping a notification's sender ends the task that keeps it.
-    notifications: VecDeque<(Notification, oneshot::Sender<()>)>,
+    kept: VecDeque<(Notification, oneshot::Sender<()>)>,
     /// Notifications that have been admitted, and whose confirmation has not left yet.
     arriving: usize,
     wanted: usize,
@@ -47,14 +47,14 @@ impl Notification {
 
 impl KeyQueue {
     fn is_wanted(&self) -> bool {
-        self.notifications.len() + self.arriving < self.wanted
+        self.kept.len() + self.arriving < self.wanted
     }
 }
 
 impl NotificationQueue {
     pub fn new() -> Self {
         Self {
-            queues: WatchMap::new(),
+            queues: WatchMap::default(),
             room: Semaphore::new(MAX_EARLY_NOTIFICATIONS),
         }
     }
@@ -63,17 +63,7 @@ impl NotificationQueue {
     /// or nobody has asked for its key for `lifetime`.
     pub async fn keep(&self, mut call: Call, key: &str, data: Vec<u8>, lifetime: Duration) {
         let queue = self.queues.enter(key);
-        let awaited = async {
-            loop {
-                queue.until(|queue| queue.is_wanted().then_some(())).await;
-                if queue
-                    .update(|queue| queue.is_wanted().then(|| queue.arriving += 1))
-                    .is_some()
-                {
-                    break;
-                }
-            }
-        };
+        let awaited = queue.update_when(KeyQueue::is_wanted, |queue| queue.arriving += 1);
         let admitted = call.park(async {
             tokio::select! {
                 biased;
@@ -96,7 +86,7 @@ impl NotificationQueue {
         call.confirm().await;
         let mut asks = queue.update(|queue| {
             queue.arriving -= 1;
-            queue.notifications.push_back((notification, sender));
+            queue.kept.push_back((notification, sender));
             queue.asks
         });
 
@@ -107,9 +97,7 @@ impl NotificationQueue {
                     std::mem::replace(&mut asks, queue.asks) == queue.asks && queue.wanted == 0;
                 if expired {
                     taken.close();
-                    queue
-                        .notifications
-                        .retain(|(_, sender)| !sender.is_closed());
+                    queue.kept.retain(|(_, sender)| !sender.is_closed());
                 }
                 expired
             });
@@ -131,25 +119,15 @@ impl NotificationQueue {
             queue.asks += 1;
         });
         let waiting = OnDrop(|| queue.update(|queue| queue.wanted -= count));
-        loop {
-            queue
-                .until(|queue| (queue.notifications.len() >= count).then_some(()))
-                .await;
-            let taken = queue.update(|queue| {
-                (queue.notifications.len() >= count).then(|| {
-                    // In the same step, or a full queue would admit as many again meanwhile.
-                    queue.wanted -= count;
-                    queue
-                        .notifications
-                        .drain(..count)
-                        .map(|(notification, _)| notification)
-                        .collect()
-                })
-            });
-            if let Some(notifications) = taken {
-                std::mem::forget(waiting);
-                return notifications;
-            }
-        }
+        let has_enough = |queue: &KeyQueue| queue.kept.len() >= count;
+        let take = |queue: &mut KeyQueue| {
+            // In the same step, or a full queue would admit as many again meanwhile.
+            queue.wanted -= count;
+            let taken = queue.kept.drain(..count);
+            taken.map(|(notification, _)| notification).collect()
+        };
+        let notifications = queue.update_when(has_enough, take).await;
+        std::mem::forget(waiting);
+        notifications
     }
 }

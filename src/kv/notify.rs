@@ -79,11 +79,8 @@ impl Notifications {
 
     async fn run(self) -> Result<Vec<Notification>> {
         let (Scope { node, key, .. }, count) = (&self.scope, self.count);
-        at_most(
-            "the number of notifications",
-            count,
-            MAX_EARLY_NOTIFICATIONS,
-        )?;
+        let what = "the number of notifications";
+        at_most(what, count, MAX_EARLY_NOTIFICATIONS)?;
         let work = async { Ok(node.notifications.take(key, count).await) };
         let unfinished = || format!("{count} notifications for {key:?} did not arrive");
         self.scope.run(unfinished, work).await

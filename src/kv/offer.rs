@@ -64,10 +64,10 @@ impl<P: Place> Offer<P> {
             consumers: self.consumers,
             confirming: 0,
         };
-        request.0.update(|state| state.offer.open(key, offered))?;
+        request.update(|state| state.offer.open(key, offered))?;
         // Says whether every consumer had been counted.
         let end = || {
-            request.0.update(|state| {
+            request.update(|state| {
                 let complete = state.holding(&blocks)?.consumers == 0;
                 state.offer = Phase::Ended(ended(&request));
                 Some(complete)
@@ -81,7 +81,7 @@ impl<P: Place> Offer<P> {
         let pulled = async {
             let is_over = |offer: &Offered| offer.consumers == 0 && offer.confirming == 0;
             let over = |state: &State| state.offer.get()?.is_ok_and(is_over).then_some(());
-            request.0.until(over).await;
+            request.until(over).await;
             Ok(())
         };
         let unpulled = || format!("not every consumer pulled request {key:?}");
@@ -106,14 +106,12 @@ pub(super) async fn answer(
     let Ok(request) = node.requests.enter(key) else {
         return;
     };
-    match request
-        .unless_aborted(serve_pull(&request, &mut call, wanted, last))
-        .await
-    {
+    let served = serve_pull(&request, &mut call, wanted, last);
+    match request.unless_aborted(served).await {
         Ok(blocks) => {
             // The producer may exit as soon as its last consumer is counted.
             call.confirm().await;
-            request.0.update(|state| {
+            request.update(|state| {
                 if let Some(offer) = state.holding(&blocks) {
                     offer.confirming -= 1;
                 }
@@ -131,7 +129,7 @@ async fn serve_pull(
     wanted: Option<Arc<[u32]>>,
     last: bool,
 ) -> Result<Arc<OfferedBlocks>> {
-    let offered = request.0.until(|state| {
+    let offered = request.until(|state| {
         Some(state.offer.get()?.and_then(|offer| match offer.consumers {
             0 => Err(ended(request)),
             _ => Ok(offer.blocks.clone()),
@@ -143,9 +141,9 @@ async fn serve_pull(
     let is_held = |state: &State| matches!(&state.offer, Phase::Open(offer) if Arc::ptr_eq(&offer.blocks, &blocks));
     tokio::select! {
         done = call.done() => done?,
-        () = request.0.until(|state| (!is_held(state)).then_some(())) => {}
+        () = request.until(|state| (!is_held(state)).then_some(())) => {}
     }
-    let counted = request.0.update(|state| {
+    let counted = request.update(|state| {
         let offer = state.holding(&blocks)?;
         offer.consumers = offer.consumers.saturating_sub(last.into());
         offer.confirming += 1;

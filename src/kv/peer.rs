@@ -62,21 +62,15 @@ impl Peer {
 
     pub(super) fn check_belongs_to(&self, node: &Arc<Owner>) -> Result<()> {
         if !Arc::ptr_eq(node, &self.node) {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the peer belongs to another exchange",
-            ));
+            let text = "the peer belongs to another exchange";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         Ok(())
     }
 
     /// Names the peer for a timeout's message.
     pub(super) fn describe(&self) -> String {
-        let state = if self.links.read(newest).is_some() {
-            ""
-        } else {
-            " (not connected)"
-        };
+        let state = self.links.read(newest).map_or(" (not connected)", |_| "");
         format!("{}{state}", self.links.name().escape_debug())
     }
 }

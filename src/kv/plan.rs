@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 
-use super::extent::{Coverage, Extent};
+use super::extent::{Coverage, KvExtent};
 use super::link::Link;
 use super::peer::{Peer, newest};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct PullPlan<'a> {
-    wanted: &'a Extent,
+    wanted: &'a KvExtent,
     named: &'a [Peer],
     /// What has been given to a read.
     assigned: Coverage,
@@ -25,7 +25,7 @@ pub(super) struct Producer {
     pub link: Arc<Link>,
     pub role: Role,
     /// The wanted layers, and of the wanted heads those in its shard.
-    extent: Extent,
+    extent: KvExtent,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(super) enum Role {
 }
 
 impl<'a> PullPlan<'a> {
-    pub fn new(wanted: &'a Extent, named: &'a [Peer]) -> Self {
+    pub fn new(wanted: &'a KvExtent, named: &'a [Peer]) -> Self {
         Self {
             wanted,
             named,
@@ -60,11 +60,8 @@ impl<'a> PullPlan<'a> {
         }
         self.find_producers();
         let mut expected = self.assigned.clone();
-        for producer in self
-            .producers
-            .iter()
-            .filter(|each| each.role == Role::Asked)
-        {
+        let is_asked = |each: &&Producer| each.role == Role::Asked;
+        for producer in self.producers.iter().filter(is_asked) {
             expected.add(&producer.extent);
         }
         let mut needed = Vec::new();
@@ -76,7 +73,7 @@ impl<'a> PullPlan<'a> {
         }
         match expected.gaps(self.wanted).first() {
             Some(_) if !self.away.is_empty() => Ok(None),
-            Some(Extent { layers, heads }) => Err(Error::new(
+            Some(KvExtent { layers, heads }) => Err(Error::new(
                 ErrorKind::Mismatch,
                 format!(
                     "the producers do not have all of heads {heads:?} in layers {layers:?}: name the other ranks and stages too, or pull less"
@@ -90,7 +87,7 @@ impl<'a> PullPlan<'a> {
     }
 
     /// What to read from a producer that was asked, and whose offer holds `offered`.
-    pub fn assign(&mut self, link: &Arc<Link>, offered: &Extent) -> Vec<Extent> {
+    pub fn assign(&mut self, link: &Arc<Link>, offered: &KvExtent) -> Vec<KvExtent> {
         let mut producers = self.producers.iter_mut();
         let producer = producers.find(|each| Arc::ptr_eq(&each.link, link));
         let producer = producer.expect("a producer that was asked stays in the plan");

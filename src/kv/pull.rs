@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use futures_util::future::{join_all, select_all};
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::oneshot;
 
@@ -66,12 +66,8 @@ impl<P: Place> Pull<P> {
         let (target, scope) = (&self.target, &self.target.scope);
         target.check()?;
         if let Some(ids) = &self.blocks {
-            agree(
-                "the number of blocks",
-                ids.len(),
-                "the lease",
-                target.blocks,
-            )?;
+            let what = "the number of blocks";
+            agree(what, ids.len(), "the lease", target.blocks)?;
         }
         for producer in &self.producers {
             producer.check_belongs_to(&scope.node)?;
@@ -80,11 +76,8 @@ impl<P: Place> Pull<P> {
         let mut plan = PullPlan::new(&target.extent, &self.producers);
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
-            format!(
-                "request {:?} did not come from {}",
-                scope.key,
-                producers.join(", ")
-            )
+            let (key, producers) = (&scope.key, producers.join(", "));
+            format!("request {key:?} did not come from {producers}")
         };
         let (bytes, is_counted) = scope.run(unfinished, self.read(&mut plan)).await?;
         if self.last && !is_counted {
@@ -119,17 +112,10 @@ impl<P: Place> Pull<P> {
                     Some(blocks) => Purpose::Pull { last, blocks },
                     None => Purpose::PullAll { last },
                 };
-                grants.push(async move {
-                    link.ask(&self.target.scope.key, purpose, Message::grant)
-                        .await
-                });
+                let key = &self.target.scope.key;
+                grants.push(async move { link.ask(key, purpose, Message::grant).await });
             }
-            let away = plan.away.clone();
-            let arrival = async {
-                select_all(away.iter().map(|peer| Box::pin(peer.link())))
-                    .await
-                    .0
-            };
+            let mut arrivals: FuturesUnordered<_> = plan.away.iter().map(|&it| it.link()).collect();
             tokio::select! {
                 biased;
                 Some(read) = reads.next() => {
@@ -143,7 +129,7 @@ impl<P: Place> Pull<P> {
                         reads.push(async move { self.target.fetch(call, &blocks, &parts).await });
                     }
                 }
-                _ = arrival, if needs_another => {}
+                _ = arrivals.next(), if needs_another => {}
             }
         }
         Ok((bytes, is_counted))

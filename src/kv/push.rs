@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::extent::Extent;
+use super::extent::KvExtent;
 use super::fetch::transfer_options;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::message::{Message, Purpose};
@@ -24,8 +24,8 @@ struct PushPlan {
     consumer: Peer,
     ids: Result<Arc<[u32]>>,
     /// What the lease's window has.
-    held: Result<Extent>,
-    extent: Extent,
+    held: Result<KvExtent>,
+    extent: KvExtent,
 }
 
 impl<B: Leased> Push<B> {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, TryFutureExt};
 use tokio::sync::mpsc;
 
 use super::claims::{Claims, Conflict, source_id};
-use super::extent::{Coverage, Extent};
+use super::extent::{Coverage, KvExtent};
 use super::fetch::{Filled, Target, transfer_options};
 use super::node::Node;
 use super::observe;
@@ -37,20 +37,17 @@ impl<P: Place> Receive<P> {
         let request = node.requests.enter(key)?;
         // Further pushes wait in their own tasks, which end if their producers give up.
         let (sender, mut deliveries) = mpsc::channel(1);
-        request.0.update(|state| {
+        request.update(|state| {
             let opened = state.reservation.open(key, sender);
             opened.map(|()| state.claims.reopen())
         })?;
         let _open = OnDrop(|| {
-            request
-                .0
-                .update(|state| state.reservation = Phase::Ended(ended(&request)));
+            request.update(|state| state.reservation = Phase::Ended(ended(&request)));
             node.requests.remember(request.clone());
         });
         let unfinished = || format!("not all of request {key:?} was pushed");
-        scope
-            .run(unfinished, self.fill(&request, &mut deliveries))
-            .await
+        let filled = self.fill(&request, &mut deliveries);
+        scope.run(unfinished, filled).await
     }
 
     async fn fill(
@@ -65,7 +62,7 @@ impl<P: Place> Receive<P> {
             tokio::select! {
                 biased;
                 Some(read) = reads.next() => {
-                    let (extent, read): (Extent, usize) = read?;
+                    let (extent, read): (KvExtent, usize) = read?;
                     coverage.add(&extent);
                     bytes += read;
                 }
@@ -92,21 +89,21 @@ impl<P: Place> Receive<P> {
                 }
             }
         }
-        request.0.update(|state| state.claims = Claims::default());
+        request.update(|state| state.claims = Claims::default());
         Ok(bytes)
     }
 
     /// What to read of a push.
-    fn claim(&self, request: &Request, push: &Delivery) -> Result<Extent, Conflict> {
+    fn claim(&self, request: &Request, push: &Delivery) -> Result<KvExtent, Conflict> {
         let (wanted, shard) = (&self.target.extent, self.target.shape().extent());
         let extent = (push.extent.shared_with(wanted.heads.clone())).map_err(Conflict::Fatal)?;
         wanted.check_holds(&extent).map_err(Conflict::Fatal)?;
         let source = source_id(push.call.link().incarnation, &push.blocks);
-        (request.0).update(|state| state.claims.claim(&shard, source, &extent))?;
+        request.update(|state| state.claims.claim(&shard, source, &extent))?;
         Ok(extent)
     }
 
-    async fn read(&self, push: Delivery, extent: Extent) -> Result<(Extent, usize)> {
+    async fn read(&self, push: Delivery, extent: KvExtent) -> Result<(KvExtent, usize)> {
         let parts = std::slice::from_ref(&extent);
         let bytes = self.target.fetch(push.call, &push.blocks, parts).await?;
         Ok((extent, bytes))
@@ -121,14 +118,11 @@ pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {
     let Ok(request) = node.requests.enter(key) else {
         return;
     };
-    let reserved = request
-        .0
-        .until(|state| Some(state.reservation.get()?.cloned()));
+    let reserved = request.until(|state| Some(state.reservation.get()?.cloned()));
     let call = &mut delivery.call;
     let handover = request.unless_aborted(async {
         let room = call.park(reserved).await?.reserve_owned();
-        call.during(async { room.await.map_err(|_| ended(&request)) })
-            .await
+        call.during(room.map_err(|_| ended(&request))).await
     });
     match handover.await {
         Ok(room) => _ = room.send(delivery),

@@ -7,7 +7,7 @@ use memory::engine::lock;
 use tokio::sync::mpsc;
 
 use super::claims::Claims;
-use super::extent::Extent;
+use super::extent::KvExtent;
 use super::link::Call;
 use super::message::check_key;
 use super::watch_map::{WatchMap, Watched};
@@ -16,13 +16,13 @@ use crate::{Error, ErrorKind, Result};
 /// How many ended requests are remembered, so that a latecomer fails at once rather than at its deadline.
 const REMEMBERED: usize = 4096;
 
+#[derive(Default)]
 pub(super) struct Requests {
     states: WatchMap<State>,
-    ended: Mutex<VecDeque<Request>>,
+    ended: Mutex<VecDeque<Arc<Request>>>,
 }
 
-#[derive(Clone)]
-pub(super) struct Request(pub Arc<Watched<State>>);
+pub(super) type Request = Watched<State>;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -51,7 +51,7 @@ pub(super) struct Offered {
 
 pub(super) struct OfferedBlocks {
     pub ids: Arc<[u32]>,
-    pub extent: Extent,
+    pub extent: KvExtent,
     pub sorted: OnceLock<Vec<u32>>,
 }
 
@@ -59,30 +59,23 @@ pub(super) struct OfferedBlocks {
 pub(super) struct Delivery {
     pub call: Call,
     pub blocks: Arc<[u32]>,
-    pub extent: Extent,
+    pub extent: KvExtent,
 }
 
 impl Requests {
-    pub fn new() -> Self {
-        Self {
-            states: WatchMap::new(),
-            ended: Mutex::default(),
-        }
-    }
-
-    pub fn enter(&self, key: &str) -> Result<Request> {
+    pub fn enter(&self, key: &str) -> Result<Arc<Request>> {
         check_key(key)?;
-        Ok(Request(self.states.enter(key)))
+        Ok(self.states.enter(key))
     }
 
     pub fn abort(&self, key: &str) -> Result<()> {
         let request = self.enter(key)?;
-        request.0.update(|state| state.aborted = true);
+        request.update(|state| state.aborted = true);
         self.remember(request);
         Ok(())
     }
 
-    pub fn remember(&self, request: Request) {
+    pub fn remember(&self, request: Arc<Request>) {
         let mut ended = lock(&self.ended);
         if ended.len() == REMEMBERED {
             ended.pop_front();
@@ -92,36 +85,28 @@ impl Requests {
 }
 
 impl Request {
-    pub fn key(&self) -> &str {
-        self.0.name()
-    }
-
     /// Runs `work`, unless the request is or gets aborted.
     pub async fn unless_aborted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.0.until(|state| state.aborted.then_some(())) => {
-                Err(Error::new(ErrorKind::Cancelled, format!("request {:?} was aborted", self.key())))
+            () = self.until(|state| state.aborted.then_some(())) => {
+                Err(Error::new(ErrorKind::Cancelled, format!("request {:?} was aborted", self.name())))
             }
             result = work => result,
         }
     }
 
     pub fn stale(&self, what: &str) -> Error {
-        Error::new(
-            ErrorKind::Stale,
-            format!("request {:?}: {what}", self.key()),
-        )
+        let text = format!("request {:?}: {what}", self.name());
+        Error::new(ErrorKind::Stale, text)
     }
 }
 
 impl<T> Phase<T> {
     pub fn open(&mut self, key: &str, value: T) -> Result<()> {
         if matches!(self, Self::Open(_)) {
-            return Err(Error::new(
-                ErrorKind::Busy,
-                format!("the key {key:?} is in use: give each request its own"),
-            ));
+            let text = format!("the key {key:?} is in use: give each request its own");
+            return Err(Error::new(ErrorKind::Busy, text));
         }
         *self = Self::Open(value);
         Ok(())

@@ -3,7 +3,7 @@ use std::ops::Range;
 
 use memory::engine::wire::codec;
 
-use super::extent::Extent;
+use super::extent::KvExtent;
 use super::limits::{MAX_NAME_BYTES, at_most};
 use crate::{Error, ErrorKind, Layout, Leased, Result, Window};
 
@@ -158,14 +158,9 @@ impl Shape {
     }
 
     fn part_bytes(&self) -> usize {
-        [
-            self.shard().len(),
-            self.tokens,
-            self.head_size,
-            self.element_bytes,
-        ]
-        .into_iter()
-        .fold(1, usize::saturating_mul)
+        let head = [self.tokens, self.head_size, self.element_bytes];
+        let heads = self.shard().len();
+        head.into_iter().fold(heads, usize::saturating_mul)
     }
 
     fn dimensions(&self) -> [(&'static str, usize); 6] {
@@ -184,21 +179,13 @@ impl Shape {
         if let Some((name, _)) = self.dimensions().into_iter().find(|&(_, value)| value == 0) {
             return invalid(format!("the shape's {name} is 0"));
         }
-        at_most(
-            "the length of the model's name",
-            self.model.len(),
-            MAX_NAME_BYTES,
-        )?;
+        let what = "the length of the model's name";
+        at_most(what, self.model.len(), MAX_NAME_BYTES)?;
         for (name, value) in &self.dimensions()[..3] {
-            at_most(
-                &format!("the number of {name}"),
-                *value,
-                Self::MAX_DIMENSION,
-            )?;
+            let what = format!("the number of {name}");
+            at_most(&what, *value, Self::MAX_DIMENSION)?;
         }
-        let Self {
-            rank, ranks, heads, ..
-        } = *self;
+        let (rank, ranks, heads) = (self.rank, self.ranks, self.heads);
         if rank >= ranks
             || ranks > u32::MAX as usize
             || !(heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads))
@@ -212,12 +199,8 @@ impl Shape {
 
     pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
         let theirs = "the pool's layout";
-        agree(
-            "parts (layers × tensors)",
-            self.layers * self.tensors,
-            theirs,
-            layout.parts(),
-        )?;
+        let parts = self.layers * self.tensors;
+        agree("parts (layers × tensors)", parts, theirs, layout.parts())?;
         agree("part_bytes", self.part_bytes(), theirs, layout.part_bytes())
     }
 
@@ -230,22 +213,25 @@ impl Shape {
     }
 
     /// Every layer of this shard.
-    pub(super) fn extent(&self) -> Extent {
-        Extent {
+    pub(super) fn extent(&self) -> KvExtent {
+        KvExtent {
             layers: 0..self.layers,
             heads: self.shard(),
         }
     }
 
     /// The whole layers and heads in the window of `blocks`. The rest may not have been computed.
-    pub(super) fn extent_of(&self, blocks: &impl Leased) -> Result<Extent> {
+    pub(super) fn extent_of(&self, blocks: &impl Leased) -> Result<KvExtent> {
         let parts = blocks.parts();
         let layers = parts.start.div_ceil(self.tensors)..parts.end / self.tensors;
-        let extent = |heads| Extent {
+        let extent = |heads| KvExtent {
             layers: layers.clone(),
             heads,
         };
-        let has = |heads| self.is_in_window(&extent(heads), blocks);
+        let has = |heads| {
+            let window = self.window(&extent(heads));
+            window.is_ok_and(|window| blocks.covers(&window))
+        };
         if has(self.shard()) {
             return Ok(extent(self.shard()));
         }
@@ -259,21 +245,14 @@ impl Shape {
         }
     }
 
-    fn is_in_window(&self, extent: &Extent, blocks: &impl Leased) -> bool {
-        self.window(extent)
-            .is_ok_and(|window| blocks.covers(&window))
-    }
-
     /// The size of `extent` in one block.
-    pub(super) fn bytes(&self, extent: &Extent) -> usize {
-        self.part_bytes() / self.shard().len()
-            * extent.heads.len()
-            * self.tensors
-            * extent.layers.len()
+    pub(super) fn bytes(&self, extent: &KvExtent) -> usize {
+        let head = self.part_bytes() / self.shard().len();
+        head * extent.heads.len() * self.tensors * extent.layers.len()
     }
 
     /// The bytes of `extent` within this shard's blocks.
-    pub(super) fn window(&self, extent: &Extent) -> Result<Window> {
+    pub(super) fn window(&self, extent: &KvExtent) -> Result<Window> {
         self.extent().check_holds(extent)?;
         let (shard, head) = (self.shard(), self.head_size * self.element_bytes);
         let heads = |bytes: usize| {
@@ -301,10 +280,8 @@ pub(super) fn agree<T: PartialEq + Debug>(
     theirs: T,
 ) -> Result<()> {
     if ours != theirs {
-        return Err(Error::new(
-            ErrorKind::Mismatch,
-            format!("{field} differs: {ours:?} here, {theirs:?} for {other}"),
-        ));
+        let text = format!("{field} differs: {ours:?} here, {theirs:?} for {other}");
+        return Err(Error::new(ErrorKind::Mismatch, text));
     }
     Ok(())
 }

@@ -18,11 +18,8 @@ pub(super) async fn receive<T: Framed>(stream: &mut (impl AsyncRead + Unpin)) ->
     let mut bytes = vec![0; HEADER_BYTES];
     stream.read_exact(&mut bytes).await.map_err(broken)?;
     let len = T::FORMAT.envelope_bytes(&bytes)?;
-    stream
-        .take((len - HEADER_BYTES) as u64)
-        .read_to_end(&mut bytes)
-        .await
-        .map_err(broken)?;
+    let mut rest = stream.take((len - HEADER_BYTES) as u64);
+    rest.read_to_end(&mut bytes).await.map_err(broken)?;
     if bytes.len() < len {
         return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
     }

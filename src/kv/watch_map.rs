@@ -7,8 +7,10 @@ use memory::engine::lock;
 use tokio::sync::watch;
 
 /// Named entries, each of which exists only while somebody holds it.
+#[derive(Default)]
 pub(super) struct WatchMap<T>(Arc<Entries<T>>);
 
+#[derive(Default)]
 pub(super) struct Watched<T> {
     name: String,
     state: watch::Sender<T>,
@@ -18,10 +20,6 @@ pub(super) struct Watched<T> {
 type Entries<T> = Mutex<HashMap<String, Weak<Watched<T>>>>;
 
 impl<T: Default> WatchMap<T> {
-    pub fn new() -> Self {
-        Self(Arc::default())
-    }
-
     pub fn enter(&self, name: &str) -> Arc<Watched<T>> {
         let mut entries = lock(&self.0);
         let found = entries.get(name).and_then(Weak::upgrade);
@@ -74,6 +72,20 @@ impl<T: Default> Watched<T> {
             _ = changes.changed().await;
         }
     }
+
+    /// Waits until `is_ready`, and makes `change` while that still holds.
+    pub async fn update_when<R>(
+        &self,
+        is_ready: impl Fn(&T) -> bool,
+        change: impl Fn(&mut T) -> R,
+    ) -> R {
+        loop {
+            self.until(|state| is_ready(state).then_some(())).await;
+            if let Some(result) = self.update(|state| is_ready(state).then(|| change(state))) {
+                return result;
+            }
+        }
+    }
 }
 
 impl<T> Drop for Watched<T> {
@@ -83,10 +95,7 @@ impl<T> Drop for Watched<T> {
         };
         let mut entries = lock(&map);
         // A new entry may have taken the name since the last holder let go.
-        if entries
-            .get(&self.name)
-            .is_some_and(|entry| entry.strong_count() == 0)
-        {
+        if entries.get(&self.name).map(Weak::strong_count) == Some(0) {
             entries.remove(&self.name);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
 use crate::bindings::{
     Functions, UCP_API_MAJOR, UCP_API_MINOR, ucp_config_t, ucp_context_h, ucp_params_t,
@@ -34,11 +34,9 @@ static UCX: Wanted = Wanted {
 ///
 /// There is no UCX in those places, or the first that loads is older than [`MIN_VERSION`].
 pub fn load() -> Result<&'static Library, LoadError> {
-    static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
-    LIBRARY
-        .get_or_init(|| UCX.search(Library::open))
-        .as_ref()
-        .map_err(Clone::clone)
+    static LIBRARY: LazyLock<Result<Library, LoadError>> =
+        LazyLock::new(|| UCX.search(Library::open));
+    LIBRARY.as_ref().map_err(Clone::clone)
 }
 
 /// The loaded UCX. It dereferences to [`Functions`], which has a field for each C function.

@@ -28,12 +28,8 @@ pub(crate) fn hide_nixls() {
 
 /// Whether it is in a folder such as `nixl_cu12.libs/ucx`.
 fn is_nixls(object: &Loaded) -> bool {
-    let mut folders = object
-        .file
-        .iter()
-        .rev()
-        .skip(1)
-        .map(|name| name.to_string_lossy());
+    let names = object.file.iter().map(|name| name.to_string_lossy());
+    let mut folders = names.rev().skip(1);
     folders.next().is_some_and(|name| name == "ucx")
         && (folders.next()).is_some_and(|name| name.starts_with("nixl") && name.ends_with(".libs"))
 }

@@ -78,9 +78,8 @@ impl Loaded {
     /// Where the dynamic section has the value of `tag`. This pins the object.
     pub(crate) fn dynamic_entry(&self, tag: u64) -> Option<*mut u64> {
         self.pin()?;
-        let entries = self
-            .segment(libc::PT_DYNAMIC)?
-            .step_by(size_of::<[u64; 2]>());
+        let section = self.segment(libc::PT_DYNAMIC)?;
+        let entries = section.step_by(size_of::<[u64; 2]>());
         let mut entries = entries.map(std::ptr::with_exposed_provenance_mut::<u64>);
         // SAFETY: the section is an array of tags with their values, and stays loaded.
         let entry = entries.find(|entry| unsafe { entry.read() } == tag)?;
@@ -119,13 +118,12 @@ impl Loaded {
 }
 
 /// Runs `action` under the dynamic linker's lock, which is the only one that both sys crates share.
-fn exclusively(action: &mut dyn FnMut() -> Option<()>) -> Option<()> {
+fn exclusively(mut action: &mut dyn FnMut() -> Option<()>) -> Option<()> {
     unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, action: *mut c_void) -> c_int {
         // SAFETY: the argument is the reference below. Any result but 0 ends the iteration.
         let action = unsafe { &mut *action.cast::<&mut dyn FnMut() -> Option<()>>() };
         action().map_or(-1, |()| 1)
     }
-    let mut action = action;
     // SAFETY: the callback has the declared type, and the reference outlives the call.
     (unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut action).cast()) } == 1).then_some(())
 }

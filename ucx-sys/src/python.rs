@@ -8,10 +8,8 @@ use std::path::PathBuf;
 /// The `site-packages` folders of the active virtual environment, then of the conda environment.
 pub(crate) fn site_packages(variable: fn(&str) -> Option<PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
-    for environment in ["VIRTUAL_ENV", "CONDA_PREFIX"]
-        .into_iter()
-        .filter_map(variable)
-    {
+    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].map(variable);
+    for environment in environments.into_iter().flatten() {
         let mut folders: Vec<_> = fs::read_dir(environment.join("lib"))
             .into_iter()
             .flatten()

@@ -87,22 +87,17 @@ impl LoadError {
 
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Wanted {
-            name,
-            file,
-            variable,
-            install,
-            ..
-        } = self.wanted;
-        write!(f, "cannot load {name}; tried")?;
+        let wanted = self.wanted;
+        write!(f, "cannot load {}; tried", wanted.name)?;
         for (place, why) in self.attempts() {
-            let system = if place == Path::new(file) {
+            let system = if place == Path::new(wanted.file) {
                 " on the system's search path"
             } else {
                 ""
             };
             write!(f, " {}{system} ({why});", place.display())?;
         }
+        let (install, variable) = (wanted.install, wanted.variable);
         write!(
             f,
             " run `{install}` in an active virtual environment, or point {variable} at an installation (when it is set, no other place is searched)"
@@ -155,12 +150,8 @@ impl Wanted {
     }
 
     /// Rejects a library that is older than `oldest`, by the function that it lacks.
-    pub(crate) fn lacks(
-        &self,
-        MissingSymbol(function): MissingSymbol,
-        oldest: Version,
-    ) -> Rejection {
-        let (function, name) = (function.to_string_lossy(), self.name);
+    pub(crate) fn lacks(&self, missing: MissingSymbol, oldest: Version) -> Rejection {
+        let (function, name) = (missing.0.to_string_lossy(), self.name);
         Rejection::Unsuitable(format!(
             "it lacks {function}; {name} {oldest} or later is needed"
         ))
@@ -183,15 +174,11 @@ impl Wanted {
     /// The file under an installation prefix, a `site-packages` folder or a library folder.
     fn file_under(&self, prefix: &Path) -> Option<PathBuf> {
         let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
-        let mut folders = self
-            .wheel_folders
-            .iter()
-            .copied()
-            .chain(["lib64", "lib", &multiarch, ""]);
+        let usual = ["lib64", "lib", &multiarch, ""];
         let prefix = std::path::absolute(prefix).ok()?;
-        folders.find_map(|folder| {
-            Some(prefix.join(folder).join(self.file)).filter(|file| file.is_file())
-        })
+        let folders = self.wheel_folders.iter().chain(&usual);
+        let mut files = folders.map(|folder| prefix.join(folder).join(self.file));
+        files.find(|file| file.is_file())
     }
 }
 

@@ -122,22 +122,11 @@ fn is_stray(listener: c_int, caller: c_int) -> bool {
 /// `replacement` is a function of the same type, which can stand in for it.
 pub(crate) unsafe fn redirect(object: &Loaded, name: &CStr, replacement: *const ()) -> Option<()> {
     object.pin()?;
-    let value = |tag| {
-        object.dynamic_entry(tag).map(|place| {
-            // SAFETY: the object is pinned.
-            unsafe { place.read() as usize }
-        })
-    };
+    // SAFETY: the object is pinned.
+    let value = |tag| Some(unsafe { object.dynamic_entry(tag)?.read() } as usize);
     // Most dynamic linkers have added the base to these already.
-    let address = |tag| {
-        value(tag).map(|at| {
-            if at < object.base {
-                at + object.base
-            } else {
-                at
-            }
-        })
-    };
+    let base = object.base;
+    let address = |tag| value(tag).map(|at| if at < base { at + base } else { at });
     let symbols = ptr::with_exposed_provenance::<libc::Elf64_Sym>(address(DT_SYMTAB)?);
     let names = ptr::with_exposed_provenance::<c_char>(address(DT_STRTAB)?);
     let tables = RELOCATIONS
@@ -151,7 +140,7 @@ pub(crate) unsafe fn redirect(object: &Loaded, name: &CStr, replacement: *const 
             for &[offset, info, _] in slice::from_raw_parts(table, size / size_of::<[u64; 3]>()) {
                 let symbol = &*symbols.add((info >> 32) as usize);
                 if CStr::from_ptr(names.add(symbol.st_name as usize)) == name {
-                    let word = ptr::with_exposed_provenance_mut(object.base + offset as usize);
+                    let word = ptr::with_exposed_provenance_mut(base + offset as usize);
                     object.overwrite(word, replacement.expose_provenance() as u64)?;
                 }
             }

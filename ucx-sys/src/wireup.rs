@@ -10,7 +10,7 @@
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 use crate::object::{self, Loaded, file_holding};
@@ -140,10 +140,8 @@ unsafe fn route_now(peer: *const libc::sockaddr) -> Option<c_int> {
     const ATTRIBUTE: usize = 4;
     // SAFETY: the caller's promise.
     let (family, address) = unsafe {
-        let (v4, v6) = (
-            peer.cast::<libc::sockaddr_in>(),
-            peer.cast::<libc::sockaddr_in6>(),
-        );
+        let v4 = peer.cast::<libc::sockaddr_in>();
+        let v6 = peer.cast::<libc::sockaddr_in6>();
         let address = match c_int::from((*peer).sa_family) {
             libc::AF_INET => (*v4).sin_addr.s_addr.to_ne_bytes().to_vec(),
             _ => Vec::from((*v6).sin6_addr.s6_addr),
@@ -168,22 +166,16 @@ unsafe fn route_now(peer: *const libc::sockaddr) -> Option<c_int> {
     let len = unsafe {
         let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         let fd = libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_ROUTE);
-        let socket = (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))?;
+        let _socket = (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))?;
         libc::send(fd, request.as_ptr().cast(), request.len(), 0);
-        libc::recv(
-            socket.as_raw_fd(),
-            answer.as_mut_ptr().cast(),
-            answer.len(),
-            0,
-        )
+        libc::recv(fd, answer.as_mut_ptr().cast(), answer.len(), 0)
     };
     let half = |bytes: &[u8], at: usize| Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
     let mut attributes = answer.get(HEADERS..usize::try_from(len).ok()?)?;
     while half(&answer, 4)? == libc::RTM_NEWROUTE {
         if half(attributes, 2)? == libc::RTA_OIF {
-            return Some(c_int::from_ne_bytes(
-                *attributes[ATTRIBUTE..].first_chunk()?,
-            ));
+            let index = attributes[ATTRIBUTE..].first_chunk()?;
+            return Some(c_int::from_ne_bytes(*index));
         }
         let size = usize::from(half(attributes, 0)?).max(ATTRIBUTE);
         attributes = attributes.get(size.next_multiple_of(4)..)?;

@@ -61,16 +61,13 @@ impl Pinned {
         let (first, last) = (regions[0], regions[regions.len() - 1]);
         let len = last.start.addr().get() + last.len - first.start.addr().get();
         let what = format!("pin {len} bytes of host memory");
+        let unpin = context.driver.cuMemHostUnregister;
         // SAFETY: the caller's promise.
         Self::map(unsafe {
-            context.create(
-                &what,
-                context.driver.cuMemHostUnregister,
-                |driver, start| {
-                    *start = first.start.as_ptr().cast();
-                    (driver.cuMemHostRegister_v2)(*start, len, REGISTER_PORTABLE | REGISTER_MAPPED)
-                },
-            )?
+            context.create(&what, unpin, |driver, start| {
+                *start = first.start.as_ptr().cast();
+                (driver.cuMemHostRegister_v2)(*start, len, REGISTER_PORTABLE | REGISTER_MAPPED)
+            })?
         })
     }
 

@@ -79,10 +79,8 @@ impl CopyEngine {
     pub unsafe fn submit(&self, job: CopyJob) -> Result<()> {
         let mut inbox = lock(&self.inbox);
         if inbox.queued.len() >= MAX_QUEUED {
-            return Err(Error::new(
-                ErrorKind::LimitReached,
-                format!("{MAX_QUEUED} copies are waiting for the GPU: await some first"),
-            ));
+            let text = format!("{MAX_QUEUED} copies are waiting for the GPU: await some first");
+            return Err(Error::new(ErrorKind::LimitReached, text));
         }
         // A launch on an idle stream only enqueues, and doing it here hides the time that the
         // engine's thread takes to wake. Staging is real work, and stays on that thread.

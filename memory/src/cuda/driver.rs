@@ -136,10 +136,8 @@ declare! {
 pub(super) fn driver() -> Result<&'static Driver> {
     static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(load);
     if !cfg!(feature = "cuda") {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            "this build has no GPU support: build it with the `cuda` feature",
-        ));
+        let text = "this build has no GPU support: build it with the `cuda` feature";
+        return Err(Error::new(ErrorKind::Unsupported, text));
     }
     DRIVER.as_ref().map_err(Error::clone)
 }
@@ -207,16 +205,12 @@ fn load() -> Result<Driver> {
     }
     // SAFETY: the flags must be 0.
     let status = unsafe { (driver.cuInit)(0) };
-    driver.check(
-        status,
-        "start CUDA (check nvidia-smi and CUDA_VISIBLE_DEVICES)",
-    )?;
+    let what = "start CUDA (check nvidia-smi and CUDA_VISIBLE_DEVICES)";
+    driver.check(status, what)?;
     Ok(driver)
 }
 
 fn too_old(why: &str) -> Error {
-    Error::new(
-        ErrorKind::LibraryMissing,
-        format!("the CUDA driver is too old, as {why}: install one for CUDA 12.0 or later"),
-    )
+    let text = format!("the CUDA driver is too old, as {why}: install one for CUDA 12.0 or later");
+    Error::new(ErrorKind::LibraryMissing, text)
 }

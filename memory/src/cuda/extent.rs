@@ -57,24 +57,15 @@ impl Extent {
     /// # Panics
     /// If `range` is not within the buffer.
     pub fn of_buffer(gpu: u32, buffer: &RawBuffer, range: Range<usize>) -> Self {
-        let blocks = buffer.lease().and_then(|(pool, selection)| {
-            let (gpu, regions) = regions(gpu, pool)?;
+        if let Some((pool, selection)) = buffer.lease()
+            && let Some((gpu, regions)) = regions(gpu, pool)
+        {
             let on_host = pool.location() == Location::Host;
-            Some(Addressable::blocks(
-                gpu,
-                on_host,
-                regions,
-                selection,
-                range.clone(),
-            ))
-        });
-        match blocks {
-            Some(blocks) => Self(Addressing::Kernel(blocks)),
-            None => Self::of_spans(
-                Location::Host,
-                (buffer.segments(range)).map(|segment| (buffer.address(segment), segment.len)),
-            ),
+            let blocks = Addressable::blocks(gpu, on_host, regions, selection, range);
+            return Self(Addressing::Kernel(blocks));
         }
+        let span = |segment| (buffer.address(segment), segment.len);
+        Self::of_spans(Location::Host, buffer.segments(range).map(span))
     }
 
     /// Ranges of memory at `location`, each an address and a size.
@@ -132,12 +123,8 @@ impl Addressable {
 impl Spans {
     /// The bytes in the next `count` spans.
     pub fn bytes_in(&self, count: usize) -> usize {
-        self.last_first
-            .iter()
-            .rev()
-            .take(count)
-            .map(|span| span.len())
-            .sum()
+        let next = self.last_first.iter().rev().take(count);
+        next.map(|span| span.len()).sum()
     }
 
     /// Uses up the next `len` bytes, giving `each` their offset among those, address and size.
@@ -165,11 +152,8 @@ fn regions(gpu: u32, pool: &RawPool) -> Option<(u32, Box<[u64]>)> {
         return Some((ordinal, addresses(pool)));
     }
     let pinned = pool.pin()?.downcast_ref::<Pinned>()?;
-    let on_gpu = |region| pinned.address(gpu, region);
-    Some((
-        gpu,
-        pool.regions().iter().map(on_gpu).collect::<Option<_>>()?,
-    ))
+    let on_gpu = pool.regions().iter().map(|each| pinned.address(gpu, each));
+    Some((gpu, on_gpu.collect::<Option<_>>()?))
 }
 
 /// Where each region of a device pool starts.

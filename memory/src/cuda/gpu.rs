@@ -3,7 +3,7 @@ use std::sync::{Arc, Mutex};
 use super::allocation::{Pinned, allocate_zeroed, device_region};
 use super::context::{Bound, Context};
 use super::copy_engine::{CopyEngine, CopyJob};
-use super::extent::{Addressing, Extent};
+use super::extent::{Addressable, Addressing, Extent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::{Device, Location, Visibility};
@@ -34,12 +34,8 @@ impl Gpu {
     pub fn new(ordinal: u32) -> Result<Self> {
         // A lock of its own, so that opening one GPU never delays the users of another.
         static OPENING: Mutex<()> = Mutex::new(());
-        let find = || {
-            lock(&OPEN)
-                .iter()
-                .find(|gpu| gpu.ordinal() == ordinal)
-                .cloned()
-        };
+        let is_it = |gpu: &&Self| gpu.ordinal() == ordinal;
+        let find = || lock(&OPEN).iter().find(is_it).cloned();
         if let Some(gpu) = find() {
             return Ok(gpu);
         }
@@ -122,32 +118,22 @@ pub unsafe fn start_copy(
     done: impl FnOnce(Result<()>) + Send + 'static,
 ) -> Result<()> {
     if source.len() != target.len() {
-        return Err(Error::new(
-            ErrorKind::Mismatch,
-            format!("cannot copy {} bytes into {}", source.len(), target.len()),
-        ));
+        let text = format!("cannot copy {} bytes into {}", source.len(), target.len());
+        return Err(Error::new(ErrorKind::Mismatch, text));
     }
     for side in [&source, &target] {
-        if let Addressing::Kernel(blocks) = &side.0
-            && blocks.gpu != gpu.ordinal()
+        if let Addressing::Kernel(Addressable { gpu: owner, .. }) = side.0
+            && owner != gpu.ordinal()
         {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!(
-                    "GPU {} cannot copy memory of GPU {}",
-                    gpu.ordinal(),
-                    blocks.gpu
-                ),
-            ));
+            let text = format!("GPU {} cannot copy memory of GPU {owner}", gpu.ordinal());
+            return Err(Error::new(ErrorKind::Mismatch, text));
         }
     }
-    let done = Box::new(done);
+    let job = CopyJob {
+        source,
+        target,
+        done: Box::new(done),
+    };
     // SAFETY: the checks above, and the caller's promise.
-    unsafe {
-        gpu.0.submit(CopyJob {
-            source,
-            target,
-            done,
-        })
-    }
+    unsafe { gpu.0.submit(job) }
 }

@@ -59,10 +59,8 @@ impl DeviceInfo {
     pub(super) fn query(driver: &Driver, ordinal: u32) -> Result<Self> {
         let count = count(driver)?;
         if ordinal >= count {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("there is no GPU {ordinal}: this process can see {count}"),
-            ));
+            let text = format!("there is no GPU {ordinal}: this process can see {count}");
+            return Err(Error::new(ErrorKind::NotFound, text));
         }
         let check = |status| driver.check(status, "query a GPU");
         let (mut device, mut major, mut minor, mut memory_bytes) = (0, 0, 0, 0);
@@ -70,23 +68,13 @@ impl DeviceInfo {
         // SAFETY: each pointer is to a live value of the size that the driver writes.
         unsafe {
             check((driver.cuDeviceGet)(&mut device, ordinal as i32))?;
-            check((driver.cuDeviceGetName)(
-                name.as_mut_ptr().cast(),
-                255,
-                device,
-            ))?;
+            let text = name.as_mut_ptr().cast();
+            check((driver.cuDeviceGetName)(text, 255, device))?;
             check((driver.cuDeviceGetUuid_v2)(&mut uuid, device))?;
             check((driver.cuDeviceTotalMem_v2)(&mut memory_bytes, device))?;
-            check((driver.cuDeviceGetAttribute)(
-                &mut major,
-                COMPUTE_MAJOR,
-                device,
-            ))?;
-            check((driver.cuDeviceGetAttribute)(
-                &mut minor,
-                COMPUTE_MINOR,
-                device,
-            ))?;
+            for (value, attribute) in [(&mut major, COMPUTE_MAJOR), (&mut minor, COMPUTE_MINOR)] {
+                check((driver.cuDeviceGetAttribute)(value, attribute, device))?;
+            }
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         Ok(Self {

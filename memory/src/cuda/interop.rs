@@ -43,10 +43,8 @@ impl Gpu {
 
     fn settle<T>(&self, slice: &mut CudaSlice<T>) -> Result<NonNull<[u8]>> {
         if slice.context().cu_ctx().cast() != self.0.context.handle.0 {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!("a slice is not of GPU {}'s primary context", self.ordinal()),
-            ));
+            let text = format!("a slice is not of GPU {}'s primary context", self.ordinal());
+            return Err(Error::new(ErrorKind::Mismatch, text));
         }
         let (_bound, stream, len) = (bind(self)?, slice.stream().clone(), slice.num_bytes());
         // This makes `stream` wait for the slice's uses on other streams.

@@ -164,12 +164,10 @@ impl DeviceMapping {
             Location::Host => true,
         };
         self.views.iter().find(serves).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Unsupported,
-                format!(
-                    "the peer's pool is not mapped for {location:?}: open that GPU before the import, or import on another path"
-                ),
-            )
+            let text = format!(
+                "the peer's pool is not mapped for {location:?}: open that GPU before the import, or import on another path"
+            );
+            Error::new(ErrorKind::Unsupported, text)
         })
     }
 }
@@ -186,10 +184,8 @@ impl View {
             let room = allocation_around(context, allocation.raw)?.end - allocation.raw;
             for &(_, offset) in same {
                 if offset.saturating_add(layout.region_bytes() as u64) > room {
-                    return Err(Error::new(
-                        ErrorKind::Malformed,
-                        "the peer's GPU allocation is smaller than its descriptor says",
-                    ));
+                    let text = "the peer's GPU allocation is smaller than its descriptor says";
+                    return Err(Error::new(ErrorKind::Malformed, text));
                 }
                 regions.push(allocation.raw + offset);
             }
@@ -286,8 +282,6 @@ fn host_id() -> u64 {
 }
 
 fn unsupported(why: &str) -> Error {
-    Error::new(
-        ErrorKind::Unsupported,
-        format!("the pool cannot be mapped by CUDA IPC: {why}"),
-    )
+    let text = format!("the pool cannot be mapped by CUDA IPC: {why}");
+    Error::new(ErrorKind::Unsupported, text)
 }

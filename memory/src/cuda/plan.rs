@@ -87,10 +87,8 @@ impl Blocks {
     /// The selected bytes in a block, and the next byte counted from the first block's start.
     fn cursor(&self) -> (usize, usize) {
         let Selection { shape, bytes, .. } = &self.selection;
-        (
-            shape.parts * shape.runs * shape.run,
-            bytes.start + self.range.start,
-        )
+        let block_bytes = shape.parts * shape.runs * shape.run;
+        (block_bytes, bytes.start + self.range.start)
     }
 
     fn describe(&mut self, len: usize, table: &mut LaunchTable<'_>) -> Side {
@@ -166,10 +164,8 @@ impl CopyPlan {
             tile,
             lane_bits: lane_bits.into(),
         };
-        (
-            plan,
-            threads.div_ceil(BLOCK_THREADS.into()).min(max_grid) as u32,
-        )
+        let grid = threads.div_ceil(BLOCK_THREADS.into()).min(max_grid);
+        (plan, grid as u32)
     }
 }
 

@@ -115,14 +115,8 @@ impl LaunchSlot {
 
     fn staging_blocks(&self) -> Result<Addressable> {
         let all = Selection::all(&Layout::paged(1, STAGING_BYTES))?;
-        let (gpu, regions) = (self.context.ordinal, [self.staging.address]);
-        Ok(Addressable::blocks(
-            gpu,
-            true,
-            regions.into(),
-            &all,
-            0..all.len(),
-        ))
+        let (gpu, regions) = (self.context.ordinal, [self.staging.address].into());
+        Ok(Addressable::blocks(gpu, true, regions, &all, 0..all.len()))
     }
 
     /// # Safety

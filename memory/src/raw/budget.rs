@@ -22,10 +22,8 @@ pub fn check_fits_in_memory(len: usize) -> Result<()> {
             group_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(most, |limit| limit.min(most));
     }
     if len > most {
-        return Err(Error::new(
-            ErrorKind::OutOfMemory,
-            format!("cannot allocate {len} bytes: this machine or container has {most}"),
-        ));
+        let text = format!("cannot allocate {len} bytes: this machine or container has {most}");
+        return Err(Error::new(ErrorKind::OutOfMemory, text));
     }
     Ok(())
 }
@@ -40,16 +38,12 @@ pub fn zeroed<T: bytemuck::Zeroable>(len: usize, purpose: &str) -> Result<Vec<T>
 
 /// A memfd counts as a file, and growing one past the limit raises the fatal `SIGXFSZ`.
 pub(crate) fn check_file_size_limit(len: usize) -> Result<()> {
-    if let Some(limit) = getrlimit(Resource::Fsize)
-        .current
-        .filter(|&limit| len as u64 > limit)
-    {
-        return Err(Error::new(
-            ErrorKind::LimitReached,
-            format!(
-                "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {limit} bytes"
-            ),
-        ));
+    let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+    if len as u64 > limit {
+        let text = format!(
+            "cannot create {len} bytes of shared memory: raise `ulimit -f`, which allows {limit} bytes"
+        );
+        return Err(Error::new(ErrorKind::LimitReached, text));
     }
     Ok(())
 }

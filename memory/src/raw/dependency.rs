@@ -41,10 +41,8 @@ impl Dependencies {
             if self.are_open()? {
                 return Poll::Ready(Ok(()));
             }
-            if !watcher
-                .as_ref()
-                .is_some_and(|old| old.will_wake(context.waker()))
-            {
+            let is_current = |old: &Waker| old.will_wake(context.waker());
+            if !watcher.as_ref().is_some_and(is_current) {
                 let waker = watcher.insert(context.waker().clone()).clone();
                 self.clone().then(Box::new(move || waker.wake()));
             }

@@ -22,26 +22,18 @@ struct Pattern<'a> {
 impl Disjoint {
     /// Adds the selection's window, unless it shares a byte with one that is here.
     pub fn insert(&mut self, selection: &Selection) -> bool {
-        let Selection {
-            layout,
-            shape,
-            bytes,
-            ..
-        } = selection;
+        let (layout, shape, bytes) = (&selection.layout, selection.shape, &selection.bytes);
         if bytes.is_empty() {
             return true;
         }
         // Windows of one shape are in order, so only the nearest can reach this one.
-        let nearest = self.windows.range((*shape, 0)..(*shape, bytes.end));
+        let nearest = self.windows.range((shape, 0)..(shape, bytes.end));
         let mut rivals = nearest
             .rev()
             .take(1)
-            .chain(self.windows.range(..(*shape, 0)))
-            .chain(self.windows.range((*shape, usize::MAX)..));
-        let new = Pattern {
-            layout,
-            shape: *shape,
-        };
+            .chain(self.windows.range(..(shape, 0)))
+            .chain(self.windows.range((shape, usize::MAX)..));
+        let new = Pattern { layout, shape };
         if rivals.any(|(&(shape, start), &end)| {
             let old = Pattern { layout, shape };
             let from = new.position(bytes.start).max(old.position(start));
@@ -50,7 +42,7 @@ impl Disjoint {
         }) {
             return false;
         }
-        self.windows.insert((*shape, bytes.start), bytes.end);
+        self.windows.insert((shape, bytes.start), bytes.end);
         true
     }
 

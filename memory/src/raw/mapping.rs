@@ -44,14 +44,10 @@ impl Mapping {
             libc::PROT_READ
         };
         let mapping = Self::reserve(len)?;
-        let (start, flags) = (
-            mapping.start.as_ptr().cast(),
-            libc::MAP_SHARED | libc::MAP_FIXED,
-        );
+        let (start, fd) = (mapping.start.as_ptr().cast(), file.as_raw_fd());
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
         // SAFETY: this replaces only the reservation made above.
-        if unsafe { libc::mmap(start, mapping.len, protection, flags, file.as_raw_fd(), 0) }
-            == libc::MAP_FAILED
-        {
+        if unsafe { libc::mmap(start, mapping.len, protection, flags, fd, 0) } == libc::MAP_FAILED {
             return Err(cannot_map(len));
         }
         mapping.advise(libc::MADV_HUGEPAGE);
@@ -61,10 +57,8 @@ impl Mapping {
     /// An inaccessible range. A large one is aligned so that huge pages can back it.
     fn reserve(len: usize) -> Result<Self> {
         if len == 0 || len > isize::MAX as usize - 2 * HUGE_PAGE {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("cannot map {len} bytes"),
-            ));
+            let text = format!("cannot map {len} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let len = len.next_multiple_of(page_bytes());
         let align = if len < HUGE_PAGE {
@@ -81,16 +75,9 @@ impl Mapping {
         let head = base.addr().get().next_multiple_of(align) - base.addr().get();
         // SAFETY: `head + len <= room`.
         let (start, end) = unsafe { (base.add(head), base.add(head + len)) };
-        drop([
-            Self {
-                start: base,
-                len: head,
-            },
-            Self {
-                start: end,
-                len: room - head - len,
-            },
-        ]);
+        for (start, len) in [(base, head), (end, room - head - len)] {
+            drop(Self { start, len });
+        }
         Ok(Self { start, len })
     }
 
@@ -114,18 +101,11 @@ impl Mapping {
     /// Gives the pages back but keeps the range mapped for good, so that a late access by a peer
     /// hits nothing else.
     pub fn retire(self) {
+        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        let start = self.start.as_ptr().cast();
         // SAFETY: the range is ours and no reference into it is left. `MAP_FIXED` swaps the pages
         // in one step, so a concurrent access never finds a hole.
-        unsafe {
-            libc::mmap(
-                self.start.as_ptr().cast(),
-                self.len,
-                READ_WRITE,
-                ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE,
-                -1,
-                0,
-            )
-        };
+        unsafe { libc::mmap(start, self.len, READ_WRITE, flags, -1, 0) };
         std::mem::forget(self);
     }
 
@@ -151,8 +131,6 @@ pub(crate) fn page_bytes() -> usize {
 }
 
 fn cannot_map(len: usize) -> Error {
-    Error::io(
-        format_args!("cannot map {len} bytes"),
-        io::Error::last_os_error(),
-    )
+    let error = io::Error::last_os_error();
+    Error::io(format_args!("cannot map {len} bytes"), error)
 }

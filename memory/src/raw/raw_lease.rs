@@ -99,10 +99,8 @@ impl RawLease {
         if layout.parts() > 1
             && (layout.regions() > 1 || layout.part_stride() != layout.part_bytes())
         {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "this layout scatters a block's parts: use chunks, read or write",
-            ));
+            let text = "this layout scatters a block's parts: use chunks, read or write";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         Ok(self.span(Segment {
             region: 0,
@@ -136,11 +134,8 @@ impl RawLease {
     }
 
     fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
-        within(
-            "bytes",
-            Some(offset..offset.saturating_add(len)),
-            self.selection().len(),
-        )
+        let range = offset..offset.saturating_add(len);
+        within("bytes", Some(range), self.selection().len())
     }
 
     fn span(&self, segment: Segment) -> *mut [u8] {
@@ -150,12 +145,8 @@ impl RawLease {
 
 impl fmt::Debug for RawLease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} bytes of {} blocks",
-            self.selection().len(),
-            self.selection().ids.len()
-        )
+        let (bytes, blocks) = (self.selection().len(), self.selection().ids.len());
+        write!(f, "{bytes} bytes of {blocks} blocks")
     }
 }
 

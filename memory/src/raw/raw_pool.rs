@@ -92,14 +92,12 @@ impl RawPool {
         layout.check()?;
         let (count, needed) = (layout.regions(), layout.region_bytes());
         let smallest = regions.iter().map(|region| region.len()).min().unwrap_or(0);
-        if regions.len() != count || smallest < needed {
-            return Err(Error::new(
-                ErrorKind::Mismatch,
-                format!(
-                    "the layout needs {count} regions of {needed} bytes, but was given {}, the smallest of {smallest}",
-                    regions.len()
-                ),
-            ));
+        let given = regions.len();
+        if given != count || smallest < needed {
+            let text = format!(
+                "the layout needs {count} regions of {needed} bytes, but was given {given}, the smallest of {smallest}"
+            );
+            return Err(Error::new(ErrorKind::Mismatch, text));
         }
         Ok(())
     }
@@ -112,13 +110,9 @@ impl RawPool {
         regions: &[NonNull<[u8]>],
         owner: Box<dyn Send + Sync>,
     ) -> Self {
-        Self::new(
-            layout,
-            location,
-            regions.iter().map(|region| region.cast()),
-            Table::new(layout.blocks()).expect("there is memory for four bytes a block"),
-            Backing::Foreign(owner),
-        )
+        let starts = regions.iter().map(|region| region.cast());
+        let table = Table::new(layout.blocks()).expect("there is memory for four bytes a block");
+        Self::new(layout, location, starts, table, Backing::Foreign(owner))
     }
 
     fn new(
@@ -129,16 +123,12 @@ impl RawPool {
         backing: Backing,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let len = layout.region_bytes();
         Self(Arc::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             layout,
             location,
-            regions: starts
-                .map(|start| Region {
-                    start,
-                    len: layout.region_bytes(),
-                })
-                .collect(),
+            regions: starts.map(|start| Region { start, len }).collect(),
             table: Mutex::new(table),
             backing: Some(backing),
             pin: OnceLock::new(),
@@ -176,10 +166,8 @@ impl RawPool {
     /// If the pool has no such region.
     #[inline]
     pub fn address(&self, segment: Segment) -> *mut u8 {
-        self.0.regions[segment.region]
-            .start
-            .as_ptr()
-            .wrapping_add(segment.offset)
+        let start = self.0.regions[segment.region].start;
+        start.as_ptr().wrapping_add(segment.offset)
     }
 
     /// The shared memory that holds all the regions, if peers on this host can map the pool.

@@ -57,10 +57,6 @@ impl Drop for Settler {
 }
 
 impl Pending {
-    pub(crate) fn take(&self) -> Option<RawBuffer> {
-        lock(&self.0).buffer.take()
-    }
-
     pub(crate) fn poll(&self, context: &Context<'_>) -> Poll<Option<RawBuffer>> {
         let waker = context.waker().clone();
         let mut slot = lock(&self.0);

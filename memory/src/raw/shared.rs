@@ -95,10 +95,8 @@ impl SharedMemory {
         if fs::read_link(&link).map_err(failed)?.as_os_str() != expected.as_str()
             || pinned.metadata().map_err(failed)?.len() != handle.len as u64
         {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                "cannot map the peer's memory: it is not on this host, or is gone",
-            ));
+            let text = "cannot map the peer's memory: it is not on this host, or is gone";
+            return Err(Error::new(ErrorKind::NotFound, text));
         }
         let file = File::options()
             .read(true)

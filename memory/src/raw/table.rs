@@ -109,10 +109,8 @@ impl Table {
     /// Sets blocks aside for the first waiter, if enough are free. Returns its waker, to wake
     /// unlocked.
     pub fn grant(&mut self) -> Option<Waker> {
-        let first = self
-            .waiters
-            .first_entry()
-            .filter(|first| first.get().0 <= self.free)?;
+        let first = self.waiters.first_entry();
+        let first = first.filter(|first| first.get().0 <= self.free)?;
         let (ticket, (count, waker)) = first.remove_entry();
         let ids = self.find_free(count);
         ids.iter()
@@ -131,13 +129,9 @@ impl Table {
 
     fn find_free(&mut self, count: usize) -> Vec<u32> {
         let order = (self.cursor..self.holders.len()).chain(0..self.cursor);
+        let free = order.filter(|&id| self.holders[id] == 0);
         let mut ids = Vec::with_capacity(count);
-        ids.extend(
-            order
-                .filter(|&id| self.holders[id] == 0)
-                .take(count)
-                .map(|id| id as u32),
-        );
+        ids.extend(free.take(count).map(|id| id as u32));
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
         ids
     }

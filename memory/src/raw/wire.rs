@@ -57,13 +57,8 @@ impl Format {
     /// An envelope round what `payload` writes. The caller keeps to [`limit`](Self::limit).
     pub fn seal(&self, payload: impl FnOnce(&mut Writer<'_>)) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(128);
-        payload(
-            Writer(&mut bytes)
-                .raw(MAGIC)
-                .raw(&self.tag)
-                .u16(self.version)
-                .u32(0),
-        );
+        let mut writer = Writer(&mut bytes);
+        payload(writer.raw(MAGIC).raw(&self.tag).u16(self.version).u32(0));
         let len = (bytes.len() - HEADER_BYTES) as u32;
         bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&len.to_le_bytes());
         let checksum = crc32fast::hash(&bytes);
@@ -100,18 +95,15 @@ impl Format {
         }
         let tag = header.take(4)?;
         if tag != self.tag {
-            return Err(header.malformed(&format!(
-                "it is an envelope of another kind, {}",
-                tag.escape_ascii()
-            )));
+            let why = format!("it is an envelope of another kind, {}", tag.escape_ascii());
+            return Err(header.malformed(&why));
         }
         let version = header.u16()?;
         header.check_version(version, self.version)?;
         let len = header.u32()? as usize;
         if len > self.limit {
-            return Err(
-                header.malformed(&format!("it claims {len} bytes, of at most {}", self.limit))
-            );
+            let why = format!("it claims {len} bytes, of at most {}", self.limit);
+            return Err(header.malformed(&why));
         }
         Ok(HEADER_BYTES + len + CHECKSUM_BYTES)
     }
@@ -270,14 +262,12 @@ impl<'a> Reader<'a> {
             Ordering::Less => "at the peer",
             Ordering::Greater => "here",
         };
-        Err(Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "the {} is in format version {version} and this build reads version {known}: \
-                 upgrade xferguard {older}",
-                self.name
-            ),
-        ))
+        let text = format!(
+            "the {} is in format version {version} and this build reads version {known}: \
+             upgrade xferguard {older}",
+            self.name
+        );
+        Err(Error::new(ErrorKind::Unsupported, text))
     }
 
     /// Fails if bytes are left over.
@@ -292,9 +282,7 @@ impl<'a> Reader<'a> {
     /// A `Malformed` error that names what is being read.
     #[cold]
     pub fn malformed(&self, why: &str) -> Error {
-        Error::new(
-            ErrorKind::Malformed,
-            format!("cannot read the {}: {why}", self.name),
-        )
+        let text = format!("cannot read the {}: {why}", self.name);
+        Error::new(ErrorKind::Malformed, text)
     }
 }

@@ -131,18 +131,14 @@ fn host_and_port(text: &str) -> Result<String, &'static str> {
 }
 
 fn resolve(text: &str) -> Result<SocketAddr, String> {
-    let mut addrs = host_and_port(text)?
-        .to_socket_addrs()
-        .map_err(|error| error.to_string())?;
+    let addrs = host_and_port(text)?.to_socket_addrs();
+    let mut addrs = addrs.map_err(|error| error.to_string())?;
     addrs.next().ok_or_else(|| "the host has no address".into())
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration
-        .filter(|duration| !duration.is_zero())
-        .ok_or("expected a number of seconds above 0")
+    match text.parse().map(Duration::try_from_secs_f64) {
+        Ok(Ok(duration)) if !duration.is_zero() => Ok(duration),
+        _ => Err("expected a number of seconds above 0"),
+    }
 }

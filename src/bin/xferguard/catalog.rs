@@ -20,37 +20,24 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(bytes: usize, block_bytes: usize) -> Result<Self> {
-        let catalog = Self { bytes, block_bytes };
         if bytes.div_ceil(block_bytes) > Layout::MAX_BLOCKS / (1 + CHECKSUM_BYTES) {
-            return Err(Error::new(
-                ErrorKind::LimitReached,
-                format!(
-                    "{bytes} bytes are too many blocks of {block_bytes}: use a larger --block-size"
-                ),
-            ));
+            let text = format!(
+                "{bytes} bytes are too many blocks of {block_bytes}: use a larger --block-size"
+            );
+            return Err(Error::new(ErrorKind::LimitReached, text));
         }
-        Ok(catalog)
+        Ok(Self { bytes, block_bytes })
     }
 
     /// Reads the server's label.
     pub fn of(server: &Identity) -> Result<Self> {
-        match server
-            .label()
-            .strip_prefix(MAGIC)
-            .and_then(|rest| rest.try_into().ok())
-        {
-            Some(bytes) => Self::new(
-                u64::from_le_bytes(bytes) as usize,
-                server.shape().head_size(),
-            ),
-            None => Err(Error::new(
-                ErrorKind::Mismatch,
-                format!(
-                    "{:?} is an exchange, but not an `xferguard serve`",
-                    server.name()
-                ),
-            )),
-        }
+        let Some(Ok(bytes)) = server.label().strip_prefix(MAGIC).map(TryInto::try_into) else {
+            let name = server.name();
+            let text = format!("{name:?} is an exchange, but not an `xferguard serve`");
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        };
+        let bytes = u64::from_le_bytes(bytes) as usize;
+        Self::new(bytes, server.shape().head_size())
     }
 
     pub fn label(&self) -> Vec<u8> {

@@ -12,38 +12,28 @@ const LIMITS: [&str; 4] = [
     "apart from its sockets, UCX's own descriptors are not close-on-exec",
 ];
 
+const INSTALL_UCX: &str = "pip install libucx-cu12 in the active environment, or set UCX_PREFIX";
+const INSTALL_NIXL: &str =
+    "pip install --no-deps nixl-cu12 in the active environment, or set NIXL_PREFIX";
+
 pub fn run(args: &Doctor) -> Result<()> {
     let sections = [
-        (
-            "ucx",
-            section(
-                ucx_facts,
-                "pip install libucx-cu12 in the active environment, or set UCX_PREFIX",
-            ),
-        ),
-        (
-            "nixl",
-            section(
-                nixl_facts,
-                "pip install --no-deps nixl-cu12 in the active environment, or set NIXL_PREFIX",
-            ),
-        ),
+        ("ucx", section(ucx_facts, INSTALL_UCX)),
+        ("nixl", section(nixl_facts, INSTALL_NIXL)),
         ("gpu", gpu_section()),
     ];
     if args.json {
         let mut report = json!({"limits": LIMITS});
-        sections
-            .iter()
-            .for_each(|(name, facts)| report[name] = facts.clone());
+        for (name, facts) in &sections {
+            report[name] = facts.clone();
+        }
         print(report)?;
     } else {
         for (name, facts) in &sections {
             print(name)?;
             for (fact, value) in facts.as_object().into_iter().flatten() {
-                print(format_args!(
-                    "  {fact:<11}{}",
-                    text(value).replace('\n', "\n             ")
-                ))?;
+                let value = text(value).replace('\n', "\n             ");
+                print(format_args!("  {fact:<11}{value}"))?;
             }
         }
         print(format_args!("limits\n  {}", LIMITS.join("\n  ")))?;
@@ -53,14 +43,11 @@ pub fn run(args: &Doctor) -> Result<()> {
         .filter(|(_, facts)| facts["ok"] == false)
         .map(|&(name, _)| name)
         .collect();
-    if broken.is_empty() {
-        Ok(())
-    } else {
-        Err(Error::new(
-            ErrorKind::LibraryMissing,
-            format!("cannot use {}", broken.join(" or ")),
-        ))
+    if !broken.is_empty() {
+        let text = format!("cannot use {}", broken.join(" or "));
+        return Err(Error::new(ErrorKind::LibraryMissing, text));
     }
+    Ok(())
 }
 
 /// The facts that `gather` found before it ended, and how it ended.
@@ -84,11 +71,8 @@ fn ucx_facts(facts: &mut Value) -> Result<()> {
     facts["path"] = library.path().to_string_lossy().into();
     facts["version"] = library.version().to_string().into();
     let context = ucx::Context::new()?;
-    facts["transports"] = context
-        .transports()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
+    let transports = context.transports();
+    facts["transports"] = transports.iter().map(ToString::to_string).collect();
     facts["rdma"] = rdma(context.rdma_devices());
     context.worker().build()?;
     Ok(())
@@ -97,10 +81,8 @@ fn ucx_facts(facts: &mut Value) -> Result<()> {
 fn nixl_facts(facts: &mut Value) -> Result<()> {
     let library = nixl::library()?;
     facts["path"] = library.path().to_string_lossy().into();
-    facts["version"] = library
-        .version()
-        .map_or("1.5 or later".into(), |version| version.to_string())
-        .into();
+    let version = library.version().map(|version| version.to_string());
+    facts["version"] = version.as_deref().unwrap_or("1.5 or later").into();
     let agent = nixl::Agent::builder("doctor").build()?;
     facts["plugins"] = agent.plugins()?.into();
     facts["rdma"] = rdma(agent.rdma_devices());
@@ -117,10 +99,8 @@ fn gpu_section() -> Value {
     let describe = |device: &cuda::DeviceInfo| {
         let (major, minor) = device.compute_capability();
         let (name, memory) = (device.name(), device.memory_bytes() >> 20);
-        format!(
-            "{}: {name} ({memory} MiB; sm_{major}{minor})",
-            device.ordinal()
-        )
+        let ordinal = device.ordinal();
+        format!("{ordinal}: {name} ({memory} MiB; sm_{major}{minor})")
     };
     match cuda::driver_version().and_then(|version| Ok((version, cuda::devices()?))) {
         Ok(((major, minor), devices)) => json!({

@@ -38,10 +38,9 @@ fn main() {
 
 async fn run(command: Command) {
     // A failure of `pull` or `doctor` is one line, so only a server logs unasked.
-    log(if matches!(command, Command::Serve(_)) {
-        LevelFilter::WARN
-    } else {
-        LevelFilter::OFF
+    log(match command {
+        Command::Serve(_) => LevelFilter::WARN,
+        _ => LevelFilter::OFF,
     });
     let result = match command {
         Command::Doctor(args) => doctor::run(&args),
@@ -60,12 +59,9 @@ fn fail(error: Error) -> ! {
 }
 
 fn log(default: LevelFilter) {
-    let filter = match std::env::var("RUST_LOG")
-        .ok()
-        .filter(|filter| !filter.is_empty())
-    {
-        None => Targets::new().with_default(default),
-        Some(filter) => filter.parse().unwrap_or_else(|error| {
+    let filter = match &*std::env::var("RUST_LOG").unwrap_or_default() {
+        "" => Targets::new().with_default(default),
+        filter => filter.parse().unwrap_or_else(|error| {
             eprintln!("xferguard: ignoring RUST_LOG: {error}");
             Targets::new().with_default(default)
         }),

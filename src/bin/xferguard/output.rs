@@ -34,11 +34,9 @@ impl Output {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        let written = self
-            .file
+        self.file
             .flush()
-            .and_then(|()| self.file.get_ref().sync_all());
-        written
+            .and_then(|()| self.file.get_ref().sync_all())
             .and_then(|()| fs::rename(&self.partial, &self.path))
             .map_err(|error| failed(&self.path, error))
     }

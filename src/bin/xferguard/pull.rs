@@ -54,15 +54,10 @@ async fn pull<P: Home>(args: &Pull) -> Result<()> {
         error = lost => return Err(error),
     };
 
-    let (engine, path, transport) = (
-        client.exchange.identity().engine(),
-        route.path(),
-        route.transport(),
-    );
-    let (milliseconds, rate) = (
-        median.as_secs_f64() * 1e3,
-        bytes as f64 / median.as_secs_f64() / 1e9,
-    );
+    let engine = client.exchange.identity().engine();
+    let (path, transport) = (route.path(), route.transport());
+    let milliseconds = median.as_secs_f64() * 1e3;
+    let rate = bytes as f64 / median.as_secs_f64() / 1e9;
     if args.json {
         print(
             json!({"engine": engine.to_string(), "path": path.to_string(), "transport": transport, "bytes": bytes, "median_ms": milliseconds, "verified": true}),
@@ -82,20 +77,16 @@ impl<P: Home> Client<P> {
     async fn connect(args: &Pull) -> Result<Self> {
         let identity = tokio::time::timeout(args.timeout, kv::inspect(&args.addr)).await;
         let identity = identity.unwrap_or_else(|_| {
-            Err(Error::new(
-                ErrorKind::TimedOut,
-                format!("no answer within {:?}", args.timeout),
-            ))
+            let text = format!("no answer within {:?}", args.timeout);
+            Err(Error::new(ErrorKind::TimedOut, text))
         });
         let identity = identity.map_err(|error| error.with_peer(&args.addr))?;
         let catalog = Catalog::of(&identity)?;
         let available = catalog.data_blocks().len();
         let batch = match args.blocks.map(|blocks| blocks as usize) {
             Some(blocks) if blocks > available => {
-                return Err(Error::new(
-                    ErrorKind::OutOfRange,
-                    format!("cannot pull {blocks} blocks: the server has {available}"),
-                ));
+                let text = format!("cannot pull {blocks} blocks: the server has {available}");
+                return Err(Error::new(ErrorKind::OutOfRange, text));
             }
             Some(blocks) => blocks,
             None => (BATCH_BYTES / catalog.block_bytes).clamp(1, available),
@@ -103,21 +94,15 @@ impl<P: Home> Client<P> {
         let batch = batch.min(MAX_TRANSFER_BLOCKS);
         // Twice the room, so that the destination is scattered too.
         let pool = P::pool(identity.shape().layout(available.min(2 * batch)))?;
-        let builder = Exchange::builder(
-            format!("pull-{:016x}", fastrand::u64(..)),
-            identity.shape().clone(),
-        );
-        let exchange = builder
+        let name = format!("pull-{:016x}", fastrand::u64(..));
+        let exchange = Exchange::builder(name, identity.shape().clone())
             .timeout(args.timeout)
             .build(args.engine.engine(args.path), &pool)
             .await?;
         let server = exchange.connect(&args.addr).await?;
         if server.identity().is_some_and(|now| now != identity) {
-            return Err(Error::new(
-                ErrorKind::Stale,
-                "the server was replaced during the handshake",
-            )
-            .with_peer(&args.addr));
+            let text = "the server was replaced during the handshake";
+            return Err(Error::new(ErrorKind::Stale, text).with_peer(&args.addr));
         }
         Ok(Self {
             exchange,
@@ -148,10 +133,8 @@ impl<P: Home> Client<P> {
                     blocks.read(index * block.len(), &mut block)?;
                     if !checksums[id as usize * CHECKSUM_BYTES..].starts_with(&checksum(id, &block))
                     {
-                        return Err(Error::new(
-                            ErrorKind::Mismatch,
-                            format!("block {id} does not match the server's checksum"),
-                        ));
+                        let text = format!("block {id} does not match the server's checksum");
+                        return Err(Error::new(ErrorKind::Mismatch, text));
                     }
                     if let Some(output) = output.as_mut().filter(|_| times.is_empty()) {
                         output.write(&block[..catalog.bytes_in(id)])?;
@@ -165,10 +148,8 @@ impl<P: Home> Client<P> {
         }
         output.map_or(Ok(()), Output::finish)?;
         times.sort_unstable();
-        Ok((
-            bytes,
-            (times[times.len() / 2] + times[(times.len() - 1) / 2]) / 2,
-        ))
+        let median = (times[times.len() / 2] + times[(times.len() - 1) / 2]) / 2;
+        Ok((bytes, median))
     }
 
     async fn checksums(&self) -> Result<Vec<u8>> {
@@ -185,12 +166,8 @@ impl<P: Home> Client<P> {
         let blocks = pool.lease(&draw(0..pool.layout().blocks() as u32, ids.len()))?;
         let blocks = P::clear(blocks).await?;
         let started = Instant::now();
-        let blocks = self
-            .exchange
-            .pull([&self.server], KEY, blocks)
-            .blocks(ids)
-            .partial()
-            .await?;
+        let pull = self.exchange.pull([&self.server], KEY, blocks);
+        let blocks = pull.blocks(ids).partial().await?;
         let elapsed = started.elapsed();
         Ok((P::on_host(blocks).await?, elapsed))
     }

@@ -29,13 +29,11 @@ async fn serve<P: Home>(args: &Serve) -> Result<()> {
         Some(path) => load_file(path, block_bytes)?,
         None => {
             let mut random = fastrand::Rng::new();
-            load(
-                Catalog::new(args.blocks as usize * block_bytes, block_bytes)?,
-                |block| {
-                    random.fill(block);
-                    Ok(())
-                },
-            )?
+            let catalog = Catalog::new(args.blocks as usize * block_bytes, block_bytes)?;
+            load(catalog, |block| {
+                random.fill(block);
+                Ok(())
+            })?
         }
     };
     let (pool, blocks) = P::take((pool, blocks)).await?;
@@ -52,10 +50,8 @@ async fn serve<P: Home>(args: &Serve) -> Result<()> {
         .offer(KEY, blocks.into_shared())
         .consumers(usize::MAX)
         .lease_duration(Duration::MAX);
-    print(format_args!(
-        "listening on {}",
-        exchange.local_addr().unwrap_or(args.listen)
-    ))?;
+    let addr = exchange.local_addr().unwrap_or(args.listen);
+    print(format_args!("listening on {addr}"))?;
     tokio::select! {
         ended = offer => ended?,
         () = stop => {}
@@ -79,10 +75,8 @@ fn load_file(path: &Path, block_bytes: usize) -> Result<Loaded> {
         return Err(failed(io::Error::other("it is not a regular file")));
     }
     let mut file = BufReader::with_capacity(1 << 20, File::open(path).map_err(failed)?);
-    let loaded = load(
-        Catalog::new(metadata.len() as usize, block_bytes)?,
-        |block| file.read_exact(block).map_err(failed),
-    )?;
+    let catalog = Catalog::new(metadata.len() as usize, block_bytes)?;
+    let loaded = load(catalog, |block| file.read_exact(block).map_err(failed))?;
     if file.read(&mut [0]).map_err(failed)? > 0 {
         return Err(failed(io::Error::other("it is longer than its size says")));
     }
@@ -98,10 +92,8 @@ fn load(catalog: Catalog, mut next: impl FnMut(&mut [u8]) -> Result<()>) -> Resu
         next(data)?;
         padding.fill(0);
         blocks.write(id as usize * size, &block)?;
-        blocks.write(
-            checksums.start as usize * size + id as usize * CHECKSUM_BYTES,
-            &checksum(id, &block),
-        )?;
+        let offset = checksums.start as usize * size + id as usize * CHECKSUM_BYTES;
+        blocks.write(offset, &checksum(id, &block))?;
     }
     Ok((catalog, pool, blocks))
 }

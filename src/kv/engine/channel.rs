@@ -63,10 +63,9 @@ impl Channel {
             }
             Self::Nixl(peer, key, path, _) => {
                 let blocks = key.blocks(ids)?.window(window)?;
-                let transfer = if *path == Path::Native {
-                    peer.read(piece, blocks)
-                } else {
-                    peer.pull(piece, blocks)
+                let transfer = match path {
+                    Path::Native => peer.read(piece, blocks),
+                    _ => peer.pull(piece, blocks),
                 };
                 Either::Right(transfer.timeout(timeout))
             }

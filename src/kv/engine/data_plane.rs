@@ -23,10 +23,7 @@ const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 /// A running engine, with the pool exported for reading.
 pub(in crate::kv) struct DataPlane {
     started: Started,
-    path: Option<Path>,
-    unguarded: bool,
-    /// Whether the exchange started the engine, and so ends it.
-    is_own: bool,
+    engine: Engine,
     _registration: Box<dyn Send + Sync>,
 }
 
@@ -46,35 +43,28 @@ impl DataPlane {
         pool: &Pool<Exposed, P>,
         heartbeat: Heartbeat,
     ) -> Result<Self> {
-        let is_own = engine.is_own();
-        let (path, unguarded) = (engine.path, engine.unguarded);
-        let (started, registration): (_, Box<dyn Send + Sync>) = match engine.library {
+        let unguarded = engine.unguarded;
+        let (started, registration): (_, Box<dyn Send + Sync>) = match engine.library.clone() {
             Library::Ucx(worker) => {
                 let worker =
                     worker.map_or_else(|| own_worker(unguarded, network, heartbeat), Ok)?;
                 let registration = worker.register(pool)?;
-                (
-                    Started::Ucx(worker, registration.export(Access::Read)?),
-                    Box::new(registration),
-                )
+                let export = registration.export(Access::Read)?;
+                (Started::Ucx(worker, export), Box::new(registration))
             }
             Library::Nixl(agent) => {
                 let agent = agent.map_or_else(|| own_agent(name, network, heartbeat), Ok)?;
                 let registration = agent.register(pool)?;
                 let local = registration.clone();
-                let transport_to =
-                    Box::new(move |key: &nixl::RemoteKey| key.transport_with(&local));
-                (
-                    Started::Nixl(agent, registration.export(Access::Read)?, transport_to),
-                    Box::new(registration),
-                )
+                let transport_to: TransportTo = Box::new(move |key| key.transport_with(&local));
+                let export = registration.export(Access::Read)?;
+                let started = Started::Nixl(agent, export, transport_to);
+                (started, Box::new(registration))
             }
         };
         Ok(Self {
             started,
-            path,
-            unguarded,
-            is_own,
+            engine,
             _registration: registration,
         })
     }
@@ -116,7 +106,7 @@ impl DataPlane {
     ) -> Result<Channel> {
         match (&self.started, listener) {
             (Started::Ucx(..), Some(listener)) => {
-                accept(&listener, for_ucx(addr).ip(), &theirs, self.path).await
+                accept(&listener, for_ucx(addr).ip(), &theirs, self.engine.path).await
             }
             (Started::Ucx(worker, _), None) => {
                 addr.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
@@ -124,7 +114,7 @@ impl DataPlane {
                     Err(error) => worker.connect(over_ipv6(addr, error)?).await?,
                     Ok(endpoint) => endpoint,
                 };
-                import(endpoint, &theirs, self.path).await
+                import(endpoint, &theirs, self.engine.path).await
             }
             (Started::Nixl(agent, _, transport_to), _) => {
                 let metadata = nixl::Metadata::from_bytes(&theirs.contact)?;
@@ -142,10 +132,10 @@ impl DataPlane {
         transport: Transport,
         key: nixl::RemoteKey,
     ) -> Result<Channel> {
-        let (path, key) = match (self.path, transport.is_one_sided()) {
+        let (path, key) = match (self.engine.path, transport.is_one_sided()) {
             (None | Some(Path::Native), true) => (Path::Native, key),
             #[expect(unsafe_code)]
-            (Some(Path::Native), false) if self.unguarded => {
+            (Some(Path::Native), false) if self.engine.unguarded => {
                 // SAFETY: the caller of `Engine::allow_unguarded` has accepted the risk.
                 (Path::Native, unsafe { key.allow_emulated_reads() })
             }
@@ -170,8 +160,8 @@ impl DataPlane {
 
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
         match &self.started {
-            Started::Ucx(worker, _) if self.is_own => worker.shutdown(timeout).await,
-            Started::Nixl(agent, ..) if self.is_own => agent.shutdown(timeout).await,
+            Started::Ucx(worker, _) if self.engine.is_own() => worker.shutdown(timeout).await,
+            Started::Nixl(agent, ..) if self.engine.is_own() => agent.shutdown(timeout).await,
             Started::Ucx(_, export) => export.revoke().timeout(timeout).await,
             Started::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
         }
@@ -186,14 +176,12 @@ fn own_worker(unguarded: bool, network: &Network, heartbeat: Heartbeat) -> Resul
         false => ucx::Context::builder(),
     };
     if let Some(devices) = network.devices() {
-        context = context
-            .set("NET_DEVICES", devices)
-            .set(WARNS_OF_DEVICES, "n");
+        context = context.set("NET_DEVICES", devices);
+        context = context.set(WARNS_OF_DEVICES, "n");
     }
+    let Heartbeat { interval, limit } = heartbeat;
     let worker = context.build()?.worker().own_thread(true);
-    worker
-        .heartbeat(heartbeat.interval, heartbeat.limit)
-        .build()
+    worker.heartbeat(interval, limit).build()
 }
 
 fn own_agent(name: &str, network: &Network, heartbeat: Heartbeat) -> Result<nixl::Agent> {

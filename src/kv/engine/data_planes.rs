@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use memory::engine::lock;
-
 use proto::Heartbeat;
 
 use super::choice::Engine;

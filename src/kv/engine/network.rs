@@ -24,10 +24,8 @@ impl Network {
         let interfaces = if_addrs::get_if_addrs()
             .map_err(|error| Error::io("cannot list the network interfaces", error))?;
         let Some(interface) = interfaces.iter().find(|each| each.ip() == local) else {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("no interface has the address {local}: set UCX_NET_DEVICES"),
-            ));
+            let text = format!("no interface has the address {local}: set UCX_NET_DEVICES");
+            return Err(Error::new(ErrorKind::Unsupported, text));
         };
         // A further address may have a label, such as `eth0:1`.
         let name = interface.name.split(':').next().unwrap_or_default();
