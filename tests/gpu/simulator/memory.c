@@ -88,15 +88,16 @@ static const char *path(Handle handle, const char *suffix) {
 }
 
 // Device addresses that are free again. CUDA may give one to the next allocation, and the kernel
-// sees no munmap in between, so here neither is left to chance.
-static Span vacant[MAX_RANGES];
+// sees no munmap in between, so here neither is left to chance. An allocation takes only another's
+// address, since a mapping of the same size may be closed at any moment.
+static Range vacant[MAX_RANGES];
 static int vacancies;
 
-static void *reserve(size_t len) {
+static void *reserve(Kind kind, size_t len) {
     void *address = NULL;
     pthread_rwlock_wrlock(&table);
     for (int i = vacancies - 1; i >= 0 && !address; i--) {
-        if (vacant[i].len != len) continue;
+        if (vacant[i].len != len || (vacant[i].kind == IMPORTED) != (kind == IMPORTED)) continue;
         address = (void *)vacant[i].address;
         vacant[i] = vacant[--vacancies];
     }
@@ -104,9 +105,9 @@ static void *reserve(size_t len) {
     return address ?: mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
-static void vacate(uint64_t address, size_t len) {
+static void vacate(Range range) {
     pthread_rwlock_wrlock(&table);
-    if (vacancies < MAX_RANGES) vacant[vacancies++] = (Span){address, len, NULL};
+    if (vacancies < MAX_RANGES) vacant[vacancies++] = range;
     pthread_rwlock_unlock(&table);
 }
 
@@ -115,7 +116,7 @@ static Range map(Kind kind, Handle handle, int file) {
     REQUIRE(!flock(file, LOCK_SH) && !fstat(file, &status));
     size_t len = status.st_size;
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    void *address = reserve(len);
+    void *address = reserve(kind, len);
     REQUIRE(bytes != MAP_FAILED && address != MAP_FAILED);
     Range range = {kind, (uint64_t)address, len, bytes, file, 1, handle};
     add(range);
@@ -148,7 +149,7 @@ static int release(Kind kind, uint64_t address) {
     munmap(gone.bytes, gone.len);
     if (kind == HOST) return 0;
     if (kind != IMPORTED) rename(path(gone.handle, ""), path(gone.handle, "-freed"));
-    vacate(address, gone.len);
+    vacate(gone);
     return close(gone.file);
 }
 
