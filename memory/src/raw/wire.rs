@@ -227,7 +227,10 @@ impl<'a> Reader<'a> {
     /// Reads a `u8` that is 0 or 1.
     #[inline]
     pub fn flag(&mut self) -> Result<bool> {
-        bool::try_from(self.u8()?).map_err(|_| self.malformed("a flag is neither 0 nor 1"))
+        match self.u8()? {
+            flag @ (0 | 1) => Ok(flag == 1),
+            _ => Err(self.malformed("a flag is neither 0 nor 1")),
+        }
     }
 
     /// Takes all that is left.
