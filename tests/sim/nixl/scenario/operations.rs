@@ -85,7 +85,7 @@ impl World {
             );
             Box::new(move |world: &mut World| then(world, output)) as Then
         });
-        self.operations.push_mut(Operation {
+        self.operations.push(Operation {
             process,
             other,
             what,
@@ -95,7 +95,8 @@ impl World {
             delivers: false,
             notification: None,
             deadline,
-        })
+        });
+        self.operations.last_mut().expect("just pushed")
     }
 
     pub(super) fn poll(&mut self, index: usize) {

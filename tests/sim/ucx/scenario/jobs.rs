@@ -106,7 +106,8 @@ impl World {
             let output = future.await;
             Box::new(move |world: &mut World| then(world, output)) as Continuation
         });
-        self.processes[process].jobs.push_mut(Job {
+        let jobs = &mut self.processes[process].jobs;
+        jobs.push(Job {
             name,
             role,
             blocks: 0,
@@ -116,7 +117,8 @@ impl World {
             task,
             next_poll: now(),
             backoff: Duration::ZERO,
-        })
+        });
+        jobs.last_mut().expect("just pushed")
     }
 
     /// The same for an operation, which may get a deadline or be cancelled at once.
