@@ -7,12 +7,21 @@ mod python;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Functions that may load a plugin, and so NIXL's UCX.
+const LOADING: &[&str] = &[
+    "nixl_capi_create_agent",
+    "nixl_capi_create_backend",
+    "nixl_capi_create_configured_agent",
+    "nixl_capi_get_available_plugins",
+    "nixl_capi_get_plugin_params",
+];
+
 fn main() {
     let prefix = generate::variable("NIXL_PREFIX")
         .or_else(wheel)
         .or_else(|| generate::installed("nixl", "nixl"));
     generate::remember(prefix.as_deref());
-    generate::write_bindings(header(prefix.as_deref()), &[], |builder| {
+    generate::write_bindings(header(prefix.as_deref()), &[], LOADING, |builder| {
         builder
             .header_contents("nixl.h", "#include <wrapper.h>")
             .allowlist_item("nixl_capi_.*")

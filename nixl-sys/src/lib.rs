@@ -1,27 +1,34 @@
 //! Raw bindings to NIXL's C API, `libnixl_capi.so`, loaded at run time.
 //!
-//! Nothing is linked, so the crate builds with no NIXL installed. [`load`] finds the library and
-//! returns a table with a field for each C function. Types and constants have their C names, and
-//! a structure's `Default` is all zeros.
+//! Functions, types and constants have their C names, so `use nixl_sys::*` takes the place of an
+//! `extern "C"` block. A structure's `Default` is all zeros.
 //!
 //! ```
-//! let nixl = nixl_sys::load()?;
+//! use nixl_sys::*;
+//!
 //! let mut params = std::ptr::null_mut();
 //! // SAFETY: the first call fills `params`, and the second is its last use.
 //! unsafe {
-//!     assert_eq!((nixl.nixl_capi_create_params)(&mut params), nixl_sys::NIXL_CAPI_SUCCESS);
-//!     (nixl.nixl_capi_destroy_params)(params);
+//!     assert_eq!(nixl_capi_create_params(&mut params), NIXL_CAPI_SUCCESS);
+//!     nixl_capi_destroy_params(params);
 //! }
-//! # Ok::<(), nixl_sys::LoadError>(())
 //! ```
 //!
-//! NIXL loads its own copy of UCX later, with a plugin. Hold a [`SignalGuard`] while creating an
-//! agent, asking about a plugin or creating a backend.
+//! Nothing is linked, so the crate builds with no NIXL installed, and the first call loads it. If
+//! there is no NIXL, or it lacks the function, the cause goes to standard error and the function
+//! gives `NIXL_CAPI_ERROR_INVALID_STATE`. With no NIXL, `nixl_capi_is_stub` gives `true`.
+//!
+//! To get a typed error instead, call [`load`] first. It returns a table with a field for each
+//! function.
+//!
+//! NIXL loads its own copy of UCX later, with a plugin. Hold a [`SignalGuard`] while you use the
+//! table to create an agent or a backend, or to ask about plugins. The free functions hold one.
 //!
 //! The bindings are generated from NIXL's `wrapper.h`. With no header or no libclang, a snapshot
 //! of the same output is used.
 
 mod common;
+mod functions;
 mod hooks;
 mod library;
 mod modules;
@@ -44,6 +51,7 @@ mod wireup;
 )]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings {
+    use crate::functions::functions;
     use crate::object::{MissingSymbol, Object};
 
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));

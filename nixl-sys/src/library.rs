@@ -1,6 +1,7 @@
 //! Loads NIXL.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -34,9 +35,28 @@ static NIXL: Wanted = Wanted {
 /// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`] or is
 /// NVIDIA's stub.
 pub fn load() -> Result<&'static Library, LoadError> {
+    loaded().map_err(Clone::clone)
+}
+
+#[inline]
+pub(crate) fn loaded() -> Result<&'static Library, &'static LoadError> {
     static LIBRARY: LazyLock<Result<Library, LoadError>> =
         LazyLock::new(|| NIXL.search(Library::open));
-    LIBRARY.as_ref().map_err(Clone::clone)
+    LIBRARY.as_ref()
+}
+
+/// What a free function gives when the library, or the function in it, is missing.
+pub(crate) mod unavailable {
+    use crate::bindings::{NIXL_CAPI_ERROR_INVALID_STATE, nixl_capi_status_t};
+
+    pub(crate) fn status() -> nixl_capi_status_t {
+        NIXL_CAPI_ERROR_INVALID_STATE
+    }
+
+    /// Callers of NVIDIA's crate ask `nixl_capi_is_stub` whether there is a NIXL.
+    pub(crate) fn yes() -> bool {
+        true
+    }
 }
 
 /// The loaded NIXL. It dereferences to [`Functions`], which has a field for each C function.
@@ -98,6 +118,15 @@ impl Library {
             path,
             version,
         })
+    }
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.version {
+            Some(version) => write!(f, "NIXL {version} ({})", self.path.display()),
+            None => write!(f, "the NIXL in {}", self.path.display()),
+        }
     }
 }
 

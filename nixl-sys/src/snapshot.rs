@@ -146,208 +146,257 @@ pub type nixl_capi_xfer_op_t = libc::c_uint;
 pub const NIXL_CAPI_COST_ANALYTICAL_BACKEND: nixl_capi_cost_t = 0;
 pub type nixl_capi_cost_t = libc::c_uint;
 pub type nixl_capi_xfer_telemetry_t = *mut nixl_capi_xfer_telemetry_s;
-#[non_exhaustive]
-pub struct Functions {
-    pub nixl_capi_create_configured_agent: unsafe extern "C" fn(
+functions!(
+    #[required(status, _guarded)]
+    fn nixl_capi_create_configured_agent(
         name: *const libc::c_char,
         cfg: *const nixl_capi_agent_config_t,
         agent: *mut nixl_capi_agent_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_create_agent: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status, _guarded)]
+    fn nixl_capi_create_agent(
         name: *const libc::c_char,
         agent: *mut nixl_capi_agent_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_agent:
-        unsafe extern "C" fn(agent: nixl_capi_agent_t) -> nixl_capi_status_t,
-    pub nixl_capi_get_local_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_agent(agent: nixl_capi_agent_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_local_md(
         agent: nixl_capi_agent_t,
         data: *mut *mut libc::c_void,
         len: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_local_partial_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_local_partial_md(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_reg_dlist_t,
         data: *mut *mut libc::c_void,
         len: *mut usize,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_load_remote_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_load_remote_md(
         agent: nixl_capi_agent_t,
         data: *const libc::c_void,
         len: usize,
         agent_name: *mut *mut libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_invalidate_remote_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_invalidate_remote_md(
         agent: nixl_capi_agent_t,
         remote_agent: *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_invalidate_local_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_invalidate_local_md(
         agent: nixl_capi_agent_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_check_remote_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_check_remote_md(
         agent: nixl_capi_agent_t,
         remote_name: *const libc::c_char,
         descs: nixl_capi_xfer_dlist_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_send_local_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_send_local_md(
         agent: nixl_capi_agent_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_send_local_partial_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_send_local_partial_md(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_reg_dlist_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_fetch_remote_md: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_fetch_remote_md(
         agent: nixl_capi_agent_t,
         remote_name: *const libc::c_char,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_available_plugins: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status, _guarded)]
+    fn nixl_capi_get_available_plugins(
         agent: nixl_capi_agent_t,
         plugins: *mut nixl_capi_string_list_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_string_list:
-        unsafe extern "C" fn(list: nixl_capi_string_list_t) -> nixl_capi_status_t,
-    pub nixl_capi_string_list_size:
-        unsafe extern "C" fn(list: nixl_capi_string_list_t, size: *mut usize) -> nixl_capi_status_t,
-    pub nixl_capi_string_list_get: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_string_list(list: nixl_capi_string_list_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_string_list_size(
+        list: nixl_capi_string_list_t,
+        size: *mut usize,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_string_list_get(
         list: nixl_capi_string_list_t,
         index: usize,
         str_: *mut *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_plugin_params: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status, _guarded)]
+    fn nixl_capi_get_plugin_params(
         agent: nixl_capi_agent_t,
         plugin_name: *const libc::c_char,
         mems: *mut nixl_capi_mem_list_t,
         params: *mut nixl_capi_params_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_mem_list:
-        unsafe extern "C" fn(list: nixl_capi_mem_list_t) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_params:
-        unsafe extern "C" fn(params: nixl_capi_params_t) -> nixl_capi_status_t,
-    pub nixl_capi_create_backend: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_mem_list(list: nixl_capi_mem_list_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_params(params: nixl_capi_params_t) -> nixl_capi_status_t;
+    #[required(status, _guarded)]
+    fn nixl_capi_create_backend(
         agent: nixl_capi_agent_t,
         plugin_name: *const libc::c_char,
         params: nixl_capi_params_t,
         backend: *mut nixl_capi_backend_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_backend:
-        unsafe extern "C" fn(backend: nixl_capi_backend_t) -> nixl_capi_status_t,
-    pub nixl_capi_get_backend_params: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_backend(backend: nixl_capi_backend_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_backend_params(
         agent: nixl_capi_agent_t,
         backend: nixl_capi_backend_t,
         mems: *mut nixl_capi_mem_list_t,
         params: *mut nixl_capi_params_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_create_opt_args:
-        unsafe extern "C" fn(args: *mut nixl_capi_opt_args_t) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_opt_args:
-        unsafe extern "C" fn(args: nixl_capi_opt_args_t) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_add_backend: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_opt_args(args: *mut nixl_capi_opt_args_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_opt_args(args: nixl_capi_opt_args_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_add_backend(
         args: nixl_capi_opt_args_t,
         backend: nixl_capi_backend_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_notif_msg: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_notif_msg(
         args: nixl_capi_opt_args_t,
         data: *const libc::c_void,
         len: usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_get_notif_msg: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_get_notif_msg(
         args: nixl_capi_opt_args_t,
         data: *mut *mut libc::c_void,
         len: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_custom_param: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_custom_param(
         args: nixl_capi_opt_args_t,
         data: *const libc::c_void,
         len: usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_get_custom_param: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_get_custom_param(
         args: nixl_capi_opt_args_t,
         data: *mut *mut libc::c_void,
         len: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_has_notif:
-        unsafe extern "C" fn(args: nixl_capi_opt_args_t, has_notif: bool) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_get_has_notif: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_has_notif(
+        args: nixl_capi_opt_args_t,
+        has_notif: bool,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_get_has_notif(
         args: nixl_capi_opt_args_t,
         has_notif: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_skip_desc_merge:
-        unsafe extern "C" fn(args: nixl_capi_opt_args_t, skip_merge: bool) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_get_skip_desc_merge: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_skip_desc_merge(
+        args: nixl_capi_opt_args_t,
+        skip_merge: bool,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_get_skip_desc_merge(
         args: nixl_capi_opt_args_t,
         skip_merge: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_ip_addr: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_ip_addr(
         args: nixl_capi_opt_args_t,
         ip_addr: *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_opt_args_set_port:
-        unsafe extern "C" fn(args: nixl_capi_opt_args_t, port: u16) -> nixl_capi_status_t,
-    pub nixl_capi_create_params:
-        unsafe extern "C" fn(params: *mut nixl_capi_params_t) -> nixl_capi_status_t,
-    pub nixl_capi_params_add: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_opt_args_set_port(args: nixl_capi_opt_args_t, port: u16) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_params(params: *mut nixl_capi_params_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_params_add(
         params: nixl_capi_params_t,
         key: *const libc::c_char,
         value: *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_params_is_empty:
-        unsafe extern "C" fn(params: nixl_capi_params_t, is_empty: *mut bool) -> nixl_capi_status_t,
-    pub nixl_capi_params_create_iterator: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_params_is_empty(
+        params: nixl_capi_params_t,
+        is_empty: *mut bool,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_params_create_iterator(
         params: nixl_capi_params_t,
         iter: *mut nixl_capi_param_iter_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_params_iterator_next: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_params_iterator_next(
         iter: nixl_capi_param_iter_t,
         key: *mut *const libc::c_char,
         value: *mut *const libc::c_char,
         has_next: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_params_destroy_iterator:
-        unsafe extern "C" fn(iter: nixl_capi_param_iter_t) -> nixl_capi_status_t,
-    pub nixl_capi_mem_list_is_empty:
-        unsafe extern "C" fn(list: nixl_capi_mem_list_t, is_empty: *mut bool) -> nixl_capi_status_t,
-    pub nixl_capi_mem_list_size:
-        unsafe extern "C" fn(list: nixl_capi_mem_list_t, size: *mut usize) -> nixl_capi_status_t,
-    pub nixl_capi_mem_list_get: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_params_destroy_iterator(iter: nixl_capi_param_iter_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_mem_list_is_empty(
+        list: nixl_capi_mem_list_t,
+        is_empty: *mut bool,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_mem_list_size(list: nixl_capi_mem_list_t, size: *mut usize) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_mem_list_get(
         list: nixl_capi_mem_list_t,
         index: usize,
         mem_type: *mut nixl_capi_mem_type_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_mem_type_to_string: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_mem_type_to_string(
         mem_type: nixl_capi_mem_type_t,
         str_: *mut *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_register_mem: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_register_mem(
         agent: nixl_capi_agent_t,
         dlist: nixl_capi_reg_dlist_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_deregister_mem: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_deregister_mem(
         agent: nixl_capi_agent_t,
         dlist: nixl_capi_reg_dlist_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_agent_make_connection: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_agent_make_connection(
         agent: nixl_capi_agent_t,
         remote_agent: *const libc::c_char,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_prep_xfer_dlist: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_prep_xfer_dlist(
         agent: nixl_capi_agent_t,
         agent_name: *const libc::c_char,
         descs: nixl_capi_xfer_dlist_t,
         dlist_hndl: *mut nixl_capi_xfer_dlist_handle_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_release_xfer_dlist_handle: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_release_xfer_dlist_handle(
         agent: nixl_capi_agent_t,
         dlist_handle: nixl_capi_xfer_dlist_handle_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_make_xfer_req: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_make_xfer_req(
         agent: nixl_capi_agent_t,
         operation: nixl_capi_xfer_op_t,
         local_descs: nixl_capi_xfer_dlist_handle_t,
@@ -358,24 +407,27 @@ pub struct Functions {
         remote_indices_count: usize,
         req_hndl: *mut nixl_capi_xfer_req_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_notifs: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_notifs(
         agent: nixl_capi_agent_t,
         notif_map: nixl_capi_notif_map_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_create_notif_map:
-        unsafe extern "C" fn(notif_map: *mut nixl_capi_notif_map_t) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_notif_map:
-        unsafe extern "C" fn(notif_map: nixl_capi_notif_map_t) -> nixl_capi_status_t,
-    pub nixl_capi_gen_notif: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_notif_map(notif_map: *mut nixl_capi_notif_map_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_notif_map(notif_map: nixl_capi_notif_map_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_gen_notif(
         agent: nixl_capi_agent_t,
         remote_agent: *const libc::c_char,
         data: *const libc::c_void,
         len: usize,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_create_xfer_req: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_xfer_req(
         agent: nixl_capi_agent_t,
         operation: nixl_capi_xfer_op_t,
         local_descs: nixl_capi_xfer_dlist_t,
@@ -383,331 +435,232 @@ pub struct Functions {
         remote_agent: *const libc::c_char,
         req_hndl: *mut nixl_capi_xfer_req_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_estimate_xfer_cost: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_estimate_xfer_cost(
         agent: nixl_capi_agent_t,
         req_hndl: nixl_capi_xfer_req_t,
         opt_args: nixl_capi_opt_args_t,
         duration_us: *mut i64,
         err_margin_us: *mut i64,
         method: *mut nixl_capi_cost_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_post_xfer_req: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_post_xfer_req(
         agent: nixl_capi_agent_t,
         req_hndl: nixl_capi_xfer_req_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_xfer_status: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_xfer_status(
         agent: nixl_capi_agent_t,
         req_hndl: nixl_capi_xfer_req_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_query_xfer_backend: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_query_xfer_backend(
         agent: nixl_capi_agent_t,
         req_hndl: nixl_capi_xfer_req_t,
         backend: *mut nixl_capi_backend_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_release_xfer_req: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_release_xfer_req(
         agent: nixl_capi_agent_t,
         req: nixl_capi_xfer_req_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_xfer_req:
-        unsafe extern "C" fn(req: nixl_capi_xfer_req_t) -> nixl_capi_status_t,
-    pub nixl_capi_create_xfer_dlist: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_xfer_req(req: nixl_capi_xfer_req_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_xfer_dlist(
         mem_type: nixl_capi_mem_type_t,
         dlist: *mut nixl_capi_xfer_dlist_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_xfer_dlist:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_get_type: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_xfer_dlist(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_get_type(
         dlist: nixl_capi_xfer_dlist_t,
         mem_type: *mut nixl_capi_mem_type_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_add_desc: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_add_desc(
         dlist: nixl_capi_xfer_dlist_t,
         addr: usize,
         len: usize,
         dev_id: u64,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_desc_count: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_desc_count(
         dlist: nixl_capi_xfer_dlist_t,
         count: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_len:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t, len: *mut usize) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_is_empty: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_len(
+        dlist: nixl_capi_xfer_dlist_t,
+        len: *mut usize,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_is_empty(
         dlist: nixl_capi_xfer_dlist_t,
         is_empty: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_trim:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_rem_desc: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_trim(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_rem_desc(
         dlist: nixl_capi_xfer_dlist_t,
         index: libc::c_int,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_clear:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_resize:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t, new_size: usize) -> nixl_capi_status_t,
-    pub nixl_capi_xfer_dlist_print:
-        unsafe extern "C" fn(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_create_reg_dlist: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_clear(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_resize(
+        dlist: nixl_capi_xfer_dlist_t,
+        new_size: usize,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_xfer_dlist_print(dlist: nixl_capi_xfer_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_reg_dlist(
         mem_type: nixl_capi_mem_type_t,
         dlist: *mut nixl_capi_reg_dlist_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_reg_dlist:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_get_type: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_reg_dlist(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_get_type(
         dlist: nixl_capi_reg_dlist_t,
         mem_type: *mut nixl_capi_mem_type_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_add_desc: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_add_desc(
         dlist: nixl_capi_reg_dlist_t,
         addr: usize,
         len: usize,
         dev_id: u64,
         metadata: *const libc::c_void,
         metadata_len: usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_desc_count:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t, count: *mut usize) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_is_empty: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_desc_count(
+        dlist: nixl_capi_reg_dlist_t,
+        count: *mut usize,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_is_empty(
         dlist: nixl_capi_reg_dlist_t,
         is_empty: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_trim:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_rem_desc: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_trim(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_rem_desc(
         dlist: nixl_capi_reg_dlist_t,
         index: libc::c_int,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_clear:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_resize:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t, new_size: usize) -> nixl_capi_status_t,
-    pub nixl_capi_reg_dlist_print:
-        unsafe extern "C" fn(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_notif_map_size:
-        unsafe extern "C" fn(map: nixl_capi_notif_map_t, size: *mut usize) -> nixl_capi_status_t,
-    pub nixl_capi_notif_map_get_agent_at: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_clear(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_resize(
+        dlist: nixl_capi_reg_dlist_t,
+        new_size: usize,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_reg_dlist_print(dlist: nixl_capi_reg_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_notif_map_size(map: nixl_capi_notif_map_t, size: *mut usize)
+    -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_notif_map_get_agent_at(
         map: nixl_capi_notif_map_t,
         index: usize,
         agent_name: *mut *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_notif_map_get_notifs_size: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_notif_map_get_notifs_size(
         map: nixl_capi_notif_map_t,
         agent_name: *const libc::c_char,
         size: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_notif_map_get_notif: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_notif_map_get_notif(
         map: nixl_capi_notif_map_t,
         agent_name: *const libc::c_char,
         index: usize,
         data: *mut *const libc::c_void,
         len: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_notif_map_clear:
-        unsafe extern "C" fn(map: nixl_capi_notif_map_t) -> nixl_capi_status_t,
-    pub nixl_capi_create_query_resp_list:
-        unsafe extern "C" fn(list: *mut nixl_capi_query_resp_list_t) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_query_resp_list:
-        unsafe extern "C" fn(list: nixl_capi_query_resp_list_t) -> nixl_capi_status_t,
-    pub nixl_capi_query_resp_list_size: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_notif_map_clear(map: nixl_capi_notif_map_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_query_resp_list(
+        list: *mut nixl_capi_query_resp_list_t,
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_query_resp_list(list: nixl_capi_query_resp_list_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_query_resp_list_size(
         list: nixl_capi_query_resp_list_t,
         size: *mut usize,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_query_resp_list_has_value: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_query_resp_list_has_value(
         list: nixl_capi_query_resp_list_t,
         index: usize,
         has_value: *mut bool,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_query_resp_list_get_params: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_query_resp_list_get_params(
         list: nixl_capi_query_resp_list_t,
         index: usize,
         params: *mut nixl_capi_params_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_query_mem: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_query_mem(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_reg_dlist_t,
         resp: nixl_capi_query_resp_list_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_prep_mem_view_local: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_prep_mem_view_local(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_xfer_dlist_t,
         mvh: *mut nixl_capi_mem_view_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_prep_mem_view_remote: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_prep_mem_view_remote(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_remote_dlist_t,
         mvh: *mut nixl_capi_mem_view_t,
         opt_args: nixl_capi_opt_args_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_create_remote_dlist: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_create_remote_dlist(
         mem_type: nixl_capi_mem_type_t,
         dlist: *mut nixl_capi_remote_dlist_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_destroy_remote_dlist:
-        unsafe extern "C" fn(dlist: nixl_capi_remote_dlist_t) -> nixl_capi_status_t,
-    pub nixl_capi_remote_dlist_add_desc: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_destroy_remote_dlist(dlist: nixl_capi_remote_dlist_t) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_remote_dlist_add_desc(
         dlist: nixl_capi_remote_dlist_t,
         addr: usize,
         len: usize,
         dev_id: u64,
         remote_agent: *const libc::c_char,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_release_mem_view: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_release_mem_view(
         agent: nixl_capi_agent_t,
         mvh: nixl_capi_mem_view_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_get_xfer_telemetry: unsafe extern "C" fn(
+    ) -> nixl_capi_status_t;
+    #[required(status)]
+    fn nixl_capi_get_xfer_telemetry(
         agent: nixl_capi_agent_t,
         req_hndl: nixl_capi_xfer_req_t,
         telemetry: nixl_capi_xfer_telemetry_t,
-    ) -> nixl_capi_status_t,
-    pub nixl_capi_is_stub: unsafe extern "C" fn() -> bool,
-}
-impl Functions {
-    pub(crate) fn resolve(object: &Object) -> Result<Self, MissingSymbol> {
-        unsafe {
-            Ok(Self {
-                nixl_capi_create_configured_agent: object
-                    .function(c"nixl_capi_create_configured_agent")?,
-                nixl_capi_create_agent: object.function(c"nixl_capi_create_agent")?,
-                nixl_capi_destroy_agent: object.function(c"nixl_capi_destroy_agent")?,
-                nixl_capi_get_local_md: object.function(c"nixl_capi_get_local_md")?,
-                nixl_capi_get_local_partial_md: object
-                    .function(c"nixl_capi_get_local_partial_md")?,
-                nixl_capi_load_remote_md: object.function(c"nixl_capi_load_remote_md")?,
-                nixl_capi_invalidate_remote_md: object
-                    .function(c"nixl_capi_invalidate_remote_md")?,
-                nixl_capi_invalidate_local_md: object.function(c"nixl_capi_invalidate_local_md")?,
-                nixl_capi_check_remote_md: object.function(c"nixl_capi_check_remote_md")?,
-                nixl_capi_send_local_md: object.function(c"nixl_capi_send_local_md")?,
-                nixl_capi_send_local_partial_md: object
-                    .function(c"nixl_capi_send_local_partial_md")?,
-                nixl_capi_fetch_remote_md: object.function(c"nixl_capi_fetch_remote_md")?,
-                nixl_capi_get_available_plugins: object
-                    .function(c"nixl_capi_get_available_plugins")?,
-                nixl_capi_destroy_string_list: object.function(c"nixl_capi_destroy_string_list")?,
-                nixl_capi_string_list_size: object.function(c"nixl_capi_string_list_size")?,
-                nixl_capi_string_list_get: object.function(c"nixl_capi_string_list_get")?,
-                nixl_capi_get_plugin_params: object.function(c"nixl_capi_get_plugin_params")?,
-                nixl_capi_destroy_mem_list: object.function(c"nixl_capi_destroy_mem_list")?,
-                nixl_capi_destroy_params: object.function(c"nixl_capi_destroy_params")?,
-                nixl_capi_create_backend: object.function(c"nixl_capi_create_backend")?,
-                nixl_capi_destroy_backend: object.function(c"nixl_capi_destroy_backend")?,
-                nixl_capi_get_backend_params: object.function(c"nixl_capi_get_backend_params")?,
-                nixl_capi_create_opt_args: object.function(c"nixl_capi_create_opt_args")?,
-                nixl_capi_destroy_opt_args: object.function(c"nixl_capi_destroy_opt_args")?,
-                nixl_capi_opt_args_add_backend: object
-                    .function(c"nixl_capi_opt_args_add_backend")?,
-                nixl_capi_opt_args_set_notif_msg: object
-                    .function(c"nixl_capi_opt_args_set_notif_msg")?,
-                nixl_capi_opt_args_get_notif_msg: object
-                    .function(c"nixl_capi_opt_args_get_notif_msg")?,
-                nixl_capi_opt_args_set_custom_param: object
-                    .function(c"nixl_capi_opt_args_set_custom_param")?,
-                nixl_capi_opt_args_get_custom_param: object
-                    .function(c"nixl_capi_opt_args_get_custom_param")?,
-                nixl_capi_opt_args_set_has_notif: object
-                    .function(c"nixl_capi_opt_args_set_has_notif")?,
-                nixl_capi_opt_args_get_has_notif: object
-                    .function(c"nixl_capi_opt_args_get_has_notif")?,
-                nixl_capi_opt_args_set_skip_desc_merge: object
-                    .function(c"nixl_capi_opt_args_set_skip_desc_merge")?,
-                nixl_capi_opt_args_get_skip_desc_merge: object
-                    .function(c"nixl_capi_opt_args_get_skip_desc_merge")?,
-                nixl_capi_opt_args_set_ip_addr: object
-                    .function(c"nixl_capi_opt_args_set_ip_addr")?,
-                nixl_capi_opt_args_set_port: object.function(c"nixl_capi_opt_args_set_port")?,
-                nixl_capi_create_params: object.function(c"nixl_capi_create_params")?,
-                nixl_capi_params_add: object.function(c"nixl_capi_params_add")?,
-                nixl_capi_params_is_empty: object.function(c"nixl_capi_params_is_empty")?,
-                nixl_capi_params_create_iterator: object
-                    .function(c"nixl_capi_params_create_iterator")?,
-                nixl_capi_params_iterator_next: object
-                    .function(c"nixl_capi_params_iterator_next")?,
-                nixl_capi_params_destroy_iterator: object
-                    .function(c"nixl_capi_params_destroy_iterator")?,
-                nixl_capi_mem_list_is_empty: object.function(c"nixl_capi_mem_list_is_empty")?,
-                nixl_capi_mem_list_size: object.function(c"nixl_capi_mem_list_size")?,
-                nixl_capi_mem_list_get: object.function(c"nixl_capi_mem_list_get")?,
-                nixl_capi_mem_type_to_string: object.function(c"nixl_capi_mem_type_to_string")?,
-                nixl_capi_register_mem: object.function(c"nixl_capi_register_mem")?,
-                nixl_capi_deregister_mem: object.function(c"nixl_capi_deregister_mem")?,
-                nixl_capi_agent_make_connection: object
-                    .function(c"nixl_capi_agent_make_connection")?,
-                nixl_capi_prep_xfer_dlist: object.function(c"nixl_capi_prep_xfer_dlist")?,
-                nixl_capi_release_xfer_dlist_handle: object
-                    .function(c"nixl_capi_release_xfer_dlist_handle")?,
-                nixl_capi_make_xfer_req: object.function(c"nixl_capi_make_xfer_req")?,
-                nixl_capi_get_notifs: object.function(c"nixl_capi_get_notifs")?,
-                nixl_capi_create_notif_map: object.function(c"nixl_capi_create_notif_map")?,
-                nixl_capi_destroy_notif_map: object.function(c"nixl_capi_destroy_notif_map")?,
-                nixl_capi_gen_notif: object.function(c"nixl_capi_gen_notif")?,
-                nixl_capi_create_xfer_req: object.function(c"nixl_capi_create_xfer_req")?,
-                nixl_capi_estimate_xfer_cost: object.function(c"nixl_capi_estimate_xfer_cost")?,
-                nixl_capi_post_xfer_req: object.function(c"nixl_capi_post_xfer_req")?,
-                nixl_capi_get_xfer_status: object.function(c"nixl_capi_get_xfer_status")?,
-                nixl_capi_query_xfer_backend: object.function(c"nixl_capi_query_xfer_backend")?,
-                nixl_capi_release_xfer_req: object.function(c"nixl_capi_release_xfer_req")?,
-                nixl_capi_destroy_xfer_req: object.function(c"nixl_capi_destroy_xfer_req")?,
-                nixl_capi_create_xfer_dlist: object.function(c"nixl_capi_create_xfer_dlist")?,
-                nixl_capi_destroy_xfer_dlist: object.function(c"nixl_capi_destroy_xfer_dlist")?,
-                nixl_capi_xfer_dlist_get_type: object.function(c"nixl_capi_xfer_dlist_get_type")?,
-                nixl_capi_xfer_dlist_add_desc: object.function(c"nixl_capi_xfer_dlist_add_desc")?,
-                nixl_capi_xfer_dlist_desc_count: object
-                    .function(c"nixl_capi_xfer_dlist_desc_count")?,
-                nixl_capi_xfer_dlist_len: object.function(c"nixl_capi_xfer_dlist_len")?,
-                nixl_capi_xfer_dlist_is_empty: object.function(c"nixl_capi_xfer_dlist_is_empty")?,
-                nixl_capi_xfer_dlist_trim: object.function(c"nixl_capi_xfer_dlist_trim")?,
-                nixl_capi_xfer_dlist_rem_desc: object.function(c"nixl_capi_xfer_dlist_rem_desc")?,
-                nixl_capi_xfer_dlist_clear: object.function(c"nixl_capi_xfer_dlist_clear")?,
-                nixl_capi_xfer_dlist_resize: object.function(c"nixl_capi_xfer_dlist_resize")?,
-                nixl_capi_xfer_dlist_print: object.function(c"nixl_capi_xfer_dlist_print")?,
-                nixl_capi_create_reg_dlist: object.function(c"nixl_capi_create_reg_dlist")?,
-                nixl_capi_destroy_reg_dlist: object.function(c"nixl_capi_destroy_reg_dlist")?,
-                nixl_capi_reg_dlist_get_type: object.function(c"nixl_capi_reg_dlist_get_type")?,
-                nixl_capi_reg_dlist_add_desc: object.function(c"nixl_capi_reg_dlist_add_desc")?,
-                nixl_capi_reg_dlist_desc_count: object
-                    .function(c"nixl_capi_reg_dlist_desc_count")?,
-                nixl_capi_reg_dlist_is_empty: object.function(c"nixl_capi_reg_dlist_is_empty")?,
-                nixl_capi_reg_dlist_trim: object.function(c"nixl_capi_reg_dlist_trim")?,
-                nixl_capi_reg_dlist_rem_desc: object.function(c"nixl_capi_reg_dlist_rem_desc")?,
-                nixl_capi_reg_dlist_clear: object.function(c"nixl_capi_reg_dlist_clear")?,
-                nixl_capi_reg_dlist_resize: object.function(c"nixl_capi_reg_dlist_resize")?,
-                nixl_capi_reg_dlist_print: object.function(c"nixl_capi_reg_dlist_print")?,
-                nixl_capi_notif_map_size: object.function(c"nixl_capi_notif_map_size")?,
-                nixl_capi_notif_map_get_agent_at: object
-                    .function(c"nixl_capi_notif_map_get_agent_at")?,
-                nixl_capi_notif_map_get_notifs_size: object
-                    .function(c"nixl_capi_notif_map_get_notifs_size")?,
-                nixl_capi_notif_map_get_notif: object.function(c"nixl_capi_notif_map_get_notif")?,
-                nixl_capi_notif_map_clear: object.function(c"nixl_capi_notif_map_clear")?,
-                nixl_capi_create_query_resp_list: object
-                    .function(c"nixl_capi_create_query_resp_list")?,
-                nixl_capi_destroy_query_resp_list: object
-                    .function(c"nixl_capi_destroy_query_resp_list")?,
-                nixl_capi_query_resp_list_size: object
-                    .function(c"nixl_capi_query_resp_list_size")?,
-                nixl_capi_query_resp_list_has_value: object
-                    .function(c"nixl_capi_query_resp_list_has_value")?,
-                nixl_capi_query_resp_list_get_params: object
-                    .function(c"nixl_capi_query_resp_list_get_params")?,
-                nixl_capi_query_mem: object.function(c"nixl_capi_query_mem")?,
-                nixl_capi_prep_mem_view_local: object.function(c"nixl_capi_prep_mem_view_local")?,
-                nixl_capi_prep_mem_view_remote: object
-                    .function(c"nixl_capi_prep_mem_view_remote")?,
-                nixl_capi_create_remote_dlist: object.function(c"nixl_capi_create_remote_dlist")?,
-                nixl_capi_destroy_remote_dlist: object
-                    .function(c"nixl_capi_destroy_remote_dlist")?,
-                nixl_capi_remote_dlist_add_desc: object
-                    .function(c"nixl_capi_remote_dlist_add_desc")?,
-                nixl_capi_release_mem_view: object.function(c"nixl_capi_release_mem_view")?,
-                nixl_capi_get_xfer_telemetry: object.function(c"nixl_capi_get_xfer_telemetry")?,
-                nixl_capi_is_stub: object.function(c"nixl_capi_is_stub")?,
-            })
-        }
-    }
-}
+    ) -> nixl_capi_status_t;
+    #[required(yes)]
+    fn nixl_capi_is_stub() -> bool;
+);

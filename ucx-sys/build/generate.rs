@@ -1,4 +1,4 @@
-//! Turns a C header into types and a table of function pointers, or falls back to the snapshot.
+//! Turns a C header into types and a list of functions, or falls back to the snapshot.
 //!
 //! Both sys crates compile this file.
 
@@ -56,11 +56,13 @@ pub fn remember(prefix: Option<&Path>) {
 
 /// Writes `bindings.rs`: generated from the headers in `include` if that works, else the snapshot.
 ///
-/// `newer` names the functions that the oldest supported library lacks. `BINDINGS_INCLUDE` tells
-/// the tests which headers were used, and `BINDINGS_FALLBACK` why none were.
+/// `newer` names the functions that the oldest supported library lacks, and `loading` those that
+/// may load a part of UCX. `BINDINGS_INCLUDE` tells the tests which headers were used, and
+/// `BINDINGS_FALLBACK` why none were.
 pub fn write_bindings(
     include: Result<PathBuf, String>,
     newer: &[&str],
+    loading: &[&str],
     configure: fn(bindgen::Builder) -> bindgen::Builder,
 ) {
     println!("cargo::rerun-if-changed={SNAPSHOT}");
@@ -70,8 +72,8 @@ pub fn write_bindings(
         println!("cargo::rerun-if-changed={}", include.display());
         println!("cargo::rustc-env=BINDINGS_INCLUDE={}", include.display());
         // What only later headers declare is optional too. An emptied snapshot is being renewed.
-        let known = |name: &str| snapshot.is_empty() || snapshot.contains(&format!("pub {name}:"));
-        tabulate(&raw, |name| newer.contains(&name) || !known(name))
+        let known = |name: &str| snapshot.is_empty() || snapshot.contains(&format!("fn {name}("));
+        tabulate(&raw, |name| newer.contains(&name) || !known(name), loading)
             .ok_or_else(|| "bindgen's output has an unknown form".to_owned())
     });
     let bindings = generated.unwrap_or_else(|reason| {
@@ -126,31 +128,32 @@ fn run_bindgen(
     }
 }
 
-/// Moves the `extern` declarations out of bindgen's output into the fields of `Functions`.
-fn tabulate(raw: &str, is_optional: impl Fn(&str) -> bool) -> Option<String> {
+/// Moves the `extern` declarations out of bindgen's output into a call of `functions!`.
+fn tabulate(raw: &str, is_optional: impl Fn(&str) -> bool, loading: &[&str]) -> Option<String> {
     let mut pieces = raw.split("unsafe extern \"C\" { pub fn ");
     let mut items = pieces.next()?.to_owned();
-    let (mut fields, mut lookups) = (String::new(), String::new());
+    let mut functions = String::new();
     for piece in pieces {
         let (declaration, rest) = piece.split_once("; }")?;
         let (name, signature) = declaration.split_once(' ')?;
-        let pointer = format!("unsafe extern \"C\" fn{signature}");
         items.push_str(rest);
-        if is_optional(name) {
-            writeln!(fields, "pub {name}: Option<{pointer}>,").ok()?;
-            writeln!(lookups, "{name}: object.function(c\"{name}\").ok(),").ok()?;
-        } else {
-            writeln!(fields, "pub {name}: {pointer},").ok()?;
-            writeln!(lookups, "{name}: object.function(c\"{name}\")?,").ok()?;
-        }
+        let need = match is_optional(name) {
+            true => "optional",
+            false => "required",
+        };
+        let otherwise = match signature.trim_end().rsplit(' ').next()? {
+            "ucs_status_t" | "nixl_capi_status_t" => "status",
+            "ucs_status_ptr_t" => "status_pointer",
+            _ if name == "nixl_capi_is_stub" => "yes",
+            _ => "abort",
+        };
+        let guard = match loading.contains(&name) {
+            true => ", _guarded",
+            false => "",
+        };
+        writeln!(functions, "#[{need}({otherwise}{guard})] fn {declaration};").ok()?;
     }
-    (!fields.is_empty()).then(|| {
-        format!(
-            "{items}\n#[non_exhaustive] pub struct Functions {{\n{fields}}}\n\
-             impl Functions {{ pub(crate) fn resolve(object: &Object) -> Result<Self, MissingSymbol> {{\n\
-             unsafe {{ Ok(Self {{\n{lookups}}}) }} }} }}\n"
-        )
-    })
+    (!functions.is_empty()).then(|| format!("{items}\nfunctions!(\n{functions});\n"))
 }
 
 /// The system's types come from `libc`, which keeps the snapshot the same on every architecture.

@@ -18,6 +18,9 @@ const NEWER: &[&str] = &[
     "ucp_rkey_compare",
 ];
 
+/// Functions that load UCX's modules.
+const LOADING: &[&str] = &["ucp_config_read", "ucp_init_version"];
+
 const HEADER: &str = "
 #include <ucp/api/ucp.h>
 #include <ucs/config/global_opts.h>
@@ -30,7 +33,7 @@ fn main() {
         .or_else(wheel)
         .or_else(|| generate::installed("ucx", "ucx/libucx"));
     generate::remember(prefix.as_deref());
-    generate::write_bindings(headers(prefix.as_deref()), NEWER, |builder| {
+    generate::write_bindings(headers(prefix.as_deref()), NEWER, LOADING, |builder| {
         builder
             .header_contents("ucx.h", HEADER)
             .allowlist_function("ucp_.*|ucs_status_string|ucs_debug_disable_signal")

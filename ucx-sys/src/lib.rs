@@ -1,21 +1,29 @@
 //! Raw bindings to UCX's UCP API, loaded at run time.
 //!
-//! Nothing is linked, so the crate builds with no UCX installed. [`load`] finds the library and
-//! returns a table with a field for each C function; those that UCX 1.13 lacks are `Option`s.
-//! Types and constants have their C names, and a structure's `Default` is all zeros.
+//! Functions, types and constants have their C names, so `use ucx_sys::*` takes the place of an
+//! `extern "C"` block. A structure's `Default` is all zeros.
 //!
 //! ```
-//! let ucx = ucx_sys::load()?;
+//! use ucx_sys::*;
+//!
 //! // SAFETY: the function returns a static C string.
-//! let text = unsafe { std::ffi::CStr::from_ptr((ucx.ucs_status_string)(ucx_sys::UCS_OK)) };
+//! let text = unsafe { std::ffi::CStr::from_ptr(ucs_status_string(UCS_OK)) };
 //! assert_eq!(text, c"Success");
-//! # Ok::<(), ucx_sys::LoadError>(())
 //! ```
+//!
+//! Nothing is linked, so the crate builds with no UCX installed, and the first call loads it. If
+//! there is no UCX, or it lacks the function, the cause goes to standard error. A function that
+//! returns a status or a status pointer then gives `UCS_ERR_UNSUPPORTED`, and any other aborts
+//! the process.
+//!
+//! To get a typed error instead, call [`load`] first. It returns a table with a field for each
+//! function, in which those that UCX 1.13 lacks are `Option`s.
 //!
 //! The bindings are generated from the installed headers. With no headers, headers older than
 //! 1.22 or no libclang, a snapshot of the same output is used.
 
 mod common;
+mod functions;
 mod hooks;
 mod library;
 mod macros;
@@ -34,12 +42,14 @@ mod wireup;
     missing_debug_implementations,
     non_camel_case_types,
     non_snake_case,
-    non_upper_case_globals
+    non_upper_case_globals,
+    unreachable_code
 )]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings {
     use libc::{FILE, sockaddr, sockaddr_storage, socklen_t};
 
+    use crate::functions::functions;
     use crate::macros::ucs_log_func_t;
     use crate::object::{MissingSymbol, Object};
 
@@ -50,7 +60,7 @@ pub use bindings::*;
 pub use common::printed;
 #[doc(hidden)]
 pub use hooks::report_unmapped;
-pub use library::{Library, MIN_VERSION, load};
+pub use library::{Library, MIN_VERSION, load, ucp_init};
 pub use macros::*;
 #[doc(hidden)]
 pub use ports::{LocalPorts, screened};

@@ -1,12 +1,13 @@
 //! Loads UCX.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use crate::bindings::{
-    Functions, UCP_API_MAJOR, UCP_API_MINOR, ucp_config_t, ucp_context_h, ucp_params_t,
-    ucs_status_t,
+    Functions, UCP_API_MAJOR, UCP_API_MINOR, ucp_config_t, ucp_context_h, ucp_init_version,
+    ucp_params_t, ucs_status_t,
 };
 use crate::object::{Object, file_holding};
 use crate::rdma::{self, RdmaUnusable};
@@ -34,9 +35,42 @@ static UCX: Wanted = Wanted {
 ///
 /// There is no UCX in those places, or the first that loads is older than [`MIN_VERSION`].
 pub fn load() -> Result<&'static Library, LoadError> {
+    loaded().map_err(Clone::clone)
+}
+
+#[inline]
+pub(crate) fn loaded() -> Result<&'static Library, &'static LoadError> {
     static LIBRARY: LazyLock<Result<Library, LoadError>> =
         LazyLock::new(|| UCX.search(Library::open));
-    LIBRARY.as_ref().map_err(Clone::clone)
+    LIBRARY.as_ref()
+}
+
+/// What a free function gives when the library, or the function in it, is missing.
+pub(crate) mod unavailable {
+    use crate::bindings::{UCS_ERR_UNSUPPORTED, ucs_status_ptr_t, ucs_status_t};
+
+    pub(crate) fn status() -> ucs_status_t {
+        UCS_ERR_UNSUPPORTED
+    }
+
+    pub(crate) fn status_pointer() -> ucs_status_ptr_t {
+        std::ptr::without_provenance_mut(status() as usize)
+    }
+}
+
+/// The header's inline `ucp_init`: see [`Library::ucp_init`].
+///
+/// # Safety
+///
+/// The pointers are valid, though `config` may be null.
+pub unsafe extern "C" fn ucp_init(
+    params: *const ucp_params_t,
+    config: *const ucp_config_t,
+    context: *mut ucp_context_h,
+) -> ucs_status_t {
+    let minor = loaded().map_or(UCP_API_MINOR, Library::api_minor);
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { ucp_init_version(UCP_API_MAJOR, minor, params, config, context) }
 }
 
 /// The loaded UCX. It dereferences to [`Functions`], which has a field for each C function.
@@ -78,9 +112,13 @@ impl Library {
         config: *const ucp_config_t,
         context: *mut ucp_context_h,
     ) -> ucs_status_t {
-        let minor = UCP_API_MINOR.min(self.version.minor);
+        let minor = self.api_minor();
         // SAFETY: the caller vouches for the pointers.
         unsafe { (self.ucp_init_version)(UCP_API_MAJOR, minor, params, config, context) }
+    }
+
+    fn api_minor(&self) -> u32 {
+        UCP_API_MINOR.min(self.version.minor)
     }
 
     fn open(path: &Path) -> Result<Self, Rejection> {
@@ -113,6 +151,12 @@ impl Library {
             path,
             version,
         })
+    }
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UCX {} ({})", self.version, self.path.display())
     }
 }
 

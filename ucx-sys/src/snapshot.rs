@@ -1114,118 +1114,133 @@ pub type ucp_ep_attr_t = ucp_ep_attr;
 pub const UCS_LOG_FUNC_RC_STOP: ucs_log_func_rc_t = 0;
 pub const UCS_LOG_FUNC_RC_CONTINUE: ucs_log_func_rc_t = 1;
 pub type ucs_log_func_rc_t = libc::c_uint;
-#[non_exhaustive]
-pub struct Functions {
-    pub ucs_status_string: unsafe extern "C" fn(status: ucs_status_t) -> *const libc::c_char,
-    pub ucp_request_is_completed: unsafe extern "C" fn(request: *mut libc::c_void) -> libc::c_int,
-    pub ucp_request_release: unsafe extern "C" fn(request: *mut libc::c_void),
-    pub ucp_ep_destroy: unsafe extern "C" fn(ep: ucp_ep_h),
-    pub ucp_disconnect_nb: unsafe extern "C" fn(ep: ucp_ep_h) -> ucs_status_ptr_t,
-    pub ucp_request_alloc: unsafe extern "C" fn(worker: ucp_worker_h) -> *mut libc::c_void,
-    pub ucp_request_test: unsafe extern "C" fn(
-        request: *mut libc::c_void,
-        info: *mut ucp_tag_recv_info_t,
-    ) -> ucs_status_t,
-    pub ucp_rkey_pack: unsafe extern "C" fn(
+functions!(
+    #[required(abort)]
+    fn ucs_status_string(status: ucs_status_t) -> *const libc::c_char;
+    #[required(abort)]
+    fn ucp_request_is_completed(request: *mut libc::c_void) -> libc::c_int;
+    #[required(abort)]
+    fn ucp_request_release(request: *mut libc::c_void);
+    #[required(abort)]
+    fn ucp_ep_destroy(ep: ucp_ep_h);
+    #[required(status_pointer)]
+    fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t;
+    #[required(abort)]
+    fn ucp_request_alloc(worker: ucp_worker_h) -> *mut libc::c_void;
+    #[required(status)]
+    fn ucp_request_test(request: *mut libc::c_void, info: *mut ucp_tag_recv_info_t)
+    -> ucs_status_t;
+    #[required(status)]
+    fn ucp_rkey_pack(
         context: ucp_context_h,
         memh: ucp_mem_h,
         rkey_buffer_p: *mut *mut libc::c_void,
         size_p: *mut usize,
-    ) -> ucs_status_t,
-    pub ucp_rkey_buffer_release: unsafe extern "C" fn(rkey_buffer: *mut libc::c_void),
-    pub ucp_ep_flush: unsafe extern "C" fn(ep: ucp_ep_h) -> ucs_status_t,
-    pub ucp_worker_flush: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_put: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_rkey_buffer_release(rkey_buffer: *mut libc::c_void);
+    #[required(status)]
+    fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_put(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_get: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_get(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_atomic_add32: unsafe extern "C" fn(
-        ep: ucp_ep_h,
-        add: u32,
-        remote_addr: u64,
-        rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_atomic_add64: unsafe extern "C" fn(
-        ep: ucp_ep_h,
-        add: u64,
-        remote_addr: u64,
-        rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_atomic_fadd32: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_add32(ep: ucp_ep_h, add: u32, remote_addr: u64, rkey: ucp_rkey_h)
+    -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_add64(ep: ucp_ep_h, add: u64, remote_addr: u64, rkey: ucp_rkey_h)
+    -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_fadd32(
         ep: ucp_ep_h,
         add: u32,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u32,
-    ) -> ucs_status_t,
-    pub ucp_atomic_fadd64: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_fadd64(
         ep: ucp_ep_h,
         add: u64,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u64,
-    ) -> ucs_status_t,
-    pub ucp_atomic_swap32: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_swap32(
         ep: ucp_ep_h,
         swap: u32,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u32,
-    ) -> ucs_status_t,
-    pub ucp_atomic_swap64: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_swap64(
         ep: ucp_ep_h,
         swap: u64,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u64,
-    ) -> ucs_status_t,
-    pub ucp_atomic_cswap32: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_cswap32(
         ep: ucp_ep_h,
         compare: u32,
         swap: u32,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u32,
-    ) -> ucs_status_t,
-    pub ucp_atomic_cswap64: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_atomic_cswap64(
         ep: ucp_ep_h,
         compare: u64,
         swap: u64,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         result: *mut u64,
-    ) -> ucs_status_t,
-    pub ucp_ep_modify_nb:
-        unsafe extern "C" fn(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> ucs_status_ptr_t,
-    pub ucp_worker_get_address: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_ep_modify_nb(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_worker_get_address(
         worker: ucp_worker_h,
         address_p: *mut *mut ucp_address_t,
         address_length_p: *mut usize,
-    ) -> ucs_status_t,
-    pub ucp_ep_close_nb: unsafe extern "C" fn(ep: ucp_ep_h, mode: libc::c_uint) -> ucs_status_ptr_t,
-    pub ucp_ep_flush_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_ep_close_nb(ep: ucp_ep_h, mode: libc::c_uint) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_ep_flush_nb(
         ep: ucp_ep_h,
         flags: libc::c_uint,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_worker_set_am_handler: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_worker_set_am_handler(
         worker: ucp_worker_h,
         id: u16,
         cb: ucp_am_callback_t,
         arg: *mut libc::c_void,
         flags: u32,
-    ) -> ucs_status_t,
-    pub ucp_am_send_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_am_send_nb(
         ep: ucp_ep_h,
         id: u16,
         buffer: *const libc::c_void,
@@ -1233,16 +1248,18 @@ pub struct Functions {
         datatype: ucp_datatype_t,
         cb: ucp_send_callback_t,
         flags: libc::c_uint,
-    ) -> ucs_status_ptr_t,
-    pub ucp_stream_send_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_stream_send_nb(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         datatype: ucp_datatype_t,
         cb: ucp_send_callback_t,
         flags: libc::c_uint,
-    ) -> ucs_status_ptr_t,
-    pub ucp_stream_recv_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_stream_recv_nb(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         count: usize,
@@ -1250,32 +1267,36 @@ pub struct Functions {
         cb: ucp_stream_recv_callback_t,
         length: *mut usize,
         flags: libc::c_uint,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_send_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_tag_send_nb(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         datatype: ucp_datatype_t,
         tag: ucp_tag_t,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_send_nbr: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_tag_send_nbr(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         datatype: ucp_datatype_t,
         tag: ucp_tag_t,
         req: *mut libc::c_void,
-    ) -> ucs_status_t,
-    pub ucp_tag_send_sync_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_tag_send_sync_nb(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         datatype: ucp_datatype_t,
         tag: ucp_tag_t,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_recv_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_tag_recv_nb(
         worker: ucp_worker_h,
         buffer: *mut libc::c_void,
         count: usize,
@@ -1283,8 +1304,9 @@ pub struct Functions {
         tag: ucp_tag_t,
         tag_mask: ucp_tag_t,
         cb: ucp_tag_recv_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_recv_nbr: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_tag_recv_nbr(
         worker: ucp_worker_h,
         buffer: *mut libc::c_void,
         count: usize,
@@ -1292,54 +1314,61 @@ pub struct Functions {
         tag: ucp_tag_t,
         tag_mask: ucp_tag_t,
         req: *mut libc::c_void,
-    ) -> ucs_status_t,
-    pub ucp_tag_msg_recv_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_tag_msg_recv_nb(
         worker: ucp_worker_h,
         buffer: *mut libc::c_void,
         count: usize,
         datatype: ucp_datatype_t,
         message: ucp_tag_message_h,
         cb: ucp_tag_recv_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_put_nbi: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_put_nbi(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_put_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_put_nb(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_get_nbi: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_get_nbi(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_get_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_get_nb(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         length: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_atomic_post: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_atomic_post(
         ep: ucp_ep_h,
         opcode: ucp_atomic_post_op_t,
         value: u64,
         op_size: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_atomic_fetch_nb: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_atomic_fetch_nb(
         ep: ucp_ep_h,
         opcode: ucp_atomic_fetch_op_t,
         value: u64,
@@ -1348,172 +1377,193 @@ pub struct Functions {
         remote_addr: u64,
         rkey: ucp_rkey_h,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_worker_flush_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_worker_flush_nb(
         worker: ucp_worker_h,
         flags: libc::c_uint,
         cb: ucp_send_callback_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_lib_query: unsafe extern "C" fn(attr: *mut ucp_lib_attr_t) -> ucs_status_t,
-    pub ucp_config_read: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t;
+    #[required(status, _guarded)]
+    fn ucp_config_read(
         env_prefix: *const libc::c_char,
         filename: *const libc::c_char,
         config_p: *mut *mut ucp_config_t,
-    ) -> ucs_status_t,
-    pub ucp_config_release: unsafe extern "C" fn(config: *mut ucp_config_t),
-    pub ucp_config_modify: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_config_release(config: *mut ucp_config_t);
+    #[required(status)]
+    fn ucp_config_modify(
         config: *mut ucp_config_t,
         name: *const libc::c_char,
         value: *const libc::c_char,
-    ) -> ucs_status_t,
-    pub ucp_config_print: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_config_print(
         config: *const ucp_config_t,
         stream: *mut FILE,
         title: *const libc::c_char,
         print_flags: ucs_config_print_flags_t,
-    ),
-    pub ucp_get_version: unsafe extern "C" fn(
+    );
+    #[required(abort)]
+    fn ucp_get_version(
         major_version: *mut libc::c_uint,
         minor_version: *mut libc::c_uint,
         release_number: *mut libc::c_uint,
-    ),
-    pub ucp_get_version_string: unsafe extern "C" fn() -> *const libc::c_char,
-    pub ucp_init_version: unsafe extern "C" fn(
+    );
+    #[required(abort)]
+    fn ucp_get_version_string() -> *const libc::c_char;
+    #[required(status, _guarded)]
+    fn ucp_init_version(
         api_major_version: libc::c_uint,
         api_minor_version: libc::c_uint,
         params: *const ucp_params_t,
         config: *const ucp_config_t,
         context_p: *mut ucp_context_h,
-    ) -> ucs_status_t,
-    pub ucp_cleanup: unsafe extern "C" fn(context_p: ucp_context_h),
-    pub ucp_context_query: unsafe extern "C" fn(
-        context_p: ucp_context_h,
-        attr: *mut ucp_context_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_rkey_compare: Option<
-        unsafe extern "C" fn(
-            worker: ucp_worker_h,
-            rkey1: ucp_rkey_h,
-            rkey2: ucp_rkey_h,
-            params: *const ucp_rkey_compare_params_t,
-            result: *mut libc::c_int,
-        ) -> ucs_status_t,
-    >,
-    pub ucp_context_print_info: unsafe extern "C" fn(context: ucp_context_h, stream: *mut FILE),
-    pub ucp_worker_create: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_cleanup(context_p: ucp_context_h);
+    #[required(status)]
+    fn ucp_context_query(context_p: ucp_context_h, attr: *mut ucp_context_attr_t) -> ucs_status_t;
+    #[optional(status)]
+    fn ucp_rkey_compare(
+        worker: ucp_worker_h,
+        rkey1: ucp_rkey_h,
+        rkey2: ucp_rkey_h,
+        params: *const ucp_rkey_compare_params_t,
+        result: *mut libc::c_int,
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE);
+    #[required(status)]
+    fn ucp_worker_create(
         context: ucp_context_h,
         params: *const ucp_worker_params_t,
         worker_p: *mut ucp_worker_h,
-    ) -> ucs_status_t,
-    pub ucp_worker_destroy: unsafe extern "C" fn(worker: ucp_worker_h),
-    pub ucp_worker_query:
-        unsafe extern "C" fn(worker: ucp_worker_h, attr: *mut ucp_worker_attr_t) -> ucs_status_t,
-    pub ucp_worker_print_info: unsafe extern "C" fn(worker: ucp_worker_h, stream: *mut FILE),
-    pub ucp_worker_release_address:
-        unsafe extern "C" fn(worker: ucp_worker_h, address: *mut ucp_address_t),
-    pub ucp_worker_address_query: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_worker_destroy(worker: ucp_worker_h);
+    #[required(status)]
+    fn ucp_worker_query(worker: ucp_worker_h, attr: *mut ucp_worker_attr_t) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE);
+    #[required(abort)]
+    fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut ucp_address_t);
+    #[required(status)]
+    fn ucp_worker_address_query(
         address: *mut ucp_address_t,
         attr: *mut ucp_worker_address_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_worker_progress: unsafe extern "C" fn(worker: ucp_worker_h) -> libc::c_uint,
-    pub ucp_stream_worker_poll: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_worker_progress(worker: ucp_worker_h) -> libc::c_uint;
+    #[required(abort)]
+    fn ucp_stream_worker_poll(
         worker: ucp_worker_h,
         poll_eps: *mut ucp_stream_poll_ep_t,
         max_eps: usize,
         flags: libc::c_uint,
-    ) -> isize,
-    pub ucp_worker_get_efd:
-        unsafe extern "C" fn(worker: ucp_worker_h, fd: *mut libc::c_int) -> ucs_status_t,
-    pub ucp_worker_wait: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_worker_wait_mem: unsafe extern "C" fn(worker: ucp_worker_h, address: *mut libc::c_void),
-    pub ucp_worker_arm: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_worker_signal: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_listener_create: unsafe extern "C" fn(
+    ) -> isize;
+    #[required(status)]
+    fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut libc::c_int) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_worker_wait_mem(worker: ucp_worker_h, address: *mut libc::c_void);
+    #[required(status)]
+    fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_listener_create(
         worker: ucp_worker_h,
         params: *const ucp_listener_params_t,
         listener_p: *mut ucp_listener_h,
-    ) -> ucs_status_t,
-    pub ucp_listener_destroy: unsafe extern "C" fn(listener: ucp_listener_h),
-    pub ucp_listener_query: unsafe extern "C" fn(
-        listener: ucp_listener_h,
-        attr: *mut ucp_listener_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_conn_request_query: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_listener_destroy(listener: ucp_listener_h);
+    #[required(status)]
+    fn ucp_listener_query(listener: ucp_listener_h, attr: *mut ucp_listener_attr_t)
+    -> ucs_status_t;
+    #[required(status)]
+    fn ucp_conn_request_query(
         conn_request: ucp_conn_request_h,
         attr: *mut ucp_conn_request_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_request_query: unsafe extern "C" fn(
-        request: *mut libc::c_void,
-        attr: *mut ucp_request_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_ep_create: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_request_query(request: *mut libc::c_void, attr: *mut ucp_request_attr_t)
+    -> ucs_status_t;
+    #[required(status)]
+    fn ucp_ep_create(
         worker: ucp_worker_h,
         params: *const ucp_ep_params_t,
         ep_p: *mut ucp_ep_h,
-    ) -> ucs_status_t,
-    pub ucp_ep_close_nbx:
-        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-    pub ucp_listener_reject: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_ep_close_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_listener_reject(
         listener: ucp_listener_h,
         conn_request: ucp_conn_request_h,
-    ) -> ucs_status_t,
-    pub ucp_ep_print_info: unsafe extern "C" fn(ep: ucp_ep_h, stream: *mut FILE),
-    pub ucp_ep_flush_nbx:
-        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-    pub ucp_ep_evaluate_perf: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE);
+    #[required(status_pointer)]
+    fn ucp_ep_flush_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_ep_evaluate_perf(
         ep: ucp_ep_h,
         param: *const ucp_ep_evaluate_perf_param_t,
         attr: *mut ucp_ep_evaluate_perf_attr_t,
-    ) -> ucs_status_t,
-    pub ucp_mem_map: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_mem_map(
         context: ucp_context_h,
         params: *const ucp_mem_map_params_t,
         memh_p: *mut ucp_mem_h,
-    ) -> ucs_status_t,
-    pub ucp_mem_unmap:
-        unsafe extern "C" fn(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t,
-    pub ucp_mem_query:
-        unsafe extern "C" fn(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t,
-    pub ucp_mem_print_info: unsafe extern "C" fn(
-        mem_spec: *const libc::c_char,
-        context: ucp_context_h,
-        stream: *mut FILE,
-    ),
-    pub ucp_mem_advise: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_mem_print_info(mem_spec: *const libc::c_char, context: ucp_context_h, stream: *mut FILE);
+    #[required(status)]
+    fn ucp_mem_advise(
         context: ucp_context_h,
         memh: ucp_mem_h,
         params: *mut ucp_mem_advise_params_t,
-    ) -> ucs_status_t,
-    pub ucp_memh_pack: Option<
-        unsafe extern "C" fn(
-            memh: ucp_mem_h,
-            params: *const ucp_memh_pack_params_t,
-            buffer_p: *mut *mut libc::c_void,
-            buffer_size_p: *mut usize,
-        ) -> ucs_status_t,
-    >,
-    pub ucp_memh_buffer_release: Option<
-        unsafe extern "C" fn(
-            buffer: *mut libc::c_void,
-            params: *const ucp_memh_buffer_release_params_t,
-        ),
-    >,
-    pub ucp_ep_rkey_unpack: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[optional(status)]
+    fn ucp_memh_pack(
+        memh: ucp_mem_h,
+        params: *const ucp_memh_pack_params_t,
+        buffer_p: *mut *mut libc::c_void,
+        buffer_size_p: *mut usize,
+    ) -> ucs_status_t;
+    #[optional(abort)]
+    fn ucp_memh_buffer_release(
+        buffer: *mut libc::c_void,
+        params: *const ucp_memh_buffer_release_params_t,
+    );
+    #[required(status)]
+    fn ucp_ep_rkey_unpack(
         ep: ucp_ep_h,
         rkey_buffer: *const libc::c_void,
         rkey_p: *mut ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_rkey_ptr: unsafe extern "C" fn(
-        rkey: ucp_rkey_h,
-        raddr: u64,
-        addr_p: *mut *mut libc::c_void,
-    ) -> ucs_status_t,
-    pub ucp_rkey_destroy: unsafe extern "C" fn(rkey: ucp_rkey_h),
-    pub ucp_worker_set_am_recv_handler: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_rkey_ptr(rkey: ucp_rkey_h, raddr: u64, addr_p: *mut *mut libc::c_void) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_rkey_destroy(rkey: ucp_rkey_h);
+    #[required(status)]
+    fn ucp_worker_set_am_recv_handler(
         worker: ucp_worker_h,
         param: *const ucp_am_handler_param_t,
-    ) -> ucs_status_t,
-    pub ucp_am_send_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_am_send_nbx(
         ep: ucp_ep_h,
         id: libc::c_uint,
         header: *const libc::c_void,
@@ -1521,83 +1571,95 @@ pub struct Functions {
         buffer: *const libc::c_void,
         count: usize,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_am_recv_data_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_am_recv_data_nbx(
         worker: ucp_worker_h,
         data_desc: *mut libc::c_void,
         buffer: *mut libc::c_void,
         count: usize,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut libc::c_void),
-    pub ucp_stream_send_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(abort)]
+    fn ucp_am_data_release(worker: ucp_worker_h, data: *mut libc::c_void);
+    #[required(status_pointer)]
+    fn ucp_stream_send_nbx(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_send_nbx: unsafe extern "C" fn(
-        ep: ucp_ep_h,
-        buffer: *const libc::c_void,
-        count: usize,
-        tag: ucp_tag_t,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_send_sync_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_tag_send_nbx(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         tag: ucp_tag_t,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_stream_recv_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_tag_send_sync_nbx(
+        ep: ucp_ep_h,
+        buffer: *const libc::c_void,
+        count: usize,
+        tag: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_stream_recv_nbx(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         count: usize,
         length: *mut usize,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_stream_recv_data_nb:
-        unsafe extern "C" fn(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t,
-    pub ucp_tag_recv_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_tag_recv_nbx(
         worker: ucp_worker_h,
         buffer: *mut libc::c_void,
         count: usize,
         tag: ucp_tag_t,
         tag_mask: ucp_tag_t,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_tag_probe_nb: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(abort)]
+    fn ucp_tag_probe_nb(
         worker: ucp_worker_h,
         tag: ucp_tag_t,
         tag_mask: ucp_tag_t,
         remove: libc::c_int,
         info: *mut ucp_tag_recv_info_t,
-    ) -> ucp_tag_message_h,
-    pub ucp_tag_msg_recv_nbx: unsafe extern "C" fn(
+    ) -> ucp_tag_message_h;
+    #[required(status_pointer)]
+    fn ucp_tag_msg_recv_nbx(
         worker: ucp_worker_h,
         buffer: *mut libc::c_void,
         count: usize,
         message: ucp_tag_message_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_put_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_put_nbx(
         ep: ucp_ep_h,
         buffer: *const libc::c_void,
         count: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_get_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_get_nbx(
         ep: ucp_ep_h,
         buffer: *mut libc::c_void,
         count: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_atomic_op_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status_pointer)]
+    fn ucp_atomic_op_nbx(
         ep: ucp_ep_h,
         opcode: ucp_atomic_op_t,
         buffer: *const libc::c_void,
@@ -1605,44 +1667,59 @@ pub struct Functions {
         remote_addr: u64,
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_request_check_status: unsafe extern "C" fn(request: *mut libc::c_void) -> ucs_status_t,
-    pub ucp_tag_recv_request_test: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_request_check_status(request: *mut libc::c_void) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_tag_recv_request_test(
         request: *mut libc::c_void,
         info: *mut ucp_tag_recv_info_t,
-    ) -> ucs_status_t,
-    pub ucp_stream_recv_request_test:
-        unsafe extern "C" fn(request: *mut libc::c_void, length_p: *mut usize) -> ucs_status_t,
-    pub ucp_request_cancel: unsafe extern "C" fn(worker: ucp_worker_h, request: *mut libc::c_void),
-    pub ucp_stream_data_release: unsafe extern "C" fn(ep: ucp_ep_h, data: *mut libc::c_void),
-    pub ucp_request_free: unsafe extern "C" fn(request: *mut libc::c_void),
-    pub ucp_dt_create_generic: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_stream_recv_request_test(
+        request: *mut libc::c_void,
+        length_p: *mut usize,
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_request_cancel(worker: ucp_worker_h, request: *mut libc::c_void);
+    #[required(abort)]
+    fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut libc::c_void);
+    #[required(abort)]
+    fn ucp_request_free(request: *mut libc::c_void);
+    #[required(status)]
+    fn ucp_dt_create_generic(
         ops: *const ucp_generic_dt_ops_t,
         context: *mut libc::c_void,
         datatype_p: *mut ucp_datatype_t,
-    ) -> ucs_status_t,
-    pub ucp_dt_destroy: unsafe extern "C" fn(datatype: ucp_datatype_t),
-    pub ucp_dt_query: Option<
-        unsafe extern "C" fn(
-            datatype: ucp_datatype_t,
-            attr: *mut ucp_datatype_attr_t,
-        ) -> ucs_status_t,
-    >,
-    pub ucp_worker_fence: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_worker_flush_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucp_dt_destroy(datatype: ucp_datatype_t);
+    #[optional(status)]
+    fn ucp_dt_query(datatype: ucp_datatype_t, attr: *mut ucp_datatype_attr_t) -> ucs_status_t;
+    #[required(status)]
+    fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t;
+    #[required(status_pointer)]
+    fn ucp_worker_flush_nbx(
         worker: ucp_worker_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_ep_query: unsafe extern "C" fn(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t,
-    pub ucs_debug_disable_signal: unsafe extern "C" fn(signum: libc::c_int),
-    pub ucs_global_opts_set_value:
-        unsafe extern "C" fn(name: *const libc::c_char, value: *const libc::c_char) -> ucs_status_t,
-    pub ucs_global_opts_get_value: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    #[required(status)]
+    fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t;
+    #[required(abort)]
+    fn ucs_debug_disable_signal(signum: libc::c_int);
+    #[required(status)]
+    fn ucs_global_opts_set_value(
+        name: *const libc::c_char,
+        value: *const libc::c_char,
+    ) -> ucs_status_t;
+    #[required(status)]
+    fn ucs_global_opts_get_value(
         name: *const libc::c_char,
         value: *mut libc::c_char,
         max: usize,
-    ) -> ucs_status_t,
-    pub ucs_log_dispatch: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    #[required(abort)]
+    fn ucs_log_dispatch(
         file: *const libc::c_char,
         line: libc::c_uint,
         function: *const libc::c_char,
@@ -1650,143 +1727,15 @@ pub struct Functions {
         comp_conf: *mut ucs_log_component_config_t,
         format: *const libc::c_char,
         ...
-    ),
-    pub ucs_log_flush: unsafe extern "C" fn(),
-    pub ucs_log_get_buffer_size: unsafe extern "C" fn() -> usize,
-    pub ucs_log_push_handler: unsafe extern "C" fn(handler: ucs_log_func_t),
-    pub ucs_log_pop_handler: unsafe extern "C" fn(),
-    pub ucs_log_num_handlers: unsafe extern "C" fn() -> libc::c_uint,
-}
-impl Functions {
-    pub(crate) fn resolve(object: &Object) -> Result<Self, MissingSymbol> {
-        unsafe {
-            Ok(Self {
-                ucs_status_string: object.function(c"ucs_status_string")?,
-                ucp_request_is_completed: object.function(c"ucp_request_is_completed")?,
-                ucp_request_release: object.function(c"ucp_request_release")?,
-                ucp_ep_destroy: object.function(c"ucp_ep_destroy")?,
-                ucp_disconnect_nb: object.function(c"ucp_disconnect_nb")?,
-                ucp_request_alloc: object.function(c"ucp_request_alloc")?,
-                ucp_request_test: object.function(c"ucp_request_test")?,
-                ucp_rkey_pack: object.function(c"ucp_rkey_pack")?,
-                ucp_rkey_buffer_release: object.function(c"ucp_rkey_buffer_release")?,
-                ucp_ep_flush: object.function(c"ucp_ep_flush")?,
-                ucp_worker_flush: object.function(c"ucp_worker_flush")?,
-                ucp_put: object.function(c"ucp_put")?,
-                ucp_get: object.function(c"ucp_get")?,
-                ucp_atomic_add32: object.function(c"ucp_atomic_add32")?,
-                ucp_atomic_add64: object.function(c"ucp_atomic_add64")?,
-                ucp_atomic_fadd32: object.function(c"ucp_atomic_fadd32")?,
-                ucp_atomic_fadd64: object.function(c"ucp_atomic_fadd64")?,
-                ucp_atomic_swap32: object.function(c"ucp_atomic_swap32")?,
-                ucp_atomic_swap64: object.function(c"ucp_atomic_swap64")?,
-                ucp_atomic_cswap32: object.function(c"ucp_atomic_cswap32")?,
-                ucp_atomic_cswap64: object.function(c"ucp_atomic_cswap64")?,
-                ucp_ep_modify_nb: object.function(c"ucp_ep_modify_nb")?,
-                ucp_worker_get_address: object.function(c"ucp_worker_get_address")?,
-                ucp_ep_close_nb: object.function(c"ucp_ep_close_nb")?,
-                ucp_ep_flush_nb: object.function(c"ucp_ep_flush_nb")?,
-                ucp_worker_set_am_handler: object.function(c"ucp_worker_set_am_handler")?,
-                ucp_am_send_nb: object.function(c"ucp_am_send_nb")?,
-                ucp_stream_send_nb: object.function(c"ucp_stream_send_nb")?,
-                ucp_stream_recv_nb: object.function(c"ucp_stream_recv_nb")?,
-                ucp_tag_send_nb: object.function(c"ucp_tag_send_nb")?,
-                ucp_tag_send_nbr: object.function(c"ucp_tag_send_nbr")?,
-                ucp_tag_send_sync_nb: object.function(c"ucp_tag_send_sync_nb")?,
-                ucp_tag_recv_nb: object.function(c"ucp_tag_recv_nb")?,
-                ucp_tag_recv_nbr: object.function(c"ucp_tag_recv_nbr")?,
-                ucp_tag_msg_recv_nb: object.function(c"ucp_tag_msg_recv_nb")?,
-                ucp_put_nbi: object.function(c"ucp_put_nbi")?,
-                ucp_put_nb: object.function(c"ucp_put_nb")?,
-                ucp_get_nbi: object.function(c"ucp_get_nbi")?,
-                ucp_get_nb: object.function(c"ucp_get_nb")?,
-                ucp_atomic_post: object.function(c"ucp_atomic_post")?,
-                ucp_atomic_fetch_nb: object.function(c"ucp_atomic_fetch_nb")?,
-                ucp_worker_flush_nb: object.function(c"ucp_worker_flush_nb")?,
-                ucp_lib_query: object.function(c"ucp_lib_query")?,
-                ucp_config_read: object.function(c"ucp_config_read")?,
-                ucp_config_release: object.function(c"ucp_config_release")?,
-                ucp_config_modify: object.function(c"ucp_config_modify")?,
-                ucp_config_print: object.function(c"ucp_config_print")?,
-                ucp_get_version: object.function(c"ucp_get_version")?,
-                ucp_get_version_string: object.function(c"ucp_get_version_string")?,
-                ucp_init_version: object.function(c"ucp_init_version")?,
-                ucp_cleanup: object.function(c"ucp_cleanup")?,
-                ucp_context_query: object.function(c"ucp_context_query")?,
-                ucp_rkey_compare: object.function(c"ucp_rkey_compare").ok(),
-                ucp_context_print_info: object.function(c"ucp_context_print_info")?,
-                ucp_worker_create: object.function(c"ucp_worker_create")?,
-                ucp_worker_destroy: object.function(c"ucp_worker_destroy")?,
-                ucp_worker_query: object.function(c"ucp_worker_query")?,
-                ucp_worker_print_info: object.function(c"ucp_worker_print_info")?,
-                ucp_worker_release_address: object.function(c"ucp_worker_release_address")?,
-                ucp_worker_address_query: object.function(c"ucp_worker_address_query")?,
-                ucp_worker_progress: object.function(c"ucp_worker_progress")?,
-                ucp_stream_worker_poll: object.function(c"ucp_stream_worker_poll")?,
-                ucp_worker_get_efd: object.function(c"ucp_worker_get_efd")?,
-                ucp_worker_wait: object.function(c"ucp_worker_wait")?,
-                ucp_worker_wait_mem: object.function(c"ucp_worker_wait_mem")?,
-                ucp_worker_arm: object.function(c"ucp_worker_arm")?,
-                ucp_worker_signal: object.function(c"ucp_worker_signal")?,
-                ucp_listener_create: object.function(c"ucp_listener_create")?,
-                ucp_listener_destroy: object.function(c"ucp_listener_destroy")?,
-                ucp_listener_query: object.function(c"ucp_listener_query")?,
-                ucp_conn_request_query: object.function(c"ucp_conn_request_query")?,
-                ucp_request_query: object.function(c"ucp_request_query")?,
-                ucp_ep_create: object.function(c"ucp_ep_create")?,
-                ucp_ep_close_nbx: object.function(c"ucp_ep_close_nbx")?,
-                ucp_listener_reject: object.function(c"ucp_listener_reject")?,
-                ucp_ep_print_info: object.function(c"ucp_ep_print_info")?,
-                ucp_ep_flush_nbx: object.function(c"ucp_ep_flush_nbx")?,
-                ucp_ep_evaluate_perf: object.function(c"ucp_ep_evaluate_perf")?,
-                ucp_mem_map: object.function(c"ucp_mem_map")?,
-                ucp_mem_unmap: object.function(c"ucp_mem_unmap")?,
-                ucp_mem_query: object.function(c"ucp_mem_query")?,
-                ucp_mem_print_info: object.function(c"ucp_mem_print_info")?,
-                ucp_mem_advise: object.function(c"ucp_mem_advise")?,
-                ucp_memh_pack: object.function(c"ucp_memh_pack").ok(),
-                ucp_memh_buffer_release: object.function(c"ucp_memh_buffer_release").ok(),
-                ucp_ep_rkey_unpack: object.function(c"ucp_ep_rkey_unpack")?,
-                ucp_rkey_ptr: object.function(c"ucp_rkey_ptr")?,
-                ucp_rkey_destroy: object.function(c"ucp_rkey_destroy")?,
-                ucp_worker_set_am_recv_handler: object
-                    .function(c"ucp_worker_set_am_recv_handler")?,
-                ucp_am_send_nbx: object.function(c"ucp_am_send_nbx")?,
-                ucp_am_recv_data_nbx: object.function(c"ucp_am_recv_data_nbx")?,
-                ucp_am_data_release: object.function(c"ucp_am_data_release")?,
-                ucp_stream_send_nbx: object.function(c"ucp_stream_send_nbx")?,
-                ucp_tag_send_nbx: object.function(c"ucp_tag_send_nbx")?,
-                ucp_tag_send_sync_nbx: object.function(c"ucp_tag_send_sync_nbx")?,
-                ucp_stream_recv_nbx: object.function(c"ucp_stream_recv_nbx")?,
-                ucp_stream_recv_data_nb: object.function(c"ucp_stream_recv_data_nb")?,
-                ucp_tag_recv_nbx: object.function(c"ucp_tag_recv_nbx")?,
-                ucp_tag_probe_nb: object.function(c"ucp_tag_probe_nb")?,
-                ucp_tag_msg_recv_nbx: object.function(c"ucp_tag_msg_recv_nbx")?,
-                ucp_put_nbx: object.function(c"ucp_put_nbx")?,
-                ucp_get_nbx: object.function(c"ucp_get_nbx")?,
-                ucp_atomic_op_nbx: object.function(c"ucp_atomic_op_nbx")?,
-                ucp_request_check_status: object.function(c"ucp_request_check_status")?,
-                ucp_tag_recv_request_test: object.function(c"ucp_tag_recv_request_test")?,
-                ucp_stream_recv_request_test: object.function(c"ucp_stream_recv_request_test")?,
-                ucp_request_cancel: object.function(c"ucp_request_cancel")?,
-                ucp_stream_data_release: object.function(c"ucp_stream_data_release")?,
-                ucp_request_free: object.function(c"ucp_request_free")?,
-                ucp_dt_create_generic: object.function(c"ucp_dt_create_generic")?,
-                ucp_dt_destroy: object.function(c"ucp_dt_destroy")?,
-                ucp_dt_query: object.function(c"ucp_dt_query").ok(),
-                ucp_worker_fence: object.function(c"ucp_worker_fence")?,
-                ucp_worker_flush_nbx: object.function(c"ucp_worker_flush_nbx")?,
-                ucp_ep_query: object.function(c"ucp_ep_query")?,
-                ucs_debug_disable_signal: object.function(c"ucs_debug_disable_signal")?,
-                ucs_global_opts_set_value: object.function(c"ucs_global_opts_set_value")?,
-                ucs_global_opts_get_value: object.function(c"ucs_global_opts_get_value")?,
-                ucs_log_dispatch: object.function(c"ucs_log_dispatch")?,
-                ucs_log_flush: object.function(c"ucs_log_flush")?,
-                ucs_log_get_buffer_size: object.function(c"ucs_log_get_buffer_size")?,
-                ucs_log_push_handler: object.function(c"ucs_log_push_handler")?,
-                ucs_log_pop_handler: object.function(c"ucs_log_pop_handler")?,
-                ucs_log_num_handlers: object.function(c"ucs_log_num_handlers")?,
-            })
-        }
-    }
-}
+    );
+    #[required(abort)]
+    fn ucs_log_flush();
+    #[required(abort)]
+    fn ucs_log_get_buffer_size() -> usize;
+    #[required(abort)]
+    fn ucs_log_push_handler(handler: ucs_log_func_t);
+    #[required(abort)]
+    fn ucs_log_pop_handler();
+    #[required(abort)]
+    fn ucs_log_num_handlers() -> libc::c_uint;
+);

@@ -39,24 +39,19 @@ fn fake_nixl(is_stub: bool) -> TempDir {
 }
 
 fn make_a_ucx_backend() {
-    let nixl = load().unwrap();
-    let _signals = SignalGuard::new();
     let (mut agent, mut params, mut backend) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
     // SAFETY: each handle is used between its creation and its destruction.
     unsafe {
         assert_eq!(
-            (nixl.nixl_capi_create_agent)(c"test".as_ptr(), &mut agent),
+            nixl_capi_create_agent(c"test".as_ptr(), &mut agent),
             NIXL_CAPI_SUCCESS
         );
-        assert_eq!(
-            (nixl.nixl_capi_create_params)(&mut params),
-            NIXL_CAPI_SUCCESS
-        );
-        let status = (nixl.nixl_capi_create_backend)(agent, c"UCX".as_ptr(), params, &mut backend);
+        assert_eq!(nixl_capi_create_params(&mut params), NIXL_CAPI_SUCCESS);
+        let status = nixl_capi_create_backend(agent, c"UCX".as_ptr(), params, &mut backend);
         assert_eq!(status, NIXL_CAPI_SUCCESS);
-        (nixl.nixl_capi_destroy_backend)(backend);
-        (nixl.nixl_capi_destroy_params)(params);
-        (nixl.nixl_capi_destroy_agent)(agent);
+        nixl_capi_destroy_backend(backend);
+        nixl_capi_destroy_params(params);
+        nixl_capi_destroy_agent(agent);
     }
 }
 
@@ -75,7 +70,7 @@ fn a_process_with_the_systems_verbs_exits_cleanly_with_infiniband_on() {
 }
 
 #[test]
-fn a_guarded_backend_leaves_signal_handlers_and_environment_alone() {
+fn a_backend_from_the_free_functions_leaves_signal_handlers_and_environment_alone() {
     isolated(&[("UCX_HANDLE_ERRORS", "bt")], || {
         common::handle_sighup();
         let before = (signal_handlers(), env::vars_os().collect::<Vec<_>>());
@@ -135,4 +130,20 @@ fn a_stub_is_refused() {
     isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
         assert_unsuitable("stub")
     });
+}
+
+#[test]
+fn with_no_nixl_a_free_function_gives_an_error_and_says_why() {
+    let empty = TempDir::new();
+    let mut child = support::peer("caller", &[("NIXL_PREFIX", text(empty.path()))], |_| {
+        // SAFETY: the pointer is valid.
+        unsafe {
+            assert!(nixl_capi_is_stub());
+            let status = nixl_capi_create_params(&mut ptr::null_mut());
+            assert_eq!(status, NIXL_CAPI_ERROR_INVALID_STATE);
+        }
+    });
+    let cause = child.wait_for_line("cannot call nixl_capi_create_params: cannot load NIXL");
+    assert!(cause.contains(text(empty.path())), "{cause}");
+    child.join();
 }

@@ -63,7 +63,7 @@ pub fn assert_every_structure_is_among(facts: &[Fact]) {
         let size = format!("sizeof({})", c_type(name));
         let is_checked = facts.iter().any(|(expression, _)| *expression == size);
         assert!(
-            is_checked || is_opaque || name == "Functions" || name.contains("bindgen"),
+            is_checked || is_opaque || name.contains("bindgen"),
             "the layout of {name} is not checked"
         );
     }

@@ -125,7 +125,7 @@ fn a_log_handler_can_render_its_arguments() {
         // SAFETY: the arguments fit the format, and the pointers outlive the calls.
         unsafe {
             (ucx.ucs_log_push_handler)(Some(handler));
-            (ucx.ucs_log_dispatch)(
+            ucs_log_dispatch(
                 name,
                 1,
                 name,

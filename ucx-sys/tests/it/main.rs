@@ -3,4 +3,5 @@
 mod abi;
 mod common;
 mod copies;
+mod functions;
 mod loader;
