@@ -17,6 +17,8 @@ pub use crate::raw::raw_buffer::RawBuffer;
 pub use crate::raw::raw_pool::{Exposure, RawPool, Region, before_device_free};
 pub use crate::raw::segments::{Pairs, Segment, Segments};
 pub use crate::raw::selection::Selection;
+#[cfg(feature = "serde")]
+pub use crate::raw::serde::serialize;
 pub use crate::raw::settle::{Pending, Returned, Settler, settlement};
 pub use crate::raw::shared::{ShareHandle, SharedMemory};
 pub use crate::raw::sync::lock;

@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// assert_eq!((layout.parts(), layout.block_bytes()), (64, 2 << 20));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Layout {
     blocks: usize,
     part_bytes: usize,
@@ -27,6 +28,14 @@ pub struct Layout {
 crate::codec!(struct Layout {
     blocks, part_bytes, regions, region_parts, block_stride, part_stride
 } checked by Self::check);
+crate::deserialize_checked!(Layout {
+    blocks: usize,
+    part_bytes: usize,
+    regions: usize,
+    region_parts: usize,
+    block_stride: usize,
+    part_stride: usize,
+});
 
 impl Layout {
     /// The most blocks in a pool, and in one lease or transfer.

@@ -44,6 +44,7 @@ pub enum Device {}
 
 /// Where memory is, at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Location {
     /// Memory that the processor can address.

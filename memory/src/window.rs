@@ -13,6 +13,7 @@ use crate::layout::Layout;
 /// let window = memory::Window::all().parts(0..8).runs(6 * 256..8 * 256, 8 * 256, 16);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Window {
     parts: Option<Range<usize>>,
     runs: Option<(Range<usize>, usize, usize)>,

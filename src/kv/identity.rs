@@ -9,6 +9,7 @@ use crate::Result;
 
 /// What an exchange says of itself to a peer that has passed its token's check. It holds no key or address.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Identity {
     pub(super) name: String,
     pub(super) engine: EngineKind,
@@ -18,6 +19,7 @@ pub struct Identity {
 
 /// The native library under an exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum EngineKind {
     /// UCX.
@@ -34,6 +36,12 @@ pub struct Applicant {
 }
 
 codec!(struct Identity { name, engine, shape, label } checked by Self::check);
+memory::deserialize_checked!(Identity {
+    name: String,
+    engine: EngineKind,
+    shape: Shape,
+    label: Vec<u8>,
+});
 codec!(enum EngineKind {
     0 => Ucx,
     1 => Nixl,

@@ -20,6 +20,7 @@ use crate::{Error, ErrorKind, Layout, Leased, Result, Window};
 /// assert_eq!(shape.layout(1000).block_bytes(), 1 << 20);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Shape {
     model: String,
     layers: usize,
@@ -35,6 +36,7 @@ pub struct Shape {
 
 /// The order of the elements within one layer's keys or values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Order {
     /// `[token][head][element]`, known as NHD.
@@ -47,6 +49,18 @@ pub enum Order {
 codec!(struct Shape {
     model, layers, tensors, heads, head_size, element_bytes, tokens, order, rank, ranks
 } checked by Self::check);
+memory::deserialize_checked!(Shape {
+    model: String,
+    layers: usize,
+    tensors: usize,
+    heads: usize,
+    head_size: usize,
+    element_bytes: usize,
+    tokens: usize,
+    order: Order,
+    rank: usize,
+    ranks: usize,
+});
 codec!(enum Order {
     0 => TokensFirst,
     1 => HeadsFirst,

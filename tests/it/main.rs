@@ -9,6 +9,8 @@ mod kv;
 mod manual;
 mod plain_ucx;
 mod routes;
+#[cfg(feature = "serde")]
+mod serde;
 mod snippets;
 mod stored;
 mod verbs;

@@ -18,6 +18,7 @@ pub(crate) mod raw_lease;
 pub(crate) mod raw_pool;
 pub(crate) mod segments;
 pub(crate) mod selection;
+pub(crate) mod serde;
 pub(crate) mod settle;
 pub(crate) mod shared;
 pub(crate) mod sync;

@@ -78,6 +78,7 @@ codec!(struct AgentInfo {
     protocol: PROTOCOL
 } checked by Self::check);
 codec!(struct Descriptor { owner, incarnation, export, access, layout, location } checked by Self::check);
+memory::serde_as_envelope!(Metadata, Descriptor);
 
 impl AgentInfo {
     fn check(&self) -> Result<(), &str> {

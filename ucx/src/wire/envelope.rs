@@ -104,6 +104,7 @@ codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::ch
 codec!(struct Descriptor { worker, export, access, location, layout });
 codec!(struct Hello { worker, connection, answers, sequence, window, segment, address } checked by Self::check);
 codec!(struct RegionKey { address, key });
+memory::serde_as_envelope!(Address, Descriptor);
 
 impl Address {
     pub(crate) fn new(worker: u64, native: Vec<u8>) -> Self {
