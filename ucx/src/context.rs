@@ -10,6 +10,7 @@ use memory::engine::config::{is_off, parse_size};
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::Version;
 
+use crate::engine::Siblings;
 use crate::native;
 
 const RECEIVE_SEGMENT: &str = "TCP_RX_SEG_SIZE";
@@ -36,6 +37,7 @@ pub struct Library(pub(crate) &'static ucx_sys::Library);
 #[doc(alias = "ucp_context_h")]
 pub struct Context {
     pub(crate) native: Arc<native::Context>,
+    pub(crate) siblings: Arc<Siblings>,
     pub(crate) segment: usize,
     pub(crate) eager_limit: usize,
     pub(crate) unguarded: bool,
@@ -210,6 +212,7 @@ impl ContextBuilder {
             ipv6: has_tcp.then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
+            siblings: Siblings::new(),
             segment,
             unguarded: self.unguarded,
             eager_limit: match self.value("RNDV_THRESH").as_deref() {

@@ -164,7 +164,7 @@ impl Endpoint {
     #[doc(alias = "ucp_ep_flush_nbx")]
     pub fn flush(&self) -> Completion {
         let ticket = self.lock().flush(self.connection);
-        Completion { ticket }
+        Completion::new(ticket)
     }
 
     /// Refuses new work, lets the work in flight finish, ends the endpoint's keys and closes it.
@@ -175,7 +175,7 @@ impl Endpoint {
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(&self) -> Completion {
         let ticket = self.lock().close(self.connection);
-        Completion { ticket }
+        Completion::new(ticket)
     }
 }
 

@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use memory::{Access, Exposed, Place, Result};
 
-use crate::engine::{Handle, Id};
+use crate::engine::{self, Handle};
 use crate::future::Completion;
 use crate::registration::Registration;
 use crate::wire::{Descriptor, RegionKey};
 
 /// Permission for peers to access a pool. Clones share it, and dropping the last one revokes it.
 ///
+/// It belongs to the context: a peer of any of its workers can import it, whichever has shut down.
 /// The pool's memory lives until every holder has provably stopped using it.
 #[derive(Clone)]
 pub struct Export(Arc<Exported>);
 
 struct Exported {
     handle: Arc<Handle>,
-    id: Id,
-    descriptor: Descriptor,
+    export: Arc<engine::Export>,
 }
 
 /// One region of memory as a plain UCX program names it: an address and a packed key.
@@ -38,26 +38,21 @@ impl<P: Place> Registration<Exposed, P> {
     /// ```
     #[doc(alias = "ucp_rkey_pack", alias = "ucp_memh_pack")]
     pub fn export(&self, access: Access) -> Result<Export> {
-        let (handle, mapped) = (self.inner.handle.clone(), &self.inner.mapped);
-        let keys = mapped.pack()?;
-        let (id, descriptor) = handle.shared.lock().export(mapped, keys, access)?;
-        Ok(Export(Arc::new(Exported {
-            handle,
-            id,
-            descriptor,
-        })))
+        let handle = self.inner.handle.clone();
+        let export = handle.shared.export(&self.inner.mapped, access)?;
+        Ok(Export(Arc::new(Exported { handle, export })))
     }
 }
 
 impl Export {
     /// What a peer passes to [`Endpoint::import`](crate::Endpoint::import).
     pub fn descriptor(&self) -> &Descriptor {
-        &self.0.descriptor
+        &self.0.export.descriptor
     }
 
     /// The number of peers' keys that may still reach the pool through this export.
     pub fn holders(&self) -> usize {
-        self.0.handle.shared.lock().grants.holders_of(self.0.id)
+        self.0.export.holders()
     }
 
     /// Makes every key stale, and resolves when no holder can read or write any more.
@@ -67,10 +62,11 @@ impl Export {
     /// unmapped the pool or died. Give it a timeout if a holder may be frozen.
     ///
     /// It fails with `PeerLost` if a holder has ever gone silent on a transport that closing does not
-    /// stop, and with `Closed` if the worker shut down before its holders had let go. Asking again
-    /// gives the same error.
+    /// stop, and with `Closed` if it waits for a holder whose worker then shuts down, or no worker is
+    /// left to wait. Asking again gives the same error.
     pub fn revoke(&self) -> Completion {
-        let ticket = self.0.handle.shared.lock().revoke(self.0.id);
+        let Exported { handle, export } = &*self.0;
+        let ticket = handle.siblings.revoke(export, &handle.shared);
         Completion { ticket }
     }
 
@@ -79,14 +75,14 @@ impl Export {
     /// Nothing checks such a peer's access or can revoke it, so the pool's address range stays
     /// reserved for good. Where UCX emulates put and get, that peer's death can abort this process.
     pub fn raw_regions(&self) -> Result<Vec<RawRegion>> {
-        let regions = self.0.handle.shared.lock().grants.raw_keys(self.0.id)?;
+        let regions = self.0.export.raw_keys()?;
         Ok(regions.into_iter().map(RawRegion).collect())
     }
 }
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        self.handle.shared.lock().disown_export(self.id);
+        (self.handle.siblings).withdraw(&self.export, &self.handle.shared);
     }
 }
 

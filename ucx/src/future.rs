@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use memory::{Buffer, Failure, Result};
 
-use crate::engine::Ticket;
+use crate::engine::{Ticket, Tickets};
 
 /// Gives a future with a `ticket` field its `timeout`, `cancel` and `Debug`.
 macro_rules! operation {
@@ -48,7 +48,7 @@ pub struct Transfer<B> {
 /// Dropping the future, or its timing out, stops only the waiting.
 #[must_use = "the operation has started, but its result would be lost"]
 pub struct Completion {
-    pub(crate) ticket: Ticket<()>,
+    pub(crate) ticket: Tickets,
 }
 
 operation!(Transfer<B>);
@@ -71,6 +71,14 @@ impl<B: Buffer> Future for Transfer<B> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         // SAFETY: the promise made to `new`.
         unsafe { self.ticket.poll_buffer(context) }.map_ok(|((), buffer)| buffer)
+    }
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn new(ticket: Ticket<()>) -> Self {
+        let ticket = Tickets::new(Vec::new(), ticket);
+        Self { ticket }
     }
 }
 

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use memory::Result;
+use memory::{Error, ErrorKind, Result};
 
 use crate::endpoint::Connect;
 use crate::engine::{Handle, Id, Ticket};
@@ -29,6 +29,8 @@ pub struct Incoming {
     pub(crate) handle: Arc<Handle>,
     pub(crate) id: Id,
     peer: SocketAddr,
+    /// The worker that is to have the connection.
+    acceptor: Arc<Handle>,
 }
 
 /// Resolves to a listener's next request.
@@ -85,6 +87,17 @@ impl Incoming {
         self.peer
     }
 
+    /// Has [`accept`](Self::accept) or [`accept_plain`](Self::accept_plain) make the endpoint on
+    /// `worker`. It then needs neither the listener nor the listener's worker.
+    ///
+    /// Accepting fails, and the peer is rejected, with `InvalidInput` if `worker` is of another
+    /// context, and with `Closed` if it has shut down.
+    #[must_use = "dropping it rejects the peer"]
+    pub fn on(mut self, worker: &Worker) -> Self {
+        self.acceptor = worker.handle.clone();
+        self
+    }
+
     /// Accepts a peer that uses this crate. A silent one holds the future up for the heartbeat's
     /// limit, so a server awaits it in the task for that peer.
     #[doc(alias = "ucp_ep_create")]
@@ -102,8 +115,18 @@ impl Incoming {
     pub fn reject(self) {}
 
     fn answer(self, plain: bool) -> Connect {
-        let connection = self.handle.shared.lock().accept(self.id, plain);
-        Connect::new(&self.handle, connection)
+        let (listening, acceptor) = (&self.handle, &self.acceptor);
+        let connection = if Arc::ptr_eq(listening, acceptor) {
+            listening.shared.lock().accept(self.id, plain)
+        } else if Arc::ptr_eq(&listening.siblings, &acceptor.siblings) {
+            (acceptor.shared).lock_with(&listening.shared, |acceptor, listening| {
+                acceptor.accept_from(listening, self.id, plain)
+            })
+        } else {
+            let text = "a request can be accepted only on a worker of its listener's context";
+            Err(Error::new(ErrorKind::InvalidInput, text))
+        };
+        Connect::new(acceptor, connection)
     }
 }
 
@@ -111,9 +134,11 @@ impl Future for Accept {
     type Output = Result<Incoming>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.ticket.poll(context).map_ok(|(id, peer)| {
-            let handle = self.handle.clone();
-            Incoming { handle, id, peer }
+        self.ticket.poll(context).map_ok(|(id, peer)| Incoming {
+            handle: self.handle.clone(),
+            id,
+            peer,
+            acceptor: self.handle.clone(),
         })
     }
 }

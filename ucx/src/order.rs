@@ -1,13 +1,13 @@
 //! Ordering operations, and waiting for all of them.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use memory::{Error, Result};
+use memory::Result;
 
 use crate::endpoint::Endpoint;
-use crate::engine::Ticket;
+use crate::engine::{Ticket, Tickets};
 use crate::worker::Worker;
 
 /// A flush of every endpoint. It resolves when all have ended, to the first error if any failed.
@@ -15,10 +15,7 @@ use crate::worker::Worker;
 /// # Cancel safety
 /// Dropping the future, or its timing out, stops only the waiting.
 #[must_use = "the operation has started, but its result would be lost"]
-pub struct FlushAll {
-    tickets: Vec<Ticket<()>>,
-    error: Option<Error>,
-}
+pub struct FlushAll(Tickets);
 
 impl Endpoint {
     /// Starts this endpoint's later gets, puts and atomics only when its earlier ones have ended,
@@ -43,19 +40,16 @@ impl Worker {
         let open = state
             .connections
             .select(|each| each.life.has_opened() && each.life.error().is_none());
-        FlushAll {
-            error: state.admit().err(),
-            tickets: open.into_iter().map(|id| state.flush(id)).collect(),
-        }
+        let admitted = Ticket::ready(state.admit(), None);
+        let flushes = open.into_iter().map(|id| state.flush(id)).collect();
+        FlushAll(Tickets::new(flushes, admitted))
     }
 }
 
 impl FlushAll {
     /// Fails with `TimedOut` unless it is done within `limit` from now.
     pub fn timeout(self, limit: Duration) -> Self {
-        self.tickets
-            .iter()
-            .for_each(|ticket| ticket.set_timeout(limit));
+        self.0.set_timeout(limit);
         self
     }
 }
@@ -64,12 +58,7 @@ impl Future for FlushAll {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        while let Some(ticket) = self.tickets.last_mut() {
-            let result = ready!(ticket.poll(context));
-            self.tickets.pop();
-            self.error = self.error.take().or(result.err());
-        }
-        Poll::Ready(self.error.take().map_or(Ok(()), Err))
+        self.0.poll(context)
     }
 }
 

@@ -73,9 +73,10 @@ impl Worker {
     ///
     /// # Safety
     /// While the lock is held, and in the callbacks of your requests, nothing of this worker's is
-    /// used or dropped except through `as_raw`. You close, destroy and reconfigure none of its
-    /// handles, and keep the memory of your requests valid until they end. The worker takes every
-    /// active and tagged message and all stream data, so receive those through it.
+    /// used or dropped except through `as_raw`, and neither is an export or a connection request of
+    /// its context. You close, destroy and reconfigure none of its handles, and keep the memory of
+    /// your requests valid until they end. The worker takes every active and tagged message and all
+    /// stream data, so receive those through it.
     pub unsafe fn lock_raw(&self) -> RawLock<'_> {
         let shared = &self.handle.shared;
         let mut state = shared.lock();

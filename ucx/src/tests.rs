@@ -307,7 +307,7 @@ fn a_flush_does_not_overtake_a_control_message_that_is_yet_to_be_posted() {
     state.native.as_ref().unwrap().fault.set(fault);
     let flush = state.flush(endpoint.connection);
     drop(state);
-    assert!(Completion { ticket: flush }.wait().is_err());
+    assert!(Completion::new(flush).wait().is_err());
     assert!(endpoint.error().is_some());
 }
 

@@ -143,13 +143,14 @@ impl WorkerBuilder {
         if self.settings.verbs {
             memory::engine::check_locked_memory(0)?;
         }
-        let context = self.context.native;
+        let (context, siblings) = (self.context.native, self.context.siblings);
         let _calls = native::exit::Calls::begin();
         let native = native::Worker::new(&context, CONTROL_ID)?;
         let wake_up = native.wake_up_descriptor()?;
-        let shared = Shared::new(native, self.settings)?;
+        let shared = Shared::new(native, self.settings, siblings.catalog.clone())?;
+        siblings.add(&shared);
         engine::start(&shared, wake_up)?;
-        let handle = Arc::new(Handle { shared });
+        let handle = Arc::new(Handle { shared, siblings });
         Ok(Worker { handle })
     }
 
@@ -189,14 +190,14 @@ impl Worker {
     }
 
     /// Refuses new work, closes every listener and endpoint, and destroys the worker. Work in
-    /// flight has `limit` to finish.
+    /// flight has `limit` to finish. The context's other workers go on, and so do its exports.
     ///
     /// It resolves within a second of `limit`: to `TimedOut` if work was cut off, or a peer still
     /// holds some up. The worker then lingers in the background until that has settled.
     #[doc(alias = "ucp_worker_destroy")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
         let ticket = self.lock().shutdown(limit);
-        Completion { ticket }
+        Completion::new(ticket)
     }
 }
 

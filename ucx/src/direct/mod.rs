@@ -19,7 +19,7 @@ use crate::wire::{Grant, Refusal, Share};
 use device::GpuMapping;
 use host::HostMapping;
 use revocation::AccessToken;
-pub(crate) use revocation::RevocationTable;
+pub(crate) use revocation::{Mapper, RevocationTable};
 pub(crate) use threads::{CopyTask, Threads};
 
 /// A whole transfer: a buffer, and as many bytes of the mapped pool.

@@ -5,6 +5,7 @@
 //! for as long as it has the pool mapped. It locks before it first reads the word, and the owner
 //! clears the word before it asks about the lock, so one of them always sees the other.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use memory::engine::{ShareHandle, SharedMemory};
@@ -12,6 +13,12 @@ use memory::{Error, ErrorKind, Result};
 
 /// The owner's side.
 pub(crate) struct RevocationTable(SharedMemory);
+
+/// The owner's view of one holder's word.
+pub(crate) struct Mapper {
+    table: Arc<RevocationTable>,
+    holder: u64,
+}
 
 /// A holder's side.
 pub(super) struct AccessToken {
@@ -43,18 +50,22 @@ impl RevocationTable {
         self.0.handle()
     }
 
-    pub fn admit(&self, holder: u64) {
+    pub fn admit(self: &Arc<Self>, holder: u64) -> Mapper {
         word(&self.0, holder).store(holder, Ordering::SeqCst);
+        let table = self.clone();
+        Mapper { table, holder }
     }
+}
 
-    pub fn revoke(&self, holder: u64) {
-        word(&self.0, holder).store(0, Ordering::SeqCst);
+impl Mapper {
+    pub fn revoke(&self) {
+        word(&self.table.0, self.holder).store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }
 
-    /// Whether a live process still has a mapping as `holder`.
-    pub fn is_mapped(&self, holder: u64) -> bool {
-        self.0.is_held(offset(holder))
+    /// Whether a live process still has a mapping as this holder.
+    pub fn is_mapped(&self) -> bool {
+        self.table.0.is_held(offset(self.holder))
     }
 }
 

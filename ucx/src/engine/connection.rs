@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -20,13 +21,15 @@ pub(crate) struct Connection {
     pub sequence: u32,
     pub label: String,
     /// Where its request came from, if it was accepted.
-    pub client: Option<SocketAddr>,
+    pub client: Option<Arc<SocketAddr>>,
     /// Made from a worker address, and not through a listener.
     pub by_address: bool,
     /// The peer is a plain UCX program, which gets no control message.
     pub plain: bool,
     /// The peer's worker, once it is known.
     pub peer: Option<u64>,
+    /// The peer's context, once it has greeted.
+    pub peer_context: Option<u64>,
     pub lanes: Lanes,
     pub ending: Ending,
     pub handle: Ownership,
@@ -97,6 +100,7 @@ impl Connection {
             by_address: false,
             plain: false,
             peer: None,
+            peer_context: None,
             lanes: Lanes::default(),
             ending: Ending::default(),
             handle: Ownership::Held,

@@ -1,51 +1,40 @@
-//! A worker's exports, who holds them, and the proof that a holder has stopped.
+//! The holders that a worker has granted exports to, and the proof that one has stopped.
 
 use std::mem;
 use std::sync::Arc;
 
-use memory::engine::{Exposure, Region, random_id};
-use memory::{Access, Error, ErrorKind, Result};
+use memory::{Error, ErrorKind, Result};
 
+use super::catalog::{Catalog, Export, Retired};
 use super::connection::Connection;
 use super::slab::{Id, Slab};
-use crate::direct::{Direction, RevocationTable, SharedPool};
+use crate::direct::{Direction, Mapper, RevocationTable};
 use crate::native::{Mapped, Status};
-use crate::wire::{Descriptor, Grant, Refusal, RegionKey, SegmentList};
+use crate::wire::{Descriptor, Grant, Refusal, SegmentList};
 
 /// UCX destroys the sockets of a closed endpoint at the end of the next progress, or the one after
 /// if it had to wait.
 const TURNS_TO_CLOSE: u64 = 2;
 
 pub(crate) struct Grants {
-    /// Hides the ids of exports, so that a peer that was given no descriptor cannot guess one.
-    mask: u64,
-    exports: Slab<Export>,
+    pub catalog: Arc<Catalog>,
+    worker: u64,
     holders: Slab<Holder>,
     /// The holders whose access has been withdrawn, until that is proved.
     leaving: Vec<Id>,
-    revocations: Option<RevocationTable>,
+    revocations: Option<Arc<RevocationTable>>,
 }
 
-struct Export {
-    life: proto::Export<Error>,
-    descriptor: Descriptor,
-    /// Absent once it has ended.
-    memory: Option<Exposed>,
-    /// Some handle can still ask for its revocation.
-    owned: bool,
-}
-
-/// What an export holds of its pool.
-pub(crate) struct Exposed {
-    pub exposure: Exposure,
-    pub mapped: Arc<Mapped>,
-    pub keys: Vec<Vec<u8>>,
-    pub offer: Option<SharedPool>,
-}
+/// An export that has lost a holder, with its memory if it has ended with that.
+pub(crate) type Released = (Arc<Export>, Option<Retired>);
 
 /// A peer's key to an export.
 struct Holder {
-    export: Id,
+    export: Arc<Export>,
+    /// The export's memory, so that serving takes no shared lock. An adopted holder has none.
+    mapped: Option<Arc<Mapped>>,
+    /// Present if it was offered a mapping.
+    mapper: Option<Mapper>,
     connection: Id,
     /// The peer's name for the key.
     key: u64,
@@ -67,86 +56,77 @@ enum Native {
 }
 
 impl Grants {
-    pub fn new() -> Self {
+    pub fn new(catalog: Arc<Catalog>, worker: u64) -> Self {
         Self {
-            mask: random_id(),
-            exports: Slab::new("exports", 1 << 20),
+            catalog,
+            worker,
             holders: Slab::new("holders", RevocationTable::HOLDERS),
             leaving: Vec::new(),
             revocations: None,
         }
     }
 
-    /// Adds an export of `worker`.
-    pub fn export(
-        &mut self,
-        worker: u64,
-        (mapped, keys): (&Arc<Mapped>, Vec<Vec<u8>>),
-        offer: Option<SharedPool>,
-        access: Access,
-    ) -> Result<(Id, Descriptor)> {
-        let descriptor = Descriptor {
-            worker,
-            export: self.exports.reserve()?.0 ^ self.mask,
-            access,
-            location: mapped.pool().location(),
-            layout: *mapped.pool().layout(),
-        };
-        if self.revocations.is_none() && offer.is_some() {
-            self.revocations = Some(RevocationTable::new()?);
+    /// The table without which no mapping can be offered. It is made on first use.
+    pub fn revocations(&mut self) -> Result<&Arc<RevocationTable>> {
+        match &mut self.revocations {
+            Some(table) => Ok(table),
+            none => Ok(none.insert(Arc::new(RevocationTable::new()?))),
         }
-        let id = self.exports.insert(Export {
-            life: proto::Export::default(),
-            descriptor: descriptor.clone(),
-            memory: Some(Exposed {
-                exposure: mapped.pool().expose(),
-                mapped: mapped.clone(),
-                keys,
-                offer,
-            }),
-            owned: true,
-        });
-        Ok((id, descriptor))
     }
 
-    /// The native keys, for a plain peer. Nobody will say when that peer has stopped using them.
-    pub fn raw_keys(&mut self, id: Id) -> Result<Vec<RegionKey>> {
-        let Export { life, memory, .. } = &mut self.exports[id];
-        let memory = memory.as_ref().filter(|_| !life.is_revoked());
-        let keys = memory.ok_or_else(|| Refusal::Stale.error())?.region_keys();
-        life.lose_keys(None);
-        Ok(keys)
-    }
-
-    pub fn holders_of(&self, id: Id) -> usize {
-        self.exports[id].life.holders()
-    }
-
-    /// Answers a peer's request for a `key` to the export that a descriptor names.
-    pub fn grant(&mut self, connection: Id, key: u64, name: u64) -> Result<(Id, Grant), Refusal> {
+    /// Answers a peer's request for a `key` to an export.
+    pub fn grant(
+        &mut self,
+        connection: Id,
+        key: u64,
+        export: Arc<Export>,
+    ) -> Result<(Id, Grant), Refusal> {
         let holder = self.holders.reserve().map_err(|_| Refusal::Overloaded)?;
-        let id = Id(name ^ self.mask);
-        let export = self.exports.get_mut(id).ok_or(Refusal::Stale)?;
-        let memory = export.memory.as_ref().filter(|_| export.life.grant());
-        let memory = memory.ok_or(Refusal::Stale)?;
+        let granted = export.grant(self.worker).ok_or(Refusal::Stale)?;
+        let (mapper, direct) = (granted.share)
+            .and_then(|share| {
+                let table = self.revocations().ok()?;
+                Some((table.admit(holder.0), (table.handle(), share)))
+            })
+            .unzip();
+        let grant = Grant {
+            descriptor: export.descriptor.clone(),
+            regions: granted.regions,
+            direct,
+        };
         self.holders.insert(Holder {
-            export: id,
+            export,
+            mapped: Some(granted.mapped),
+            mapper,
             connection,
             key,
             native: Native::Possible,
             is_leaving: false,
             gpu_writes: 0,
         });
-        let offer = self.revocations.as_ref().zip(memory.offer.as_ref());
-        let grant = Grant {
-            descriptor: export.descriptor.clone(),
-            regions: memory.region_keys(),
-            direct: offer.map(|(revocations, offer)| {
-                revocations.admit(holder.0);
-                (revocations.handle(), offer.share.clone())
-            }),
-        };
         Ok((holder, grant))
+    }
+
+    /// Takes over the watch on an export's orphans.
+    pub fn adopt(&mut self, export: &Arc<Export>) -> Vec<Released> {
+        let mut released = Vec::new();
+        for mapper in export.adopt(self.worker) {
+            if let Err(error) = self.holders.reserve() {
+                released.push((export.clone(), export.abandon(self.worker, None, &error)));
+                continue;
+            }
+            self.leaving.push(self.holders.insert(Holder {
+                export: export.clone(),
+                mapped: None,
+                mapper: Some(mapper),
+                connection: Id::default(),
+                key: 0,
+                native: Native::Ended,
+                is_leaving: true,
+                gpu_writes: 0,
+            }));
+        }
+        released
     }
 
     /// The pool that `holder` may use in `direction`, if it holds all of `segments`.
@@ -158,14 +138,14 @@ impl Grants {
         segments: SegmentList<'_>,
     ) -> Result<&Arc<Mapped>, Refusal> {
         let holder = self.holder(holder).filter(|it| it.connection == connection);
-        let export = &self.exports[holder.ok_or(Refusal::Stale)?.export];
-        let Descriptor { access, layout, .. } = &export.descriptor;
+        let holder = holder.ok_or(Refusal::Stale)?;
+        let Descriptor { access, layout, .. } = &holder.export.descriptor;
         if !direction.is_permitted(*access) {
             Err(Refusal::Forbidden)
         } else if !segments.fits(layout.regions(), layout.region_bytes()) {
             Err(Refusal::OutOfRange)
         } else {
-            Ok(&export.memory.as_ref().ok_or(Refusal::Stale)?.mapped)
+            holder.mapped.as_ref().ok_or(Refusal::Stale)
         }
     }
 
@@ -190,22 +170,13 @@ impl Grants {
     }
 
     /// Withdraws every holder's access, and returns the connection and key of each to be told.
-    pub fn revoke(&mut self, id: Id) -> Vec<(Id, u64)> {
-        if !self.exports[id].life.revoke() {
-            return Vec::new();
-        }
-        let holders = (self.holders).select(|holder| holder.export == id && !holder.is_leaving);
+    pub fn revoke(&mut self, export: &Arc<Export>) -> Vec<(Id, u64)> {
+        let holders = (self.holders).select(|it| Arc::ptr_eq(&it.export, export) && !it.is_leaving);
         let dismiss = |holder| {
             self.dismiss(holder);
             (self.holders[holder].connection, self.holders[holder].key)
         };
         holders.into_iter().map(dismiss).collect()
-    }
-
-    /// The result of revoking an export, once there is one.
-    pub fn revocation(&self, id: Id) -> Option<Result<()>> {
-        let result = self.exports[id].life.revocation()?;
-        Some(result.map_err(Error::clone))
     }
 
     /// Withdraws the access of a connection's holders. If the peer has `drained`, it has also
@@ -240,7 +211,7 @@ impl Grants {
         for &holder in &holders {
             let holder = &mut self.holders[holder];
             holder.native = native;
-            self.exports[holder.export].life.lose_keys(unproved.clone());
+            holder.export.lose_keys(unproved.clone());
         }
         native == Native::EndsByFlush && !holders.is_empty()
     }
@@ -254,7 +225,7 @@ impl Grants {
             holder.native = Native::Ended;
             let text = "UCX did not confirm that a holder's access has ended";
             let error = (status != Status::OK).then(|| status.error(ErrorKind::PeerLost, text));
-            self.exports[holder.export].life.lose_keys(error);
+            holder.export.lose_keys(error);
         }
     }
 
@@ -265,68 +236,38 @@ impl Grants {
     }
 
     /// Forgets the holders whose access has provably ended by `turn`, or with `None` by the
-    /// destruction of the worker. Returns their exports.
-    pub fn sweep(&mut self, turn: Option<u64>) -> Vec<Id> {
+    /// destruction of the worker.
+    pub fn sweep(&mut self, turn: Option<u64>) -> Vec<Released> {
         let mut released = Vec::new();
         self.leaving.retain(|&id| {
             let holder = &self.holders[id];
-            let has_stopped = match holder.native {
-                Native::Possible => false,
-                Native::EndsByTurn(last) => turn.is_none_or(|turn| turn >= last),
-                Native::EndsByFlush => turn.is_none(),
-                Native::Ended => true,
-            };
-            let is_mapped = |revocations: &RevocationTable| revocations.is_mapped(id.0);
-            if !has_stopped
-                || holder.gpu_writes > 0
-                || self.revocations.as_ref().is_some_and(is_mapped)
-            {
+            if !holder.can_only_map(turn) || holder.mapper.as_ref().is_some_and(Mapper::is_mapped) {
                 return true;
             }
-            released.push(holder.export);
-            self.exports[holder.export].life.release();
-            self.holders.remove(id);
+            // The export holds the memory for longer, so this frees nothing.
+            let export = self.holders.remove(id).expect("it was there").export;
+            let retired = export.release(self.worker);
+            released.push((export, retired));
             false
         });
         released
     }
 
-    /// The worker has been destroyed. Gives up on the holders that are left, and returns every export.
-    pub fn end(&mut self, error: &Error) -> Vec<Id> {
+    /// The worker has been destroyed, and leaves its remaining holders to their exports.
+    pub fn end(&mut self, error: &Error) -> Vec<Released> {
+        let holders = self.holders.select(|_| true);
+        let abandon = |id| {
+            self.dismiss(id);
+            let mut holder = self.holders.remove(id).expect("it was selected");
+            let mapping = holder.mapper.take().filter(|_| holder.can_only_map(None));
+            drop(holder.mapped);
+            let retired = holder.export.abandon(self.worker, mapping, error);
+            (holder.export, retired)
+        };
+        let released = holders.into_iter().map(abandon).collect();
         self.leaving.clear();
         self.revocations = None;
-        let exports = self.exports.select(|_| true);
-        for &id in &exports {
-            let life = &mut self.exports[id].life;
-            life.revoke();
-            while life.holders() > 0 {
-                life.lose_keys(Some(error.clone()));
-                life.release();
-            }
-        }
-        exports
-    }
-
-    /// The last handle to an export has gone.
-    pub fn disown(&mut self, id: Id) {
-        self.exports[id].owned = false;
-    }
-
-    pub fn has_ended(&self, id: Id) -> bool {
-        self.exports.get(id).is_some_and(|it| it.life.has_ended())
-    }
-
-    /// Takes the memory of an export that has ended, with whether its range may be reused.
-    pub fn retire(&mut self, id: Id) -> Option<(Exposed, bool)> {
-        let export = &mut self.exports[id];
-        let retired = export
-            .memory
-            .take()
-            .zip(Some(export.life.frees_its_range()));
-        if !export.owned {
-            self.exports.remove(id);
-        }
-        retired
+        released
     }
 
     fn holder(&self, id: Id) -> Option<&Holder> {
@@ -334,20 +275,23 @@ impl Grants {
     }
 
     fn dismiss(&mut self, id: Id) {
-        if !mem::replace(&mut self.holders[id].is_leaving, true) {
-            self.revocations.iter().for_each(|table| table.revoke(id.0));
+        let holder = &mut self.holders[id];
+        if !mem::replace(&mut holder.is_leaving, true) {
+            holder.mapper.iter().for_each(Mapper::revoke);
             self.leaving.push(id);
         }
     }
 }
 
-impl Exposed {
-    fn region_keys(&self) -> Vec<RegionKey> {
-        let key = |(region, key): (&Region, &Vec<u8>)| RegionKey {
-            address: region.start.addr().get() as u64,
-            key: key.clone(),
+impl Holder {
+    /// Whether all its access but a mapping has ended by `turn`, as for [`Grants::sweep`].
+    fn can_only_map(&self, turn: Option<u64>) -> bool {
+        let has_stopped = match self.native {
+            Native::Possible => false,
+            Native::EndsByTurn(last) => turn.is_none_or(|turn| turn >= last),
+            Native::EndsByFlush => turn.is_none(),
+            Native::Ended => true,
         };
-        let regions = self.mapped.pool().regions().iter();
-        regions.zip(&self.keys).map(key).collect()
+        has_stopped && self.gpu_writes == 0
     }
 }

@@ -25,8 +25,8 @@ impl State {
             let text = "a plain peer has no descriptors: import its key with import_raw";
             return Err(Error::new(ErrorKind::Unsupported, text).with_peer(&peer.label));
         }
-        if peer.peer != Some(descriptor.worker) {
-            let text = "the descriptor is from another worker, or an earlier life of this peer";
+        if peer.peer_context != Some(descriptor.context) {
+            let text = "the descriptor is from another context, or an earlier life of this peer";
             return Err(Error::new(ErrorKind::Stale, text).with_peer(&peer.label));
         }
         let id = self.new_key(connection)?;

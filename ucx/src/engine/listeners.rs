@@ -2,6 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind, Result};
@@ -11,12 +12,15 @@ use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::table::{Scope, Topic};
 use super::ticket::{Output, Ticket};
-use crate::native::{self, Pause, RawRequest};
+use crate::native::{self, ConnectionRequest, Pause, RawRequest};
 
 /// A listener rejects requests while this many are unanswered.
 const BACKLOG: usize = 1024;
 /// The shortest and longest wait between tries to destroy a closed listener.
 const RETRY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(2));
+
+/// A request that is to be accepted, and the address that its connection is to keep.
+pub(super) type Claimed = (ConnectionRequest, Arc<SocketAddr>);
 
 #[derive(Default)]
 struct NextRequest {
@@ -78,7 +82,7 @@ impl State {
                 continue;
             };
             if *next <= now {
-                let clients = self.connections.iter().filter_map(|(_, each)| each.client);
+                let clients = self.clients.iter().filter_map(Weak::upgrade);
                 let known: HashSet<_> = clients.collect();
                 let quiet = || listener.native.is_quiet(|peer| known.contains(&peer));
                 if let Some(_pause) = quiet().then(Pause::new).flatten().filter(|_| quiet()) {
@@ -120,7 +124,17 @@ impl State {
         })
     }
 
-    pub fn remove_request(&mut self, id: Id) -> Result<Request> {
+    pub(super) fn claim_request(&mut self, id: Id) -> Result<Claimed> {
+        let request = self.remove_request(id)?.native;
+        let client = Arc::new(request.peer);
+        if self.clients.len() == self.clients.capacity() {
+            self.clients.retain(|each| each.strong_count() > 0);
+        }
+        self.clients.push(Arc::downgrade(&client));
+        Ok((request, client))
+    }
+
+    fn remove_request(&mut self, id: Id) -> Result<Request> {
         let request = self.incoming.remove(id).ok_or_else(closed)?;
         self.listeners[request.listener].unanswered -= 1;
         Ok(request)

@@ -10,8 +10,10 @@
 //!    `Operation` trait and a `Notice`.
 //! 6. `table`, `connection`, `ordering`, `grants`, the queues and the other parts of `state` are
 //!    data, and know nothing of each other's.
+//! 7. `catalog` has the exports, which the `siblings` of one context share.
 
 mod arrival;
+mod catalog;
 mod closing;
 mod connection;
 mod control;
@@ -40,6 +42,7 @@ mod receive;
 mod registrations;
 mod send;
 mod settings;
+mod siblings;
 mod slab;
 mod state;
 mod stop;
@@ -52,16 +55,18 @@ mod ticket;
 mod timers;
 mod watch;
 
+pub(crate) use catalog::Export;
 pub(crate) use driver::start;
 pub(crate) use fast_receive::ReceiveTicket;
 pub use key::Path;
 pub(crate) use message_queue::Received;
 pub(crate) use paths::Run;
 pub(crate) use settings::Settings;
+pub(crate) use siblings::Siblings;
 pub(crate) use slab::Id;
 pub(crate) use state::{Guard, Shared, State};
 pub(crate) use stop::Handle;
 pub(crate) use tag_queue::Filter;
-pub(crate) use ticket::Ticket;
+pub(crate) use ticket::{Ticket, Tickets};
 #[cfg(test)]
 pub(crate) use {connection::Lanes, table::Claim};

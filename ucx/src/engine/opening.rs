@@ -7,11 +7,12 @@ use memory::{Error, ErrorKind, Result};
 use proto::{Liveness, Phase};
 
 use super::connection::{Connection, Lanes};
+use super::listeners::Claimed;
 use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::table::{Claim, Scope, Topic};
 use super::ticket::Ticket;
-use crate::native::{self, Target};
+use crate::native::{self, Pause, Target};
 use crate::wire::{Address, Control, Hello};
 
 /// A peer on UCX's defaults takes TCP segments up to this size, and overruns its buffer on more.
@@ -42,10 +43,27 @@ impl State {
 
     pub fn accept(&mut self, request: Id, plain: bool) -> Result<Id> {
         self.admit_connection(plain)?;
-        let request = self.remove_request(request)?.native;
-        let (client, label) = (request.peer, request.peer.to_string());
+        let request = self.claim_request(request)?;
+        self.accept_claimed(request, plain)
+    }
+
+    /// Accepts a request of `listening`, which is another worker of the context.
+    ///
+    /// UCX moves the request's socket from one worker's event handler to the other's. An event that
+    /// the first has put off would then run the second's handler on the wrong thread, or abort UCX
+    /// 1.13. So the event thread is held up, and what it has put off is dealt with first.
+    pub fn accept_from(&mut self, listening: &mut Self, request: Id, plain: bool) -> Result<Id> {
+        self.admit_connection(plain)?;
+        let _pause = Pause::new();
+        listening.turn();
+        listening.wake_driver = true;
+        let request = listening.claim_request(request)?;
+        self.accept_claimed(request, plain)
+    }
+
+    fn accept_claimed(&mut self, (request, client): Claimed, plain: bool) -> Result<Id> {
         // SAFETY: the target is no worker address.
-        let id = unsafe { self.create(Target::Request(request), label, plain) }?;
+        let id = unsafe { self.create(Target::Request(request), client.to_string(), plain) }?;
         self.connections[id].client = Some(client);
         self.greet(id, 0);
         Ok(id)
@@ -143,6 +161,7 @@ impl State {
         }
         let hello = Hello {
             worker: self.address.worker,
+            context: self.grants.catalog.context,
             connection: id.0,
             answers,
             sequence: connection.sequence,
@@ -174,6 +193,7 @@ impl State {
             return Err(Error::new(ErrorKind::Stale, text));
         }
         connection.peer = Some(hello.worker);
+        connection.peer_context = Some(hello.context);
         connection.credit.add(hello.window);
         let (ours, theirs) = (self.settings.segment, hello.segment as usize);
         if ours != theirs {

@@ -4,8 +4,10 @@ use std::any::{Any, TypeId};
 use std::cell::{Cell, OnceCell};
 use std::collections::VecDeque;
 use std::mem::{self, ManuallyDrop};
+use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::task::Waker;
@@ -16,6 +18,7 @@ use memory::cuda::engine::{Bound, Drain, bind};
 use memory::engine::{Quarantine, RawBuffer, Settler, lock, random_id};
 use memory::{Error, ErrorKind, Result};
 
+use super::catalog::Catalog;
 use super::connection::{Connection, Listener, Pipe, Request};
 use super::grants::Grants;
 use super::key::Key;
@@ -151,6 +154,8 @@ pub(crate) struct State {
     pub dialled: Map<u64, u32>,
     pub listeners: Slab<Listener>,
     pub incoming: Slab<Request>,
+    /// Where the requests came from that its listeners gave to a connection, on any worker.
+    pub clients: Vec<Weak<SocketAddr>>,
     pub registrations: Registrations,
     pub keys: Slab<Key>,
     pub grants: Grants,
@@ -202,7 +207,11 @@ pub(crate) struct Shared {
 pub(crate) struct Guard<'a>(ManuallyDrop<(MutexGuard<'a, State>, Option<Bound>)>);
 
 impl Shared {
-    pub fn new(native: native::Worker, settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(
+        native: native::Worker,
+        settings: Settings,
+        catalog: Arc<Catalog>,
+    ) -> Result<Arc<Self>> {
         let (packed, max_header) = native.query()?;
         if max_header < MIN_HEADER {
             let text = format!(
@@ -211,6 +220,7 @@ impl Shared {
             );
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
+        let id = random_id();
         Ok(Arc::new_cyclic(|shared| Self {
             contenders: AtomicUsize::new(0),
             gpu: OnceLock::new(),
@@ -220,7 +230,7 @@ impl Shared {
                 shared: shared.clone(),
                 settings,
 
-                address: Address::new(random_id(), packed),
+                address: Address::new(id, packed),
                 max_header,
                 operations: Table::new(),
                 spare: Map::default(),
@@ -235,9 +245,10 @@ impl Shared {
                 dialled: Map::default(),
                 listeners: Slab::new("listeners", 1 << 10),
                 incoming: Slab::new("unanswered connections", 1 << 16),
+                clients: Vec::new(),
                 registrations: Registrations::default(),
                 keys: Slab::new("remote keys", 1 << 20),
-                grants: Grants::new(),
+                grants: Grants::new(catalog, id),
                 message_queue: MessageQueue::default(),
                 tags: Tags::default(),
                 streams: Map::default(),
@@ -275,6 +286,28 @@ impl Shared {
         }
         let bound = self.gpu.get().and_then(|gpu| state.bind(gpu));
         Guard(ManuallyDrop::new((state, bound)))
+    }
+
+    /// Calls `both` with this worker and another locked. What either defers runs once neither is.
+    pub fn lock_with<T>(&self, other: &Self, both: impl FnOnce(&mut State, &mut State) -> T) -> T {
+        // Every thread takes the two locks in the same order.
+        let is_first = ptr::from_ref(self) < ptr::from_ref(other);
+        let (first, second) = if is_first {
+            (self, other)
+        } else {
+            (other, self)
+        };
+        let (mut outer, mut inner) = (first.lock(), second.lock());
+        let result = match is_first {
+            true => both(&mut outer, &mut inner),
+            false => both(&mut inner, &mut outer),
+        };
+        inner.catch_up();
+        // SAFETY: the guard is not dropped, so the field is not used again.
+        drop(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(inner).0) });
+        drop(outer);
+        drop(second.lock());
+        result
     }
 
     #[cold]

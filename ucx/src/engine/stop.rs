@@ -8,6 +8,7 @@ use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind};
 use proto::Phase;
 
+use super::siblings::Siblings;
 use super::slab::Id;
 use super::state::{Deferred, Entry, Shared, State};
 use super::table::Topic;
@@ -21,6 +22,7 @@ const GRACE: Duration = Duration::from_millis(500);
 /// What keeps a worker running. Dropping it starts the shutdown.
 pub(crate) struct Handle {
     pub shared: Arc<Shared>,
+    pub siblings: Arc<Siblings>,
 }
 
 impl Drop for Handle {
@@ -163,7 +165,7 @@ impl State {
             record.life.close();
             self.grants.fence_holders(connection, record, self.turns);
         }
-        self.end_exports();
+        self.end_holders();
         for id in self.operations.select(|_| true) {
             let Some(entry) = self.operations.get_mut(id) else {
                 continue;

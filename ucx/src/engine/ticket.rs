@@ -2,7 +2,7 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use memory::engine::{RawBuffer, Returned, failure, from_raw, settlement};
@@ -22,6 +22,13 @@ enum Inner<T> {
     /// A send or put that was refused although its connection is open.
     Refused(Arc<Shared>, Id, Box<(Error, Option<RawBuffer>)>),
     Spent,
+}
+
+/// Resolves when all its tickets have, to the first error if there is one.
+pub(crate) struct Tickets {
+    others: Vec<Ticket<()>>,
+    last: Ticket<()>,
+    error: Option<Error>,
 }
 
 /// An operation that succeeds with a value.
@@ -217,6 +224,40 @@ impl<T> Inner<T> {
 }
 
 impl<T> Unpin for Ticket<T> {}
+
+impl Tickets {
+    #[inline]
+    pub fn new(others: Vec<Ticket<()>>, last: Ticket<()>) -> Self {
+        Self {
+            others,
+            last,
+            error: None,
+        }
+    }
+
+    pub fn set_timeout(&self, limit: Duration) {
+        self.all().for_each(|each| each.set_timeout(limit));
+    }
+
+    pub fn cancel(&self) {
+        self.all().for_each(Ticket::cancel);
+    }
+
+    #[inline]
+    pub fn poll(&mut self, context: &Context<'_>) -> Poll<Result<()>> {
+        while let Some(ticket) = self.others.last_mut() {
+            let result = ready!(ticket.poll(context));
+            self.others.pop();
+            self.error = self.error.take().or(result.err());
+        }
+        let result = ready!(self.last.poll(context));
+        Poll::Ready(self.error.take().map_or(result, Err))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Ticket<()>> {
+        self.others.iter().chain([&self.last])
+    }
+}
 
 impl State {
     /// Gives a future its operation's error, or keeps its waker.

@@ -45,12 +45,12 @@ pub struct Address {
     protocol: u16,
 }
 
-/// Names one export of one incarnation of a worker, in a form that can travel by any means.
+/// Names one export of one incarnation of a context, in a form that can travel by any means.
 ///
 /// It holds no key or address. The owner hands those out when a peer imports it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Descriptor {
-    pub(crate) worker: u64,
+    pub(crate) context: u64,
     pub(crate) export: u64,
     pub(crate) access: Access,
     pub(crate) location: Location,
@@ -61,6 +61,7 @@ pub struct Descriptor {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
     pub worker: u64,
+    pub context: u64,
     /// The sender's name for the connection.
     pub connection: u64,
     /// The receiver's name for it, if the sender made its end in answer to a greeting, or else 0.
@@ -101,8 +102,8 @@ pub(crate) enum Share {
 }
 
 codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::check);
-codec!(struct Descriptor { worker, export, access, location, layout });
-codec!(struct Hello { worker, connection, answers, sequence, window, segment, address } checked by Self::check);
+codec!(struct Descriptor { context, export, access, location, layout });
+codec!(struct Hello { worker, context, connection, answers, sequence, window, segment, address } checked by Self::check);
 codec!(struct RegionKey { address, key });
 memory::serde_as_envelope!(Address, Descriptor);
 

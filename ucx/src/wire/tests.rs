@@ -12,7 +12,7 @@ use crate::update::{Update, Verb};
 
 const WORKER: u64 = 0x1122_3344_5566_7788;
 const DESCRIPTOR: Descriptor = Descriptor {
-    worker: WORKER,
+    context: WORKER,
     export: 1 << 32,
     access: Access::ReadWrite,
     location: Location::Host,
@@ -62,6 +62,7 @@ fn parse(index: usize, bytes: &[u8]) -> Result<()> {
 fn envelopes_match_their_golden_bytes() {
     let hello = Hello {
         worker: WORKER,
+        context: 9,
         connection: 1,
         answers: 2,
         sequence: 3,

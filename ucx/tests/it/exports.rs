@@ -40,7 +40,7 @@ fn hold(parent: Channel) {
     }
 }
 
-fn holder(contact: &Contact, link: Link, path: Option<Path>) -> Peer {
+pub fn holder(contact: &Contact, link: Link, path: Option<Path>) -> Peer {
     let link = LINKS
         .iter()
         .position(|&each| each == link)

@@ -27,3 +27,4 @@ mod tags;
 mod transfers;
 mod unawaited_sends;
 mod verbs;
+mod workers;
