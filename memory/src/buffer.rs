@@ -1,15 +1,18 @@
-use bytes::Bytes;
+use bytemuck::Pod;
+use bytes::{Bytes, BytesMut};
 
 use crate::error::Result;
+use crate::foreign::{Elements, Memory};
 use crate::raw::raw_buffer::{Kind, RawBuffer};
 use crate::window::Window;
 
 /// Memory that a transfer can take by value and read, without a copy.
 ///
-/// That is any lease, `Vec<u8>`, `Box<[u8]>` and [`Bytes`], and the vectored `Vec<Vec<u8>>` and
-/// `Vec<Bytes>`. A vector counts with its length, not its capacity. A read-only memory map or other
-/// owner becomes a buffer through [`Bytes::from_owner`], and a writable one through
-/// [`Pool::from_memory`](crate::Pool::from_memory).
+/// That is any lease; `Vec<u8>`, `Box<[u8]>`, [`Bytes`] and [`BytesMut`]; `Vec<f32>`, `Vec<f64>` and
+/// [`Elements`]; with the `memmap2` feature, its maps; the vectored `Vec<Vec<u8>>` and `Vec<Bytes>`;
+/// and a pair of buffers on the host, such as `(header, lease)`. A vector counts with its length, not
+/// its capacity. Another owner becomes a buffer through [`Bytes::from_owner`], and a writable one
+/// through [`Pool::from_memory`](crate::Pool::from_memory).
 ///
 /// Borrowed memory is none, because a transfer can outlive its future:
 ///
@@ -61,7 +64,7 @@ pub trait Leased: Buffer {
 }
 
 /// Seals [`Buffer`].
-pub trait Convert: Sized {
+pub trait Convert: Sized + Sync {
     fn pool_id(&self) -> Option<u64> {
         None
     }
@@ -73,7 +76,10 @@ pub trait Convert: Sized {
     unsafe fn from_raw(raw: RawBuffer) -> Self;
 }
 
-/// Erases a buffer's type. Only a vectored buffer allocates.
+/// A buffer that the processor can address.
+pub trait OnHost: Buffer {}
+
+/// Erases a buffer's type. A lease, or a vector of bytes, takes no allocation.
 #[inline]
 pub fn into_raw<B: Buffer>(buffer: B) -> RawBuffer {
     buffer.into_raw()
@@ -92,6 +98,7 @@ pub unsafe fn from_raw<B: Buffer>(raw: RawBuffer) -> B {
 macro_rules! plain {
     ($($type:ty: $kind:ident,)*) => {$(
         impl Buffer for $type {}
+        impl OnHost for $type {}
 
         impl Convert for $type {
             #[inline]
@@ -120,6 +127,7 @@ plain! {
 macro_rules! vectored {
     ($($link:ty),*) => {$(
         impl Buffer for Vec<$link> {}
+        impl OnHost for Vec<$link> {}
 
         impl Convert for Vec<$link> {
             fn into_raw(self) -> RawBuffer {
@@ -136,6 +144,65 @@ macro_rules! vectored {
 
 vectored!(Vec<u8>, Bytes);
 
+macro_rules! foreign {
+    ($([$($generics:tt)*] $type:ty,)*) => {$(
+        impl<$($generics)*> Buffer for $type {}
+        impl<$($generics)*> OnHost for $type {}
+
+        impl<$($generics)*> Convert for $type {
+            fn into_raw(self) -> RawBuffer {
+                RawBuffer::foreign(self)
+            }
+
+            unsafe fn from_raw(raw: RawBuffer) -> Self {
+                owner_of(raw)
+            }
+        }
+    )*};
+}
+
+foreign! {
+    [] Vec<f32>,
+    [] Vec<f64>,
+    [] BytesMut,
+    [T: Pod + Send + Sync + Unpin] Elements<T>,
+}
+
+#[cfg(feature = "memmap2")]
+foreign! {
+    [] memmap2::Mmap,
+    [] memmap2::MmapMut,
+}
+
+fn owner_of<M: Memory>(raw: RawBuffer) -> M {
+    match raw.0 {
+        Kind::Foreign(foreign) => *foreign.1.downcast().expect("it went in as this type"),
+        _ => unreachable!("a buffer came back as another type"),
+    }
+}
+
+impl<A: OnHost, B: OnHost> Buffer for (A, B) {}
+impl<A: OnHost, B: OnHost> OnHost for (A, B) {}
+
+impl<A: OnHost, B: OnHost> Convert for (A, B) {
+    fn into_raw(self) -> RawBuffer {
+        RawBuffer::chain(vec![self.0.into_raw(), self.1.into_raw()])
+    }
+
+    unsafe fn from_raw(raw: RawBuffer) -> Self {
+        let [first, second] = raw.into_links().try_into().expect("a pair has two links");
+        // SAFETY: each link came from `into_raw` above.
+        unsafe { (A::from_raw(first), B::from_raw(second)) }
+    }
+}
+
+impl<A: OnHost + BufferMut, B: OnHost + BufferMut> BufferMut for (A, B) {}
+impl<T: Pod + Send + Sync + Unpin> BufferMut for Elements<T> {}
+#[cfg(feature = "memmap2")]
+impl BufferMut for memmap2::MmapMut {}
+impl BufferMut for BytesMut {}
+impl BufferMut for Vec<f32> {}
+impl BufferMut for Vec<f64> {}
 impl BufferMut for Vec<u8> {}
 impl BufferMut for Box<[u8]> {}
 impl BufferMut for Vec<Vec<u8>> {}

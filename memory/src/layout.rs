@@ -42,6 +42,8 @@ impl Layout {
     pub const MAX_BLOCKS: usize = 1 << 28;
     /// The most regions in a pool.
     pub const MAX_REGIONS: usize = 4096;
+    /// The most tensors in a [tensor set](crate::Pool::from_tensors).
+    pub const MAX_TENSORS: usize = 1 << 16;
 
     /// `blocks` blocks of `bytes` each, one after another in one region.
     pub const fn paged(blocks: usize, bytes: usize) -> Self {
@@ -143,12 +145,28 @@ impl Layout {
             && (self.blocks == 1 || self.block_stride == self.block_bytes())
     }
 
+    /// Whether it is what a tensor set shows: some blocks, with no common size.
+    pub(crate) fn is_of_tensors(&self) -> bool {
+        (1..=Self::MAX_TENSORS).contains(&self.blocks) && *self == Self::paged(self.blocks, 0)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check_usable()
+            .or_else(|error| match self.is_of_tensors() {
+                true => Ok(()),
+                false => Err(error),
+            })
+    }
+
     /// Proves that no two parts overlap and that no offset overflows.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check_usable(&self) -> Result<()> {
         let refuse = |why: &str| {
             let text = format!("cannot use {self:?}: {why}");
             Err(Error::new(ErrorKind::InvalidInput, text))
         };
+        if self.is_of_tensors() {
+            return refuse("its blocks have no size; a tensor set is made by Pool::from_tensors");
+        }
         if self.blocks == 0 || self.block_bytes() == 0 {
             return refuse("it needs at least one block, part, region and byte");
         }

@@ -82,6 +82,24 @@ macro_rules! lease_buffer {
             }
         }
 
+        impl<V: Visibility> $name<V, Host> {
+            /// Copies the window's bytes from `offset` on into all of `target`.
+            pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+                // SAFETY: host memory, and a mutable reference would have borrowed `self`.
+                unsafe { self.raw.read(offset, target) }
+            }
+
+            /// A copy of the window's bytes.
+            pub fn to_vec(&self) -> Vec<u8> {
+                let mut bytes = vec![0; self.len()];
+                self.read(0, &mut bytes)
+                    .expect("the whole window is in range");
+                bytes
+            }
+        }
+
+        impl<V: Visibility> $crate::buffer::OnHost for $name<V, Host> {}
+
         impl<V: Visibility, P: Place> fmt::Debug for $name<V, P> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.debug_tuple(stringify!($name)).field(&self.raw).finish()
@@ -152,22 +170,6 @@ macro_rules! readable {
             /// Cancel safe: it only waits.
             pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<V, P> {
                 self.raw.dependencies().clone().opened()
-            }
-        }
-
-        impl<V: Visibility> $name<V, Host> {
-            /// Copies the window's bytes from `offset` on into all of `target`.
-            pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
-                // SAFETY: host memory, and a mutable reference would have borrowed `self`.
-                unsafe { self.raw.read(offset, target) }
-            }
-
-            /// A copy of the window's bytes.
-            pub fn to_vec(&self) -> Vec<u8> {
-                let mut bytes = vec![0; self.len()];
-                self.read(0, &mut bytes)
-                    .expect("the whole window is in range");
-                bytes
             }
         }
 

@@ -19,6 +19,7 @@
 //! The `ucx` and `nixl` crates re-export everything here.
 
 mod access;
+mod adopt;
 mod buffer;
 pub mod cuda;
 #[doc(hidden)]
@@ -30,6 +31,7 @@ mod layout;
 mod lease;
 mod marker;
 mod pool;
+mod ranges;
 mod raw;
 mod split;
 mod wait;
@@ -45,11 +47,12 @@ pub mod user {
     pub use crate::cuda;
     pub use crate::error::{Error, ErrorKind, NativeStatus, Result};
     pub use crate::failure::Failure;
-    pub use crate::foreign::Memory;
+    pub use crate::foreign::{Elements, Memory};
     pub use crate::layout::Layout;
     pub use crate::lease::{Lease, SharedLease};
     pub use crate::marker::{Device, Exposed, Host, Location, Place, Private, Visibility};
     pub use crate::pool::Pool;
+    pub use crate::ranges::RangeList;
     pub use crate::raw::quarantine::Quarantined;
     pub use crate::split::{Piece, SharedPiece, Split};
     pub use crate::wait::Wait;

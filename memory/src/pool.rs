@@ -1,18 +1,19 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::task::Poll;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::failure::Failure;
-use crate::foreign::Memory;
+use crate::error::Result;
 use crate::layout::Layout;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Exposed, Host, Location, Place, Private, Visibility};
 use crate::raw::raw_lease::RawLease;
 use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
+use crate::split::{Piece, SharedPiece};
+use crate::window::Window;
 
 /// Memory divided into blocks, which are leased out in batches.
 ///
@@ -38,50 +39,8 @@ impl Pool<Exposed> {
     }
 }
 
-impl<V: Visibility> Pool<V, Host> {
-    /// Makes a pool of memory allocated elsewhere, one value for each region, without a copy.
-    /// Peers cannot map it, so they use another path than the direct one.
-    pub fn from_memory<M: Memory>(
-        layout: Layout,
-        mut regions: Vec<M>,
-    ) -> Result<Self, Failure<Vec<M>>> {
-        let bytes: Vec<_> = regions.iter_mut().map(Memory::bytes).collect();
-        if let Err(error) = RawPool::check_regions(&layout, &bytes) {
-            return Err(Failure::new(error, regions));
-        }
-        // SAFETY: `Memory` vouches for each region, and moving the vector does not move the values.
-        Ok(Self::wrap(unsafe {
-            RawPool::adopt(layout, Location::Host, &bytes, Box::new(regions))
-        }))
-    }
-}
-
 impl<V: Visibility, P: Place> Pool<V, P> {
-    /// Makes a pool of foreign pointers, such as a framework's tensors. `owner` keeps them alive, and
-    /// is dropped, on any thread, when no lease, registration or peer can use them any more.
-    ///
-    /// # Safety
-    /// The regions are disjoint, initialised, readable and writable memory at `location` until
-    /// `owner` is dropped. Other code may read a block only while no transfer writes it, and write
-    /// one only while it holds the block's [`Lease`] and no reference into it.
-    pub unsafe fn from_raw_parts(
-        layout: Layout,
-        location: Location,
-        regions: &[NonNull<[u8]>],
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Self> {
-        RawPool::check_regions(&layout, regions)?;
-        if P::ON_DEVICE == (location == Location::Host) {
-            let text = format!("a pool of this type cannot hold {location:?} memory");
-            return Err(Error::new(ErrorKind::Mismatch, text));
-        }
-        // SAFETY: the caller's promise, and the regions were checked above.
-        Ok(Self::wrap(unsafe {
-            RawPool::adopt(layout, location, regions, Box::new(owner))
-        }))
-    }
-
-    fn wrap(raw: RawPool) -> Self {
+    pub(crate) fn wrap(raw: RawPool) -> Self {
         Self {
             raw,
             marker: PhantomData,
@@ -90,7 +49,12 @@ impl<V: Visibility, P: Place> Pool<V, P> {
 
     /// How the memory divides into blocks.
     pub fn layout(&self) -> &Layout {
-        self.raw.layout()
+        self.raw.geometry().layout()
+    }
+
+    /// Where a block is among the pool's bytes, counted block by block, or `OutOfRange`.
+    pub fn block_range(&self, id: u32) -> Result<Range<usize>> {
+        self.raw.geometry().block_range(id)
     }
 
     /// Where the memory is.
@@ -118,20 +82,38 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     /// Takes sole use of the blocks `ids`, in that order: all of them, or none and a `Busy`,
     /// `OutOfRange` or, for an id named twice, `InvalidInput` error.
     pub fn lease(&self, ids: &[u32]) -> Result<Lease<V, P>> {
-        self.acquire(Selection::blocks(self.layout(), ids)?, true)
+        self.acquire(self.raw.geometry().blocks(ids)?, true)
             .map(Lease::new)
     }
 
     /// Takes sole use of every block.
     pub fn lease_all(&self) -> Result<Lease<V, P>> {
-        self.acquire(Selection::all(self.layout())?, true)
+        self.acquire(self.raw.geometry().all()?, true)
             .map(Lease::new)
     }
 
     /// Takes shared use of the blocks `ids`, which other shared leases may hold too.
     pub fn share(&self, ids: &[u32]) -> Result<SharedLease<V, P>> {
-        self.acquire(Selection::blocks(self.layout(), ids)?, false)
+        self.acquire(self.raw.geometry().blocks(ids)?, false)
             .map(SharedLease::new)
+    }
+
+    /// Takes shared use of every block.
+    pub fn share_all(&self) -> Result<SharedLease<V, P>> {
+        self.acquire(self.raw.geometry().all()?, false)
+            .map(SharedLease::new)
+    }
+
+    /// Takes sole use of one window of the blocks `ids`, such as a layer. Other pieces of the same
+    /// blocks can be in flight at once. It is `Busy` if a lease holds one of the blocks, or a piece
+    /// one of the bytes. A tensor set has no pieces.
+    pub fn piece(&self, ids: &[u32], window: Window) -> Result<Piece<V, P>> {
+        RawLease::acquire_window(&self.raw, ids, &window, true).map(Piece::new)
+    }
+
+    /// Like [`piece`](Self::piece), to read. Shared leases and shared pieces may hold the bytes too.
+    pub fn shared_piece(&self, ids: &[u32], window: Window) -> Result<SharedPiece<V, P>> {
+        RawLease::acquire_window(&self.raw, ids, &window, false).map(SharedPiece::new)
     }
 
     /// Takes sole use of any `count` blocks, waiting until that many are free. Callers are served in
@@ -150,7 +132,9 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         };
         async move {
             let mut place = place;
-            crate::window::within("blocks", Some(0..count), place.pool.layout().blocks())?;
+            let blocks = place.pool.geometry().layout().blocks();
+            crate::window::within("blocks", Some(0..count), blocks)?;
+            place.pool.check_writable()?;
             poll_fn(|context| {
                 let waker = context.waker().clone();
                 let Queued { pool, ticket } = &mut place;
@@ -160,7 +144,7 @@ impl<V: Visibility, P: Place> Pool<V, P> {
                     drop((table, replaced));
                     return Poll::Pending;
                 };
-                let free = Selection::blocks(pool.layout(), &ids)?;
+                let free = pool.geometry().blocks(&ids)?;
                 Poll::Ready(RawLease::acquire(pool, &mut table, free, true))
             })
             .await

@@ -25,7 +25,8 @@ pub struct Split<V: Visibility = Private, P: Place = Host> {
     pieces: Arc<Mutex<Pieces>>,
 }
 
-/// A window on a [`Split`] lease, to hand to one transfer.
+/// A window on some blocks, from a [`Split`] lease or [`Pool::piece`](crate::Pool::piece), to hand
+/// to one transfer.
 ///
 /// No two pieces share a byte. They may share a block, so they lend out none:
 ///
@@ -41,7 +42,7 @@ pub struct Piece<V: Visibility = Private, P: Place = Host> {
 
 /// A read-only [`Piece`], whose clones can be sent to several peers at once.
 pub struct SharedPiece<V: Visibility = Private, P: Place = Host> {
-    raw: RawLease,
+    pub(crate) raw: RawLease,
     marker: PhantomData<(V, P)>,
 }
 
@@ -124,11 +125,11 @@ impl<V: Visibility, P: Place> Clone for SharedPiece<V, P> {
     }
 }
 
-impl Piece<Exposed, Host> {
+impl<V: Visibility> Piece<V, Host> {
     /// Copies all of `source` over the window's bytes from `offset` on, so that one layer can be
     /// produced while another is being sent.
     pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<()> {
-        // SAFETY: host memory that this piece alone holds, and an exposed pool lends no references.
+        // SAFETY: host memory that this piece alone holds, and no lease lends a reference to it.
         unsafe { self.raw.write(offset, source) }
     }
 }

@@ -31,6 +31,23 @@ pub(crate) struct FittedWindow {
     pub runs: usize,
 }
 
+impl FittedWindow {
+    /// The shape of listed segments, which no stride describes.
+    pub const LISTED: Self = Self {
+        first_part: 0,
+        parts: 1,
+        offset: 0,
+        run: 0,
+        stride: 0,
+        runs: 1,
+    };
+
+    /// The bytes that it selects of each block.
+    pub fn block_bytes(&self) -> usize {
+        self.parts * self.runs * self.run
+    }
+}
+
 impl Window {
     /// Every byte of every block.
     #[inline]
@@ -57,6 +74,15 @@ impl Window {
     pub fn bytes(mut self, bytes: Range<usize>) -> Self {
         self.bytes = Some(bytes);
         self
+    }
+
+    /// Fits the window to `len` bytes that have no parts of equal size.
+    pub(crate) fn fit_bytes(&self, len: usize) -> Result<Range<usize>> {
+        if self.runs.is_some() || self.parts.as_ref().is_some_and(|parts| *parts != (0..1)) {
+            let text = "a tensor set has no parts or runs: use Window::bytes or a RangeList";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        within("bytes", self.bytes.clone(), len)
     }
 
     /// Fits the window to `blocks` blocks of a checked layout.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use bytes::Bytes;
-use memory::engine::{Quarantine, RawBuffer, Selection, lock};
+use memory::engine::{Geometry, Quarantine, RawBuffer, Selection, lock};
 use memory::{Access, ErrorKind, Layout, Location, Result};
 
 use crate::completions::{CompletionTable, Ticket};
@@ -105,7 +105,7 @@ pub(crate) struct Key {
     pub(crate) connection: Arc<ConnectionInfo>,
     /// Its number, if the owner granted it and so can revoke it.
     pub(crate) id: Option<u64>,
-    pub(crate) layout: Layout,
+    pub(crate) geometry: Geometry,
     pub(crate) kind: MemoryKind,
     pub(crate) location: Location,
     pub(crate) transport: Transport,
@@ -172,7 +172,7 @@ impl Key {
         Self {
             connection,
             id: None,
-            layout,
+            geometry: Geometry::uniform(layout),
             kind: MemoryKind::Dram,
             location: Location::Host,
             transport: Transport::Unknown,

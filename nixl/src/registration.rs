@@ -79,6 +79,9 @@ impl<P: Place> Registration<Exposed, P> {
     /// }
     /// ```
     pub fn export(&self, access: Access) -> Result<Export> {
+        if access.can_write() {
+            raw_pool(&self.pool).check_writable()?;
+        }
         let running = &self.held.running;
         let mut engine = running.lock()?;
         let owner = engine.metadata()?;
@@ -88,7 +91,7 @@ impl<P: Place> Registration<Exposed, P> {
             incarnation: owner.incarnation(),
             export,
             access,
-            layout: *self.layout(),
+            geometry: raw_pool(&self.pool).geometry().clone(),
             location: self.location(),
         };
         Ok(Export(Arc::new(ExportInner {

@@ -31,7 +31,12 @@ pub struct RemoteBlocks {
 impl RemoteKey {
     /// The pool's layout.
     pub fn layout(&self) -> &Layout {
-        &self.key.layout
+        self.key.geometry.layout()
+    }
+
+    /// Where a block is among the pool's bytes, counted block by block, or `OutOfRange`.
+    pub fn block_range(&self, id: u32) -> Result<Range<usize>> {
+        self.key.geometry.block_range(id)
     }
 
     /// What the owner permits.
@@ -83,7 +88,7 @@ impl RemoteKey {
     #[inline]
     pub fn blocks(&self, ids: &[u32]) -> Result<RemoteBlocks> {
         Ok(RemoteBlocks {
-            selection: Selection::blocks(self.layout(), ids)?,
+            selection: self.key.geometry.blocks(ids)?,
             key: self.key.clone(),
         })
     }
@@ -92,7 +97,7 @@ impl RemoteKey {
     #[inline]
     pub fn slice(&self, bytes: Range<usize>) -> Result<RemoteBlocks> {
         Ok(RemoteBlocks {
-            selection: Selection::slice(self.layout(), bytes)?,
+            selection: self.key.geometry.slice(bytes)?,
             key: self.key.clone(),
         })
     }
@@ -123,7 +128,7 @@ impl RemoteBlocks {
 memory::impl_debug!(
     RemoteKey,
     |it| peer = it.key.connection.name,
-    layout = it.layout()
+    layout = it.key.geometry
 );
 
 memory::impl_debug!(

@@ -126,7 +126,7 @@ impl Storage {
 
     /// The number of bytes that are registered.
     pub fn len(&self) -> usize {
-        self.0.key.layout.part_bytes()
+        self.0.key.geometry.region_bytes(0)
     }
 
     /// Whether no bytes are registered.
@@ -162,10 +162,10 @@ impl Storage {
         range: Range<usize>,
     ) -> Transfer<B> {
         let (key, len) = (self.0.key.clone(), range.len());
-        let (selection, fits) = match Selection::slice(&key.layout, range) {
+        let (selection, fits) = match key.geometry.slice(range) {
             Ok(selection) => (selection, Ok(())),
             Err(error) => (
-                Selection::all(&key.layout).expect("the layout was checked"),
+                key.geometry.all().expect("the layout was checked"),
                 Err(error),
             ),
         };

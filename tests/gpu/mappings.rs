@@ -3,6 +3,7 @@
 use std::sync::mpsc::channel;
 
 use memory::cuda::engine::{DeviceHandle, DeviceMapping, DeviceShare, Extent, start_copy};
+use memory::engine::Geometry;
 use memory::engine::wire::{Reader, Writer};
 use memory::engine::{Selection, raw_pool};
 use memory::{ErrorKind, Exposed, Layout, Location, Result};
@@ -30,9 +31,12 @@ fn owner() -> support::Peer {
 }
 
 fn open(bytes: &[u8], layout: Layout) -> Result<DeviceMapping> {
-    let handle = DeviceHandle::decode(&layout, &mut Reader::new("handle", bytes))?;
+    let handle = DeviceHandle::decode(
+        &Geometry::uniform(layout),
+        &mut Reader::new("handle", bytes),
+    )?;
     let (sender, opened) = channel();
-    DeviceMapping::open(&handle, &layout, move |mapping| {
+    DeviceMapping::open(&handle, &Geometry::uniform(layout), move |mapping| {
         sender.send(mapping).unwrap()
     });
     opened.recv().unwrap()
@@ -121,7 +125,8 @@ fn a_handle_matches_its_golden_bytes() {
     ];
     let (golden, mut written) = (fields.concat(), Vec::new());
     let mut reader = Reader::new("handle", &golden);
-    let handle = DeviceHandle::decode(&Layout::paged(1, 1), &mut reader).unwrap();
+    let handle =
+        DeviceHandle::decode(&Geometry::uniform(Layout::paged(1, 1)), &mut reader).unwrap();
     reader.finish().unwrap();
     handle.encode(&mut Writer::new(&mut written));
     assert_eq!(written, golden);

@@ -58,11 +58,11 @@ impl Endpoint {
     /// native one with memory that UCX allocated on this host.
     #[doc(alias = "ucp_rkey_ptr")]
     pub fn map(&self, key: &RemoteKey) -> Result<RemoteMapping> {
-        let (id, layout) = (key.0.key.on(&self.handle.shared)?, key.layout());
-        let starts = (self.lock()).pin_mapping(self.connection, id, layout.regions())?;
-        let region = |start| NonNull::slice_from_raw_parts(start, layout.region_bytes());
+        let (id, geometry) = (key.0.key.on(&self.handle.shared)?, &key.0.geometry);
+        let starts = (self.lock()).pin_mapping(self.connection, id, geometry.regions())?;
+        let region = |(at, start)| NonNull::slice_from_raw_parts(start, geometry.region_bytes(at));
         Ok(RemoteMapping {
-            regions: starts.into_iter().map(region).collect(),
+            regions: starts.into_iter().enumerate().map(region).collect(),
             key: key.clone(),
             _endpoint: self.clone(),
         })

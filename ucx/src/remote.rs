@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use memory::engine::{RawBuffer, Selection, into_raw};
+use memory::engine::{Geometry, RawBuffer, Selection, into_raw};
 use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Layout, Location, Result, Window};
 
 use crate::direct::Direction;
@@ -25,7 +25,9 @@ pub struct RemoteKey(pub(crate) Arc<Imported>);
 
 pub(crate) struct Imported {
     pub key: Claimed,
-    layout: Layout,
+    pub geometry: Geometry,
+    /// Where the owner has each region.
+    pub addresses: Box<[u64]>,
     location: Location,
     access: Access,
     path: Path,
@@ -114,7 +116,8 @@ impl Endpoint {
         let id = unsafe { shared.lock().import_raw(self.connection, &regions) }?;
         Ok(RemoteKey(Arc::new(Imported {
             key: Claimed { shared, id },
-            layout,
+            geometry: Geometry::uniform(layout),
+            addresses: regions.iter().map(|region| region.address).collect(),
             location: Location::Host,
             access,
             path: Path::Native,
@@ -149,7 +152,8 @@ impl Endpoint {
     }
 
     /// Writes `buffer` to the peer's `target`, which must be as long. Success means that the data
-    /// has arrived. After a failure, any part of it may have.
+    /// has arrived. After a failure, any part of it may have. A target that names a block twice is
+    /// `InvalidInput`.
     #[doc(alias = "ucp_put_nbx")]
     #[inline]
     pub fn put<B: Buffer>(&self, buffer: B, target: RemoteBlocks) -> Transfer<B> {
@@ -172,7 +176,7 @@ impl Endpoint {
 
     /// # Safety
     /// A get's buffer is writable.
-    unsafe fn start(
+    pub(crate) unsafe fn start(
         &self,
         direction: Direction,
         buffer: RawBuffer,
@@ -216,10 +220,11 @@ impl Future for Import {
         let key = self.key.take();
         granted?;
         let key = key.expect("an import that was granted has a key");
-        let path = (key.shared).choose_route(key.id, &self.descriptor, self.wanted)?;
+        let (path, addresses) = (key.shared).choose_route(key.id, &self.descriptor, self.wanted)?;
         Poll::Ready(Ok(RemoteKey(Arc::new(Imported {
             key,
-            layout: self.descriptor.layout,
+            geometry: self.descriptor.geometry.clone(),
+            addresses,
             location: self.descriptor.location,
             access: self.descriptor.access,
             path,
@@ -235,7 +240,12 @@ impl RemoteKey {
 
     /// How the peer's pool divides into blocks.
     pub fn layout(&self) -> &Layout {
-        &self.0.layout
+        self.0.geometry.layout()
+    }
+
+    /// Where a block is among the pool's bytes, counted block by block, or `OutOfRange`.
+    pub fn block_range(&self, id: u32) -> Result<Range<usize>> {
+        self.0.geometry.block_range(id)
     }
 
     /// Where the peer has the pool. A plain peer does not say, so its key gives the host.
@@ -253,7 +263,10 @@ impl RemoteKey {
     /// # Errors
     /// `OutOfRange` if the pool has no such block.
     pub fn blocks(&self, ids: &[u32]) -> Result<RemoteBlocks> {
-        Selection::blocks(self.layout(), ids).map(|selection| self.select(selection))
+        self.0
+            .geometry
+            .blocks(ids)
+            .map(|selection| self.select(selection))
     }
 
     /// A range of the pool's bytes, counted block by block.
@@ -261,10 +274,23 @@ impl RemoteKey {
     /// # Errors
     /// `OutOfRange` if the pool is smaller.
     pub fn slice(&self, bytes: Range<usize>) -> Result<RemoteBlocks> {
-        Selection::slice(self.layout(), bytes).map(|selection| self.select(selection))
+        self.0
+            .geometry
+            .slice(bytes)
+            .map(|selection| self.select(selection))
     }
 
-    fn select(&self, selection: Selection) -> RemoteBlocks {
+    /// Its id, if `worker` may use it in `direction`.
+    #[inline(always)]
+    pub(crate) fn permits(&self, worker: &Arc<Shared>, direction: Direction) -> Result<Id> {
+        let id = self.0.key.on(worker)?;
+        match direction.is_permitted(self.0.access) {
+            true => Ok(id),
+            false => Err(Refusal::Forbidden.error()),
+        }
+    }
+
+    pub(crate) fn select(&self, selection: Selection) -> RemoteBlocks {
         let key = self.clone();
         RemoteBlocks { key, selection }
     }
@@ -298,11 +324,8 @@ impl RemoteBlocks {
         direction: Direction,
         len: usize,
     ) -> Result<Id> {
-        let Imported { key, access, .. } = &*self.key.0;
-        let id = key.on(worker)?;
-        if !direction.is_permitted(*access) {
-            Err(Refusal::Forbidden.error())
-        } else if len != self.len() {
+        let id = self.key.permits(worker, direction)?;
+        if len != self.len() {
             let remote = self.len();
             let text = format!("the buffer has {len} bytes and the remote range {remote}");
             Err(Error::new(ErrorKind::Mismatch, text))
@@ -331,7 +354,7 @@ impl Drop for Claimed {
 
 memory::impl_debug!(
     RemoteKey,
-    |it| layout = it.0.layout,
+    |it| layout = it.0.geometry,
     access = it.0.access,
     path = it.0.path
 );

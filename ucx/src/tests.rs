@@ -184,8 +184,17 @@ fn a_descriptor_that_claims_more_than_was_exported_is_refused() {
     let rig = Rig::new(Access::Read);
     let (endpoint, _) = rig.open(Path::Direct);
     let (access, layout) = (Access::ReadWrite, Layout::paged(1 << 20, BLOCK));
-    let real = rig.export.descriptor().clone();
-    for claim in [Descriptor { access, ..real }, Descriptor { layout, ..real }] {
+    let (real, geometry) = (
+        rig.export.descriptor(),
+        memory::engine::Geometry::uniform(layout),
+    );
+    for claim in [
+        Descriptor {
+            access,
+            ..real.clone()
+        },
+        Descriptor { geometry, ..*real },
+    ] {
         let error = endpoint.import(&claim).wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Mismatch);
     }
@@ -200,7 +209,7 @@ fn a_peer_that_was_given_no_descriptor_cannot_guess_one() {
     let export = Rig::new(Access::Read).export.descriptor().export;
     let guess = Descriptor {
         export,
-        ..*rig.export.descriptor()
+        ..rig.export.descriptor().clone()
     };
     let refusal = endpoint.import(&guess).wait().unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Stale);

@@ -7,7 +7,7 @@ use super::allocation::Pinned;
 use crate::marker::Location;
 use crate::raw::raw_buffer::RawBuffer;
 use crate::raw::raw_pool::RawPool;
-use crate::raw::selection::Selection;
+use crate::raw::selection::{Ids, Selection};
 
 /// The addresses of one side of a copy on a GPU, used up from the front. It keeps nothing alive.
 #[derive(Debug)]
@@ -70,14 +70,7 @@ impl Extent {
 
     /// Ranges of memory at `location`, each an address and a size.
     pub fn of_spans(location: Location, spans: impl IntoIterator<Item = (*mut u8, usize)>) -> Self {
-        let mut last_first: Vec<_> = spans
-            .into_iter()
-            .filter(|&(_, len)| len > 0)
-            .map(|(start, len)| slice_from_raw_parts_mut(start, len))
-            .collect();
-        last_first.reverse();
-        let len = last_first.iter().map(|span| span.len()).sum();
-        let spans = Spans { last_first, len };
+        let spans = Spans::new(spans);
         Self(match location {
             Location::Host => Addressing::Pageable(spans),
             Location::Cuda(gpu) => Addressing::Kernel(Addressable {
@@ -109,6 +102,14 @@ impl Addressable {
         range: Range<usize>,
     ) -> Self {
         assert!(range.start <= range.end && range.end <= selection.len());
+        if let Ids::Listed(_) = selection.ids {
+            let spans = selection.segments(range).map(|each| {
+                let start = regions[each.region] as usize + each.offset;
+                (std::ptr::without_provenance_mut(start), each.len)
+            });
+            let form = Form::Listed(Spans::new(spans));
+            return Self { gpu, on_host, form };
+        }
         assert_eq!(regions.len(), selection.layout().regions());
         let selection = selection.clone();
         let form = Form::Blocks(Blocks {
@@ -121,6 +122,17 @@ impl Addressable {
 }
 
 impl Spans {
+    fn new(spans: impl IntoIterator<Item = (*mut u8, usize)>) -> Self {
+        let mut last_first: Vec<_> = spans
+            .into_iter()
+            .filter(|&(_, len)| len > 0)
+            .map(|(start, len)| slice_from_raw_parts_mut(start, len))
+            .collect();
+        last_first.reverse();
+        let len = last_first.iter().map(|span| span.len()).sum();
+        Self { last_first, len }
+    }
+
     /// The bytes in the next `count` spans.
     pub fn bytes_in(&self, count: usize) -> usize {
         let next = self.last_first.iter().rev().take(count);

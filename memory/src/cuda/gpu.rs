@@ -69,7 +69,7 @@ impl Gpu {
     /// direct path.
     #[doc(alias = "cuMemAlloc")]
     pub fn pool<V: Visibility>(&self, layout: Layout) -> Result<Pool<V, Device>> {
-        layout.check()?;
+        layout.check_usable()?;
         let pitch = layout.region_bytes().next_multiple_of(REGION_ALIGN);
         let memory = allocate_zeroed(self.0.context, pitch * layout.regions())?;
         let regions = (0..layout.regions())

@@ -8,6 +8,7 @@ use super::allocation::device_region;
 use super::driver::{Status, driver};
 use super::event::Event;
 use super::gpu::{Gpu, bind};
+use crate::adopt::geometry_of;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::layout::Layout;
@@ -17,25 +18,32 @@ use crate::raw::raw_pool::RawPool;
 
 impl Gpu {
     /// Makes a pool of cudarc slices, one for each region, without a copy. It blocks until the
-    /// work already queued on them has ended.
+    /// work already queued on them has ended. With `None` for a layout it is a
+    /// [tensor set](Pool::from_tensors).
     ///
     /// cudarc allocates in stream order, and CUDA gives such memory no IPC handle. Peers then use
     /// another path than the direct one, so prefer [`pool`](Self::pool) for what they read.
     pub fn pool_from_slices<V: Visibility, T: 'static>(
         &self,
-        layout: Layout,
+        layout: impl Into<Option<Layout>>,
         mut slices: Vec<CudaSlice<T>>,
     ) -> Result<Pool<V, Device>, Failure<Vec<CudaSlice<T>>>> {
         let regions = slices
             .iter_mut()
             .map(|slice| self.settle(slice))
             .collect::<Result<Vec<_>>>()
-            .and_then(|regions| RawPool::check_regions(&layout, &regions).map(|()| regions));
+            .and_then(|regions| Ok((geometry_of(layout.into(), &regions)?, regions)));
         let location = Location::Cuda(self.ordinal());
         match regions {
             // SAFETY: each slice owns its device memory, and the pool owns the slices.
-            Ok(regions) => Ok(unsafe {
-                pool_from_raw(RawPool::adopt(layout, location, &regions, Box::new(slices)))
+            Ok((geometry, regions)) => Ok(unsafe {
+                pool_from_raw(RawPool::adopt(
+                    geometry,
+                    location,
+                    &regions,
+                    true,
+                    Box::new(slices),
+                ))
             }),
             Err(error) => Err(Failure::new(error, slices)),
         }
@@ -50,7 +58,10 @@ impl Gpu {
         // This makes `stream` wait for the slice's uses on other streams.
         let (address, _) = slice.device_ptr_mut(&stream);
         checked(stream.synchronize(), "wait for a slice's stream")?;
-        device_region(address, len)
+        match len {
+            0 => Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), 0)),
+            _ => device_region(address, len),
+        }
     }
 }
 

@@ -13,9 +13,9 @@ use super::extent::{Addressable, Addressing, Extent, addresses};
 use super::gpu::Gpu;
 use super::info::devices;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Layout;
 use crate::marker::Location;
 use crate::raw::cleanup::{Deferred, defer};
+use crate::raw::geometry::Geometry;
 use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
 use crate::raw::sync::lock;
@@ -41,7 +41,7 @@ pub struct DeviceHandle {
 /// A peer's device pool, mapped for this process's GPUs until it is dropped. Dropping it does not
 /// block: the cleanup thread unmaps.
 pub struct DeviceMapping {
-    layout: Layout,
+    geometry: Geometry,
     views: Deferred<Vec<View>>,
 }
 
@@ -101,12 +101,12 @@ impl DeviceHandle {
     }
 
     /// Reads what [`encode`](Self::encode) wrote for a pool of this layout.
-    pub fn decode(layout: &Layout, reader: &mut Reader<'_>) -> Result<Self> {
+    pub fn decode(geometry: &Geometry, reader: &mut Reader<'_>) -> Result<Self> {
         let (host, token, uuid) = (reader.u64()?, reader.u64()?, reader.array()?);
-        if reader.u32()? as usize != layout.regions() {
+        if reader.u32()? as usize != geometry.regions() {
             return Err(reader.malformed("its GPU handles do not match its regions"));
         }
-        let regions = (0..layout.regions())
+        let regions = (0..geometry.regions())
             .map(|_| Ok((IpcHandle(reader.array()?), reader.u64()?)))
             .collect::<Result<_>>()?;
         Ok(Self {
@@ -125,13 +125,13 @@ impl DeviceMapping {
     #[doc(alias = "cuIpcOpenMemHandle")]
     pub fn open(
         handle: &DeviceHandle,
-        layout: &Layout,
+        geometry: &Geometry,
         done: impl FnOnce(Result<Self>) + Send + 'static,
     ) {
-        let (handle, layout) = (handle.clone(), *layout);
+        let (handle, geometry) = (handle.clone(), geometry.clone());
         defer(move || {
-            done(views(&handle, &layout).map(|views| Self {
-                layout,
+            done(views(&handle, &geometry).map(|views| Self {
+                geometry,
                 views: Deferred::new(views),
             }))
         });
@@ -152,7 +152,7 @@ impl DeviceMapping {
         selection: &Selection,
         range: Range<usize>,
     ) -> Result<Extent> {
-        assert_eq!(&self.layout, selection.layout());
+        assert_eq!(self.geometry.layout(), selection.layout());
         let View { gpu, regions, .. } = self.view(location)?;
         let blocks = Addressable::blocks(gpu.ordinal(), false, regions.clone(), selection, range);
         Ok(Extent(Addressing::Kernel(blocks)))
@@ -172,10 +172,10 @@ impl DeviceMapping {
     }
 }
 
-crate::impl_debug!(DeviceMapping, |it| layout = it.layout);
+crate::impl_debug!(DeviceMapping, |it| layout = it.geometry);
 
 impl View {
-    fn map(gpu: Gpu, handle: &DeviceHandle, layout: &Layout) -> Result<Self> {
+    fn map(gpu: Gpu, handle: &DeviceHandle, geometry: &Geometry) -> Result<Self> {
         let context = gpu.0.context;
         let mut opened = Vec::new();
         let mut regions = Vec::new();
@@ -183,7 +183,7 @@ impl View {
             let allocation = open(context, same[0].0)?;
             let room = allocation_around(context, allocation.raw)?.end - allocation.raw;
             for &(_, offset) in same {
-                if offset.saturating_add(layout.region_bytes() as u64) > room {
+                if offset.saturating_add(geometry.region_bytes(regions.len()) as u64) > room {
                     let text = "the peer's GPU allocation is smaller than its descriptor says";
                     return Err(Error::new(ErrorKind::Malformed, text));
                 }
@@ -199,9 +199,9 @@ impl View {
         })
     }
 
-    fn of_own(pool: RawPool, layout: &Layout) -> Result<Self> {
+    fn of_own(pool: RawPool, geometry: &Geometry) -> Result<Self> {
         match pool.location() {
-            Location::Cuda(ordinal) if pool.layout() == layout => Ok(Self {
+            Location::Cuda(ordinal) if pool.geometry() == geometry => Ok(Self {
                 gpu: Gpu::new(ordinal)?,
                 regions: addresses(&pool),
                 _opened: Vec::new(),
@@ -222,13 +222,13 @@ fn open(context: Context, handle: IpcHandle) -> Result<Owned<u64>> {
     }
 }
 
-fn views(handle: &DeviceHandle, layout: &Layout) -> Result<Vec<View>> {
+fn views(handle: &DeviceHandle, geometry: &Geometry) -> Result<Vec<View>> {
     if handle.host != host_id() {
         return Err(unsupported("it is on another host"));
     }
     let own = lock(&SHARED).get(&handle.token).cloned();
     if let Some(pool) = own {
-        return Ok(vec![View::of_own(pool, layout)?]);
+        return Ok(vec![View::of_own(pool, geometry)?]);
     }
     let mut gpus = Gpu::opened();
     if gpus.is_empty() {
@@ -240,7 +240,7 @@ fn views(handle: &DeviceHandle, layout: &Layout) -> Result<Vec<View>> {
     gpus.sort_by_key(|gpu| gpu.0.context.uuid != handle.uuid);
     let (mut views, mut first_error) = (Vec::new(), None);
     for gpu in gpus {
-        match View::map(gpu, handle, layout) {
+        match View::map(gpu, handle, geometry) {
             Ok(view) => views.push(view),
             Err(error) => _ = first_error.get_or_insert(error),
         }

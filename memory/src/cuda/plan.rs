@@ -77,7 +77,7 @@ impl Blocks {
         let (block_bytes, start) = self.cursor();
         match self.selection.ids {
             Ids::Span(_) => self.range.len(),
-            Ids::List(_) => {
+            _ => {
                 let reach = block_bytes.saturating_mul(MAX_IDS) - start % block_bytes;
                 self.range.len().min(reach)
             }
@@ -87,7 +87,7 @@ impl Blocks {
     /// The selected bytes in a block, and the next byte counted from the first block's start.
     fn cursor(&self) -> (usize, usize) {
         let Selection { shape, bytes, .. } = &self.selection;
-        let block_bytes = shape.parts * shape.runs * shape.run;
+        let block_bytes = shape.block_bytes();
         (block_bytes, bytes.start + self.range.start)
     }
 
@@ -101,7 +101,7 @@ impl Blocks {
         let regions = table.push(self.regions.iter().map(|start| start.to_le_bytes()));
         let (ids, first_id) = match ids {
             Ids::Span(span) => (0, span.start as usize + blocks.start),
-            Ids::List(ids) => (table.push(ids[blocks].iter().map(|id| id.to_le_bytes())), 0),
+            ids => (table.push(blocks.map(|at| ids.get(at).to_le_bytes())), 0),
         };
         Side {
             regions,

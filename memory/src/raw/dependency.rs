@@ -28,6 +28,11 @@ impl Dependencies {
         self.0.push(dependency);
     }
 
+    pub fn extend(&mut self, others: Option<&Self>) {
+        self.0
+            .extend(others.iter().flat_map(|it| it.0.iter().cloned()));
+    }
+
     #[inline]
     pub fn are_open(&self) -> Result<bool> {
         self.0

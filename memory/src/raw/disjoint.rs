@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::selection::Selection;
 use crate::layout::Layout;
@@ -9,6 +10,13 @@ use crate::window::FittedWindow;
 pub(crate) struct Disjoint {
     /// The end of each window's bytes, by its shape and their start.
     windows: BTreeMap<(FittedWindow, usize), usize>,
+}
+
+/// Some of the bytes that a shape selects.
+#[derive(Debug)]
+pub(crate) struct Span {
+    shape: FittedWindow,
+    bytes: Range<usize>,
 }
 
 /// A shape, repeated over blocks that are laid end to end. A position counts all their bytes, and an
@@ -33,13 +41,8 @@ impl Disjoint {
             .take(1)
             .chain(self.windows.range(..(shape, 0)))
             .chain(self.windows.range((shape, usize::MAX)..));
-        let new = Pattern { layout, shape };
-        if rivals.any(|(&(shape, start), &end)| {
-            let old = Pattern { layout, shape };
-            let from = new.position(bytes.start).max(old.position(start));
-            let to = new.position(bytes.end - 1).min(old.position(end - 1));
-            new.meets(old, from, to)
-        }) {
+        let new = Span::new(shape, bytes.clone());
+        if rivals.any(|(&(shape, start), &end)| new.meets(&Span::new(shape, start..end), layout)) {
             return false;
         }
         self.windows.insert((shape, bytes.start), bytes.end);
@@ -52,6 +55,38 @@ impl Disjoint {
             self.windows
                 .remove(&(selection.shape, selection.bytes.start));
         }
+    }
+}
+
+impl Span {
+    fn new(shape: FittedWindow, bytes: Range<usize>) -> Self {
+        Self { shape, bytes }
+    }
+
+    /// What a selection has of each of its blocks, counted from that block's start.
+    pub fn of_each_block(selection: &Selection) -> impl Iterator<Item = Self> {
+        let (Range { start, end }, len) = (selection.bytes.clone(), selection.shape.block_bytes());
+        (0..).map(move |index| {
+            let in_block = |at: usize| at.saturating_sub(index * len).min(len);
+            Self::new(selection.shape, in_block(start)..in_block(end))
+        })
+    }
+
+    /// Whether they share a byte, when both are of the same blocks.
+    pub fn meets(&self, other: &Self, layout: &Layout) -> bool {
+        let (one, two) = (self.shape, other.shape);
+        let apart = one.first_part + one.parts <= two.first_part
+            || two.first_part + two.parts <= one.first_part;
+        if apart || self.bytes.is_empty() || other.bytes.is_empty() {
+            return false;
+        }
+        if one == two {
+            return self.bytes.start < other.bytes.end && other.bytes.start < self.bytes.end;
+        }
+        let [one, two] = [one, two].map(|shape| Pattern { layout, shape });
+        let from = (one.position(self.bytes.start)).max(two.position(other.bytes.start));
+        let to = (one.position(self.bytes.end - 1)).min(two.position(other.bytes.end - 1));
+        one.meets(two, from, to)
     }
 }
 

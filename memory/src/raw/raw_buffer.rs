@@ -1,13 +1,17 @@
 use std::fmt;
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use bytes::Bytes;
 
+use super::dependency::Dependencies;
+use super::listed::Listed;
 use super::raw_lease::RawLease;
-use super::raw_pool::RawPool;
+use super::raw_pool::{Owner, RawPool, Region};
 use super::segments::{Segment, Segments};
 use super::selection::Selection;
 use crate::error::Result;
+use crate::foreign::Memory;
 use crate::marker::Location;
 
 /// Any buffer, in the one form that a driver's table stores.
@@ -20,25 +24,61 @@ pub(crate) enum Kind {
     Vec(Vec<u8>),
     Bytes(Bytes),
     Lease(RawLease),
+    Foreign(Box<(Region, Owner)>),
     Chain(Box<Chain>),
 }
 
+/// Buffers on the host, one after another. Each of their segments is a region of the chain.
+#[derive(Default)]
 pub(crate) struct Chain {
     links: Vec<RawBuffer>,
+    regions: Vec<Region>,
     ends: Vec<usize>,
+    dependencies: Dependencies,
 }
 
 impl RawBuffer {
-    /// Joins buffers that are each one range of host memory.
+    /// Joins buffers of host memory.
     pub(crate) fn chain(links: Vec<RawBuffer>) -> Self {
-        let ends = links.iter().scan(0, |end: &mut usize, link| {
-            *end = end.saturating_add(link.len());
-            Some(*end)
-        });
-        Self(Kind::Chain(Box::new(Chain {
-            ends: ends.collect(),
-            links,
-        })))
+        let (mut chain, mut end) = (Chain::default(), 0_usize);
+        for link in &links {
+            for segment in link.segments(0..link.len()) {
+                let start = NonNull::new(link.address(segment)).expect("it has bytes");
+                let len = segment.len;
+                end = end.saturating_add(len);
+                chain.regions.push(Region { start, len });
+                chain.ends.push(end);
+            }
+            chain.dependencies.extend(link.dependencies());
+        }
+        Self(Kind::Chain(Box::new(Chain { links, ..chain })))
+    }
+
+    /// Takes memory that does not move with its owner.
+    pub(crate) fn foreign(mut owner: impl Memory) -> Self {
+        let bytes = owner.bytes();
+        let (start, len) = (bytes.cast(), bytes.len());
+        Self(Kind::Foreign(Box::new((
+            Region { start, len },
+            Box::new(owner),
+        ))))
+    }
+
+    /// A clone of a lease that sees only `listed`, which are segments of its own.
+    pub(crate) fn narrowed(&self, listed: Listed) -> Result<Self> {
+        match &self.0 {
+            Kind::Lease(lease) => lease.narrowed(listed).map(|it| Self(Kind::Lease(it))),
+            _ => unreachable!("a range list takes only leases"),
+        }
+    }
+
+    #[inline]
+    fn dependencies(&self) -> Option<&Dependencies> {
+        match &self.0 {
+            Kind::Lease(lease) => Some(lease.dependencies()),
+            Kind::Chain(chain) => Some(&chain.dependencies),
+            _ => None,
+        }
     }
 
     pub(crate) fn into_links(self) -> Vec<RawBuffer> {
@@ -55,6 +95,7 @@ impl RawBuffer {
             Kind::Vec(vec) => vec.len(),
             Kind::Bytes(bytes) => bytes.len(),
             Kind::Lease(lease) => lease.selection().len(),
+            Kind::Foreign(foreign) => foreign.0.len,
             Kind::Chain(chain) => chain.ends.last().copied().unwrap_or(0),
         }
     }
@@ -74,34 +115,36 @@ impl RawBuffer {
         }
     }
 
+    /// The pool, if the buffer is a lease.
+    #[inline(always)]
+    pub fn pool(&self) -> Option<&RawPool> {
+        self.lease().map(|(pool, _)| pool)
+    }
+
     /// Where the memory is.
     #[inline(always)]
     pub fn location(&self) -> Location {
-        self.lease()
-            .map_or(Location::Host, |(pool, _)| pool.location())
+        self.pool().map_or(Location::Host, RawPool::location)
     }
 
     /// Whether a transfer may start: false while a CUDA event that the lease waits for is yet to
     /// happen. This never blocks, and for any other buffer it is one comparison.
     #[inline]
     pub fn is_ready(&self) -> Result<bool> {
-        match &self.0 {
-            Kind::Lease(lease) => lease.dependencies().are_open(),
-            _ => Ok(true),
-        }
+        self.dependencies().map_or(Ok(true), Dependencies::are_open)
     }
 
     /// Runs `action` once [`is_ready`](Self::is_ready) is no longer `Ok(false)`. If it was that
     /// at some time, `action` runs on the GPU's thread and never inside this call.
     pub fn when_ready(&self, action: impl FnOnce() + Send + 'static) {
-        match &self.0 {
-            Kind::Lease(lease) => lease.dependencies().clone().then(Box::new(action)),
-            _ => action(),
+        match self.dependencies() {
+            Some(dependencies) => dependencies.clone().then(Box::new(action)),
+            None => action(),
         }
     }
 
     /// The segments that hold the bytes `range`. Their regions are a lease's pool's regions, or
-    /// the elements of a vectored buffer.
+    /// the unbroken pieces of a vectored buffer.
     ///
     /// # Panics
     /// If `range` is not within `0..self.len()`.
@@ -109,7 +152,7 @@ impl RawBuffer {
     pub fn segments(&self, range: Range<usize>) -> Segments<'_> {
         assert!(range.start <= range.end && range.end <= self.len());
         match &self.0 {
-            Kind::Vec(_) | Kind::Bytes(_) => Segments::flat(range),
+            Kind::Vec(_) | Kind::Bytes(_) | Kind::Foreign(_) => Segments::flat(range),
             Kind::Lease(lease) => lease.selection().segments(range),
             Kind::Chain(chain) => Segments::chain(&chain.ends, range),
         }
@@ -123,7 +166,11 @@ impl RawBuffer {
             Kind::Vec(vec) => vec.as_ptr().cast_mut().wrapping_add(segment.offset),
             Kind::Bytes(bytes) => bytes.as_ptr().cast_mut().wrapping_add(segment.offset),
             Kind::Lease(lease) => lease.pool().address(segment),
-            Kind::Chain(chain) => chain.links[segment.region].address(segment),
+            Kind::Foreign(foreign) => foreign.0.start.as_ptr().wrapping_add(segment.offset),
+            Kind::Chain(chain) => {
+                let start = chain.regions[segment.region].start;
+                start.as_ptr().wrapping_add(segment.offset)
+            }
         }
     }
 
@@ -143,6 +190,7 @@ impl RawBuffer {
                 offset: lease.selection().flat_offset()?,
                 ..Segment::default()
             })),
+            Kind::Foreign(foreign) => Some(foreign.0.start.as_ptr()),
             Kind::Chain(_) => None,
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::copy::Copier;
 use super::dependency::{Dependencies, Dependency};
+use super::listed::Listed;
 use super::raw_pool::RawPool;
 use super::segments::Segment;
 use super::selection::{Ids, Selection};
@@ -28,6 +29,8 @@ struct Inner {
 struct Hold {
     pool: RawPool,
     ids: Ids,
+    /// Its name in the table, if it holds only a window of the blocks.
+    window: Option<u64>,
 }
 
 impl RawLease {
@@ -38,18 +41,48 @@ impl RawLease {
         selection: Selection,
         exclusive: bool,
     ) -> Result<Self> {
-        let ids = selection.ids.clone();
-        table.acquire((0..ids.len()).map(|index| ids.get(index)), exclusive)?;
-        let hold = Arc::new(Hold {
-            pool: pool.clone(),
-            ids,
-        });
-        Ok(Self(Box::new(Inner {
+        if exclusive {
+            pool.check_writable()?;
+        }
+        table.acquire(selection.ids(), exclusive)?;
+        Ok(Self::holding(pool, selection, None))
+    }
+
+    /// Takes one window of some blocks.
+    pub fn acquire_window(
+        pool: &RawPool,
+        ids: &[u32],
+        window: &Window,
+        writes: bool,
+    ) -> Result<Self> {
+        if pool.geometry().layout().is_of_tensors() {
+            let text = "a tensor set has no pieces: lease its tensors, and split the lease";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        let mut selection = pool.geometry().blocks(ids)?;
+        selection.set_window(window)?;
+        if writes {
+            pool.check_writable().and(selection.check_distinct())?;
+        }
+        let name = pool.table().acquire_window(&selection, writes)?;
+        Ok(Self::holding(pool, selection, Some(name)))
+    }
+
+    fn holding(pool: &RawPool, selection: Selection, window: Option<u64>) -> Self {
+        let (pool, ids) = (pool.clone(), selection.ids.clone());
+        Self(Box::new(Inner {
             selection,
             dependencies: Dependencies::default(),
-            hold,
+            hold: Arc::new(Hold { pool, ids, window }),
             companion: None,
-        })))
+        }))
+    }
+
+    /// A clone that sees only `listed`, which are segments of this one's.
+    pub fn narrowed(&self, listed: Listed) -> Result<Self> {
+        let mut clone = self.clone();
+        clone.0.selection = Selection::listed(self.selection().layout(), Arc::new(listed))?;
+        Ok(clone)
     }
 
     #[inline]
@@ -96,6 +129,12 @@ impl RawLease {
     pub fn block(&self, index: usize) -> Result<*mut [u8]> {
         let Selection { ids, layout, .. } = self.selection();
         within("block", Some(index..index.saturating_add(1)), ids.len())?;
+        if let Some(tensor) = self.pool().geometry().tensor(ids.get(index)) {
+            return Ok(match tensor.len {
+                0 => std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0),
+                _ => self.span(tensor),
+            });
+        }
         if layout.parts() > 1
             && (layout.regions() > 1 || layout.part_stride() != layout.part_bytes())
         {
@@ -163,7 +202,11 @@ impl Drop for Inner {
 impl Drop for Hold {
     fn drop(&mut self) {
         let mut table = self.pool.table();
-        table.release((0..self.ids.len()).map(|index| self.ids.get(index)));
+        let ids = (0..self.ids.len()).map(|index| self.ids.get(index));
+        if let Some(name) = self.window {
+            table.release_window(ids.clone(), name);
+        }
+        table.release(ids);
         self.pool.serve_waiters(table);
     }
 }

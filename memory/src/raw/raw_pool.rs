@@ -6,8 +6,10 @@ use std::{fmt, mem};
 
 use super::budget::check_fits_in_memory;
 use super::cleanup::defer;
+use super::geometry::Geometry;
 use super::mapping::{Mapping, page_bytes};
 use super::segments::Segment;
+use super::settle::{Pending, Settler, settlement};
 use super::shared::SharedMemory;
 use super::sync::lock;
 use super::table::Table;
@@ -25,7 +27,7 @@ pub struct RawPool(Arc<Inner>);
 pub struct Region {
     /// The first byte.
     pub start: NonNull<u8>,
-    /// The size, which is the layout's `region_bytes`.
+    /// The size, as the pool's geometry gives it.
     pub len: usize,
 }
 
@@ -42,19 +44,25 @@ pub struct Exposure {
 
 struct Inner {
     id: u64,
-    layout: Layout,
+    geometry: Geometry,
     location: Location,
+    is_writable: bool,
     regions: Box<[Region]>,
     table: Mutex<Table>,
     backing: Option<Backing>,
     pin: OnceLock<Box<dyn Any + Send + Sync>>,
     abandoned: AtomicBool,
+    /// Who gets foreign memory back.
+    claimant: OnceLock<Settler<Owner>>,
 }
+
+/// What keeps foreign memory alive.
+pub(crate) type Owner = Box<dyn Any + Send + Sync>;
 
 enum Backing {
     Anonymous(Mapping),
     Shared(SharedMemory),
-    Foreign(Box<dyn Send + Sync>),
+    Foreign(Owner),
 }
 
 static DEVICE_FREE: OnceLock<fn(usize, usize)> = OnceLock::new();
@@ -72,7 +80,7 @@ unsafe impl Sync for Region {}
 
 impl RawPool {
     pub(crate) fn allocate(layout: Layout, shareable: bool) -> Result<Self> {
-        layout.check()?;
+        layout.check_usable()?;
         let pitch = layout.region_bytes().next_multiple_of(page_bytes());
         let len = pitch * layout.regions();
         check_fits_in_memory(len)?;
@@ -84,56 +92,82 @@ impl RawPool {
         };
         // SAFETY: each region starts inside the `len` bytes just mapped.
         let starts = (0..layout.regions()).map(|region| unsafe { start.add(region * pitch) });
-        Ok(Self::new(layout, Location::Host, starts, table, backing))
-    }
-
-    /// Checks that regions of these sizes can hold `layout`.
-    pub(crate) fn check_regions(layout: &Layout, regions: &[NonNull<[u8]>]) -> Result<()> {
-        layout.check()?;
-        let (count, needed) = (layout.regions(), layout.region_bytes());
-        let smallest = regions.iter().map(|region| region.len()).min().unwrap_or(0);
-        let given = regions.len();
-        if given != count || smallest < needed {
-            let text = format!(
-                "the layout needs {count} regions of {needed} bytes, but was given {given}, the smallest of {smallest}"
-            );
-            return Err(Error::new(ErrorKind::Mismatch, text));
-        }
-        Ok(())
+        let geometry = Geometry::uniform(layout);
+        Ok(Self::new(
+            geometry,
+            Location::Host,
+            starts,
+            true,
+            table,
+            backing,
+        ))
     }
 
     /// # Safety
-    /// As for `Pool::from_raw_parts`, and `check_regions` has passed.
+    /// As for `Pool::from_raw_parts`, and `geometry_of` gave the geometry for these regions.
     pub(crate) unsafe fn adopt(
-        layout: Layout,
+        geometry: Geometry,
         location: Location,
         regions: &[NonNull<[u8]>],
-        owner: Box<dyn Send + Sync>,
+        is_writable: bool,
+        owner: Owner,
     ) -> Self {
-        let starts = regions.iter().map(|region| region.cast());
-        let table = Table::new(layout.blocks()).expect("there is memory for four bytes a block");
-        Self::new(layout, location, starts, table, Backing::Foreign(owner))
+        let starts = regions
+            .iter()
+            .filter(|it| !it.is_empty())
+            .map(|it| it.cast());
+        let table = Table::new(geometry.layout().blocks());
+        let table = table.expect("there is memory for four bytes a block");
+        Self::new(
+            geometry,
+            location,
+            starts,
+            is_writable,
+            table,
+            Backing::Foreign(owner),
+        )
     }
 
     fn new(
-        layout: Layout,
+        geometry: Geometry,
         location: Location,
         starts: impl Iterator<Item = NonNull<u8>>,
+        is_writable: bool,
         table: Table,
         backing: Backing,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let len = layout.region_bytes();
+        let region = |(index, start)| Region {
+            start,
+            len: geometry.region_bytes(index),
+        };
         Self(Arc::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            layout,
+            regions: starts.enumerate().map(region).collect(),
+            geometry,
             location,
-            regions: starts.map(|start| Region { start, len }).collect(),
+            is_writable,
             table: Mutex::new(table),
             backing: Some(backing),
             pin: OnceLock::new(),
             abandoned: AtomicBool::new(false),
+            claimant: OnceLock::new(),
         }))
+    }
+
+    /// Asks for the owner of foreign memory, which must be a `T`, once the pool has ended.
+    pub(crate) fn claim_owner<T: 'static>(&self) -> Result<Pending<Owner>> {
+        if !matches!(&self.0.backing, Some(Backing::Foreign(owner)) if owner.is::<T>()) {
+            return Err(Error::new(
+                ErrorKind::Mismatch,
+                "the pool was not made from one",
+            ));
+        }
+        let (settler, pending) = settlement();
+        match self.0.claimant.set(settler) {
+            Ok(()) => Ok(pending),
+            Err(_) => Err(Error::new(ErrorKind::Busy, "another handle has claimed it")),
+        }
     }
 
     /// A number that no other pool of this process has, ever.
@@ -142,10 +176,24 @@ impl RawPool {
         self.0.id
     }
 
-    /// The pool's layout, already checked.
+    /// Where the pool's blocks lie, already checked.
     #[inline]
-    pub fn layout(&self) -> &Layout {
-        &self.0.layout
+    pub fn geometry(&self) -> &Geometry {
+        &self.0.geometry
+    }
+
+    /// Whether the memory may be written.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.0.is_writable
+    }
+
+    /// Refuses to let a lease or a peer write read-only memory.
+    #[inline]
+    pub fn check_writable(&self) -> Result<()> {
+        let text =
+            "the pool's memory is read-only: share its blocks, and export it with Access::Read";
+        (self.is_writable().then_some(())).ok_or_else(|| Error::new(ErrorKind::Forbidden, text))
     }
 
     /// Where the memory is.
@@ -213,7 +261,7 @@ impl RawPool {
 impl fmt::Debug for RawPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
-            .field("layout", self.layout())
+            .field("layout", self.geometry())
             .field("location", &self.location())
             .finish_non_exhaustive()
     }
@@ -243,7 +291,8 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let (pin, backing) = (self.pin.take(), self.backing.take());
         let abandoned = *self.abandoned.get_mut();
-        let bytes = self.layout.region_bytes() * self.layout.regions();
+        let bytes = self.regions.iter().map(|region| region.len).sum();
+        let claimant = self.claimant.take();
         let on_device = self.location != Location::Host;
         let waits_for_gpu = pin.is_some() || on_device;
         let regions = mem::take(&mut self.regions);
@@ -254,9 +303,10 @@ impl Drop for Inner {
                 }
             }
             drop(pin);
-            match backing {
-                Some(backing) if abandoned => backing.retire(bytes),
-                backing => drop(backing),
+            match (backing, claimant) {
+                (Some(backing), _) if abandoned => backing.retire(bytes),
+                (Some(Backing::Foreign(owner)), Some(claimant)) => claimant.settle(owner),
+                (backing, _) => drop(backing),
             }
         };
         if waits_for_gpu {

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use super::selection::Selection;
+use super::selection::{Ids, Selection};
 
 /// An unbroken, non-empty range of one region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub struct Pairs<'a> {
 enum Source<'a> {
     Flat { offset: usize },
     Chain { ends: &'a [usize], position: usize },
+    Listed { rest: &'a [Segment], skip: usize },
     Strided(Cursor<'a>),
 }
 
@@ -41,6 +42,17 @@ struct Cursor<'a> {
     part: usize,
     run: usize,
     skip: usize,
+}
+
+impl Segment {
+    pub(crate) fn whole(region: usize, len: usize) -> Self {
+        let offset = 0;
+        Self {
+            region,
+            offset,
+            len,
+        }
+    }
 }
 
 impl Selection {
@@ -59,11 +71,15 @@ impl Selection {
     pub fn segments(&self, range: Range<usize>) -> Segments<'_> {
         assert!(range.start <= range.end && range.end <= self.len());
         let (start, shape) = (self.bytes.start + range.start, &self.shape);
-        let source = match self.flat {
+        let source = match (self.flat, &self.ids) {
             _ if range.is_empty() => Source::Flat { offset: 0 },
-            Some(offset) => Source::Flat {
+            (Some(offset), _) => Source::Flat {
                 offset: offset + range.start,
             },
+            (None, Ids::Listed(listed)) => {
+                let (rest, skip) = listed.from(start);
+                Source::Listed { rest, skip }
+            }
             _ => {
                 let run = start / shape.run;
                 let part = run / shape.runs;
@@ -140,6 +156,14 @@ impl Iterator for Segments<'_> {
                 };
                 *position = ends[region];
                 segment
+            }
+            Source::Listed { rest, skip } => {
+                let (first, skip) = (rest.split_off_first()?, std::mem::take(skip));
+                Segment {
+                    region: first.region,
+                    offset: first.offset + skip,
+                    len: first.len - skip,
+                }
             }
             Source::Strided(cursor) => cursor.take_merged(self.left),
         };

@@ -1,12 +1,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::geometry::Geometry;
+use super::listed::Listed;
+use super::segments::Segment;
 use super::wire::{Reader, Writer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
-use crate::window::{FittedWindow, Window};
+use crate::window::{FittedWindow, Window, within};
 
-/// Some blocks of a layout seen through a window, proved to lie inside the layout's regions.
+/// Some blocks seen through a window, or listed segments, proved to lie inside a pool's regions.
 ///
 /// Cloning never allocates, and neither does making a selection of consecutive blocks.
 #[derive(Clone, Debug)]
@@ -22,25 +25,21 @@ pub struct Selection {
 pub(crate) enum Ids {
     Span(Range<u32>),
     List(Arc<[u32]>),
+    /// The bytes are these segments, whatever the layout says.
+    Listed(Arc<Listed>),
 }
 
 impl Selection {
     /// The whole of every block.
     pub fn all(layout: &Layout) -> Result<Self> {
-        layout.check()?;
+        layout.check_usable()?;
         Self::new(layout, Ids::Span(0..layout.blocks() as u32), &Window::all())
     }
 
     /// The whole of these blocks, in this order.
     pub fn blocks(layout: &Layout, ids: &[u32]) -> Result<Self> {
-        layout.check()?;
-        if ids.len() > Layout::MAX_BLOCKS {
-            return Err(Error::new(
-                ErrorKind::LimitReached,
-                "more blocks are named than Layout::MAX_BLOCKS",
-            ));
-        }
-        check_id(layout, ids.iter().copied().max())?;
+        layout.check_usable()?;
+        check_ids(layout, ids)?;
         let consecutive = ids.windows(2).all(|pair| pair[0] + 1 == pair[1]);
         let first = ids.first().copied().unwrap_or(0);
         Self::new(
@@ -56,9 +55,18 @@ impl Selection {
 
     /// A range of the pool's bytes, counted block by block.
     pub fn slice(layout: &Layout, bytes: Range<usize>) -> Result<Self> {
-        let mut selection = Self::all(layout)?;
-        selection.set_window(&Window::all().bytes(bytes))?;
-        Ok(selection)
+        Geometry::uniform(*layout).slice(bytes)
+    }
+
+    /// Segments that lie inside the regions of a pool with this layout.
+    pub(crate) fn listed(layout: &Layout, listed: Arc<Listed>) -> Result<Self> {
+        Ok(Self {
+            layout: *layout,
+            bytes: within("bytes", Some(0..listed.bytes()), isize::MAX as usize)?,
+            ids: Ids::Listed(listed),
+            shape: FittedWindow::LISTED,
+            flat: None,
+        })
     }
 
     #[inline]
@@ -82,11 +90,27 @@ impl Selection {
 
     /// Replaces the window. An error leaves the selection as it was.
     pub fn set_window(&mut self, window: &Window) -> Result<()> {
-        *self = Self::new(&self.layout, self.ids.clone(), window)?;
+        match &self.ids {
+            Ids::Listed(listed) => self.bytes = window.fit_bytes(listed.bytes())?,
+            ids => *self = Self::new(&self.layout, ids.clone(), window)?,
+        }
         Ok(())
     }
 
+    /// Refuses a destination that names a block twice, of whose writes either could win.
+    #[inline]
+    pub fn check_distinct(&self) -> Result<()> {
+        match &self.ids {
+            Ids::Span(_) => Ok(()),
+            Ids::List(ids) => check_distinct(ids),
+            Ids::Listed(listed) => check_distinct(&listed.ids),
+        }
+    }
+
     pub(crate) fn covers(&self, window: &Window) -> bool {
+        if let Ids::Listed(listed) = &self.ids {
+            return self.len() == listed.bytes() && window.fit_bytes(self.len()).is_ok();
+        }
         let (outer, blocks) = (self.shape, self.ids.len());
         let Ok((inner, _)) = window.fit(&self.layout, blocks) else {
             return false;
@@ -111,7 +135,7 @@ impl Selection {
     }
 
     /// The block ids, in order.
-    pub fn ids(&self) -> impl ExactSizeIterator<Item = u32> + '_ {
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = u32> + Clone + '_ {
         (0..self.ids.len()).map(|index| self.ids.get(index))
     }
 
@@ -128,12 +152,23 @@ impl Selection {
     }
 
     /// Writes the bytes `range` of the selection, naming only the blocks that hold them: 69 bytes
-    /// and at most four for each block. The layout is not written.
+    /// and at most four for each block, or 20 for each listed segment. The layout is not written.
     ///
     /// # Panics
     /// If `range` is not within `0..self.len()`.
     pub fn encode(&self, range: Range<usize>, writer: &mut Writer<'_>) {
         assert!(range.start <= range.end && range.end <= self.len());
+        if let Ids::Listed(_) = self.ids {
+            let segments = self.segments(range);
+            writer.u32(segments.clone().count() as u32).u8(2);
+            for each in segments {
+                writer
+                    .u32(each.region as u32)
+                    .usize(each.offset)
+                    .usize(each.len);
+            }
+            return;
+        }
         let FittedWindow {
             first_part,
             parts,
@@ -148,9 +183,7 @@ impl Selection {
         writer.u32(blocks.len() as u32);
         match &self.ids {
             Ids::Span(span) => writer.u8(0).u32(span.start + blocks.start as u32),
-            Ids::List(list) => list[blocks]
-                .iter()
-                .fold(writer.u8(1), |writer, &id| writer.u32(id)),
+            ids => blocks.fold(writer.u8(1), |writer, index| writer.u32(ids.get(index))),
         };
         let skip = start % per_block;
         for value in [
@@ -167,28 +200,26 @@ impl Selection {
         }
     }
 
-    /// Reads what [`encode`](Self::encode) wrote and checks it against this side's `layout`.
-    pub fn decode(layout: &Layout, reader: &mut Reader<'_>) -> Result<Self> {
-        layout.check()?;
-        let count = reader.u32()?;
+    /// Reads what [`encode`](Self::encode) wrote and checks it against this side's `geometry`.
+    pub fn decode(geometry: &Geometry, reader: &mut Reader<'_>) -> Result<Self> {
+        let (layout, count) = (geometry.layout(), reader.u32()?);
         let ids = match reader.u8()? {
             0 => {
                 let first = reader.u32()?;
-                Ids::Span(first..first.saturating_add(count))
+                let span = first..first.saturating_add(count);
+                check_ids(layout, span.end.checked_sub(1).as_slice())?;
+                Ids::Span(span)
             }
             1 => {
                 let (list, _) = reader.take(count as usize * 4)?.as_chunks();
-                Ids::List(list.iter().map(|&id| u32::from_le_bytes(id)).collect())
+                let list: Arc<_> = list.iter().map(|&id| u32::from_le_bytes(id)).collect();
+                check_ids(layout, &list)?;
+                Ids::List(list)
             }
+            2 => return Self::decode_listed(geometry, count, reader),
             _ => return Err(reader.malformed("its block list is of an unknown kind")),
         };
-        check_id(
-            layout,
-            match &ids {
-                Ids::Span(span) => span.end.checked_sub(1),
-                Ids::List(list) => list.iter().copied().max(),
-            },
-        )?;
+        layout.check_usable()?;
         let window = Window::all()
             .parts(reader.usize()?..reader.usize()?)
             .runs(
@@ -199,6 +230,23 @@ impl Selection {
             .bytes(reader.usize()?..reader.usize()?);
         Self::new(layout, ids, &window)
     }
+
+    fn decode_listed(geometry: &Geometry, count: u32, reader: &mut Reader<'_>) -> Result<Self> {
+        let mut listed = Listed::default();
+        for _ in 0..count {
+            let segment = Segment {
+                region: reader.u32()? as usize,
+                offset: reader.usize()?,
+                len: reader.usize()?,
+            };
+            if !geometry.contains(segment) {
+                let text = format!("{segment:?} is outside the pool");
+                return Err(Error::new(ErrorKind::OutOfRange, text));
+            }
+            listed.push(segment);
+        }
+        Self::listed(geometry.layout(), Arc::new(listed))
+    }
 }
 
 impl Ids {
@@ -207,6 +255,7 @@ impl Ids {
         match self {
             Self::Span(span) => span.len(),
             Self::List(list) => list.len(),
+            Self::Listed(listed) => listed.ids.len(),
         }
     }
 
@@ -215,17 +264,40 @@ impl Ids {
         match self {
             Self::Span(span) => span.start + index as u32,
             Self::List(list) => list[index],
+            Self::Listed(listed) => listed.ids[index],
         }
     }
 }
 
 #[inline]
-fn check_id(layout: &Layout, highest: Option<u32>) -> Result<()> {
-    match highest {
+pub(super) fn check_ids(layout: &Layout, ids: &[u32]) -> Result<()> {
+    match ids.iter().copied().max() {
+        _ if ids.len() > Layout::MAX_BLOCKS => Err(Error::new(
+            ErrorKind::LimitReached,
+            "more blocks are named than Layout::MAX_BLOCKS",
+        )),
         Some(id) if id as usize >= layout.blocks() => Err(Error::new(
             ErrorKind::OutOfRange,
-            format!("block {id} is outside a pool of {} blocks", layout.blocks()),
+            format!(
+                "block {id}, at index {}, is outside a pool of {} blocks",
+                ids.iter().take_while(|&&each| each != id).count(),
+                layout.blocks()
+            ),
         )),
         _ => Ok(()),
     }
+}
+
+fn check_distinct(ids: &[u32]) -> Result<()> {
+    if ids.is_sorted_by(|one, next| one < next) {
+        return Ok(());
+    }
+    let mut sorted = ids.to_vec();
+    sorted.sort_unstable();
+    let Some(&[id, _]) = sorted.windows(2).find(|pair| pair[0] == pair[1]) else {
+        return Ok(());
+    };
+    let indices: Vec<_> = (0..ids.len()).filter(|&at| ids[at] == id).take(2).collect();
+    let text = format!("block {id} is named twice in a destination, at indices {indices:?}");
+    Err(Error::new(ErrorKind::InvalidInput, text))
 }

@@ -18,33 +18,37 @@ pub enum Returned {
 /// Dropping it tells the other end that the buffer will never come. Both that and
 /// [`settle`](Self::settle) wake a task, so do them with no lock held.
 #[derive(Debug)]
-pub struct Settler(Arc<Mutex<Slot>>);
+pub struct Settler<T = RawBuffer>(Arc<Mutex<Slot<T>>>);
 
 /// The caller's end of a buffer that is returned later.
 #[derive(Debug)]
-pub struct Pending(Arc<Mutex<Slot>>);
+pub struct Pending<T = RawBuffer>(Arc<Mutex<Slot<T>>>);
 
-#[derive(Debug, Default)]
-struct Slot {
-    buffer: Option<RawBuffer>,
+#[derive(Debug)]
+struct Slot<T> {
+    buffer: Option<T>,
     ended: bool,
     waiter: Option<Waker>,
 }
 
 /// The two ends through which a buffer returns after its operation has failed.
-pub fn settlement() -> (Settler, Pending) {
-    let slot = Arc::<Mutex<Slot>>::default();
+pub fn settlement<T>() -> (Settler<T>, Pending<T>) {
+    let slot = Arc::new(Mutex::new(Slot {
+        buffer: None,
+        ended: false,
+        waiter: None,
+    }));
     (Settler(slot.clone()), Pending(slot))
 }
 
-impl Settler {
+impl<T> Settler<T> {
     /// Hands over the buffer, or drops it if the caller has gone.
-    pub fn settle(self, buffer: RawBuffer) {
+    pub fn settle(self, buffer: T) {
         lock(&self.0).buffer = Some(buffer);
     }
 }
 
-impl Drop for Settler {
+impl<T> Drop for Settler<T> {
     fn drop(&mut self) {
         let mut slot = lock(&self.0);
         slot.ended = true;
@@ -56,8 +60,8 @@ impl Drop for Settler {
     }
 }
 
-impl Pending {
-    pub(crate) fn poll(&self, context: &Context<'_>) -> Poll<Option<RawBuffer>> {
+impl<T> Pending<T> {
+    pub(crate) fn poll(&self, context: &Context<'_>) -> Poll<Option<T>> {
         let waker = context.waker().clone();
         let mut slot = lock(&self.0);
         if slot.ended {

@@ -1,7 +1,9 @@
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::task::Waker;
 
 use super::budget::zeroed;
+use super::disjoint::Span;
+use super::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
 
 const EXCLUSIVE: u32 = u32::MAX;
@@ -9,8 +11,10 @@ const EXCLUSIVE: u32 = u32::MAX;
 /// Who holds each block of a pool, and who waits for free ones.
 #[derive(Debug)]
 pub(crate) struct Table {
-    /// 0 for a free block, `EXCLUSIVE`, or the number of shared leases.
+    /// 0 for a free block, `EXCLUSIVE`, or the number of shared leases and pieces.
     holders: Vec<u32>,
+    /// The pieces among each block's holders.
+    windows: BTreeMap<u32, Vec<Claim>>,
     free: usize,
     /// Where the search for free blocks goes on.
     cursor: usize,
@@ -22,10 +26,19 @@ pub(crate) struct Table {
     next_ticket: u64,
 }
 
+/// What a piece holds of one block.
+#[derive(Debug)]
+struct Claim {
+    name: u64,
+    writes: bool,
+    span: Span,
+}
+
 impl Table {
     pub fn new(blocks: usize) -> Result<Self> {
         Ok(Self {
             holders: zeroed(blocks, "for the table of blocks")?,
+            windows: BTreeMap::new(),
             free: blocks,
             cursor: 0,
             waiters: BTreeMap::new(),
@@ -44,6 +57,57 @@ impl Table {
         ids: impl Iterator<Item = u32> + Clone,
         exclusive: bool,
     ) -> Result<()> {
+        let is_written = |&id: &u32| self.claims(id).iter().any(|claim| claim.writes);
+        if !self.windows.is_empty()
+            && let Some(id) = ids.clone().find(is_written)
+        {
+            return Err(leased(id));
+        }
+        self.hold(ids, exclusive)
+    }
+
+    /// Takes the selection's window of all its blocks or of none, and names it. If it `writes`, its
+    /// blocks are distinct.
+    pub fn acquire_window(&mut self, selection: &Selection, writes: bool) -> Result<u64> {
+        let spans = || selection.ids().zip(Span::of_each_block(selection));
+        for (id, span) in spans() {
+            let claims = self.claims(id);
+            if writes && self.holders[id as usize] as usize > claims.len() {
+                return Err(leased(id));
+            }
+            let mut rivals = claims.iter().filter(|claim| writes || claim.writes);
+            if rivals.any(|rival| rival.span.meets(&span, selection.layout())) {
+                let text = format!("the window overlaps another piece of block {id}");
+                return Err(Error::new(ErrorKind::Busy, text));
+            }
+        }
+        self.hold(selection.ids(), false)?;
+        self.next_ticket += 1;
+        let name = self.next_ticket;
+        for (id, span) in spans() {
+            let claims = self.windows.entry(id).or_default();
+            claims.push(Claim { name, writes, span });
+        }
+        Ok(name)
+    }
+
+    /// Comes just before the release of a piece's blocks.
+    pub fn release_window(&mut self, ids: impl Iterator<Item = u32>, name: u64) {
+        for id in ids {
+            if let Entry::Occupied(mut claims) = self.windows.entry(id) {
+                claims.get_mut().retain(|claim| claim.name != name);
+                if claims.get().is_empty() {
+                    claims.remove();
+                }
+            }
+        }
+    }
+
+    fn claims(&self, id: u32) -> &[Claim] {
+        self.windows.get(&id).map_or(&[], |claims| claims)
+    }
+
+    fn hold(&mut self, ids: impl Iterator<Item = u32> + Clone, exclusive: bool) -> Result<()> {
         for (taken, id) in ids.clone().enumerate() {
             let holders = &mut self.holders[id as usize];
             if *holders >= if exclusive { 1 } else { EXCLUSIVE - 1 } {
@@ -53,12 +117,7 @@ impl Table {
                         ErrorKind::InvalidInput,
                         format!("block {id} is named twice in one lease"),
                     ),
-                    _ => Error::new(
-                        ErrorKind::Busy,
-                        format!(
-                            "block {id} is leased; a transfer in flight or in quarantine holds its lease too"
-                        ),
-                    ),
+                    _ => leased(id),
                 });
             }
             self.free -= usize::from(*holders == 0);
@@ -135,4 +194,11 @@ impl Table {
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
         ids
     }
+}
+
+fn leased(id: u32) -> Error {
+    let text = format!(
+        "block {id} is leased; a transfer in flight or in quarantine holds its lease too. To move several windows of a block at once, use Pool::piece"
+    );
+    Error::new(ErrorKind::Busy, text)
 }

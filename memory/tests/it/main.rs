@@ -1,5 +1,6 @@
 //! Tests of the `memory` crate through its public interface.
 
+mod adopted;
 mod allocations;
 mod buffers;
 mod common;

@@ -16,7 +16,7 @@ fn encode(selection: &Selection, range: std::ops::Range<usize>) -> Vec<u8> {
 
 fn decode(layout: &Layout, bytes: &[u8]) -> memory::Result<Selection> {
     let mut reader = Reader::new("selection", bytes);
-    let selection = Selection::decode(layout, &mut reader)?;
+    let selection = Selection::decode(&memory::engine::Geometry::uniform(*layout), &mut reader)?;
     reader.finish().map(|()| selection)
 }
 

@@ -109,7 +109,7 @@ mod tests {
     fn pool(location: Location, regions: &[u64]) -> Keys {
         let key = |domains: &u64| (4096, [&domains.to_le_bytes()[..], &[0, 0xff]].concat());
         Keys {
-            layout: Layout::paged(1, 4096),
+            geometry: memory::engine::Geometry::uniform(Layout::paged(1, 4096)),
             location,
             mappable: false,
             regions: regions.iter().map(key).collect(),

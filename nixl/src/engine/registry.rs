@@ -167,7 +167,7 @@ pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Res
         return Err(Error::new(ErrorKind::Unsupported, text));
     };
     Ok(Keys {
-        layout: *pool.layout(),
+        geometry: pool.geometry().clone(),
         location: pool.location(),
         mappable: false,
         regions,

@@ -296,8 +296,9 @@ impl Engine {
                 let text = "the connection is still being set up: try again";
                 return Err(key.connection.error(ErrorKind::Busy, text));
             }
-            let (alias, len) = (&*key.connection.alias, key.layout.region_bytes());
-            for &(address, device) in &key.regions {
+            let alias = &*key.connection.alias;
+            for (index, &(address, device)) in key.regions.iter().enumerate() {
+                let len = key.geometry.region_bytes(index);
                 let span = Desc {
                     address,
                     len,

@@ -1,7 +1,9 @@
 //! The two envelopes that users carry from one agent to another.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use memory::engine::Geometry;
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
 use memory::{Access, Layout, Location, Result};
 
@@ -23,7 +25,7 @@ const DESCRIPTOR: Format = Format {
     tag: *b"NXDS",
     version: 1,
     name: "NIXL export descriptor",
-    limit: 1 << 10,
+    limit: (1 << 10) + Geometry::MAX_ENCODED,
 };
 
 /// What another agent needs to [`connect`](crate::Agent::connect) to one incarnation of this one.
@@ -58,14 +60,14 @@ pub struct Descriptor {
     pub(crate) incarnation: u64,
     pub(crate) export: u64,
     pub(crate) access: Access,
-    pub(crate) layout: Layout,
+    pub(crate) geometry: Geometry,
     pub(crate) location: Location,
 }
 
 /// A registered pool as a peer needs it: the address and native key of each region.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Keys {
-    pub(crate) layout: Layout,
+    pub(crate) geometry: Geometry,
     pub(crate) location: Location,
     /// Whether a peer on the same host can map it through CUDA IPC. Only a GPU pool writes this.
     pub(crate) mappable: bool,
@@ -77,7 +79,7 @@ codec!(struct AgentInfo {
     name, incarnation, process, heartbeat, tcp_segment, backend, address, probe_buffer;
     protocol: PROTOCOL
 } checked by Self::check);
-codec!(struct Descriptor { owner, incarnation, export, access, layout, location } checked by Self::check);
+codec!(struct Descriptor { owner, incarnation, export, access, geometry, location } checked by Self::check);
 memory::serde_as_envelope!(Metadata, Descriptor);
 
 impl AgentInfo {
@@ -151,7 +153,12 @@ impl Descriptor {
 
     /// The pool's layout.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        self.geometry.layout()
+    }
+
+    /// Where a block is among the pool's bytes, counted block by block, or `OutOfRange`.
+    pub fn block_range(&self, id: u32) -> Result<Range<usize>> {
+        self.geometry.block_range(id)
     }
 
     /// Where the pool is.
@@ -162,18 +169,18 @@ impl Descriptor {
 
 impl Codec<'_> for Keys {
     fn decode(reader: &mut Reader<'_>) -> Result<Self> {
-        let (layout, location) = (reader.get::<Layout>()?, reader.get::<Location>()?);
+        let (geometry, location) = (reader.get::<Geometry>()?, reader.get::<Location>()?);
         let mappable = location != Location::Host && reader.flag()?;
         let mut regions = Vec::new();
-        for _ in 0..layout.regions() {
+        for index in 0..geometry.regions() {
             let (address, key) = (reader.usize()?, reader.bytes()?);
-            if key.is_empty() || address.checked_add(layout.region_bytes()).is_none() {
+            if key.is_empty() || address.checked_add(geometry.region_bytes(index)).is_none() {
                 return Err(reader.malformed("a region wraps round or has no key"));
             }
             regions.push((address, key.to_vec()));
         }
         Ok(Self {
-            layout,
+            geometry,
             location,
             mappable,
             regions,
@@ -181,7 +188,7 @@ impl Codec<'_> for Keys {
     }
 
     fn encode(&self, writer: &mut Writer<'_>) {
-        writer.put(&self.layout).put(&self.location);
+        writer.put(&self.geometry).put(&self.location);
         if self.location != Location::Host {
             writer.u8(self.mappable.into());
         }
@@ -200,18 +207,17 @@ impl Keys {
 
     pub(crate) fn entries(&self, backend: &str) -> Vec<Entry> {
         let (backend, (kind, device)) = (Arc::<str>::from(backend), place(self.location));
-        let len = self.layout.region_bytes();
-        let entry = |(address, key): &(usize, Vec<u8>)| Entry {
+        let entry = |(index, (address, key)): (usize, &(usize, Vec<u8>))| Entry {
             backend: backend.clone(),
             kind,
             span: Desc {
                 address: *address,
-                len,
+                len: self.geometry.region_bytes(index),
                 device,
             },
             key: key.clone(),
         };
-        self.regions.iter().map(entry).collect()
+        self.regions.iter().enumerate().map(entry).collect()
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use memory::engine::Selection;
 use memory::engine::wire::{Reader, Writer};
+use memory::engine::{Geometry, Selection};
 use memory::{Access, Layout, Location};
 
 use super::control::{End, Frame, Message, Verdict};
@@ -37,7 +37,7 @@ pub fn fuzz(bytes: &[u8]) {
 pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let (layout, location, access) = (Layout::paged(4, 16), Location::Host, Access::Read);
     let keys = || Keys {
-        layout,
+        geometry: Geometry::uniform(layout),
         location,
         mappable: false,
         regions: vec![(0x1000, b"key".to_vec())],
@@ -63,7 +63,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         incarnation: 0x11,
         export: 0x55,
         access,
-        layout,
+        geometry: Geometry::uniform(layout),
         location,
     };
     let mut selections = Vec::new();
@@ -143,7 +143,7 @@ fn control(bytes: &[u8]) {
     if let Message::Pull { selections, .. } = frame.message {
         let layout = Layout::paged(64, 96).with_parts(2).with_regions(3);
         let reader = &mut Reader::new("pull", selections);
-        while let Ok(selection) = Selection::decode(&layout, reader) {
+        while let Ok(selection) = Selection::decode(&Geometry::uniform(layout), reader) {
             for segment in selection.segments(0..selection.len()).take(4096) {
                 assert!(segment.region < 3);
                 assert!(segment.offset + segment.len <= layout.region_bytes());

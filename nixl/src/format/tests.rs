@@ -123,7 +123,7 @@ fn envelopes_and_control_messages_match_their_golden_bytes() {
 #[test]
 fn a_gpu_pools_keys_match_their_golden_bytes() {
     let keys = Keys {
-        layout: Layout::paged(4, 16),
+        geometry: memory::engine::Geometry::uniform(Layout::paged(4, 16)),
         location: Location::Cuda(2),
         mappable: true,
         regions: vec![(0x1000, b"key".to_vec())],

@@ -23,7 +23,7 @@ fn an_owner_refuses_a_forbidden_out_of_range_or_stale_pull_and_writes_nothing() 
     let pull = |id, block| {
         let key = Arc::new(Key {
             id,
-            layout: Layout::paged(1000, 4096),
+            geometry: memory::engine::Geometry::uniform(Layout::paged(1000, 4096)),
             access: Access::ReadWrite,
             connection: readable.key.connection.clone(),
             regions: readable.key.regions.clone(),

@@ -23,9 +23,8 @@ pub(super) struct HostMapping {
 impl HostMapping {
     pub fn open(grant: &Grant, handle: &ShareHandle, base: u64) -> Result<Self> {
         let memory = SharedMemory::open(handle, grant.descriptor.access.can_write())?;
-        let region_bytes = grant.descriptor.layout.region_bytes();
-        let last = memory.size().checked_sub(region_bytes);
-        let offsets = grant.regions.iter().map(|region| {
+        let offsets = grant.regions.iter().enumerate().map(|(index, region)| {
+            let last = (memory.size()).checked_sub(grant.descriptor.geometry.region_bytes(index));
             let offset = usize::try_from(region.address.checked_sub(base)?).ok()?;
             (offset <= last?).then_some(offset)
         });

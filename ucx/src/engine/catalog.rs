@@ -75,6 +75,9 @@ impl Catalog {
         offer: Option<SharedPool>,
         access: Access,
     ) -> Result<Arc<Export>> {
+        if access.can_write() {
+            mapped.pool().check_writable()?;
+        }
         let (pool, keys) = (mapped.pool(), mapped.pack()?);
         let gpu = match pool.location() {
             Location::Cuda(ordinal) => Some(Gpu::new(ordinal)?),
@@ -95,7 +98,7 @@ impl Catalog {
                 export: name,
                 access,
                 location: pool.location(),
-                layout: *pool.layout(),
+                geometry: pool.geometry().clone(),
             },
             gpu,
             state: Mutex::new(ExportState {

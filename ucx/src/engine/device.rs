@@ -4,8 +4,8 @@ use std::sync::Weak;
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{DeviceHandle, DeviceMapping, Drain, Extent, start_copy};
-use memory::engine::{RawBuffer, defer};
-use memory::{Error, ErrorKind, Layout, Location, Result};
+use memory::engine::{Geometry, RawBuffer, defer};
+use memory::{Error, ErrorKind, Location, Result};
 
 use super::key::GpuMap;
 use super::slab::Id;
@@ -99,10 +99,10 @@ impl State {
     }
 
     /// Maps a granted GPU pool on the cleanup thread. The key's import waits for the outcome.
-    pub fn start_mapping(&mut self, key: Id, handle: &DeviceHandle, layout: &Layout) {
+    pub fn start_mapping(&mut self, key: Id, handle: &DeviceHandle, geometry: &Geometry) {
         self.keys[key].gpu_map = GpuMap::Opening;
         let shared = self.shared.clone();
-        DeviceMapping::open(handle, layout, move |outcome| {
+        DeviceMapping::open(handle, geometry, move |outcome| {
             with_state(&shared, |state| {
                 if let Some(each) = state.keys.get_mut(key)
                     && each.life.error().is_none()

@@ -139,10 +139,12 @@ impl Grants {
     ) -> Result<&Arc<Mapped>, Refusal> {
         let holder = self.holder(holder).filter(|it| it.connection == connection);
         let holder = holder.ok_or(Refusal::Stale)?;
-        let Descriptor { access, layout, .. } = &holder.export.descriptor;
+        let Descriptor {
+            access, geometry, ..
+        } = &holder.export.descriptor;
         if !direction.is_permitted(*access) {
             Err(Refusal::Forbidden)
-        } else if !segments.fits(layout.regions(), layout.region_bytes()) {
+        } else if !segments.iter().all(|segment| geometry.contains(segment)) {
             Err(Refusal::OutOfRange)
         } else {
             holder.mapped.as_ref().ok_or(Refusal::Stale)

@@ -99,14 +99,15 @@ impl State {
                     && key.life.error().is_none()
                     && key.holder.is_none() =>
             {
-                let (layout, location) = (grant.descriptor.layout, grant.descriptor.location);
+                let (geometry, location) =
+                    (grant.descriptor.geometry.clone(), grant.descriptor.location);
                 let offered = grant.direct.clone();
                 key.holder = Some(holder);
                 key.grant = Some(grant);
                 if let Some((_, Share::Device(handle))) = offered
                     && self.settings.allows_direct(location)
                 {
-                    self.start_mapping(id, &handle, &layout);
+                    self.start_mapping(id, &handle, &geometry);
                 }
                 self.operations.notify(Topic::Key(id));
             }
@@ -217,8 +218,14 @@ impl State {
 }
 
 impl Shared {
-    /// Chooses the path of a key that the owner has granted. Mapping happens outside the lock.
-    pub fn choose_route(&self, id: Id, asked: &Descriptor, wanted: Option<Path>) -> Result<Path> {
+    /// Chooses the path of a key that the owner has granted, and gives it with the address of each
+    /// region. Mapping happens outside the lock.
+    pub fn choose_route(
+        &self,
+        id: Id,
+        asked: &Descriptor,
+        wanted: Option<Path>,
+    ) -> Result<(Path, Box<[u64]>)> {
         let ((grant, holder), gpu_map) = {
             let mut state = self.lock();
             let holder = state.admit_key(id)?.holder;
@@ -248,7 +255,7 @@ impl Shared {
             _ => None,
         }
         .map(Arc::new);
-        self.lock()
-            .settle_route(id, &grant, wanted, &mut direct, cuda_maps_it)
+        let path = (self.lock()).settle_route(id, &grant, wanted, &mut direct, cuda_maps_it)?;
+        Ok((path, grant.regions.iter().map(|it| it.address).collect()))
     }
 }

@@ -178,12 +178,4 @@ impl<'a> SegmentList<'a> {
     pub fn bytes(self) -> usize {
         self.iter().map(|segment| segment.len).sum()
     }
-
-    /// Whether every segment lies within `regions` regions of `len` bytes.
-    pub fn fits(self, regions: usize, len: usize) -> bool {
-        self.iter().all(|segment| {
-            let end = segment.offset.checked_add(segment.len);
-            segment.region < regions && end.is_some_and(|end| end <= len)
-        })
-    }
 }

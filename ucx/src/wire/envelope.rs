@@ -1,10 +1,11 @@
 //! The checksummed envelopes: two that users carry, and two that hold what C will parse.
 
 use std::fmt;
+use std::ops::Range;
 
 use memory::cuda::engine::DeviceHandle;
-use memory::engine::ShareHandle;
 use memory::engine::wire::{Format, Reader, codec};
+use memory::engine::{Geometry, ShareHandle};
 use memory::{Access, Layout, Location, Result};
 
 /// The version of all that travels on a connection. Users store descriptors, so those have a
@@ -21,7 +22,7 @@ const DESCRIPTOR: Format = Format {
     tag: *b"UDSC",
     version: 1,
     name: "UCX descriptor",
-    limit: 70,
+    limit: 22 + Geometry::MAX_ENCODED,
 };
 const HELLO: Format = Format {
     tag: *b"UHLO",
@@ -54,7 +55,7 @@ pub struct Descriptor {
     pub(crate) export: u64,
     pub(crate) access: Access,
     pub(crate) location: Location,
-    pub(crate) layout: Layout,
+    pub(crate) geometry: Geometry,
 }
 
 /// The first message from each side of a connection.
@@ -102,7 +103,7 @@ pub(crate) enum Share {
 }
 
 codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::check);
-codec!(struct Descriptor { context, export, access, location, layout });
+codec!(struct Descriptor { context, export, access, location, geometry });
 codec!(struct Hello { worker, context, connection, answers, sequence, window, segment, address } checked by Self::check);
 codec!(struct RegionKey { address, key });
 memory::serde_as_envelope!(Address, Descriptor);
@@ -175,7 +176,12 @@ impl Descriptor {
 
     /// How the exported memory divides into blocks.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        self.geometry.layout()
+    }
+
+    /// Where a block is among the pool's bytes, counted block by block, or `OutOfRange`.
+    pub fn block_range(&self, id: u32) -> Result<Range<usize>> {
+        self.geometry.block_range(id)
     }
 
     /// What holders may do.
@@ -229,9 +235,9 @@ impl Grant {
         let mut reader = GRANT.open(bytes)?;
         let descriptor: Descriptor = reader.get()?;
         let mut regions = Vec::new();
-        for _ in 0..descriptor.layout.regions() {
+        for index in 0..descriptor.geometry.regions() {
             let region: RegionKey = reader.get()?;
-            let len = descriptor.layout.region_bytes() as u64;
+            let len = descriptor.geometry.region_bytes(index) as u64;
             if region.key.is_empty() || region.address.checked_add(len).is_none() {
                 return Err(reader.malformed("a region wraps round or has no key"));
             }
@@ -245,7 +251,7 @@ impl Grant {
             }
             2 => {
                 let revocations = reader.get()?;
-                let handle = DeviceHandle::decode(&descriptor.layout, &mut reader)?;
+                let handle = DeviceHandle::decode(&descriptor.geometry, &mut reader)?;
                 Some((revocations, Share::Device(handle)))
             }
             // A way of mapping that this build lacks leaves the other paths.

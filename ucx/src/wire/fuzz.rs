@@ -18,8 +18,9 @@ pub fn fuzz(bytes: &[u8]) {
         parsed.write(&mut written);
         assert_eq!(written, bytes);
     }
+    let pool = memory::engine::Geometry::uniform(memory::Layout::paged(1, 4096).with_regions(2));
     if let Ok(list) = SegmentList::parse(bytes)
-        && list.fits(2, 4096)
+        && list.iter().all(|segment| pool.contains(segment))
     {
         for segment in list.iter() {
             assert!(segment.region < 2 && segment.offset + segment.len <= 4096);

@@ -16,7 +16,7 @@ const DESCRIPTOR: Descriptor = Descriptor {
     export: 1 << 32,
     access: Access::ReadWrite,
     location: Location::Host,
-    layout: Layout::paged(4, 4096),
+    geometry: memory::engine::Geometry::uniform(Layout::paged(4, 4096)),
 };
 const ENVELOPES: usize = 6;
 
@@ -41,7 +41,7 @@ fn gpu_grant(address: u64) -> Grant {
     let mut writer = Writer::new(&mut bytes);
     writer.u64(9).u64(10).raw(&[11; 16]);
     writer.u32(1).raw(&[12; 64]).u64(13);
-    let handle = DeviceHandle::decode(&DESCRIPTOR.layout, &mut Reader::new("handle", &bytes));
+    let handle = DeviceHandle::decode(&DESCRIPTOR.geometry, &mut Reader::new("handle", &bytes));
     let direct = (share(5, 6, 1 << 19), Share::Device(handle.unwrap()));
     let mut grant = grant(address, Some(direct));
     grant.descriptor.location = Location::Cuda(2);

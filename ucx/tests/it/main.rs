@@ -14,6 +14,7 @@ mod peers;
 mod porting;
 mod process;
 mod queries;
+mod ranges;
 mod reconnects;
 mod settings;
 mod shortages;

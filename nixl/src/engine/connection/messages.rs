@@ -237,7 +237,7 @@ impl Connection {
             },
             connection,
             id,
-            layout: keys.layout,
+            geometry: keys.geometry.clone(),
             kind: place(keys.location).0,
             location: keys.location,
             guarded: cx.is_ucx(),

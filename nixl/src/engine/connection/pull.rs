@@ -224,9 +224,9 @@ impl Connection {
         let target = self.targets.get(&target).ok_or(Verdict::Failed)?;
         let reader = &mut Reader::new("pull", selections);
         let source =
-            Selection::decode(&export.keys.layout, reader).map_err(|_| Verdict::OutOfRange)?;
+            Selection::decode(&export.keys.geometry, reader).map_err(|_| Verdict::OutOfRange)?;
         let destination =
-            Selection::decode(&target.layout, reader).map_err(|_| Verdict::OutOfRange)?;
+            Selection::decode(&target.geometry, reader).map_err(|_| Verdict::OutOfRange)?;
         if reader.finish().is_err() || source.len() != destination.len() {
             return Err(Verdict::OutOfRange);
         }

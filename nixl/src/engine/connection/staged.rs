@@ -136,7 +136,9 @@ impl Connection {
         cx.selections.clear();
         let writer = &mut Writer::new(&mut cx.selections);
         read.remote.encode(bytes.clone(), writer);
-        Selection::all(pool.layout())?.encode(start..start + bytes.len(), writer);
+        pool.geometry()
+            .all()?
+            .encode(start..start + bytes.len(), writer);
         let key = read.key.id.expect("only a granted key is guarded");
         let pull = self.send_pull(cx, key, &pool)?;
         // The stage's own handle keeps the pool registered.

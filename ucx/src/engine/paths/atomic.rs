@@ -57,7 +57,7 @@ impl State {
             let text = "atomic operations are for host memory only";
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
-        self.route(connection, key, Location::Host, None).map(drop)
+        self.route(connection, key, None).map(drop)
     }
 
     /// An error ends the connection.

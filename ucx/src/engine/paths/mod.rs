@@ -26,7 +26,7 @@ use super::table::{Role, Scope};
 use super::ticket::Ticket;
 use crate::direct::Direction;
 
-/// A buffer, and as many bytes of a peer's pool. A transfer is one of these.
+/// A buffer, and as many bytes of a peer's pool. A range list has one for each lease and key.
 pub(crate) struct Run<'a> {
     pub connection: Id,
     pub key: Id,
@@ -71,8 +71,11 @@ impl Shared {
     /// As for [`transfer`](Self::transfer).
     #[inline(never)]
     unsafe fn start_steps(&self, mut state: Guard<'_>, run: Run<'_>) -> Ticket<()> {
-        let pool = run.buffer.lease().map(|(pool, _)| pool);
-        match state.route(run.connection, run.key, run.buffer.location(), pool) {
+        let distinct = match run.direction {
+            Direction::Get => Ok(()),
+            Direction::Put => run.remote.check_distinct(),
+        };
+        match distinct.and_then(|()| state.route(run.connection, run.key, run.buffer.pool())) {
             // UCX lets an empty request succeed on a failed endpoint, so none is made.
             Ok(_) if run.remote.is_empty() => Ticket::ready(Ok(()), Some(run.buffer)),
             // SAFETY: the caller's promise, and `route` checked that the path reaches the buffer.
@@ -85,15 +88,10 @@ impl Shared {
 }
 
 impl State {
-    /// The path for a buffer at `local`, from `pool`, if the key can be used on the connection.
+    /// The path for a buffer of `pool`, or of none, if the key can be used on the connection.
     #[inline(always)]
-    fn route(
-        &self,
-        connection: Id,
-        key: Id,
-        local: Location,
-        pool: Option<&RawPool>,
-    ) -> Result<Path> {
+    pub fn route(&self, connection: Id, key: Id, pool: Option<&RawPool>) -> Result<Path> {
+        let local = pool.map_or(Location::Host, RawPool::location);
         if self.keys[key].connection != connection {
             self.admit_on(connection)?;
             let text = "the key was imported on another endpoint: import it again on this one";
