@@ -1,5 +1,6 @@
 //! Connections to peers.
 
+use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -177,6 +178,17 @@ impl Endpoint {
         let ticket = self.lock().close(self.connection);
         Completion::new(ticket)
     }
+
+    /// Ends the connection now, with no drain. The work in flight fails with `Cancelled`, and
+    /// each buffer comes back once it has settled.
+    #[doc(alias = "UCP_EP_CLOSE_FLAG_FORCE")]
+    pub fn abort(&self) {
+        let mut state = self.lock();
+        if !state.has_ended(self.connection) {
+            let error = Error::new(ErrorKind::Cancelled, "the endpoint has been aborted");
+            state.fail_connection(self.connection, error);
+        }
+    }
 }
 
 impl PartialEq for Endpoint {
@@ -186,6 +198,12 @@ impl PartialEq for Endpoint {
 }
 
 impl Eq for Endpoint {}
+
+impl Hash for Endpoint {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.connection, Arc::as_ptr(&self.handle)).hash(state);
+    }
+}
 
 memory::impl_debug!(Endpoint, |it| peer = it.label());
 

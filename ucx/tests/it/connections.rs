@@ -390,3 +390,19 @@ fn bad_settings_are_refused() {
     drop(pair(&never, &never));
     never.shutdown(Duration::MAX).wait().unwrap();
 }
+
+#[test]
+fn an_aborted_endpoint_waits_for_nothing_and_gives_its_buffers_back() {
+    let (client, server) = (worker(), worker());
+    let (endpoint, accepted) = pair(&client, &server);
+    // Nobody receives it, so a close would wait for the drain timeout.
+    let send = endpoint.send(ECHO, vec![7; 2 << 20]);
+    endpoint.abort();
+    assert_eq!(endpoint.error().unwrap().kind(), ErrorKind::Cancelled);
+    let failure = send.wait().unwrap_err();
+    assert_eq!(failure.kind(), ErrorKind::Cancelled);
+    assert_eq!(failure.buffer().wait().unwrap(), vec![7; 2 << 20]);
+    let lost = accepted.lost().timeout(PATIENCE).wait();
+    assert_eq!(lost.kind(), ErrorKind::PeerLost);
+    endpoint.close().timeout(PATIENCE).wait().unwrap();
+}
