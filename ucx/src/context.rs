@@ -8,7 +8,7 @@ use memory::cuda::MappingLifetime;
 use memory::cuda::engine::ucx_defaults;
 use memory::engine::config::{is_off, parse_size};
 use memory::{Error, ErrorKind, Result};
-use ucx_sys::Version;
+use ucx_sys::{Version, ucp_context_h, ucp_params_t};
 
 use crate::engine::Siblings;
 use crate::native;
@@ -164,9 +164,7 @@ impl ContextBuilder {
     pub(crate) fn build_for_efa_if(self, is_efa: fn(&str) -> bool) -> Result<Context> {
         // A peer on UCX's defaults receives segments of 64 KiB, and nothing tells a sender
         // otherwise. So that is what is sent, in place of 8 KiB.
-        let segment = self
-            .value(RECEIVE_SEGMENT)
-            .map_or(Ok(64 << 10), |text| parse_segment(&text))?;
+        let segment = self.segment()?;
         self.check_hazards()?;
         let size = segment.to_string();
         let mut defaults = vec![
@@ -206,9 +204,52 @@ impl ContextBuilder {
             defaults.push(("SOCKADDR_TLS_PRIORITY", "tcp"));
             native = start(&defaults, true)?;
         }
+        Ok(self.finish(native, segment))
+    }
+
+    /// Takes up a context that the program made itself, in place of starting UCX. The program's own
+    /// workers go on beside the crate's. `owner` keeps the context alive. It is dropped, on any
+    /// thread, when the crate has finished with it, and so is the place for `ucp_cleanup`.
+    ///
+    /// No setting is applied, and none of the crate's defaults: the builder's settings only say what
+    /// the context has. `docs/porting-ucx.md` lists those that are worth giving it.
+    ///
+    /// # Safety
+    /// - `raw` is null, or comes from the UCX that [`library`] reports, as it does if it was made
+    ///   through [`sys`](crate::sys). It stays alive until `owner` is dropped.
+    /// - It was made from `params`, the present `UCX_` variables and exactly this builder's settings.
+    /// - The program makes no worker of its own while the context's first worker is being made.
+    ///
+    /// # Errors
+    /// `Unsupported`, with all that it lacks, unless the context has `mt_workers_shared`, a
+    /// `request_size` of at least 8, no `request_cleanup`, and the features `AM`, `RMA`, `TAG`,
+    /// `STREAM`, `AMO32` and `AMO64`. Otherwise as for [`build`](Self::build).
+    pub unsafe fn adopt(
+        self,
+        raw: ucp_context_h,
+        params: &ucp_params_t,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Context> {
+        let segment = self.segment()?;
+        self.check_hazards()?;
+        let caches = !self.value("CUDA_IPC_CACHE").is_some_and(|it| is_off(&it));
+        if self.mapping_lifetime == MappingLifetime::Transfer && caches {
+            let text = "for MappingLifetime::Transfer, an adopted context needs CUDA_IPC_CACHE=n";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        // SAFETY: the caller's promise.
+        let native = unsafe { native::Context::adopt(raw, params, Arc::new(owner)) }?;
+        Ok(self.finish(native, segment))
+    }
+
+    fn segment(&self) -> Result<usize> {
+        (self.value(RECEIVE_SEGMENT)).map_or(Ok(64 << 10), |text| parse_segment(&text))
+    }
+
+    fn finish(&self, native: native::Context, segment: usize) -> Context {
         let transports = native.transports();
         let has_tcp = transports.iter().any(|(name, _)| name == "tcp");
-        Ok(Context {
+        Context {
             ipv6: has_tcp.then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
@@ -219,7 +260,7 @@ impl ContextBuilder {
                 None | Some("auto") => EAGER_LIMIT,
                 Some(_) => usize::MAX,
             },
-        })
+        }
     }
 
     /// Refuses the settings with which UCX hangs or overruns its heap.

@@ -132,6 +132,7 @@ impl State {
         let Some(native) = self.native.take() else {
             return;
         };
+        let owner = native.context.owner.clone();
         let provable = self.requests == 0 || native.can_abandon_requests();
         for key in self.keys.select(|_| true) {
             let keys = mem::take(&mut self.keys[key].native);
@@ -186,6 +187,7 @@ impl State {
             mem::take(&mut self.registrations),
             mem::take(&mut self.spare),
             mem::replace(&mut self.threads, Threads::new(0)),
+            owner,
         );
         // Before the tasks that wait for the shutdown are woken.
         self.deferred.insert(0, Deferred::other(left));

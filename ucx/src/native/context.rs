@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::ptr;
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use memory::engine::{before_device_free, lock};
 use memory::{Error, ErrorKind, Result};
@@ -13,6 +13,19 @@ use ucx_sys::*;
 use super::exit::{self, Calls};
 use super::log;
 use super::status::Status;
+
+/// What a context must have. Without `UCP_FEATURE_WAKEUP` its workers are polled.
+const FEATURES: [(u32, &str); 6] = [
+    (UCP_FEATURE_AM, "UCP_FEATURE_AM"),
+    (UCP_FEATURE_RMA, "UCP_FEATURE_RMA"),
+    (UCP_FEATURE_TAG, "UCP_FEATURE_TAG"),
+    (UCP_FEATURE_STREAM, "UCP_FEATURE_STREAM"),
+    (UCP_FEATURE_AMO32, "UCP_FEATURE_AMO32"),
+    (UCP_FEATURE_AMO64, "UCP_FEATURE_AMO64"),
+];
+
+/// Each request holds the token of its operation.
+const REQUEST_SIZE: usize = size_of::<u64>();
 
 /// Loads UCX and takes over its log.
 pub(crate) fn library() -> Result<&'static Library> {
@@ -29,6 +42,8 @@ pub(crate) struct Context {
     pub raw: ucp_context_h,
     /// Its workers have wake-up descriptors.
     pub wakes: bool,
+    /// What ends an adopted context. Its `Drop` is user code.
+    pub owner: Option<Arc<dyn Send + Sync>>,
     /// The handle of each live allocation, by its address.
     pub(super) allocations: Mutex<HashMap<usize, usize>>,
     /// The `Mapped` of each pool, by its id. The workers share it.
@@ -68,21 +83,15 @@ impl Context {
         for (name, value) in settings {
             config.set(name, value)?;
         }
-        let features = UCP_FEATURE_TAG
-            | UCP_FEATURE_RMA
-            | UCP_FEATURE_AMO32
-            | UCP_FEATURE_AMO64
-            | if wakes { UCP_FEATURE_WAKEUP } else { 0 }
-            | UCP_FEATURE_STREAM
-            | UCP_FEATURE_AM;
+        let wake_up = if wakes { UCP_FEATURE_WAKEUP } else { 0 };
+        let features = FEATURES.iter().fold(wake_up, |set, (bit, _)| set | bit);
         let fields = UCP_PARAM_FIELD_FEATURES
             | UCP_PARAM_FIELD_REQUEST_SIZE
             | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
         let params = ucp_params_t {
             field_mask: fields.into(),
             features: features.into(),
-            // Each request holds the token of its operation.
-            request_size: size_of::<u64>(),
+            request_size: REQUEST_SIZE,
             mt_workers_shared: 1,
             ..Default::default()
         };
@@ -90,14 +99,72 @@ impl Context {
         // SAFETY: the parameters and the configuration are live.
         Status(unsafe { ucx.ucp_init(&params, config.1, &mut raw) })
             .check("cannot start UCX; check its TLS and NET_DEVICES settings")?;
-        Ok(Self {
+        Ok(Self::wrap(ucx, raw, wakes, None))
+    }
+
+    /// UCX reports a context's thread mode, but neither its features nor its room in a request.
+    ///
+    /// # Safety
+    /// `raw` is null, or a context of this UCX that was made from `params` and lives as long as `owner`.
+    pub unsafe fn adopt(
+        raw: ucp_context_h,
+        params: &ucp_params_t,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Result<Self> {
+        if raw.is_null() {
+            return Err(Error::new(ErrorKind::InvalidInput, "the context is null"));
+        }
+        let ucx = library()?;
+        let mut attr = ucp_context_attr_t {
+            field_mask: UCP_ATTR_FIELD_THREAD_MODE.into(),
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        Status(unsafe { (ucx.ucp_context_query)(raw, &mut attr) })
+            .check("cannot query the context")?;
+        let is_set = |field: u32| params.field_mask & u64::from(field) != 0;
+        let has = |bit| is_set(UCP_PARAM_FIELD_FEATURES) && params.features & u64::from(bit) != 0;
+        let missing = FEATURES.iter().filter(|&&(bit, _)| !has(bit));
+        let missing = Vec::from_iter(missing.map(|&(_, name)| name)).join(" | ");
+        let faults = [
+            (!missing.is_empty(), missing.as_str()),
+            (
+                attr.thread_mode != UCS_THREAD_MODE_MULTI,
+                "mt_workers_shared, in a UCX that was built for threads",
+            ),
+            (
+                !is_set(UCP_PARAM_FIELD_REQUEST_SIZE) || params.request_size < REQUEST_SIZE,
+                "a request_size of at least 8",
+            ),
+            // It would be given requests whose first bytes the crate has overwritten.
+            (
+                is_set(UCP_PARAM_FIELD_REQUEST_CLEANUP) && params.request_cleanup.is_some(),
+                "no request_cleanup",
+            ),
+        ];
+        let needs = Vec::from_iter(faults.iter().filter(|it| it.0).map(|it| it.1));
+        if !needs.is_empty() {
+            let text = format!("to be adopted, a context needs {}", needs.join("; "));
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(Self::wrap(ucx, raw, has(UCP_FEATURE_WAKEUP), Some(owner)))
+    }
+
+    fn wrap(
+        ucx: &'static Library,
+        raw: ucp_context_h,
+        wakes: bool,
+        owner: Option<Arc<dyn Send + Sync>>,
+    ) -> Self {
+        Self {
             ucx,
             raw,
             wakes,
+            owner,
             allocations: Mutex::default(),
             mappings: Mutex::default(),
             creation: Mutex::default(),
-        })
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -124,9 +191,11 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        let _calls = Calls::begin();
-        // SAFETY: workers and mappings hold the context, so none is left.
-        unsafe { (self.ucx.ucp_cleanup)(self.raw) }
+        if self.owner.is_none() {
+            let _calls = Calls::begin();
+            // SAFETY: workers and mappings hold the context, so none is left.
+            unsafe { (self.ucx.ucp_cleanup)(self.raw) }
+        }
     }
 }
 

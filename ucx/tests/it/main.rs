@@ -1,5 +1,6 @@
 //! The crate against the real UCX, with peers in other processes.
 
+mod adoption;
 mod atomics;
 mod cancelled_receives;
 mod common;
