@@ -125,6 +125,7 @@ impl World {
     }
 
     fn free_everything(&mut self) {
+        self.context = None;
         for process in 0..self.processes.len() {
             self.drop_everything(process);
         }

@@ -116,7 +116,9 @@ impl World {
             return;
         };
         let (peer, may_be_stale) = (self.links[link].peer, sim::one_in(16));
-        let is_wanted = |it: &Exported| may_be_stale || (it.process == peer && it.is_live());
+        let is_shared = self.context.is_some();
+        let is_peers = move |it: &Exported| is_shared || it.process == peer;
+        let is_wanted = |it: &Exported| may_be_stale || (is_peers(it) && it.is_live());
         let Some(export) = pick(&self.exports, is_wanted) else {
             return;
         };
@@ -132,8 +134,11 @@ impl World {
                 Ok(key) => key,
                 Err(error) => return world.failed(&error),
             };
-            let is_owner = world.exports[export].process == peer;
-            assert!(is_owner, "another worker's descriptor was imported");
+            let exported = &world.exports[export];
+            assert!(is_peers(exported), "another context's descriptor was imported");
+            if exported.process != peer {
+                sim::count("imported through another worker");
+            }
             let keys = &mut world.processes[process].keys;
             keys.push(Key { link, export, key });
             if keys.len() > 4 {

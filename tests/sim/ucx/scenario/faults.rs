@@ -15,7 +15,7 @@ use super::world::{World, pick, within};
 use crate::Path;
 
 /// Each fault's weight among the actions, and in one of how many seeds it is used.
-pub const FAULTS: [(u32, u32, Action); 20] = [
+pub const FAULTS: [(u32, u32, Action); 21] = [
     (4, 2, World::cancel_future),
     (2, 2, World::cancel_long_put),
     (8, 2, World::drop_receive),
@@ -27,6 +27,7 @@ pub const FAULTS: [(u32, u32, Action); 20] = [
     (1, 4, World::drop_endpoint),
     (1, 16, World::drop_listener),
     (1, 4, World::close),
+    (1, 4, World::abort),
     (2, 2, World::stutter),
     (1, 3, World::pause_all),
     (1, 4, World::freeze),
@@ -145,6 +146,15 @@ impl World {
             sim::fault("dropped endpoint");
             self.trouble(process, self.links[link].peer);
             self.links[link].endpoint = None;
+        }
+    }
+
+    fn abort(&mut self, process: usize) {
+        if let Some((link, endpoint)) = self.any_link(process) {
+            sim::trace!("process {process}: aborts link {link}");
+            sim::fault("aborted endpoint");
+            self.trouble(process, self.links[link].peer);
+            endpoint.abort();
         }
     }
 
@@ -281,6 +291,10 @@ impl World {
     }
 
     pub fn kill_process(&mut self, process: usize) {
+        // One worker of a context cannot die alone.
+        if self.context.is_some() {
+            return self.drop_everything(process);
+        }
         sim::trace!("process {process}: dies");
         sim::fault("kill");
         self.trouble_all(process);

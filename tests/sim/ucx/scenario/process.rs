@@ -50,14 +50,18 @@ impl Process {
     }
 }
 
+pub fn new_context() -> Context {
+    // SAFETY: the simulated library emulates puts and gets without aborting the owner.
+    unsafe { Context::builder().allow_unguarded() }.build().unwrap()
+}
+
 impl World {
     pub fn start_process(&mut self) {
         let id = self.processes.len();
-        // SAFETY: the simulated library emulates puts and gets without aborting the owner.
-        let context = unsafe { Context::builder().allow_unguarded() };
+        let context = self.context.clone().unwrap_or_else(new_context);
         let (busy_poll, queue) = (sim::one_in(6), one_of([1 << 10, 16 << 10, 16 << 20]));
         sim::trace!("process {id} starts, with busy_poll {busy_poll} and a queue of {queue}");
-        let worker = (context.build().unwrap().worker())
+        let worker = (context.worker())
             .heartbeat(HEARTBEAT, SILENCE)
             .drain_timeout(DRAIN)
             .spin(Duration::from_micros(one_of([0, 0, 20])))

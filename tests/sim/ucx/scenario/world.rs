@@ -11,7 +11,7 @@ use super::buffers::Shape;
 use super::connections::Link;
 use super::faults::Stall;
 use super::messages::Sent;
-use super::process::Process;
+use super::process::{Process, new_context};
 use super::exports::Exported;
 
 /// A seed that takes more steps than this is in a loop.
@@ -24,6 +24,8 @@ pub struct World {
     pub has_direct: bool,
     /// One operation in so many gets a deadline, or is cancelled at once.
     pub impatience: u32,
+    /// If present, every worker is of this context, and so they all grant each other's exports.
+    pub context: Option<crate::Context>,
     /// Each has one worker, with the same number. A restart adds one.
     pub processes: Vec<Process>,
     pub links: Vec<Link>,
@@ -60,6 +62,7 @@ impl World {
             shape: Shape::any(),
             has_direct: settings.transport == Transport::Shm && sim::one_in(3),
             impatience: one_of([4, 16, u32::MAX]),
+            context: sim::one_in(4).then(new_context),
             processes: Vec::new(),
             links: Vec::new(),
             messages: Vec::new(),
