@@ -13,4 +13,5 @@ mod routes;
 mod serde;
 mod snippets;
 mod stored;
+mod transport;
 mod verbs;

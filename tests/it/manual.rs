@@ -79,14 +79,16 @@ fn every_message_in_troubleshooting_is_in_the_source() {
 #[test]
 fn every_snippet_of_ours_is_compiled() {
     let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
-    let (compiled, mut count) = (words(include_str!("snippets.rs")), 0);
+    let sources = files(&root().join("tests/it"), "rs").into_iter();
+    let source = String::from_iter(sources.map(|file| fs::read_to_string(file).unwrap()));
+    let (compiled, mut count) = (words(&source), 0);
     for page in files(&root().join("docs"), "md") {
         let text = fs::read_to_string(&page).unwrap();
         for rest in text.split("```rust\n").skip(1) {
             let snippet = rest.split("```").next().unwrap();
             assert!(
                 compiled.contains(&words(snippet)),
-                "tests/it/snippets.rs lacks this of {page:?}:\n{snippet}"
+                "tests/it lacks this of {page:?}:\n{snippet}"
             );
             count += 1;
         }

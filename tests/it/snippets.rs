@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use nixl::{Agent, Descriptor, Metadata};
-use ucx::Context;
 use xferguard::kv::{Engine, Exchange, Shape};
 use xferguard::{Access, Exposed, Layout, Pool, Result};
 
@@ -89,16 +88,6 @@ async fn gpu_order(
     use ucx::cuda::Event;
     lease.wait_for(&Event::record(&stream)?)?; // or unsafe Event::from_raw(event, owner)
     endpoint.put(lease, remote.blocks(&ids)?).await?;
-    Ok(())
-}
-
-#[rustfmt::skip]
-async fn from_async_ucx(addr: SocketAddr, request: Vec<u8>, reply: Vec<u8>, limit: Duration) -> Result<()> {
-    // ucx
-    let worker = Context::new()?.worker().build()?;
-    let endpoint = worker.connect(addr).await?;
-    let request = endpoint.tag_send(1, request).await?;
-    let reply = endpoint.tag_receive(2, reply).timeout(limit).await?;   // reply.len(), reply.buffer()
     Ok(())
 }
 

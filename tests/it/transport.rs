@@ -104,8 +104,8 @@ mod ours {
                 while let Ok(room) = inbox.reserve().await {
                     match worker.receive(FRAME).await {
                         Ok(message) => room.send(message),   // any thread replies on message.sender()
-                        Err(error) if error.kind() == ErrorKind::Closed => break,
-                        Err(_) => {}                         // one peer was lost midway through a message
+                        Err(error) if error.kind() == ErrorKind::PeerLost => {}   // midway through a message
+                        Err(_) => break,
                     }
                 }
             });
@@ -165,6 +165,7 @@ fn our_transport_spreads_its_peers_over_its_workers_and_outlives_them() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let (_entered, builder) = (runtime.enter(), builder());
     let workers = Vec::from_iter((0..2).map(|_| builder.clone().build().unwrap()));
+    let addresses = Vec::from_iter(workers.iter().map(|each| each.address().unwrap()));
     let listener = workers[0].listen(support::any_port()).unwrap();
     let (addr, (inbox, mut messages)) = (listener.local_addr(), mpsc::channel(8));
     let server = runtime.spawn(ours::serve(listener, workers.clone(), inbox));
@@ -177,11 +178,7 @@ fn our_transport_spreads_its_peers_over_its_workers_and_outlives_them() {
             let next = tokio::time::timeout(PATIENCE, messages.recv());
             let message = runtime.block_on(next).unwrap().unwrap();
             let (peer, header) = (message.sender().unwrap(), message.header().to_vec());
-            // SAFETY: only `as_raw` is called under the lock.
-            let lock = unsafe { workers[turn % 2].lock_raw() };
-            let is_its_turn = peer.as_raw(&lock).is_ok();
-            drop(lock);
-            assert!(is_its_turn);
+            assert_eq!(peer.worker().address().unwrap(), addresses[turn % 2]);
             drop(peer.send_with_header(FRAME, &header, message.into_vec()));
             peers.insert(peer);
         }

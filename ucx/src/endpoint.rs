@@ -126,6 +126,12 @@ impl Endpoint {
         Some(self.lock().connections.get(self.connection)?.label.clone())
     }
 
+    /// The worker that it is on.
+    pub fn worker(&self) -> Worker {
+        let handle = self.handle.clone();
+        Worker { handle }
+    }
+
     /// The transports that the connection uses.
     #[doc(alias = "ucp_ep_query")]
     pub fn transports(&self) -> Vec<Transport> {

@@ -69,6 +69,7 @@ fn every_method_that_the_page_names_exists() {
     let methods = paths.filter_map(|path| path.split_once("::"));
     for (owner, method) in methods.filter(|(_, name)| name.starts_with(char::is_lowercase)) {
         let declares = |(head, body): &(&str, &str)| {
+            let body = body.replace("pub unsafe fn", "pub fn");
             head.split(|each| !is_word(each)).any(|word| word == owner)
                 && ["(", "<"]
                     .iter()
