@@ -7,6 +7,18 @@ mod python;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Functions that NIXL lacks before 1.5.
+const NEWER: &[&str] = &[
+    "nixl_capi_create_remote_dlist",
+    "nixl_capi_destroy_remote_dlist",
+    "nixl_capi_opt_args_get_custom_param",
+    "nixl_capi_opt_args_set_custom_param",
+    "nixl_capi_prep_mem_view_local",
+    "nixl_capi_prep_mem_view_remote",
+    "nixl_capi_release_mem_view",
+    "nixl_capi_remote_dlist_add_desc",
+];
+
 /// Functions that may load a plugin, and so NIXL's UCX.
 const LOADING: &[&str] = &[
     "nixl_capi_create_agent",
@@ -21,7 +33,7 @@ fn main() {
         .or_else(wheel)
         .or_else(|| generate::installed("nixl", "nixl"));
     generate::remember(prefix.as_deref());
-    generate::write_bindings(header(prefix.as_deref()), &[], LOADING, |builder| {
+    generate::write_bindings(header(prefix.as_deref()), NEWER, LOADING, |builder| {
         builder
             .header_contents("nixl.h", "#include <wrapper.h>")
             .allowlist_item("nixl_capi_.*")

@@ -19,7 +19,7 @@
 //! gives `NIXL_CAPI_ERROR_INVALID_STATE`. With no NIXL, `nixl_capi_is_stub` gives `true`.
 //!
 //! To get a typed error instead, call [`load`] first. It returns a table with a field for each
-//! function.
+//! function, in which those that NIXL lacks before 1.5 are `Option`s.
 //!
 //! NIXL loads its own copy of UCX later, with a plugin. Hold a [`SignalGuard`] while you use the
 //! table to create an agent or a backend, or to ask about plugins. The free functions hold one.

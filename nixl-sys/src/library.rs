@@ -12,9 +12,8 @@ use crate::providers;
 use crate::rdma::{self, RdmaUnusable};
 use crate::search::{LoadError, Rejection, Version, Wanted};
 
-/// The oldest NIXL that [`load`] accepts. 1.4 crashes on a stale prepared list and on reloading a
-/// dead peer.
-pub const MIN_VERSION: Version = Version::new(1, 5, 0);
+/// The oldest NIXL that [`load`] accepts.
+pub const MIN_VERSION: Version = Version::new(1, 0, 1);
 
 static NIXL: Wanted = Wanted {
     name: "NIXL",
@@ -26,14 +25,16 @@ static NIXL: Wanted = Wanted {
 
 /// Finds and loads NIXL on the first call. Later calls give the same result.
 ///
-/// If `NIXL_PREFIX` is set, only that is searched. Otherwise the order is the active Python
-/// environment, the place where the build found NIXL, and the system's search path. The library is
-/// never unloaded, its symbols stay out of the global scope, and signal handlers are as they were.
+/// If `NIXL_PREFIX` is set, only that is searched. Otherwise a NIXL that the process has already
+/// loaded is used, as in Python once it has imported the wheel. Failing that, the order is the active
+/// Python environment, the place where the build found NIXL, and the system's search path. The
+/// library is never unloaded, its symbols stay out of the global scope, and signal handlers are as
+/// they were.
 ///
 /// # Errors
 ///
-/// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`] or is
-/// NVIDIA's stub.
+/// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`], is
+/// NVIDIA's stub, or is not the one that the process has already loaded.
 pub fn load() -> Result<&'static Library, LoadError> {
     loaded().map_err(Clone::clone)
 }
@@ -41,7 +42,7 @@ pub fn load() -> Result<&'static Library, LoadError> {
 #[inline]
 pub(crate) fn loaded() -> Result<&'static Library, &'static LoadError> {
     static LIBRARY: LazyLock<Result<Library, LoadError>> =
-        LazyLock::new(|| NIXL.search(Library::open));
+        LazyLock::new(|| NIXL.search(already_loaded(), Library::open));
     LIBRARY.as_ref()
 }
 
@@ -91,6 +92,16 @@ impl Library {
     }
 
     fn open(path: &Path) -> Result<Self, Rejection> {
+        // The dynamic linker would bind this installation's C API to that one's C++ library.
+        if let Some(other) = already_loaded()
+            && path.parent().and_then(|folder| folder.canonicalize().ok()) != Some(other.clone())
+        {
+            let version = version_in(&other).map_or(String::new(), |it| format!(" {it}"));
+            return Err(Rejection::Unsuitable(format!(
+                "this process has already loaded NIXL{version} from {}, and can hold only one",
+                other.display()
+            )));
+        }
         let object = Object::open(path, libc::RTLD_NOW).map_err(Rejection::Unloadable)?;
         let lacks = |missing| NIXL.lacks(missing, MIN_VERSION);
 
@@ -103,12 +114,14 @@ impl Library {
                 "it is NVIDIA's stub, whose functions abort".to_owned(),
             ));
         }
-        // 1.5 added functions, so an older library fails here.
-        let functions = Functions::resolve(&object).map_err(lacks)?;
         let path = file_holding(is_stub as *const c_void).unwrap_or_else(|| path.into());
-        let version = path
-            .parent()
-            .and_then(|folder| wheel_version(folder).or_else(|| pkg_config_version(folder)));
+        let version = path.parent().and_then(version_in);
+        if let Some(version) = version.filter(|&version| version < MIN_VERSION) {
+            return Err(Rejection::Unsuitable(format!(
+                "it is NIXL {version}; {MIN_VERSION} or later is needed"
+            )));
+        }
+        let functions = Functions::resolve(&object).map_err(lacks)?;
         isolate_system_libnl();
         if let Some((site, wheel)) = path.parent().and_then(wheel) {
             providers::load(&site.join(format!("{wheel}.libs")));
@@ -139,6 +152,17 @@ impl fmt::Display for Library {
 fn isolate_system_libnl() {
     // A system without libnl has no second copy to keep apart.
     let _ = Object::open(Path::new("libnl-route-3.so.200"), libc::RTLD_NOW);
+}
+
+/// The folder of the NIXL that the process has loaded. Python's bindings load it without its C API.
+fn already_loaded() -> Option<PathBuf> {
+    let mut loaded = object::loaded().into_iter();
+    let core = loaded.find(|each| each.is_named("libnixl.so"))?;
+    core.file.parent()?.canonicalize().ok()
+}
+
+fn version_in(folder: &Path) -> Option<Version> {
+    wheel_version(folder).or_else(|| pkg_config_version(folder))
 }
 
 /// The folder that holds `.nixl_cu12.mesonpy.libs`, and `nixl_cu12`.

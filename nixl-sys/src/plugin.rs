@@ -1,13 +1,14 @@
 //! Sees the UCX objects that NIXL makes and does not give out.
 //!
 //! Two imports of NIXL's UCX plugin and its UCX are pointed at functions that pass the call on and
-//! note its result.
+//! note its result. Before 1.5, two more keep NIXL from using an endpoint that it has closed.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::collections::BTreeSet;
+use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::common::printed;
 use crate::object::{self, file_holding};
@@ -16,6 +17,8 @@ use crate::sockets::redirect;
 /// The functions of the UCX that the plugin is bound to.
 struct Ucx {
     create_endpoint: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
+    close_endpoint: unsafe extern "C" fn(*mut c_void, c_uint) -> *mut c_void,
+    unpack_key: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
     print_endpoint: unsafe extern "C" fn(*mut c_void, *mut libc::FILE),
     flush_worker: unsafe extern "C" fn(*mut c_void, *const c_void) -> *mut c_void,
     request_status: unsafe extern "C" fn(*mut c_void) -> i8,
@@ -59,6 +62,7 @@ unsafe impl Send for WorkerFlush {}
 
 /// Values of `ucs_status_t`. UCX returns an error in place of a request as a small negative address.
 const IN_PROGRESS: i8 = 1;
+const CONNECTION_RESET: i8 = -25;
 const LAST_ERROR: isize = -100;
 
 impl Created {
@@ -152,6 +156,8 @@ fn hook() -> Option<()> {
     unsafe {
         _ = UCX.set(Ucx {
             create_endpoint: symbols.function(c"ucp_ep_create").ok()?,
+            close_endpoint: symbols.function(c"ucp_ep_close_nb").ok()?,
+            unpack_key: symbols.function(c"ucp_ep_rkey_unpack").ok()?,
             print_endpoint: symbols.function(c"ucp_ep_print_info").ok()?,
             flush_worker: symbols.function(c"ucp_worker_flush_nbx").ok()?,
             request_status: symbols.function(c"ucp_request_check_status").ok()?,
@@ -163,7 +169,9 @@ fn hook() -> Option<()> {
         let uct = file_holding(symbols.function(c"uct_iface_open").ok()?)?;
         let uct = loaded.iter().find(|each| each.file == uct)?;
         redirect(uct, c"ucs_event_set_create", create_set as *const ())?;
-        redirect(plugin, c"ucp_ep_create", create_endpoint as *const ())
+        redirect(plugin, c"ucp_ep_create", create_endpoint as *const ())?;
+        redirect(plugin, c"ucp_ep_close_nb", close_endpoint as *const ())?;
+        redirect(plugin, c"ucp_ep_rkey_unpack", unpack_key as *const ())
     }
 }
 
@@ -176,11 +184,39 @@ unsafe extern "C" fn create_endpoint(
     // notes are this thread's, and not otherwise in use.
     unsafe {
         let status = (UCX.wait().create_endpoint)(worker, parameters, endpoint);
+        if status == 0 {
+            closed().remove(&(*endpoint).addr());
+        }
         if let (0, Some(mut notes)) = (status, NOTES.get()) {
             notes.as_mut().endpoint = NonNull::new(*endpoint).map(|raw| Endpoint { raw, worker });
         }
         status
     }
+}
+
+/// The endpoints that NIXL has closed on their failure, until UCX uses their addresses again.
+fn closed() -> MutexGuard<'static, BTreeSet<usize>> {
+    static CLOSED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    CLOSED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// NIXL calls this only before 1.5, from its error callback, and keeps the handle.
+unsafe extern "C" fn close_endpoint(endpoint: *mut c_void, mode: c_uint) -> *mut c_void {
+    closed().insert(endpoint.addr());
+    // SAFETY: these are the plugin's own arguments.
+    unsafe { (UCX.wait().close_endpoint)(endpoint, mode) }
+}
+
+unsafe extern "C" fn unpack_key(
+    endpoint: *mut c_void,
+    packed: *const c_void,
+    key: *mut *mut c_void,
+) -> i8 {
+    if closed().contains(&endpoint.addr()) {
+        return CONNECTION_RESET;
+    }
+    // SAFETY: these are the plugin's own arguments, and the endpoint has not been freed.
+    unsafe { (UCX.wait().unpack_key)(endpoint, packed, key) }
 }
 
 unsafe extern "C" fn create_set(set: *mut *mut c_void) -> i8 {

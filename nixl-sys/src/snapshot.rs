@@ -280,13 +280,13 @@ functions!(
         data: *mut *mut libc::c_void,
         len: *mut usize,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_opt_args_set_custom_param(
         args: nixl_capi_opt_args_t,
         data: *const libc::c_void,
         len: usize,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_opt_args_get_custom_param(
         args: nixl_capi_opt_args_t,
         data: *mut *mut libc::c_void,
@@ -621,28 +621,28 @@ functions!(
         resp: nixl_capi_query_resp_list_t,
         opt_args: nixl_capi_opt_args_t,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_prep_mem_view_local(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_xfer_dlist_t,
         mvh: *mut nixl_capi_mem_view_t,
         opt_args: nixl_capi_opt_args_t,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_prep_mem_view_remote(
         agent: nixl_capi_agent_t,
         descs: nixl_capi_remote_dlist_t,
         mvh: *mut nixl_capi_mem_view_t,
         opt_args: nixl_capi_opt_args_t,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_create_remote_dlist(
         mem_type: nixl_capi_mem_type_t,
         dlist: *mut nixl_capi_remote_dlist_t,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_destroy_remote_dlist(dlist: nixl_capi_remote_dlist_t) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_remote_dlist_add_desc(
         dlist: nixl_capi_remote_dlist_t,
         addr: usize,
@@ -650,7 +650,7 @@ functions!(
         dev_id: u64,
         remote_agent: *const libc::c_char,
     ) -> nixl_capi_status_t;
-    #[required(status)]
+    #[optional(status)]
     fn nixl_capi_release_mem_view(
         agent: nixl_capi_agent_t,
         mvh: nixl_capi_mem_view_t,

@@ -37,6 +37,19 @@ impl ConnectionInfo {
         Error::new(kind, message).with_peer(&self.name)
     }
 
+    /// Why no endpoint could be made. `mismatch` says which side is older, if that ruled loopback out.
+    #[cold]
+    pub(crate) fn unreachable(&self, mismatch: Option<&str>) -> Error {
+        let Some(mismatch) = mismatch else {
+            let message = "cannot reach the peer: it has gone, or the two share no transport";
+            return self.error(ErrorKind::PeerLost, message);
+        };
+        let message = format!(
+            "{mismatch}: a connection over loopback would crash the older one, and they share no other device. Use the same NIXL on both sides, or allow both another device in UCX_NET_DEVICES"
+        );
+        self.error(ErrorKind::Unsupported, message)
+    }
+
     /// The result of its close.
     pub(crate) fn closed(&self) -> Result<(), Error> {
         self.undelivered.get().cloned().map_or(Ok(()), Err)

@@ -98,6 +98,7 @@ impl Backend {
     }
 
     /// Sets the bytes that NIXL hands this backend with each request. Their meaning is the plugin's.
+    /// Before NIXL 1.5, using the backend is then `Unsupported`.
     #[doc(alias = "nixl_capi_opt_args_set_custom_param")]
     #[must_use]
     pub fn request_parameter(mut self, bytes: impl Into<Vec<u8>>) -> Self {

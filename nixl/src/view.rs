@@ -9,7 +9,7 @@ use crate::queues::Token;
 /// A list of memory in the form that NIXL's device API takes inside a GPU kernel.
 ///
 /// It keeps its pool registered, or its keys loaded and unacknowledged if they are revoked. Drop it
-/// only after the kernels that use it have ended, and before the agent is shut down.
+/// only after the kernels that use it have ended, and before the agent is shut down. It needs NIXL 1.5.
 #[doc(alias = "nixl_capi_mem_view_t", alias = "nixl_capi_release_mem_view")]
 pub struct MemoryView {
     address: usize,

@@ -6,9 +6,14 @@ Each command is answered with a line `NUMBER> RESULT`, where commands count from
 import sys
 import time
 from collections.abc import Callable
+from unittest.mock import Mock
 
 import numpy as np
-from nixl_cu12._api import nixl_agent, nixl_agent_config
+
+# NIXL 1.3 imports torch, only to tell tensors from lists.
+sys.modules["torch"] = Mock(Tensor=Mock)
+
+from nixl_cu12._api import nixl_agent, nixl_agent_config  # noqa: E402
 
 LOOPBACK = "127.0.0.1"
 PEER = "rust"

@@ -41,7 +41,7 @@ pub fn load() -> Result<&'static Library, LoadError> {
 #[inline]
 pub(crate) fn loaded() -> Result<&'static Library, &'static LoadError> {
     static LIBRARY: LazyLock<Result<Library, LoadError>> =
-        LazyLock::new(|| UCX.search(Library::open));
+        LazyLock::new(|| UCX.search(None, Library::open));
     LIBRARY.as_ref()
 }
 

@@ -120,14 +120,17 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    /// Calls `open` on each candidate until one loads.
+    /// Calls `open` on each candidate until one loads. `resident` is the folder of an installation
+    /// that the process has loaded a part of, and so the only one that can work.
     pub(crate) fn search<L>(
         &'static self,
+        resident: Option<PathBuf>,
         open: fn(&Path) -> Result<L, Rejection>,
     ) -> Result<L, LoadError> {
         let _signals = SignalGuard::new();
         let mut attempts = Vec::new();
-        for place in self.places() {
+        let only = variable(self.variable).or(resident.clone());
+        for place in only.map_or_else(|| self.places(), |only| vec![only]) {
             let attempt = if place == Path::new(self.file) {
                 Some(place.clone())
             } else {
@@ -135,6 +138,12 @@ impl Wanted {
             };
             let why = match attempt.as_deref().map_or(Err(Rejection::Absent), open) {
                 Ok(library) => return Ok(library),
+                Err(Rejection::Absent) if Some(&place) == resident.as_ref() => {
+                    Rejection::Unsuitable(format!(
+                        "this process has already loaded {} from there, and it has no {}",
+                        self.name, self.file
+                    ))
+                }
                 Err(why) => why,
             };
             let is_final = matches!(why, Rejection::Unsuitable(_));
@@ -158,9 +167,6 @@ impl Wanted {
     }
 
     fn places(&self) -> Vec<PathBuf> {
-        if let Some(prefix) = variable(self.variable) {
-            return vec![prefix];
-        }
         let mut places = python::site_packages(variable);
         places.extend(variable("CONDA_PREFIX"));
         let built = PathBuf::from(env!("BUILD_PREFIX"));

@@ -1,10 +1,11 @@
 //! A process loads NIXL once, so each case has a process of its own.
 
+use std::ffi::CString;
 use std::path::Path;
-use std::{env, ptr};
+use std::{env, fs, ptr};
 
 use nixl_sys::*;
-use support::{TempDir, isolated, native};
+use support::{TempDir, isolated, native, old_nixl};
 
 use crate::common::{self, copies_of, shared_object, signal_handlers};
 
@@ -117,10 +118,10 @@ fn a_wheel_in_a_virtual_environment_is_found_with_its_version() {
 }
 
 #[test]
-fn a_library_without_the_functions_of_1_5_is_refused() {
+fn a_library_that_lacks_a_function_of_the_oldest_nixl_is_refused() {
     let prefix = fake_nixl(false);
     isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
-        assert_unsuitable("1.5.0 or later")
+        assert_unsuitable("1.0.1 or later")
     });
 }
 
@@ -146,4 +147,75 @@ fn with_no_nixl_a_free_function_gives_an_error_and_says_why() {
     let cause = child.wait_for_line("cannot call nixl_capi_create_params: cannot load NIXL");
     assert!(cause.contains(text(empty.path())), "{cause}");
     child.join();
+}
+
+#[test]
+fn a_library_that_states_too_old_a_version_is_refused() {
+    let prefix = fake_nixl(false);
+    let folder = prefix.path().join("lib/pkgconfig");
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("nixl.pc"), "Version: 0.10.1\n").unwrap();
+    isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
+        assert_unsuitable("it is NIXL 0.10.1; 1.0.1 or later")
+    });
+}
+
+#[test]
+fn an_earlier_nixl_loads_without_the_functions_of_1_5() {
+    let Some(old) = old_nixl() else { return };
+    isolated(&[("NIXL_PREFIX", text(&old))], || {
+        assert!(load().unwrap().nixl_capi_create_remote_dlist.is_none());
+        // SAFETY: the pointer is valid.
+        let status =
+            unsafe { nixl_capi_create_remote_dlist(NIXL_CAPI_MEM_DRAM, &mut ptr::null_mut()) };
+        assert_eq!(status, NIXL_CAPI_ERROR_INVALID_STATE);
+        make_a_ucx_backend();
+    });
+}
+
+fn beside(core: &Path, prefix: &str, body: fn()) {
+    isolated(&[("CORE", text(core)), ("NIXL_PREFIX", prefix)], body);
+}
+
+/// Loads the C++ library without the C API, as importing the wheel in Python does.
+fn load_the_core() {
+    let file = CString::new(env::var("CORE").unwrap()).unwrap();
+    // SAFETY: the name is a C string, and the library is NIXL or a test's empty one.
+    assert!(!unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) }.is_null());
+}
+
+const CORE: &str = ".nixl_cu12.mesonpy.libs/libnixl.so";
+
+#[test]
+fn a_nixl_that_the_process_has_loaded_is_the_one_used() {
+    let Some(old) = old_nixl() else { return };
+    for prefix in ["", text(&old)] {
+        beside(&old.join(CORE), prefix, || {
+            load_the_core();
+            assert!(load().unwrap().version().unwrap() < Version::new(1, 5, 0));
+            make_a_ucx_backend();
+            assert_eq!(copies_of("libnixl.so"), 1);
+        });
+    }
+}
+
+#[test]
+fn a_prefix_that_names_another_nixl_than_the_loaded_one_is_a_clash() {
+    let Some(old) = old_nixl() else { return };
+    beside(&old.join(CORE), text(&native("nixl")), || {
+        load_the_core();
+        assert_unsuitable("already loaded NIXL 1.3.2 from");
+        assert_eq!(copies_of("libnixl_capi"), 0);
+    });
+}
+
+#[test]
+fn a_loaded_nixl_with_no_c_api_is_a_clash() {
+    let folder = TempDir::new();
+    let core = folder.path().join("libnixl.so");
+    shared_object(&core, "int nothing;");
+    beside(&core, "", || {
+        load_the_core();
+        assert_unsuitable("already loaded NIXL from there, and it has no libnixl_capi.so");
+    });
 }

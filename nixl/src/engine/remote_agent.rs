@@ -17,6 +17,7 @@ use super::sockets::Sockets;
 use super::store::Store;
 use crate::beacon::BeaconView;
 use crate::connection_info::ConnectionInfo;
+use crate::format::address::hide_mismatched_loopback;
 use crate::format::control::{End, Frame, Message};
 use crate::format::envelope::{AgentInfo, Keys};
 use crate::format::serdes::{Entry, RawMetadata};
@@ -111,9 +112,12 @@ impl RemoteAgent {
         backend: &str,
         address: &[u8],
     ) -> Result<()> {
+        let mut address = address.to_vec();
+        let own = cx.info().filter(|_| cx.is_ucx());
+        let mismatch = own.and_then(|own| hide_mismatched_loopback(&own.address, &mut address));
         let blob = RawMetadata {
             name: self.alias(),
-            addresses: vec![(backend.to_owned(), address.to_vec())],
+            addresses: vec![(backend.to_owned(), address)],
             entries: Vec::new(),
         };
         // SAFETY: the caller's promise.
@@ -121,10 +125,7 @@ impl RemoteAgent {
         loaded
             .map(|endpoint| self.endpoint = endpoint)
             .and_then(|()| cx.native.make_connection(&self.connection.alias))
-            .map_err(|_| {
-                let message = "cannot reach the peer: it has gone, or the two share no transport";
-                self.connection.error(ErrorKind::PeerLost, message)
-            })
+            .map_err(|_| self.connection.unreachable(mismatch))
     }
 
     /// Whether a later connection to the same incarnation of the peer could take this over. One that
@@ -344,8 +345,11 @@ impl RemoteAgent {
         }
         // One refusal might be for want of memory, and would prove nothing.
         for _ in usize::from(self.exited || self.faulty)..2 {
-            let Some(Ok(probe)) = self.probe_request(cx) else {
-                return;
+            let probe = match self.probe_request(cx) {
+                Some(Ok(probe)) => probe,
+                // Before 1.5, NIXL forgets a peer as soon as a request finds its endpoint failed.
+                Some(Err(_)) if !cx.native.is_loaded(&self.connection.alias) => break,
+                _ => return,
             };
             self.probes += 1;
             // SAFETY: the request is new and names no bytes.

@@ -31,8 +31,9 @@ macro_rules! owned {
 
         impl Drop for $name {
             fn drop(&mut self) {
+                let destroy: Option<unsafe extern "C" fn(_) -> _> = self.lib.$destroy.into();
                 // SAFETY: this is the handle's only owner and its last use.
-                unsafe { (self.lib.$destroy)(self.raw) };
+                destroy.map(|destroy| unsafe { destroy(self.raw) });
             }
         }
     };
@@ -119,14 +120,15 @@ impl Regions {
 
 impl RemoteList {
     pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[(&CStr, Desc)]) -> Result<Self> {
+        let mut raw = ptr::null_mut();
         // SAFETY: the kind is one of the C enumeration's values.
-        let raw = unsafe { fetch!(lib.nixl_capi_create_remote_dlist(kind.code())) }?;
+        unsafe { call!(lib.nixl_capi_create_remote_dlist?(kind.code(), &mut raw)) }?;
         let list = Self { lib, raw };
         for (agent, span) in spans {
             let (address, len, device) = (span.address, span.len, span.device);
             // SAFETY: the list is live, and copies the name.
             unsafe {
-                call!(lib.nixl_capi_remote_dlist_add_desc(
+                call!(lib.nixl_capi_remote_dlist_add_desc?(
                     raw,
                     address,
                     len,
@@ -146,11 +148,10 @@ impl Options {
             let raw = fetch!(lib.nixl_capi_create_opt_args())?;
             let options = Self { lib, raw };
             call!(lib.nixl_capi_opt_args_add_backend(raw, backend))?;
-            call!(lib.nixl_capi_opt_args_set_custom_param(
-                raw,
-                custom.as_ptr().cast(),
-                custom.len()
-            ))?;
+            if !custom.is_empty() {
+                let (bytes, len) = (custom.as_ptr().cast(), custom.len());
+                call!(lib.nixl_capi_opt_args_set_custom_param?(raw, bytes, len))?;
+            }
             Ok(options)
         }
     }

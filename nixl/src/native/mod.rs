@@ -26,8 +26,15 @@ pub(crate) fn load() -> Result<Lib> {
     sys::load().map_err(|error| Error::new(ErrorKind::LibraryMissing, error.to_string()))
 }
 
-/// Calls a C function that returns a status, and names it in the error.
+/// Calls a C function that returns a status, and names it in the error. A `?` follows the name of
+/// one that NIXL lacks before 1.5.
 macro_rules! call {
+    ($lib:ident.$function:ident?($($argument:expr),* $(,)?)) => {
+        match $lib.$function {
+            Some(function) => $crate::native::check(function($($argument),*), stringify!($function)),
+            None => Err($crate::native::too_old($lib, stringify!($function))),
+        }
+    };
     ($lib:ident.$function:ident($($argument:expr),* $(,)?)) => {
         $crate::native::check(($lib.$function)($($argument),*), stringify!($function))
     };
@@ -62,6 +69,12 @@ fn failure(status: sys::nixl_capi_status_t, function: &str) -> Error {
         _ => (ErrorKind::Native, "a backend error; its log has the cause"),
     };
     Error::new(kind, format!("{function} reported {cause}")).with_status(Nixl(status))
+}
+
+#[cold]
+fn too_old(lib: Lib, function: &str) -> Error {
+    let message = format!("{lib} lacks {function}: this needs NIXL 1.5 or later");
+    Error::new(ErrorKind::Unsupported, message)
 }
 
 pub(crate) fn c_string(text: &str) -> Result<CString> {

@@ -144,7 +144,12 @@ impl Agent {
         let mut view = ptr::null_mut();
         // SAFETY: the handles are live, and NIXL checks that the memory is registered.
         unsafe {
-            call!(lib.nixl_capi_prep_mem_view_local(self.raw, list.raw, &mut view, raw(options)))
+            call!(lib.nixl_capi_prep_mem_view_local?(
+                self.raw,
+                list.raw,
+                &mut view,
+                raw(options)
+            ))
         }?;
         Ok(View(view))
     }
@@ -160,14 +165,20 @@ impl Agent {
         let mut view = ptr::null_mut();
         // SAFETY: the handles are live, and NIXL checks that the memory is loaded.
         unsafe {
-            call!(lib.nixl_capi_prep_mem_view_remote(self.raw, list.raw, &mut view, raw(options)))
+            call!(lib.nixl_capi_prep_mem_view_remote?(
+                self.raw,
+                list.raw,
+                &mut view,
+                raw(options)
+            ))
         }?;
         Ok(View(view))
     }
 
     pub(crate) fn release_view(&self, view: View) {
+        let lib = self.lib;
         // SAFETY: the handles are live, and this is the view's last use.
-        unsafe { (self.lib.nixl_capi_release_mem_view)(self.raw, view.0) };
+        _ = unsafe { call!(lib.nixl_capi_release_mem_view?(self.raw, view.0)) };
     }
 }
 

@@ -24,3 +24,4 @@ mod storage;
 mod subscribers;
 mod transfers;
 mod verbs;
+mod versions;

@@ -38,6 +38,11 @@ pub fn builder(name: &str, tls: &str) -> AgentBuilder {
         .drain_timeout(PATIENCE)
 }
 
+/// Whether the loaded NIXL has memory views and request parameters.
+pub fn has_nixl_1_5() -> bool {
+    nixl::library().unwrap().version() >= Some(nixl::Version::new(1, 5, 0))
+}
+
 pub fn exposed(agent: &Agent, blocks: usize) -> Registration<Exposed> {
     agent
         .register(&Pool::exposed(Layout::paged(blocks, BLOCK)).unwrap())

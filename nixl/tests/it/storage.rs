@@ -262,11 +262,12 @@ fn a_view_that_the_backend_cannot_make_is_an_error_and_holds_nothing() {
     }
     let (owner, client) = pair(CMA, 1);
     let (pool, freed) = witnessed(1);
-    assert_eq!(
-        kind(client.agent.register(&pool).unwrap().view()),
-        ErrorKind::Native
-    );
-    assert_eq!(kind(client.agent.view([&client.remote])), ErrorKind::Native);
+    let refusal = match has_nixl_1_5() {
+        true => ErrorKind::Native,
+        false => ErrorKind::Unsupported,
+    };
+    assert_eq!(kind(client.agent.register(&pool).unwrap().view()), refusal);
+    assert_eq!(kind(client.agent.view([&client.remote])), refusal);
     assert_eq!(kind(client.agent.view([])), ErrorKind::InvalidInput);
     drop(pool);
     freed.recv_timeout(PATIENCE).unwrap();

@@ -370,6 +370,9 @@ fn an_agent_transfers_to_itself() {
 
 #[test]
 fn no_request_parameter_harms_a_transfer() {
+    if !has_nixl_1_5() {
+        return support::skip("this NIXL has no request parameters");
+    }
     let owner = Owner::start(transport(), 4);
     let parameters: [&[u8]; 3] = [b"worker_id=0", b"worker_id=99", b"\xff\0worker_id="];
     for (index, parameter) in parameters.into_iter().enumerate() {

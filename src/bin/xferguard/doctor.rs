@@ -82,7 +82,7 @@ fn nixl_facts(facts: &mut Value) -> Result<()> {
     let library = nixl::library()?;
     facts["path"] = library.path().to_string_lossy().into();
     let version = library.version().map(|version| version.to_string());
-    facts["version"] = version.as_deref().unwrap_or("1.5 or later").into();
+    facts["version"] = version.as_deref().unwrap_or("not stated").into();
     let agent = nixl::Agent::builder("doctor").build()?;
     facts["plugins"] = agent.plugins()?.into();
     facts["rdma"] = rdma(agent.rdma_devices());

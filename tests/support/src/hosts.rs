@@ -46,7 +46,12 @@ fn raise_links(host: u8) {
     }
     let both_run = "test $(ip link show | grep -c 'rail.*state UP') = 2";
     eventually("both links run", || succeeds(both_run));
-    // UCX lists devices in `/sys`, which shows those of the namespace that mounted it.
+    mount_own_sysfs();
+}
+
+/// Shows UCX the devices of this network namespace. It lists them in `/sys`, which has those of the
+/// namespace that mounted it.
+pub fn mount_own_sysfs() {
     // SAFETY: the strings outlive the calls, and neither mount takes data.
     unsafe {
         let (none, sysfs, data) = (c"none".as_ptr(), c"sysfs".as_ptr(), ptr::null());

@@ -30,11 +30,11 @@ mod wait;
 
 pub use channel::Channel;
 pub use child::{Env, Peer, in_network_namespace, isolated, on_loopback, peer};
-pub use hosts::{become_far_host, link_to_far_host, shell};
+pub use hosts::{become_far_host, link_to_far_host, mount_own_sysfs, shell};
 pub use limits::{leave_root, limit};
 pub use network::{any_port, devices, host, limit_locked_memory, needs_verbs, on_verbs, transport};
 pub use probe::{Probe, is_mapped, is_resident};
 pub use process::Process;
 pub use store::{ObjectStore, StoreFault};
-pub use tools::{TempDir, etcd, libfabric, native, python, skip};
+pub use tools::{TempDir, etcd, libfabric, native, old_nixl, python, skip};
 pub use wait::{PATIENCE, eventually, eventually_async, is_pending, unblock};

@@ -18,12 +18,14 @@ pub fn native(path: &str) -> PathBuf {
     path
 }
 
-/// Python, able to import `nixl_cu12` and `numpy`.
+/// Python, able to import `nixl_cu12` and `numpy`. If `NIXL_PREFIX` holds a wheel, it has that one.
 #[track_caller]
 pub fn python() -> Command {
     let mut command = Command::new(env::var_os("PYTHON").unwrap_or("python3".into()));
+    let folders = env::var_os("NIXL_PREFIX").map(PathBuf::from);
+    let folders = folders.into_iter().chain([native("nixl")]);
     command
-        .env("PYTHONPATH", native("nixl"))
+        .env("PYTHONPATH", env::join_paths(folders).unwrap())
         .env("PYTHONUNBUFFERED", "1")
         .env("PYTHONDONTWRITEBYTECODE", "1");
     command
@@ -54,6 +56,18 @@ pub fn libfabric() -> Option<PathBuf> {
     if found.is_none() {
         assert!(env::var_os("CI").is_none(), "libfabric is not installed");
         skip("libfabric is not installed: run scripts/setup libfabric");
+    }
+    found
+}
+
+/// The wheel of an earlier NIXL, from `scripts/setup nixl-old`. Where there is none the test is
+/// [skipped](skip), or fails if `CI` is set.
+#[track_caller]
+pub fn old_nixl() -> Option<PathBuf> {
+    let found = Some(native_root().join("nixl-old")).filter(|folder| folder.exists());
+    if found.is_none() {
+        assert!(env::var_os("CI").is_none(), "no earlier NIXL is installed");
+        skip("no earlier NIXL is installed: run scripts/setup nixl-old");
     }
     found
 }

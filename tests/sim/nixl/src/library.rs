@@ -22,7 +22,7 @@ macro_rules! functions {
                     #[allow(unused_unsafe)]
                     unsafe { $body }
                 }
-                table.$name = $name;
+                table.$name = ($name as unsafe extern "C" fn($($type),*) -> _).into();
             )*
         }
     };
@@ -104,6 +104,12 @@ impl Deref for Library {
 
     fn deref(&self) -> &Functions {
         &self.0
+    }
+}
+
+impl std::fmt::Display for Library {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad("the fake NIXL")
     }
 }
 
