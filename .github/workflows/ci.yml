@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     container:
-      # Debian 12, with the oldest Rust that the crates support.
+      # Debian 12. The oldest Rust that the crates support comes from conda-forge.
       image: rust:1.95-bookworm
       # The fault tests make network namespaces.
       options: --privileged
@@ -27,6 +27,5 @@ jobs:
           apt-get update -qq
           apt-get install -qq python3-pip python3-venv
           rustup component add clippy rustfmt
-          rustup target add aarch64-unknown-linux-gnu
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

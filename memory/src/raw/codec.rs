@@ -202,7 +202,8 @@ impl<'a, T: Codec<'a>> Codec<'a> for Result<T> {
             Err(error) => {
                 let index = KINDS.iter().position(|&kind| kind == error.kind());
                 let text = error.to_string();
-                let text = &text[..text.floor_char_boundary(MAX_ERROR_BYTES)];
+                let cut = (0..=MAX_ERROR_BYTES).rev().find_map(|end| text.get(..end));
+                let text = cut.unwrap_or_default();
                 writer
                     .u8(index.unwrap_or(0) as u8 + 1)
                     .bytes(text.as_bytes())

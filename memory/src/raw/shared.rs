@@ -45,7 +45,7 @@ impl SharedMemory {
             fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             Ok(file)
         };
-        let what = format_args!("cannot create {len} bytes of shared memory");
+        let what = format!("cannot create {len} bytes of shared memory");
         let file = create().map_err(|error| Error::io(what, error))?;
         let mut mapping = Mapping::file(file.as_fd(), len, true)?;
         mapping.commit();

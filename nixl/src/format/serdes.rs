@@ -108,7 +108,8 @@ impl RawMetadata {
         let sections = self
             .entries
             .chunk_by(|a, b| (&a.backend, a.kind) == (&b.backend, b.kind));
-        put("nixlSecElms", &[&count(sections.clone().count())]);
+        let sections = Vec::from_iter(sections);
+        put("nixlSecElms", &[&count(sections.len())]);
         for section in sections {
             put("bknd", &[section[0].backend.as_bytes()]);
             put("nixlDList", &[b"nixlSDList"]);

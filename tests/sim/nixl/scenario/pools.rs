@@ -72,7 +72,7 @@ impl Memory {
         // SAFETY: the call has no preconditions.
         let start = NonNull::new(unsafe { libc::calloc(len, 1) }.cast::<u8>()).unwrap();
         let memory = Self {
-            start: start.expose_provenance().get(),
+            start: start.as_ptr().expose_provenance(),
             shape,
             is_freed: Arc::default(),
         };

@@ -96,7 +96,7 @@ impl World {
         };
         let bytes = pattern(1 << 32 | number as u64, shape.bytes());
         pool.lease_all().unwrap().write(0, &bytes).unwrap();
-        let start = pool.as_raw().next().unwrap().expose_provenance().get();
+        let start = pool.as_raw().next().unwrap().as_ptr().expose_provenance();
         let registration = self.processes[process].worker().register(&pool).unwrap();
         let export = registration.export(Access::ReadWrite).unwrap();
         sim::trace!("process {process}: makes export {number}");
