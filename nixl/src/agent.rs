@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{Quarantine, check_locked_memory, lock, raw_pool};
-use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility};
+use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility, Wait};
 
+use crate::completions::Value;
 use crate::driver::{Driver, Running};
 use crate::engine::Connected;
 use crate::exit::Build;
@@ -22,7 +23,7 @@ use crate::queues::Op;
 use crate::registration::{Export, Registration};
 use crate::remote::RemoteKey;
 use crate::settings::Settings;
-use crate::storage::{Storage, StorageSource, check_key};
+use crate::storage::{Storage, StorageSource, check_name};
 use crate::view::MemoryView;
 
 /// A NIXL agent, with a thread of its own that needs no async runtime.
@@ -268,20 +269,36 @@ impl Agent {
         }
     }
 
-    /// Asks a storage backend about the file or object called `name`: `None` if there is none, and
-    /// otherwise what the backend knows of it, such as `size`. This blocks for the answer,
-    /// which an object store has 30 s to give. The agent goes on meanwhile.
+    /// Asks a storage backend about files or objects, and gives an answer for each name, in order:
+    /// `None` if there is none, and otherwise what the backend knows of it, such as a file's `size`.
+    ///
+    /// The backend gets 64 names at a time, on a thread of the agent's, and asks an object store about
+    /// them in parallel. If it fails for one, the whole query does. A timeout or a drop stops
+    /// the batches that have not begun.
     #[doc(alias = "nixl_capi_query_mem")]
+    pub fn query_many(
+        &self,
+        kind: MemoryKind,
+        names: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Completion<Vec<Option<BTreeMap<String, String>>>> {
+        let checked = |(index, name): (usize, &[u8])| {
+            check_name(kind, name).map_err(|error| error.context(format_args!("name {index}")))
+        };
+        let names = Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_vec()));
+        let checked = (names.iter().map(Vec::as_slice).enumerate()).try_for_each(checked);
+        let start = checked.map(|()| Op::Query(kind, names));
+        Completion::start_then(self.engine_for(kind, None), start, Value::into_handle)
+    }
+
+    /// Blocks for [`query_many`](Self::query_many) of one name. An object store has 30 s to answer.
     pub fn query(
         &self,
         kind: MemoryKind,
         name: impl AsRef<[u8]>,
     ) -> Result<Option<BTreeMap<String, String>>> {
-        if kind == MemoryKind::Object {
-            check_key(name.as_ref())?;
-        }
-        let query = self.engine_for(kind, None).lock()?.query(kind)?;
-        query.run(kind, name.as_ref())
+        // Within `with_raw`, the wait would never end.
+        drop(self.engine_for(kind, None).lock()?);
+        Ok(self.query_many(kind, [name]).wait()?.pop().flatten())
     }
 
     /// What another agent needs to connect to this one. It fails if no backend reaches other agents.
@@ -316,15 +333,17 @@ impl Agent {
     }
 
     fn start_connect(&self, start: Result<Op>) -> Completion<Peer> {
-        let running = self.running.clone();
-        let backend = self
-            .metadata()
-            .map_or(String::new(), |own| own.0.backend.clone());
+        let (running, backend) = (self.running.clone(), self.network_backend());
         Completion::start_then(&self.running, start, move |value| {
-            value
-                .into_handle()
-                .map(|Connected(connection, token)| Peer::new(running, connection, token, backend))
+            value.into_handle().map(|Connected(connection, token)| {
+                Peer::new(running, connection, Some(token), backend)
+            })
         })
+    }
+
+    fn network_backend(&self) -> String {
+        let own = self.facts.metadata.as_ref();
+        own.map_or(String::new(), |own| own.0.backend.clone())
     }
 
     /// NIXL's own metadata, for a plain agent: this agent's address and the keys of `exports`, and
@@ -348,7 +367,7 @@ impl Agent {
     /// The notifications of all peers. Every such stream takes from one queue.
     #[doc(alias = "nixl_capi_get_notifs")]
     pub fn notifications(&self) -> Notifications {
-        Notifications::new(self.running.queues.clone())
+        Notifications::new(&self.running, self.network_backend())
     }
 
     /// How many notifications were dropped because 256 MiB of them were waiting.

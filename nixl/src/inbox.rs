@@ -13,10 +13,10 @@ pub(crate) const WINDOW: u64 = 4 << 20;
 /// The cost of everything in the queue. Only plain NIXL agents, which know no window, and very
 /// many peers can reach it.
 const LIMIT: u64 = 256 << 20;
+pub(crate) const MAX_BYTES: usize = 1 << 20;
 
-/// A message from a peer.
 #[derive(Clone, Debug)]
-pub struct Notification {
+pub(crate) struct Arrival {
     pub(crate) sender: Sender,
     pub(crate) bytes: Bytes,
 }
@@ -24,48 +24,18 @@ pub struct Notification {
 #[derive(Clone, Debug)]
 pub(crate) enum Sender {
     Connected(Arc<ConnectionInfo>),
-    Plain(String),
+    /// Its name, and the connection that this side has made to a plain agent of that name.
+    Plain(String, Option<Arc<ConnectionInfo>>),
 }
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    queue: VecDeque<Notification>,
+    queue: VecDeque<Arrival>,
     cost: u64,
     pub(crate) dropped: u64,
     pub(crate) closed: bool,
     /// Each waiting stream's number and task.
     pub(crate) waiters: Vec<(u64, Waker)>,
-}
-
-impl Notification {
-    /// The largest notification that can be sent: 1 MiB.
-    pub const MAX_BYTES: usize = 1 << 20;
-
-    /// The name of the agent that sent it.
-    pub fn sender(&self) -> &str {
-        match &self.sender {
-            Sender::Connected(connection) => &connection.name,
-            Sender::Plain(name) => name,
-        }
-    }
-
-    /// The sender's [`incarnation`](crate::Metadata::incarnation), unless it is a plain NIXL agent.
-    pub fn incarnation(&self) -> Option<u64> {
-        match &self.sender {
-            Sender::Connected(connection) => connection.incarnation,
-            Sender::Plain(_) => None,
-        }
-    }
-
-    /// The message.
-    pub fn data(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    /// The message, without a copy.
-    pub fn into_bytes(self) -> Bytes {
-        self.bytes
-    }
 }
 
 /// What a notification of `len` bytes counts for, so that empty ones are bounded too.
@@ -75,7 +45,7 @@ pub(crate) fn cost(len: usize) -> u64 {
 
 impl Inbox {
     /// Queues the notification, or drops and counts it if the queue is full.
-    pub(crate) fn push(&mut self, notification: Notification) -> bool {
+    pub(crate) fn push(&mut self, notification: Arrival) -> bool {
         if self.cost >= LIMIT {
             self.dropped += 1;
             return false;
@@ -90,7 +60,7 @@ impl Inbox {
         Some(self.waiters.swap_remove(index).1)
     }
 
-    pub(crate) fn pop(&mut self) -> Option<Notification> {
+    pub(crate) fn pop(&mut self) -> Option<Arrival> {
         let notification = self.queue.pop_front()?;
         self.cost -= cost(notification.bytes.len());
         Some(notification)

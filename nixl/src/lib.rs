@@ -59,13 +59,12 @@ pub use format::envelope::{Descriptor, Metadata};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use format::fuzz::{fuzz, fuzz_seeds};
-pub use inbox::Notification;
 pub use info::{Backend, Cost, Library, MemoryKind, Telemetry, Transport, Version};
 pub use memory::user::*;
 pub use metadata::{Announcement, Directory, DirectoryRequest, MetadataListener};
 /// The raw bindings, for the pointers that `as_raw` methods give.
 pub use nixl_sys as sys;
-pub use notifications::Notifications;
+pub use notifications::{Notification, Notifications};
 pub use operation::{Completion, Lost, Transfer};
 pub use peer::Peer;
 pub use prepared::{Posted, Prepared};

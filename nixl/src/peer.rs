@@ -23,7 +23,7 @@ use crate::remote::{RemoteBlocks, RemoteKey};
 /// A connection to one incarnation of another agent.
 ///
 /// Its first error ends it, and every later call reports that error: connect again. Dropping the
-/// last clone [closes](Self::close) it, for both sides, without waiting.
+/// last clone of what a connect gave [closes](Self::close) it, for both sides, without waiting.
 ///
 /// A buffer is a lease of a registered pool, or a `Vec`, `Box` or `Bytes`, which is registered for
 /// the one transfer. Its length must be that of the remote blocks. Transfers that are under way
@@ -34,7 +34,8 @@ pub struct Peer(Arc<PeerInner>);
 struct PeerInner {
     backend: String,
     connection: Arc<ConnectionInfo>,
-    _token: Token,
+    /// `None` for one from a notification, which does not close the connection when dropped.
+    _token: Option<Token>,
     running: Arc<Running>,
 }
 
@@ -42,7 +43,7 @@ impl Peer {
     pub(crate) fn new(
         running: Arc<Running>,
         connection: Arc<ConnectionInfo>,
-        token: Token,
+        token: Option<Token>,
         backend: String,
     ) -> Self {
         Self(Arc::new(PeerInner {

@@ -19,7 +19,7 @@ use crate::format::envelope::Metadata;
 use crate::format::serdes::RawMetadata;
 use crate::inbox::Inbox;
 use crate::info::{Domains, MemoryKind, Transport};
-use crate::native::Direction;
+use crate::native::{Answer, Direction};
 use crate::wakeup::Wakeup;
 
 pub(crate) struct Queues {
@@ -43,6 +43,8 @@ pub(crate) enum Command {
     Release(Resource),
     /// The user has made room for this connection's notifications.
     Credit(u64),
+    /// A storage backend has answered this batch of a query.
+    Answers(u64, Result<Vec<Answer>>),
     Stop,
 }
 
@@ -54,6 +56,7 @@ pub(crate) enum Op {
     Import(Arc<ConnectionInfo>, u64),
     Lost(Arc<ConnectionInfo>),
     Close(Arc<ConnectionInfo>),
+    Query(MemoryKind, Vec<Vec<u8>>),
     Revoke { export: u64, plain: bool },
     Shutdown(Instant),
 }

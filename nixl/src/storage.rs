@@ -201,7 +201,7 @@ impl Storage {
 
 /// Refuses a key that would reach another object. NIXL replaces an empty one with a number, and
 /// the S3 SDK tidies one as it would a path, so that `../key` even leaves the bucket.
-pub(crate) fn check_key(key: &[u8]) -> Result<()> {
+fn check_key(key: &[u8]) -> Result<()> {
     let path = key.strip_suffix(b"/").unwrap_or(key);
     let mut parts = path.split(|&byte| byte == b'/');
     if parts.any(|part| matches!(part, b"" | b"." | b"..")) {
@@ -214,6 +214,18 @@ pub(crate) fn check_key(key: &[u8]) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+/// Refuses a name that NIXL would take for another.
+pub(crate) fn check_name(kind: MemoryKind, name: &[u8]) -> Result<()> {
+    match kind {
+        MemoryKind::Object => check_key(name),
+        MemoryKind::File if name.contains(&0) => Err(Error::new(
+            ErrorKind::InvalidInput,
+            "a path cannot have a NUL byte",
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Finds what the file permits, and makes sure that it has `len` bytes.

@@ -18,7 +18,7 @@ use crate::connection_info::{ConnectionInfo, shut_down};
 use crate::format::control::{self, Frame, Message};
 use crate::format::envelope::Metadata;
 use crate::format::serdes::RawMetadata;
-use crate::inbox::{Notification, Sender};
+use crate::inbox::{Arrival, Sender};
 use crate::native::c_string;
 use crate::settings::unique_name;
 
@@ -221,8 +221,15 @@ impl Engine {
 
     fn dispatch(&mut self, sender: &CStr, bytes: &[u8]) {
         if !bytes.starts_with(control::MAGIC) {
-            let sender = Sender::Plain(sender.to_string_lossy().into_owned());
-            self.cx.deliver(Notification {
+            let name = sender.to_string_lossy().into_owned();
+            let is_sender = |conn: &&Connection| {
+                let is_plain = conn.peer.is_none() && conn.remote_agent.storage.is_none();
+                is_plain && conn.is_open() && conn.info().name == name
+            };
+            let connection = self.connections.values().rfind(is_sender);
+            let connection = connection.map(|conn| conn.info().clone());
+            let sender = Sender::Plain(name, connection);
+            self.cx.deliver(Arrival {
                 sender,
                 bytes: Bytes::copy_from_slice(bytes),
             });

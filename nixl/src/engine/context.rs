@@ -15,7 +15,7 @@ use super::store::Queue;
 use crate::beacon::Beacon;
 use crate::completions::{Outcome, Ticket, Value};
 use crate::format::envelope::{AgentInfo, Metadata};
-use crate::inbox::Notification;
+use crate::inbox::Arrival;
 use crate::info::MemoryKind;
 use crate::native::{self, Desc, List, NotifMap, Options};
 use crate::queues::Queues;
@@ -216,7 +216,7 @@ impl Context {
         self.complete(ticket, Err(error), Value::Buffer(Returned::Now(buffer)));
     }
 
-    pub(super) fn deliver(&mut self, notification: Notification) -> bool {
+    pub(super) fn deliver(&mut self, notification: Arrival) -> bool {
         let mut inbox = lock(&self.queues.inbox);
         let queued = inbox.push(notification);
         let wakers = inbox.waiters.drain(..).map(|(_, waker)| waker);

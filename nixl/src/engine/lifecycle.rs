@@ -70,6 +70,7 @@ impl Engine {
             cursor: 0,
             arrived: Some(NotifMap::new(lib)?),
             views: BTreeMap::new(),
+            queries: Default::default(),
             waits: Vec::new(),
             stopping: None,
             storage_overran: false,

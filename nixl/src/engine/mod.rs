@@ -11,6 +11,7 @@ mod device;
 mod job;
 mod lanes;
 mod lifecycle;
+mod queries;
 mod registry;
 mod remote_agent;
 mod resources;
@@ -27,6 +28,7 @@ use memory::{Error, ErrorKind};
 use self::call::PendingNotif;
 use self::connection::{Connection, Want, earlier};
 use self::context::Context;
+use self::queries::Queries;
 use self::remote_agent::RemoteAgent;
 use self::resources::Viewed;
 use crate::completions::{Outcome, Ticket, Value};
@@ -58,6 +60,7 @@ pub(crate) struct Engine {
     /// The notifications being handled, while NIXL adds new ones to the context's.
     arrived: Option<NotifMap>,
     views: BTreeMap<u64, Viewed>,
+    queries: Queries,
     /// Callers that wait for an export's end, or with `None` for the agent's.
     waits: Vec<(Ticket, Option<u64>)>,
     stopping: Option<Instant>,
@@ -126,8 +129,7 @@ impl Engine {
             return false;
         };
         let is_overdue = deadline <= self.cx.now;
-        if self.cx.native.is_queried() || self.connections.values().any(Connection::awaits_storage)
-        {
+        if self.queries.are_running() || self.connections.values().any(Connection::awaits_storage) {
             self.storage_overran |= is_overdue;
             return false;
         }
@@ -171,6 +173,7 @@ impl Engine {
             Command::Update(ticket, update) => self.update(ticket, update),
             Command::Release(resource) => self.release(resource),
             Command::Credit(id) => self.with_conn(id, Connection::credit),
+            Command::Answers(batch, answers) => self.on_answers(batch, answers),
             Command::Stop => self.stop(Instant::now() + self.cx.settings.drain),
         }
     }
@@ -184,6 +187,7 @@ impl Engine {
             }
             Op::Connect(metadata) => return self.connect(ticket, metadata),
             Op::ConnectPlain(blob) => return self.connect_plain(ticket, blob),
+            Op::Query(kind, names) => return self.start_query(ticket, kind, names),
             Op::Revoke { export, plain } => {
                 let exported = cx.registry.exports.get(&export);
                 if plain || exported.is_some_and(|it| !it.life.frees_its_range()) {
@@ -339,6 +343,7 @@ impl Engine {
         self.fail_undelivered();
         self.reconnect();
         self.sweep();
+        self.tick_queries();
         let cx = &mut self.cx;
         self.waits.retain(|&(ticket, export)| {
             let what = export.map_or("shutdown", |_| "revocation");

@@ -11,7 +11,7 @@ use std::{ptr, slice, thread};
 use memory::Result;
 use nixl_sys as sys;
 
-use super::lists::{Answers, Kinds, Params, Regions, Strings};
+use super::lists::{Answer, Answers, Kinds, Params, Regions, Strings};
 use super::{Desc, Lib, NotifMap, Options, c_string, call, fetch, raw};
 use crate::exit;
 use crate::info::{Backend, MemoryKind};
@@ -28,7 +28,7 @@ pub(crate) struct Agent {
     queries: Arc<()>,
 }
 
-/// A question to a storage backend. It waits for the store, so it runs with the engine unlocked.
+/// Questions to a storage backend. It waits for the store, so it runs with the engine unlocked.
 pub(crate) struct Query {
     lib: Lib,
     agent: sys::nixl_capi_agent_t,
@@ -39,6 +39,8 @@ pub(crate) struct Query {
 // SAFETY: NIXL makes its UCX workers in serialised mode, so any one thread at a time may call it,
 // and `Agent` is not `Sync`.
 unsafe impl Send for Agent {}
+// SAFETY: its one call may be made on any thread, and the agent waits for it.
+unsafe impl Send for Query {}
 
 impl Agent {
     pub(crate) fn new(lib: Lib, name: &CStr, telemetry: bool) -> Result<Self> {
@@ -170,10 +172,6 @@ impl Agent {
         }
     }
 
-    pub(crate) fn is_queried(&self) -> bool {
-        Arc::strong_count(&self.queries) > 1
-    }
-
     /// The keys of these registered spans alone, or with no spans the agent's addresses alone.
     pub(crate) fn partial_metadata(&self, kind: MemoryKind, spans: &[Desc]) -> Result<Vec<u8>> {
         let lib = self.lib;
@@ -256,25 +254,22 @@ impl Agent {
 }
 
 impl Query {
-    pub(crate) fn run(
-        self,
-        kind: MemoryKind,
-        label: &[u8],
-    ) -> Result<Option<BTreeMap<String, String>>> {
+    pub(crate) fn run(self, kind: MemoryKind, names: &[Vec<u8>]) -> Result<Vec<Answer>> {
         let lib = self.lib;
         let span = Desc {
             address: 0,
             len: 0,
             device: 0,
         };
-        let list = Regions::new(lib, kind, &[span], label)?;
+        let mut list = Regions::new(lib, kind, &[], &[])?;
+        names.iter().try_for_each(|name| list.push(span, name))?;
         let answers = Answers::new(lib)?;
         // SAFETY: the agent's destruction waits for this query. The call goes straight to the
         // backend, and NIXL takes no lock for it even in an agent that is shared by threads.
         unsafe {
             call!(lib.nixl_capi_query_mem(self.agent, list.raw, answers.raw, self.options.raw))
         }?;
-        answers.first()
+        (0..names.len()).map(|index| answers.get(index)).collect()
     }
 }
 

@@ -18,6 +18,9 @@ pub(crate) struct Desc {
     pub(crate) device: u64,
 }
 
+/// What a backend knows of a file or an object, if there is one.
+pub(crate) type Answer = Option<BTreeMap<String, String>>;
+
 macro_rules! owned {
     ($(#[$doc:meta])* $name:ident, $raw:ident, $destroy:ident) => {
         $(#[$doc])*
@@ -105,16 +108,19 @@ impl Regions {
     pub(super) fn new(lib: Lib, kind: MemoryKind, spans: &[Desc], label: &[u8]) -> Result<Self> {
         // SAFETY: the kind is one of the C enumeration's values.
         let raw = unsafe { fetch!(lib.nixl_capi_create_reg_dlist(kind.code())) }?;
-        let list = Self { lib, raw };
-        let (text, text_len) = (label.as_ptr().cast(), label.len());
-        for span in spans {
-            let (address, len, device) = (span.address, span.len, span.device);
-            // SAFETY: the list is live, and copies the label.
-            unsafe {
-                call!(lib.nixl_capi_reg_dlist_add_desc(raw, address, len, device, text, text_len))
-            }?;
-        }
+        let mut list = Self { lib, raw };
+        spans.iter().try_for_each(|&span| list.push(span, label))?;
         Ok(list)
+    }
+
+    pub(super) fn push(&mut self, span: Desc, label: &[u8]) -> Result<()> {
+        let (lib, raw) = (self.lib, self.raw);
+        let (address, len, device) = (span.address, span.len, span.device);
+        let (text, text_len) = (label.as_ptr().cast(), label.len());
+        // SAFETY: the list is live, and copies the label.
+        unsafe {
+            call!(lib.nixl_capi_reg_dlist_add_desc(raw, address, len, device, text, text_len))
+        }
     }
 }
 
@@ -261,14 +267,14 @@ impl Answers {
         Ok(Self { lib, raw })
     }
 
-    pub(super) fn first(&self) -> Result<Option<BTreeMap<String, String>>> {
+    pub(super) fn get(&self, index: usize) -> Result<Answer> {
         let lib = self.lib;
         // SAFETY: the list is live and checks the index. The parameters are a copy that we own.
         unsafe {
-            if !fetch!(lib.nixl_capi_query_resp_list_has_value(self.raw, 0))? {
+            if !fetch!(lib.nixl_capi_query_resp_list_has_value(self.raw, index))? {
                 return Ok(None);
             }
-            let raw = fetch!(lib.nixl_capi_query_resp_list_get_params(self.raw, 0))?;
+            let raw = fetch!(lib.nixl_capi_query_resp_list_get_params(self.raw, index))?;
             Params { lib, raw }.to_map().map(Some)
         }
     }

@@ -15,7 +15,7 @@ use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
 pub(crate) use agent::{Agent, Query};
-pub(crate) use lists::{Desc, List, NotifMap, Options};
+pub(crate) use lists::{Answer, Desc, List, NotifMap, Options};
 pub(crate) use request::{Direction, Request, Status, View};
 pub(crate) use sys::{Endpoint, WorkerFlush};
 

@@ -152,3 +152,75 @@ fn a_notification_that_fails_unseen_ends_its_connection() {
         );
     }
 }
+
+#[test]
+fn a_server_that_never_connects_replies_and_writes_to_each_sender() {
+    let server = support::peer("server", &[], |parent| {
+        let agent = builder("server", transport()).build().unwrap();
+        parent.send(agent.metadata().unwrap().to_bytes());
+        let mut requests = agent.notifications();
+        for round in 0..4 {
+            let request = requests.receive().wait().unwrap();
+            let peer = request.peer().unwrap();
+            assert_eq!(peer.incarnation(), request.incarnation());
+            let descriptor = nixl::Descriptor::from_bytes(request.data()).unwrap();
+            let key = peer.import(&descriptor).wait().unwrap();
+            let write = peer.write(contents([round]), key.blocks(&[0]).unwrap());
+            write.notify([round as u8]).wait().unwrap();
+        }
+        parent.recv();
+    });
+    let metadata = nixl::Metadata::from_bytes(&server.recv()).unwrap();
+    let clients = [(); 2].map(|()| {
+        let agent = builder("client", transport()).build().unwrap();
+        let peer = agent.connect(&metadata).wait().unwrap();
+        (agent, peer)
+    });
+    // The second request of each finds that the server's dropped handle has closed nothing.
+    for (round, (agent, peer)) in (0..4).zip(clients.iter().cycle()) {
+        let pool = exposed(agent, 1);
+        let export = pool.export(nixl::Access::Write).unwrap();
+        peer.notify(export.descriptor().to_bytes()).wait().unwrap();
+        let reply = agent.notifications().receive().wait().unwrap();
+        assert_eq!(reply.data(), [round as u8]);
+        assert!(pool.lease_all().unwrap().to_vec() == contents([round]));
+    }
+}
+
+#[test]
+fn a_reply_to_a_sender_that_has_gone_reaches_no_namesake() {
+    let (sender, peer, receiver) = agents();
+    peer.notify("request").wait().unwrap();
+    let request = receiver.notifications().receive().wait().unwrap();
+    sender.shutdown(PATIENCE).wait().unwrap();
+    let namesake = builder("sender", transport()).build().unwrap();
+    let metadata = receiver.metadata().unwrap();
+    let _connected = namesake.connect(&metadata).wait().unwrap();
+    let reply = request.peer().unwrap().notify("reply");
+    assert_eq!(kind(reply.wait()), ErrorKind::PeerLost);
+    let mut notifications = receiver.notifications();
+    drop(receiver);
+    assert!(notifications.receive().wait().is_none());
+    assert_eq!(kind(request.peer()), ErrorKind::Closed);
+}
+
+#[test]
+fn a_plain_sender_has_a_peer_once_this_side_has_connected_to_it() {
+    let [client, server] =
+        ["client", "server"].map(|name| builder(name, transport()).build().unwrap());
+    // SAFETY: NIXL has just made the metadata.
+    let connect = |from: &Agent, to: &Agent| unsafe {
+        let metadata = to.raw_metadata([]).unwrap();
+        from.connect_raw(&metadata).wait().unwrap()
+    };
+    let peer = connect(&client, &server);
+    let request = || {
+        peer.notify("request").wait().unwrap();
+        server.notifications().receive().wait().unwrap()
+    };
+    assert_eq!(kind(request().peer()), ErrorKind::NotFound);
+    let _connected = connect(&server, &client);
+    request().peer().unwrap().notify("reply").wait().unwrap();
+    let reply = client.notifications().receive().wait().unwrap();
+    assert_eq!(reply.data(), b"reply");
+}

@@ -134,6 +134,51 @@ fn an_agent_serves_peers_and_storage_while_a_query_waits() {
 }
 
 #[test]
+fn many_queries_of_many_objects_are_answered_in_order() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, _) = stored(Agent::builder("objects"));
+        let keys = Vec::from_iter((0..150).map(|index| format!("block/{index}")));
+        (keys.iter().step_by(7)).for_each(|key| store.put(key, vec![1]));
+        let lengths = [150, 0, 64, 65, 1, 2, 3, 4, 5, 6, 7, 8];
+        let queries = lengths.map(|len| agent.query_many(MemoryKind::Object, &keys[..len]));
+        for (len, query) in lengths.into_iter().zip(queries) {
+            let found = Vec::from_iter(query.wait().unwrap().iter().map(Option::is_some));
+            assert_eq!(found, Vec::from_iter((0..len).map(|index| index % 7 == 0)));
+        }
+        let refused = agent.query_many(MemoryKind::Object, ["a", "a//b"]).wait();
+        assert!(refused.unwrap_err().to_string().contains("name 1"));
+        // A failure is not an answer of "none".
+        store.inject("forbidden", StoreFault::Status(403));
+        let failed = agent.query_many(MemoryKind::Object, [KEY, "forbidden"]);
+        assert_eq!(kind(failed.wait()), ErrorKind::Native);
+    });
+}
+
+#[test]
+fn a_query_to_a_silent_store_times_out_and_asks_no_more() {
+    support::in_network_namespace(&[], || {
+        let (store, agent, _) = stored(Agent::builder("objects"));
+        (0..200).for_each(|_| store.inject("silent", StoreFault::Silent));
+        let names = [["silent"; 64], ["later"; 64]].concat();
+        let first = agent.query_many(MemoryKind::Object, names);
+        eventually("the store has the query", || store.held() > 0);
+        assert_eq!(kind(first.timeout(BRIEF).wait()), ErrorKind::TimedOut);
+        // The last of these finds every thread taken.
+        let queries = [(); 8].map(|()| agent.query_many(MemoryKind::Object, ["silent"]));
+        queries[7].cancel();
+        let kinds = queries.map(|query| kind(query.timeout(Duration::ZERO).wait()));
+        assert_eq!(kinds[6..], [ErrorKind::TimedOut, ErrorKind::Cancelled]);
+        store.resume();
+        store.inject("later", StoreFault::Status(403));
+        assert!(agent.query(MemoryKind::Object, KEY).unwrap().is_some());
+        agent.shutdown(PATIENCE).wait().unwrap();
+        assert_eq!(store.faults_left("later"), 1);
+        let late = agent.query_many(MemoryKind::Object, [KEY]);
+        assert_eq!(kind(late.wait()), ErrorKind::Closed);
+    });
+}
+
+#[test]
 fn a_shutdown_does_not_wait_for_a_silent_store() {
     support::in_network_namespace(&[], || {
         let (store, agent, storage) = stored(Agent::builder("objects"));

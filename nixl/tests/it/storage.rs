@@ -131,6 +131,11 @@ fn a_pool_goes_to_a_file_and_comes_back_identical() {
             .unwrap(),
         None
     );
+    let name = path.to_str().unwrap();
+    let answers = agent.query_many(MemoryKind::File, ["", name]).wait();
+    assert_eq!(answers.unwrap(), [None, Some(answer)]);
+    let cut_short = agent.query(MemoryKind::File, format!("{name}\0.other"));
+    assert_eq!(kind(cut_short), ErrorKind::InvalidInput);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::engine::context::{Context, NOTIFICATION};
 use crate::engine::device;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
-use crate::inbox::{self, Notification, Sender};
+use crate::inbox::{self, Arrival, Sender};
 use crate::info::{Domains, Transport};
 use crate::queues::{Key, Resource, Token};
 
@@ -87,7 +87,7 @@ impl Connection {
             }
             Message::Notify(bytes) => {
                 let sender = Sender::Connected(self.info().clone());
-                if !cx.deliver(Notification {
+                if !cx.deliver(Arrival {
                     sender,
                     bytes: Bytes::copy_from_slice(bytes),
                 }) {
@@ -331,7 +331,7 @@ impl Connection {
         let (connection, len) = (self.info(), notif.bytes.len());
         let error = if let Some(error) = cx.calls.error(notif.ticket) {
             error.clone()
-        } else if len > Notification::MAX_BYTES {
+        } else if len > inbox::MAX_BYTES {
             connection.error(
                 ErrorKind::LimitReached,
                 "a notification holds at most 1 MiB",
