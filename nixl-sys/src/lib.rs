@@ -40,6 +40,8 @@ mod rdma;
 mod search;
 mod signals;
 mod sockets;
+mod takeover;
+mod watch;
 mod wireup;
 
 #[allow(
@@ -62,7 +64,9 @@ pub use bindings::*;
 pub use hooks::report_unmapped;
 pub use library::{Library, MIN_VERSION, load};
 #[doc(hidden)]
-pub use plugin::{Created, Endpoint, WorkerFlush};
+pub use plugin::{Created, Endpoint, PoolEndpoint, PoolFlush, WorkerFlush};
 pub use rdma::RdmaUnusable;
 pub use search::{LoadError, Rejection, Version};
 pub use signals::SignalGuard;
+#[doc(hidden)]
+pub use takeover::Takeover;

@@ -13,21 +13,24 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use crate::common::printed;
 use crate::object::{self, file_holding};
 use crate::sockets::redirect;
+use crate::watch::ErrorWatch;
 
 /// The functions of the UCX that the plugin is bound to.
-struct Ucx {
+pub(crate) struct Ucx {
     create_endpoint: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
     close_endpoint: unsafe extern "C" fn(*mut c_void, c_uint) -> *mut c_void,
     unpack_key: unsafe extern "C" fn(*mut c_void, *const c_void, *mut *mut c_void) -> i8,
     print_endpoint: unsafe extern "C" fn(*mut c_void, *mut libc::FILE),
     flush_worker: unsafe extern "C" fn(*mut c_void, *const c_void) -> *mut c_void,
+    flush_endpoint: unsafe extern "C" fn(*mut c_void, *const c_void) -> *mut c_void,
+    progress: unsafe extern "C" fn(*mut c_void) -> u32,
     request_status: unsafe extern "C" fn(*mut c_void) -> i8,
     free_request: unsafe extern "C" fn(*mut c_void),
     create_set: unsafe extern "C" fn(*mut *mut c_void) -> i8,
-    set_descriptor: unsafe extern "C" fn(*mut c_void, *mut c_int) -> i8,
+    pub(crate) set_descriptor: unsafe extern "C" fn(*mut c_void, *mut c_int) -> i8,
 }
 
-static UCX: OnceLock<Ucx> = OnceLock::new();
+pub(crate) static UCX: OnceLock<Ucx> = OnceLock::new();
 
 thread_local! {
     /// Where to note what is made, while this thread is inside `Created::by`.
@@ -37,8 +40,10 @@ thread_local! {
 /// What NIXL's UCX made during a call. It is empty unless the plugin is a `libplugin_UCX.so`.
 #[derive(Debug, Default)]
 pub struct Created {
-    /// The last endpoint.
+    /// The first endpoint, which is on the first worker.
     pub endpoint: Option<Endpoint>,
+    /// The endpoints on the other workers.
+    pub pooled: Vec<PoolEndpoint>,
     /// The epoll sets in which its TCP transport keeps its sockets.
     pub socket_sets: Vec<RawFd>,
 }
@@ -47,16 +52,25 @@ pub struct Created {
 #[derive(Debug)]
 pub struct Endpoint {
     raw: NonNull<c_void>,
-    worker: *mut c_void,
+    pub(crate) worker: *mut c_void,
 }
 
-/// A flush of one of NIXL's workers, which ends only after UCX has destroyed the lanes of every
-/// endpoint that had failed before it.
+/// An endpoint on the worker of a thread of NIXL's pool. It stays valid if it fails.
+#[derive(Debug)]
+pub struct PoolEndpoint(Endpoint, ErrorWatch);
+
+/// A flush of a [`PoolEndpoint`], or of its worker.
+pub type PoolFlush = WorkerFlush;
+
+/// A flush of one of NIXL's endpoints or workers. A worker's ends only after UCX has destroyed the
+/// lanes of every endpoint that had failed before it.
 #[derive(Debug)]
 pub struct WorkerFlush(*mut c_void);
 
 // SAFETY: their methods require the caller to have the agent to itself.
 unsafe impl Send for Endpoint {}
+// SAFETY: as above.
+unsafe impl Send for PoolEndpoint {}
 // SAFETY: as above.
 unsafe impl Send for WorkerFlush {}
 
@@ -64,6 +78,9 @@ unsafe impl Send for WorkerFlush {}
 const IN_PROGRESS: i8 = 1;
 const CONNECTION_RESET: i8 = -25;
 const LAST_ERROR: isize = -100;
+
+/// A `ucp_request_param_t` whose mask names no field.
+static NO_PARAMETERS: [u64; 32] = [0; 32];
 
 impl Created {
     /// Runs `call`, and notes what is made on this thread. The plugin must have been loaded before.
@@ -108,11 +125,69 @@ impl Endpoint {
     /// The agent is alive, and the caller has it to itself.
     #[doc(alias = "ucp_worker_flush_nbx")]
     pub unsafe fn flush_worker(&self) -> WorkerFlush {
-        // A `ucp_request_param_t` whose mask names no field.
-        let parameters = [0_u64; 32];
         // SAFETY: a worker lives as long as its agent.
-        WorkerFlush(unsafe { (UCX.wait().flush_worker)(self.worker, parameters.as_ptr().cast()) })
+        WorkerFlush(unsafe {
+            (UCX.wait().flush_worker)(self.worker, NO_PARAMETERS.as_ptr().cast())
+        })
     }
+}
+
+impl PoolEndpoint {
+    /// Whether UCX has reported its failure.
+    pub fn has_failed(&self) -> bool {
+        self.1.failure().is_some()
+    }
+
+    /// Runs its worker's transports until they are idle.
+    ///
+    /// # Safety
+    ///
+    /// The agent is alive, and was made with `NIXL_CAPI_THREAD_SYNC_RW`, so its workers have locks.
+    #[doc(alias = "ucp_worker_progress")]
+    pub unsafe fn progress(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { progress(self.0.worker) }
+    }
+
+    /// Starts a flush of its worker.
+    ///
+    /// # Safety
+    ///
+    /// As for [`progress`](Self::progress).
+    pub unsafe fn flush_worker(&self) -> PoolFlush {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.flush_worker() }
+    }
+
+    /// Starts a flush of the endpoint.
+    ///
+    /// # Safety
+    ///
+    /// As for [`progress`](Self::progress), and the peer is still loaded.
+    #[doc(alias = "ucp_ep_flush_nbx")]
+    pub unsafe fn flush(&self) -> PoolFlush {
+        let endpoint = self.0.raw.as_ptr();
+        // SAFETY: the caller's promise.
+        WorkerFlush(unsafe { (UCX.wait().flush_endpoint)(endpoint, NO_PARAMETERS.as_ptr().cast()) })
+    }
+
+    /// Tells NIXL if it has failed, so that NIXL closes it by force.
+    ///
+    /// # Safety
+    ///
+    /// The peer is still loaded, and has no request.
+    pub unsafe fn release(self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.1.pass_on(self.0.raw.as_ptr()) }
+    }
+}
+
+/// # Safety
+///
+/// `worker` is live, and has a lock or no other user.
+pub(crate) unsafe fn progress(worker: *mut c_void) {
+    // SAFETY: the caller's promise.
+    while unsafe { (UCX.wait().progress)(worker) } != 0 {}
 }
 
 impl WorkerFlush {
@@ -160,6 +235,8 @@ fn hook() -> Option<()> {
             unpack_key: symbols.function(c"ucp_ep_rkey_unpack").ok()?,
             print_endpoint: symbols.function(c"ucp_ep_print_info").ok()?,
             flush_worker: symbols.function(c"ucp_worker_flush_nbx").ok()?,
+            flush_endpoint: symbols.function(c"ucp_ep_flush_nbx").ok()?,
+            progress: symbols.function(c"ucp_worker_progress").ok()?,
             request_status: symbols.function(c"ucp_request_check_status").ok()?,
             free_request: symbols.function(c"ucp_request_free").ok()?,
             create_set: symbols.function(c"ucs_event_set_create").ok()?,
@@ -181,14 +258,26 @@ unsafe extern "C" fn create_endpoint(
     endpoint: *mut *mut c_void,
 ) -> i8 {
     // SAFETY: these are the plugin's own arguments, and on success UCX has filled `endpoint`. The
-    // notes are this thread's, and not otherwise in use.
+    // notes are this thread's, and not otherwise in use. The parameters are a variable of the
+    // plugin's that it does not read again.
     unsafe {
+        let is_pooled = NOTES.get().is_some_and(|it| it.as_ref().endpoint.is_some());
+        let watch = is_pooled.then(|| ErrorWatch::install(parameters.cast_mut()));
         let status = (UCX.wait().create_endpoint)(worker, parameters, endpoint);
         if status == 0 {
             closed().remove(&(*endpoint).addr());
         }
         if let (0, Some(mut notes)) = (status, NOTES.get()) {
-            notes.as_mut().endpoint = NonNull::new(*endpoint).map(|raw| Endpoint { raw, worker });
+            let made = NonNull::new(*endpoint).map(|raw| Endpoint { raw, worker });
+            match watch {
+                Some(watch) => {
+                    let pooled = made
+                        .zip(watch)
+                        .map(|(made, watch)| PoolEndpoint(made, watch));
+                    notes.as_mut().pooled.extend(pooled);
+                }
+                None => notes.as_mut().endpoint = made,
+            }
         }
         status
     }

@@ -54,7 +54,7 @@ struct Facts {
 /// Settings for an [`Agent`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct AgentBuilder(Settings);
+pub struct AgentBuilder(pub(crate) Settings);
 
 impl AgentBuilder {
     /// Adds a backend. An agent that is given none has UCX. Peers are reached through the first
@@ -408,7 +408,8 @@ impl Agent {
 
     /// Calls `body` with the native agent, locked. That has no lock of its own, so the pointer may be
     /// used only within such a call. Within it, this agent's blocking methods fail with `Busy`, and its
-    /// futures make no progress, so do not wait for one.
+    /// futures make no progress, so do not wait for one. Take notifications from
+    /// [`notifications`](Self::notifications), never with `nixl_capi_get_notifs`.
     #[doc(alias = "as_raw")]
     pub fn with_raw<T>(&self, body: impl FnOnce(nixl_sys::nixl_capi_agent_t) -> T) -> Result<T> {
         self.running.lend(|engine| body(engine.native().raw))

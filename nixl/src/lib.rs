@@ -25,6 +25,7 @@
 //! ```
 #![cfg_attr(sim, allow(dead_code, unused_imports))]
 
+mod adoption;
 mod agent;
 #[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/beacon.rs")]
 mod beacon;

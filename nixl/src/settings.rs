@@ -13,6 +13,7 @@ use proto::Heartbeat;
 
 use crate::host;
 use crate::info::Backend;
+use crate::native::Handles;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -28,6 +29,9 @@ pub(crate) struct Settings {
     pub(crate) telemetry: bool,
     pub(crate) busy_poll: bool,
     pub(crate) mapping_lifetime: MappingLifetime,
+    /// The threads of the UCX backend's pool, found by `complete`.
+    pub(crate) pool_threads: usize,
+    pub(crate) adopted: Option<Handles>,
 }
 
 /// This backend's handshake carries the sender's own name, and is answered once for each name. So a
@@ -39,11 +43,12 @@ const RDMA: [&str; 10] = [
     "ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd",
 ];
 
-/// UCX parameters whose other values would have NIXL run threads, hide a peer's death, or close
-/// endpoints under transfers.
-const FIXED: [(&str, &str); 4] = [
-    ("num_threads", "0"),
-    ("num_workers", "1"),
+/// NIXL gives its thread pool the requests that have this many descriptors, and splits larger ones.
+pub(crate) const POOL_DESCRIPTORS: usize = 257;
+const MAX_POOL_THREADS: usize = 64;
+
+/// UCX parameters whose other values would hide a peer's death, or close endpoints under transfers.
+const FIXED: [(&str, &str); 2] = [
     ("ucx_error_handling_mode", "peer"),
     ("ucx_ep_close_force", "false"),
 ];
@@ -62,7 +67,37 @@ impl Settings {
             telemetry: false,
             busy_poll: false,
             mapping_lifetime: MappingLifetime::default(),
+            pool_threads: 0,
+            adopted: None,
         }
+    }
+
+    /// Describes an agent that exists, and is called `name`.
+    pub(crate) fn adopt(
+        &mut self,
+        handles: Handles,
+        name: &str,
+        backends: Vec<Backend>,
+    ) -> Result<()> {
+        let has_lifetime = self.mapping_lifetime != MappingLifetime::default();
+        if !self.backends.is_empty() || !self.ucx.is_empty() || self.telemetry || has_lifetime {
+            let text = "an adopted agent has its backends, UCX options, telemetry and mapping lifetime already: set none";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        if name != self.name {
+            let text = format!("the agent is called {name:?}, not {:?}", self.name);
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        for backend in &backends {
+            if backend.name() == LIBFABRIC
+                || (backend.name() == "UCX" && pool_threads(backend)? > 0)
+            {
+                let text = "an agent with LIBFABRIC, or with several UCX workers or threads, cannot be adopted: build it with this crate, and lend it through with_raw";
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+        }
+        (self.adopted, self.backends) = (Some(handles), backends);
+        Ok(())
     }
 
     /// Checks the settings, and fills in the backends' parameters.
@@ -80,7 +115,10 @@ impl Settings {
         let Some(backend) = self.backends.iter_mut().find(|it| it.name() == "UCX") else {
             return Ok(());
         };
-        for (key, only) in FIXED {
+        self.pool_threads = pool_threads(backend)?;
+        let split = POOL_DESCRIPTORS.to_string();
+        let split = (self.pool_threads > 0).then_some(("split_batch_size", &*split));
+        for (key, only) in FIXED.into_iter().chain(split) {
             if backend.parameters().get(key).is_some_and(|it| it != only) {
                 return Err(Error::new(
                     ErrorKind::Unsupported,
@@ -90,9 +128,20 @@ impl Settings {
                 ));
             }
         }
+        if let Some((key, descriptors)) = split {
+            *backend = (backend.clone().parameter(key, descriptors))
+                .parameter("num_threads", self.pool_threads.to_string())
+                .parameter("num_workers", (self.pool_threads + 1).to_string());
+        }
         let config = backend.parameters().get("engine_config");
         let given = config.into_iter().flat_map(|text| text.split(','));
         let given = given.filter_map(|pair| pair.split_once('='));
+        if self.adopted.is_some() {
+            self.ucx = given
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect();
+            return Ok(());
+        }
         // 64 KiB is the most that a peer on UCX's defaults can receive. A blocking connect to a
         // host that is cut off would stall every other peer for minutes.
         let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
@@ -136,7 +185,7 @@ impl Settings {
     pub(crate) fn split_off_storage(&mut self) -> Option<Self> {
         let backends = self.backends.iter().cloned();
         let (storage, others): (Vec<_>, Vec<_>) = backends.partition(Backend::is_storage_plugin);
-        if storage.is_empty() || others.is_empty() {
+        if storage.is_empty() || others.is_empty() || self.adopted.is_some() {
             return None;
         }
         self.backends = others;
@@ -145,6 +194,7 @@ impl Settings {
             name: format!("{}.storage", self.name),
             backends: storage,
             busy_poll: false,
+            pool_threads: 0,
             ..self.clone()
         })
     }
@@ -212,6 +262,21 @@ impl Settings {
         ];
         doubts.iter().all(|key| lookup(&self.ucx, key).is_none())
     }
+}
+
+/// One lock serialises the calls of an agent, so a second worker is of use only with a thread of its
+/// own. NIXL would also send each calling thread's notifications through another worker, out of order.
+fn pool_threads(ucx: &Backend) -> Result<usize> {
+    let number = |key: &str, most: usize| {
+        let text = ucx.parameters().get(key).map_or("0", String::as_str);
+        (text.parse::<usize>().ok().filter(|&count| count <= most)).ok_or_else(|| {
+            let text =
+                format!("the UCX parameter {key} must be a number, at most {most}, not {text:?}");
+            Error::new(ErrorKind::InvalidInput, text)
+        })
+    };
+    let workers = number("num_workers", MAX_POOL_THREADS + 1)?;
+    Ok(number("num_threads", MAX_POOL_THREADS)?.max(workers.saturating_sub(1)))
 }
 
 /// What NIXL calls an agent that uses [`LIBFABRIC`], on every host.

@@ -63,6 +63,31 @@ async fn nixl_guide(
     Ok(())
 }
 
+#[rustfmt::skip]
+async fn nixl_server(agent: Agent, pool: nixl::Registration<Exposed>, keys: Vec<String>, limit: Duration) -> Result<()> {
+    use nixl::MemoryKind;
+
+    let mut requests = agent.notifications();
+    while let Some(request) = requests.receive().await {
+        let peer = request.peer()?;
+        let remote = peer.import(&Descriptor::from_bytes(request.data())?).await?;
+        peer.write(pool.share(&[7, 2])?, remote.blocks(&[0, 1])?).notify("done").await?;
+    }
+
+    let answers = agent.query_many(MemoryKind::Object, &keys).timeout(limit).await?;
+    let cached = answers.iter().take_while(|answer| answer.is_some()).count();
+    Ok(())
+}
+
+#[rustfmt::skip]
+#[allow(clippy::undocumented_unsafe_blocks)]
+fn nixl_adoption(raw: nixl::sys::nixl_capi_agent_t, ucx: nixl::sys::nixl_capi_backend_t, request: nixl::sys::nixl_capi_xfer_req_t) -> Result<()> {
+    // SAFETY: every other call on the agent is now within `with_raw`, and this crate destroys it.
+    let agent = unsafe { Agent::builder("prefill").adopt(raw, &[("UCX", ucx)]) }?;
+    let status = agent.with_raw(|raw| unsafe { nixl::sys::nixl_capi_get_xfer_status(raw, request) })?;
+    Ok(())
+}
+
 #[cfg(feature = "cuda")]
 #[rustfmt::skip]
 async fn gpu_pool(worker: ucx::Worker, endpoint: ucx::Endpoint, descriptor: ucx::Descriptor) -> Result<()> {

@@ -12,7 +12,7 @@ use memory::{Error, ErrorKind, Result};
 use super::Engine;
 
 use super::connection::{Connection, Want};
-use super::remote_agent::RemoteAgent;
+use super::remote_agent::{RemoteAgent, UNCOUNTED};
 use crate::completions::{Ticket, Value};
 use crate::connection_info::{ConnectionInfo, shut_down};
 use crate::format::control::{self, Frame, Message};
@@ -117,6 +117,9 @@ impl Engine {
         }
         let made = self.endpoints_made.entry(peer.incarnation).or_default();
         remote_agent.sequence = std::mem::replace(made, made.saturating_add(1));
+        if self.cx.settings.adopted.is_some() {
+            remote_agent.sequence = UNCOUNTED;
+        }
         // SAFETY: an agent of this crate sealed the address, and its checksum has been verified.
         let opened = unsafe { remote_agent.open(&self.cx, &peer.backend, &peer.address) };
         let opened = opened.and_then(|()| remote_agent.load_pool(&mut self.cx, &peer.probe_buffer));

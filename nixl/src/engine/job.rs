@@ -30,6 +30,8 @@ pub(crate) const SMALL: usize = 64 << 10;
 const WINDOW: usize = 4;
 pub(super) const CHUNK_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_DESCRIPTORS: usize = 256;
+/// Only `fill_for_pool` may make a request that NIXL gives to its threads.
+const _: () = assert!(CHUNK_DESCRIPTORS < crate::settings::POOL_DESCRIPTORS);
 /// A connection's large transfers wait while this much is in flight, so heartbeats get through.
 const CONNECTION_BYTES: usize = WINDOW * CHUNK_BYTES;
 
@@ -478,6 +480,12 @@ impl<'a> RemoteSide<'a> {
             if bytes == room || count == descriptors {
                 break;
             }
+        }
+        if self.remote_agent.pooled.is_ready()
+            && bytes > SMALL
+            && (kind, self.key.kind) == (MemoryKind::Dram, MemoryKind::Dram)
+        {
+            count = (self.remote_agent).fill_for_pool(&cx.network, (local, remote), count)?;
         }
         let options = match store {
             Some(store) => Some(&store.options),

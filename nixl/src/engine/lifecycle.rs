@@ -16,11 +16,12 @@ use super::registry::{self, Registry};
 use super::store::Queue;
 use crate::beacon::Beacon;
 use crate::completions::{Outcome, Ticket, Value};
+use crate::exit;
 use crate::format::envelope::{AgentInfo, Metadata, PROTOCOL};
 use crate::format::serdes::RawMetadata;
 use crate::host::{self, Identity};
 use crate::info::{Backend, MemoryKind};
-use crate::native::{self, NotifMap, c_string};
+use crate::native::{self, Handles, NotifMap, c_string};
 use crate::queues::Queues;
 use crate::settings::Settings;
 
@@ -31,10 +32,10 @@ impl Engine {
         let lib = native::load()?;
         let storage_queues = settings.backends.iter().map(Queue::of);
         let storage_queues = storage_queues.collect::<Result<_>>()?;
-        let mut native =
-            native::Agent::new(lib, &c_string(&settings.native_name())?, settings.telemetry)?;
-        let created = settings.backends.iter().map(|it| create(&mut native, it));
-        let backends = created.collect::<Result<_>>()?;
+        let (native, backends) = match &settings.adopted {
+            Some(handles) => (adopt(lib, handles)?, settings.backends.clone()),
+            None => build(lib, &settings)?,
+        };
         let sets = native.socket_sets.iter();
         let watched = sets.filter(|&&set| queues.wakeup.watch(set)).count();
         let network = network(&native, &settings)?;
@@ -42,7 +43,7 @@ impl Engine {
             .as_ref()
             .is_some_and(|network| watched == 0 || !network.is_ucx || network.pins);
         let now = Instant::now();
-        let cx = Context {
+        let mut cx = Context {
             native,
             queues,
             settings,
@@ -62,13 +63,15 @@ impl Engine {
             dirty: false,
             serial: 0,
         };
+        let arrived = Some(NotifMap::new(lib)?);
+        cx.native.is_owned = true;
         Ok(Self {
             cx,
             connections: BTreeMap::new(),
             spares: VecDeque::new(),
             endpoints_made: BTreeMap::new(),
             cursor: 0,
-            arrived: Some(NotifMap::new(lib)?),
+            arrived,
             views: BTreeMap::new(),
             queries: Default::default(),
             waits: Vec::new(),
@@ -76,6 +79,7 @@ impl Engine {
             storage_overran: false,
             last_tick: now,
             rested: now,
+            pool_driven: now,
             due: None,
             hears_traffic: !silent,
             backends,
@@ -152,6 +156,36 @@ impl Engine {
     }
 }
 
+fn build(lib: native::Lib, settings: &Settings) -> Result<(native::Agent, Vec<Backend>)> {
+    let (name, threads) = (c_string(&settings.native_name())?, settings.pool_threads);
+    // Only 1.5 has this function.
+    if threads > 0 && lib.nixl_capi_release_mem_view.is_none() {
+        let text = "before 1.5, NIXL frees a lost peer's keys while its other threads use them: upgrade it, or leave num_threads and num_workers unset";
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    let mut native = native::Agent::new(lib, &name, settings.telemetry, threads > 0)?;
+    let created = settings.backends.iter().map(|it| create(&mut native, it));
+    let backends = created.collect::<Result<_>>()?;
+    if native.pool.len() != threads {
+        let text = "the workers of this NIXL's UCX plugin cannot be watched: leave num_threads and num_workers unset";
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    Ok((native, backends))
+}
+
+fn adopt(lib: native::Lib, handles: &Handles) -> Result<native::Agent> {
+    let mut native = native::Agent::borrow(lib, handles);
+    exit::after_loading(&format!("adopted agent {handles:?}"));
+    let mut own = RawMetadata::parse(&native.partial_metadata(MemoryKind::Dram, &[])?)?;
+    own.addresses.retain(|(backend, _)| backend == "UCX");
+    own.name += "#0";
+    if !own.addresses.is_empty() {
+        // SAFETY: NIXL has just made the address, and no connection has the number 0.
+        unsafe { native.take_worker(&c_string(&own.name)?, &own.to_bytes()) }?;
+    }
+    Ok(native)
+}
+
 fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
     let name = backend.name();
     let created = native.create_backend(name, backend.parameters());
@@ -177,6 +211,10 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
     };
     let pool = raw_pool(&Pool::new(Layout::paged(1, PROBE_BYTES))?).clone();
     let spans = registry::spans(&pool);
+    if settings.adopted.is_some() {
+        // If the adoption fails from here on, the agent lives on with this page registered.
+        std::mem::forget(pool.clone());
+    }
     // SAFETY: the pool outlives the native agent. If this function fails, nobody has its key.
     unsafe { native.register(MemoryKind::Dram, &spans, &[], None) }?;
     let info = AgentInfo {

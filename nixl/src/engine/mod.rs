@@ -17,6 +17,7 @@ mod remote_agent;
 mod resources;
 mod sockets;
 mod store;
+mod thread_pool;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -69,6 +70,8 @@ pub(crate) struct Engine {
     last_tick: Instant,
     /// The slow pass visits every operation, so it waits until then, and leaves them time to move.
     rested: Instant,
+    /// When the workers of NIXL's thread pool were last driven from here.
+    pool_driven: Instant,
     due: Option<Instant>,
     /// Whether arrivals wake the thread.
     pub(crate) hears_traffic: bool,
@@ -331,6 +334,10 @@ impl Engine {
         cx.now = Instant::now();
         cx.dirty = false;
         self.last_tick = cx.now;
+        if cx.now >= self.pool_driven + LONGEST_REST {
+            self.pool_driven = cx.now;
+            cx.native.progress_pool();
+        }
         self.due = self.stopping.filter(|&deadline| deadline > cx.now);
         while let Some(target) = cx.registry.ended.pop() {
             self.connections

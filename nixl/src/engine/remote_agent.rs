@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use memory::{ErrorKind, Result};
 
-use super::context::Context;
+use super::context::{Context, Network};
 use super::lanes::Lanes;
 use super::sockets::Sockets;
 use super::store::Store;
+use super::thread_pool::PoolEndpoints;
 use crate::beacon::BeaconView;
 use crate::connection_info::ConnectionInfo;
 use crate::format::address::hide_mismatched_loopback;
@@ -23,11 +24,14 @@ use crate::format::envelope::{AgentInfo, Keys};
 use crate::format::serdes::{Entry, RawMetadata};
 use crate::host::Neighbour;
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Desc, Direction, Endpoint, Request, Status, WorkerFlush};
+use crate::native::{Desc, Direction, Endpoint, List, Request, Status, WorkerFlush};
+use crate::settings::POOL_DESCRIPTORS;
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
 const SPARE_KEYS: usize = 1 << 10;
+/// The `sequence` in an adopted agent, whose user's own code makes endpoints too.
+pub(super) const UNCOUNTED: u32 = u32::MAX;
 
 /// How far UCX has got with failing the endpoint.
 enum Failure {
@@ -72,6 +76,7 @@ pub(super) struct RemoteAgent {
     /// A transfer or a message has failed.
     pub(super) faulty: bool,
     endpoint: Option<Endpoint>,
+    pub(super) pooled: PoolEndpoints,
     pub(super) lanes: Lanes,
 }
 
@@ -99,6 +104,7 @@ impl RemoteAgent {
             load: 0,
             faulty: false,
             endpoint: None,
+            pooled: PoolEndpoints::default(),
             lanes: Lanes::default(),
         }
     }
@@ -123,7 +129,9 @@ impl RemoteAgent {
         // SAFETY: the caller's promise.
         let loaded = unsafe { cx.native.load(&blob.to_bytes()) };
         loaded
-            .map(|endpoint| self.endpoint = endpoint)
+            .map(|made| {
+                (self.endpoint, self.pooled) = (made.endpoint, PoolEndpoints::new(made.pooled))
+            })
             .and_then(|()| cx.native.make_connection(&self.connection.alias))
             .map_err(|_| self.connection.unreachable(mismatch))
     }
@@ -295,7 +303,8 @@ impl RemoteAgent {
         let (Some(network), Some(incarnation)) = (&cx.network, self.connection.incarnation) else {
             return;
         };
-        if self.is_severed() || self.exited || self.blind {
+        // What a failed endpoint of the pool had sent could land after a `Done` or a goodbye.
+        if self.is_severed() || self.exited || self.blind || self.pooled.has_failed() {
             return;
         }
         let end = |incarnation, session| End {
@@ -331,8 +340,64 @@ impl RemoteAgent {
         }
     }
 
-    /// Looks at the endpoint: polls the probe, and posts another if that one has ended.
+    /// Looks at the endpoints.
     pub(super) fn check(&mut self, cx: &mut Context) {
+        self.probe(cx);
+        if !self.pooled.is_drained() && !self.blind {
+            self.check_pool(cx);
+        }
+    }
+
+    fn check_pool(&mut self, cx: &mut Context) {
+        let is_lost = self.failure_cause().is_some();
+        let may_use_rdma =
+            self.lanes.may_use_rdma() && cx.network.as_ref().is_some_and(|it| it.pins);
+        // SAFETY: the peer is loaded, and `cx` holds the agent under the engine's lock.
+        unsafe { self.pooled.check(is_lost, may_use_rdma) };
+        if self.pooled.has_failed() {
+            // This fails the first endpoint too, which the peer notices.
+            self.cut_sockets();
+            cx.dirty |= !std::mem::replace(&mut self.faulty, true);
+        }
+    }
+
+    /// Whether every endpoint has all its lanes, as far as can be known.
+    pub(super) fn is_connected(&self) -> bool {
+        !self.can_probe() || (self.flushed > 0 && !self.pooled.is_connecting())
+    }
+
+    /// Has a request between host memories go to one thread of NIXL's pool, by filling its `count`
+    /// descriptors up with empty ones. NIXL would split a longer one, and abandon the other parts if
+    /// one failed. Returns how many it has.
+    ///
+    /// A peer of this crate cannot tell when a queue pair of the pool has stopped. So where RDMA may
+    /// carry the request, that peer must be one that sees this process end.
+    #[cold]
+    pub(super) fn fill_for_pool(
+        &self,
+        network: &Option<Network>,
+        (local, remote): (&mut List, &mut List),
+        count: usize,
+    ) -> Result<usize> {
+        let is_plain = self.connection.incarnation.is_none();
+        let is_provable = is_plain || !self.lanes.may_use_rdma() || self.may_use_cma();
+        let (Some(network), Some((MemoryKind::Dram, target)), true) =
+            (network, self.target, is_provable)
+        else {
+            return Ok(count);
+        };
+        for _ in count..POOL_DESCRIPTORS {
+            local.push(Desc {
+                len: 0,
+                ..network.probe_buffer
+            })?;
+            remote.push(Desc { len: 0, ..target })?;
+        }
+        Ok(POOL_DESCRIPTORS)
+    }
+
+    /// Polls the probe, and posts another if that one has ended.
+    fn probe(&mut self, cx: &mut Context) {
         if self.is_severed() || self.blind {
             return self.await_discard(cx);
         }
@@ -459,7 +524,8 @@ impl RemoteAgent {
 
     /// Whether everything posted before probe number `probe` has ended.
     pub(super) fn has_flushed(&self, probe: u64) -> bool {
-        self.flushed >= probe || matches!(self.failure, Failure::Discarded)
+        (self.flushed >= probe || matches!(self.failure, Failure::Discarded))
+            && self.pooled.is_drained()
     }
 
     /// Whether the peer could reach this process's memory without the connection.
@@ -507,6 +573,8 @@ impl RemoteAgent {
     }
 
     pub(super) fn release_probe(&mut self, cx: &Context) {
+        // SAFETY: `cx` holds the agent.
+        unsafe { self.pooled.release_flushes() };
         if let Some(probe) = self.probe.take() {
             cx.native.release(probe);
         }
@@ -525,6 +593,9 @@ impl RemoteAgent {
         self.release_probe(cx);
         // SAFETY: the caller's promise.
         unsafe {
+            if !self.blind {
+                self.pooled.release();
+            }
             match &self.storage {
                 Some(store) => {
                     cx.native

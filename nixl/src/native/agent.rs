@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, slice, thread};
 
-use memory::Result;
+use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
 use super::lists::{Answer, Answers, Kinds, Params, Regions, Strings};
@@ -20,13 +20,23 @@ pub(crate) struct Agent {
     pub(crate) lib: Lib,
     pub(crate) raw: sys::nixl_capi_agent_t,
     pub(crate) backends: Vec<sys::nixl_capi_backend_t>,
-    /// The epoll sets in which UCX keeps this agent's TCP sockets.
+    /// The epoll sets in which UCX keeps the TCP sockets of the first worker, and of the others.
     pub(crate) socket_sets: Vec<RawFd>,
+    pub(crate) pool_socket_sets: Vec<RawFd>,
+    /// Each other worker's endpoint to this agent itself.
+    pub(crate) pool: Vec<sys::PoolEndpoint>,
+    takeover: Option<sys::Takeover>,
+    /// Whether dropping this destroys the agent.
+    pub(crate) is_owned: bool,
     /// The deregistrations that have failed, for the engine to log.
     pub(crate) failures: RefCell<Vec<memory::Error>>,
     /// Each `Query` has a clone.
     queries: Arc<()>,
 }
+
+/// An agent that other code has made, and its backends.
+#[derive(Clone, Debug)]
+pub(crate) struct Handles(usize, Vec<usize>);
 
 /// Questions to a storage backend. It waits for the store, so it runs with the engine unlocked.
 pub(crate) struct Query {
@@ -42,9 +52,27 @@ unsafe impl Send for Agent {}
 // SAFETY: its one call may be made on any thread, and the agent waits for it.
 unsafe impl Send for Query {}
 
+impl Handles {
+    /// # Safety
+    ///
+    /// As for [`AgentBuilder::adopt`](crate::AgentBuilder::adopt), while an `Agent` borrows these.
+    pub(crate) unsafe fn new(
+        agent: sys::nixl_capi_agent_t,
+        backends: impl Iterator<Item = sys::nixl_capi_backend_t>,
+    ) -> Self {
+        let backends = backends.map(|raw| raw.expose_provenance());
+        Self(agent.expose_provenance(), backends.collect())
+    }
+}
+
 impl Agent {
-    pub(crate) fn new(lib: Lib, name: &CStr, telemetry: bool) -> Result<Self> {
+    pub(crate) fn new(lib: Lib, name: &CStr, telemetry: bool, has_pool: bool) -> Result<Self> {
         let config = sys::nixl_capi_agent_config_t {
+            // Only in this mode do the workers get locks.
+            thread_sync: match has_pool {
+                true => sys::NIXL_CAPI_THREAD_SYNC_RW,
+                false => sys::NIXL_CAPI_THREAD_SYNC_NONE,
+            },
             num_workers: 1,
             // Only used if the environment starts NIXL's etcd thread, which would spin at zero.
             lthr_delay_us: 100_000,
@@ -56,13 +84,41 @@ impl Agent {
         // SAFETY: both pointers are valid for the call.
         let raw = unsafe { fetch!(lib.nixl_capi_create_configured_agent(name.as_ptr(), &config)) }?;
         exit::after_loading("agent");
-        Ok(Self {
+        let mut agent = Self::borrow(lib, &Handles(raw.expose_provenance(), Vec::new()));
+        agent.is_owned = true;
+        Ok(agent)
+    }
+
+    pub(crate) fn borrow(lib: Lib, Handles(agent, backends): &Handles) -> Self {
+        let backends = backends.iter().copied();
+        Self {
             lib,
-            raw,
+            raw: ptr::with_exposed_provenance_mut(*agent),
             failures: RefCell::default(),
-            backends: Vec::new(),
+            backends: backends.map(ptr::with_exposed_provenance_mut).collect(),
             socket_sets: Vec::new(),
+            pool_socket_sets: Vec::new(),
+            pool: Vec::new(),
+            takeover: None,
+            is_owned: false,
             queries: Arc::default(),
+        }
+    }
+
+    /// Has `progress` alone drive a borrowed agent's UCX worker, which a brief connection reveals.
+    ///
+    /// # Safety
+    ///
+    /// `metadata` is this agent's own address, under the name `alias`, which is not loaded.
+    pub(crate) unsafe fn take_worker(&mut self, alias: &CStr, metadata: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and nothing uses the connection.
+        unsafe {
+            self.takeover = sys::Takeover::of(|| _ = self.load_unnoted(metadata));
+            self.invalidate(alias);
+        }
+        self.takeover.as_ref().map(drop).ok_or_else(|| {
+            let text = "could not take the agent's UCX worker over from NIXL";
+            Error::new(ErrorKind::Unsupported, text)
         })
     }
 
@@ -97,16 +153,24 @@ impl Agent {
         // Its UCX must have been loaded under an earlier guard by the time it opens sockets.
         let _ = self.plugin(name);
         let _signals = sys::SignalGuard::new();
-        let mut kinds = ptr::null_mut();
+        // SAFETY: the agent is live, and the pointers are valid for the call.
+        let (backend, mut created) = sys::Created::by(|| unsafe {
+            fetch!(lib.nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw))
+        });
+        self.backends.push(backend?);
+        exit::after_loading(&format!("backend {name}"));
+        // Every worker has as many, and they are made in order.
+        let each = created.socket_sets.len() / (1 + created.pooled.len());
+        self.socket_sets.extend(created.socket_sets.drain(..each));
+        self.pool_socket_sets.extend(created.socket_sets);
+        self.pool.extend(created.pooled);
+        self.backend(self.backends.len() - 1, name)
+    }
+
+    pub(crate) fn backend(&self, index: usize, name: &str) -> Result<Backend> {
+        let (lib, backend, mut kinds) = (self.lib, self.backends[index], ptr::null_mut());
         // SAFETY: the agent is live and the backend is its own. Both lists are ours.
         unsafe {
-            let (backend, created) = sys::Created::by(|| {
-                fetch!(lib.nixl_capi_create_backend(self.raw, plugin.as_ptr(), params.raw))
-            });
-            let backend = backend?;
-            exit::after_loading(&format!("backend {name}"));
-            self.backends.push(backend);
-            self.socket_sets.extend(created.socket_sets);
             let params = fetch!(lib.nixl_capi_get_backend_params(self.raw, backend, &mut kinds))?;
             self.describe(name, kinds, params)
         }
@@ -192,20 +256,28 @@ impl Agent {
         }
     }
 
-    /// Returns the UCX endpoint, if `metadata` has the address of a new peer.
+    /// Returns the UCX endpoints, if `metadata` has the address of a new peer.
     ///
     /// # Safety
     ///
     /// A NIXL agent made the addresses and keys in `metadata`: UCX parses them with no checks.
-    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<Option<sys::Endpoint>> {
-        let lib = self.lib;
-        // SAFETY: the caller vouches for the bytes.
-        let (name, created) = sys::Created::by(|| unsafe {
-            fetch!(lib.nixl_capi_load_remote_md(self.raw, metadata.as_ptr().cast(), metadata.len()))
-        });
-        // SAFETY: on success the name is from `strdup`.
-        unsafe { libc::free(name?.cast()) };
-        Ok(created.endpoint)
+    pub(crate) unsafe fn load(&self, metadata: &[u8]) -> Result<sys::Created> {
+        // SAFETY: the caller's promise.
+        let (loaded, created) = sys::Created::by(|| unsafe { self.load_unnoted(metadata) });
+        loaded.map(|()| created)
+    }
+
+    /// # Safety
+    ///
+    /// As for `load`.
+    unsafe fn load_unnoted(&self, metadata: &[u8]) -> Result<()> {
+        let (lib, bytes) = (self.lib, metadata.as_ptr().cast());
+        // SAFETY: the caller vouches for the bytes, and on success the name is from `strdup`.
+        unsafe {
+            let name = fetch!(lib.nixl_capi_load_remote_md(self.raw, bytes, metadata.len()))?;
+            libc::free(name.cast());
+        }
+        Ok(())
     }
 
     pub(crate) fn is_loaded(&self, agent: &CStr) -> bool {
@@ -247,9 +319,19 @@ impl Agent {
     }
 
     /// Runs the transports until they are idle, and adds what has arrived to `notif_map`.
-    pub(crate) fn progress(&self, notif_map: &mut NotifMap) {
+    pub(crate) fn progress(&mut self, notif_map: &mut NotifMap) {
+        if let Some(takeover) = &self.takeover {
+            // SAFETY: the agent is live, and this is its only user.
+            unsafe { takeover.progress(&mut self.socket_sets) }
+        }
         // SAFETY: the handles are live. A backend's failure shows in its own transfers.
         unsafe { (self.lib.nixl_capi_get_notifs)(self.raw, notif_map.raw, ptr::null_mut()) };
+    }
+
+    /// The pool's threads do this only while they have requests, and closing an endpoint needs it too.
+    pub(crate) fn progress_pool(&self) {
+        // SAFETY: the agent is live, and has a pool only if `new` was told so.
+        self.pool.iter().for_each(|it| unsafe { it.progress() });
     }
 }
 
@@ -278,6 +360,10 @@ impl Drop for Agent {
         // Only an engine that has panicked ends before its queries.
         while Arc::get_mut(&mut self.queries).is_none() {
             thread::sleep(Duration::from_millis(1));
+        }
+        self.takeover = None;
+        if !self.is_owned {
+            return;
         }
         // SAFETY: these are the handles' last uses.
         unsafe {

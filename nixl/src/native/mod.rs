@@ -1,7 +1,7 @@
 //! The only layer that calls NIXL.
 //!
-//! An [`Agent`] here does no locking and runs no thread. The engine's lock serialises every call
-//! but a [`Query`], so UCX's callbacks run only inside a call of ours.
+//! The engine's lock serialises every call but a [`Query`], and no thread of NIXL's drives the first
+//! UCX worker, so its callbacks run only inside a call of ours.
 
 mod agent;
 mod lists;
@@ -14,10 +14,10 @@ use memory::NativeStatus::Nixl;
 use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
-pub(crate) use agent::{Agent, Query};
+pub(crate) use agent::{Agent, Handles, Query};
 pub(crate) use lists::{Answer, Desc, List, NotifMap, Options};
 pub(crate) use request::{Direction, Request, Status, View};
-pub(crate) use sys::{Endpoint, WorkerFlush};
+pub(crate) use sys::{Endpoint, PoolEndpoint, PoolFlush, WorkerFlush};
 
 pub(crate) type Lib = &'static sys::Library;
 

@@ -1,5 +1,6 @@
 //! Tests on the real NIXL, with peers in processes of their own.
 
+mod adoption;
 mod cancel;
 mod directories;
 mod exchange;
@@ -22,6 +23,7 @@ mod slow_links;
 mod staged;
 mod storage;
 mod subscribers;
+mod threads;
 mod transfers;
 mod verbs;
 mod versions;

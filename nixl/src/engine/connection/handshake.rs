@@ -47,16 +47,16 @@ impl Connection {
 
     /// A flush ends only once every lane is connected, and so has the socket that it will keep.
     pub(super) fn say_ready(&mut self, cx: &mut Context) {
-        let connected = self.remote_agent.flushed > 0 || !self.remote_agent.can_probe();
+        let connected = self.remote_agent.is_connected();
         let Some(network) = cx.network.as_ref().filter(|_| connected) else {
             return;
         };
         let (beacon, sequence) = (network.beacon.fd(), self.remote_agent.sequence);
         let sets = match self.remote_agent.lanes.may_use_tcp() {
-            true => &cx.native.socket_sets[..],
-            false => &[],
+            true => [&cx.native.socket_sets[..], &cx.native.pool_socket_sets].concat(),
+            false => Vec::new(),
         };
-        match sockets::fingerprints(sets) {
+        match sockets::fingerprints(&sets) {
             Ok(sockets) => {
                 let ready = Message::Ready {
                     beacon,

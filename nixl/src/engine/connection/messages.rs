@@ -12,6 +12,7 @@ use crate::completions::{Ticket, Value};
 use crate::engine::call::PendingNotif;
 use crate::engine::context::{Context, NOTIFICATION};
 use crate::engine::device;
+use crate::engine::remote_agent::UNCOUNTED;
 use crate::format::control::{Message, Verdict};
 use crate::format::envelope::{Keys, place};
 use crate::inbox::{self, Arrival, Sender};
@@ -73,7 +74,8 @@ impl Connection {
                 sequence,
                 sockets,
             } => {
-                self.remote_agent.is_paired = sequence == self.remote_agent.sequence;
+                let own = self.remote_agent.sequence;
+                self.remote_agent.is_paired = sequence == own && own != UNCOUNTED;
                 self.on_ready(cx, beacon, &sockets);
             }
             Message::Ping(number) if self.is_open() => {

@@ -280,7 +280,7 @@ impl Connection {
         if self.owes_ready() {
             self.say_ready(cx);
         }
-        if greeting && (self.remote_agent.flushed > 0 || !self.remote_agent.can_probe()) {
+        if greeting && self.remote_agent.is_connected() {
             self.life.open();
         }
         if self.is_overdue(cx) {

@@ -38,8 +38,10 @@ pub struct Library(Functions);
 /// What was made during a call.
 #[derive(Debug, Default)]
 pub struct Created {
-    /// The last endpoint.
+    /// The endpoint.
     pub endpoint: Option<Endpoint>,
+    /// The fake has no thread pool.
+    pub pooled: Vec<real::PoolEndpoint>,
     /// The sets of sockets.
     pub socket_sets: Vec<RawFd>,
 }
