@@ -33,6 +33,8 @@ mod marker;
 mod pool;
 mod ranges;
 mod raw;
+mod resize;
+mod slices;
 mod split;
 mod wait;
 mod window;
@@ -54,6 +56,7 @@ pub mod user {
     pub use crate::pool::Pool;
     pub use crate::ranges::RangeList;
     pub use crate::raw::quarantine::Quarantined;
+    pub use crate::resize::WeakLease;
     pub use crate::split::{Piece, SharedPiece, Split};
     pub use crate::wait::Wait;
     pub use crate::window::Window;

@@ -18,8 +18,8 @@ pub trait Place: sealed::Sealed + Debug + Send + Sync + Unpin + 'static {
 #[derive(Debug)]
 pub enum Private {}
 
-/// A pool that can be exported. A peer may write it at any time, so its leases copy bytes in and
-/// out and never lend a reference.
+/// A pool that can be exported. Its leases copy bytes in and out, and lend
+/// [slices](crate::Lease::slice) only while no export lets a peer write it.
 ///
 /// ```compile_fail,E0599
 /// let pool = memory::Pool::exposed(memory::Layout::paged(1, 8)).unwrap();

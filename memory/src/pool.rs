@@ -1,14 +1,13 @@
 use std::fmt;
-use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::task::Poll;
 
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::lease::{Lease, SharedLease};
 use crate::marker::{Exposed, Host, Location, Place, Private, Visibility};
+use crate::raw::queue::Demand;
 use crate::raw::raw_lease::RawLease;
 use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
@@ -93,9 +92,14 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     }
 
     /// Takes shared use of the blocks `ids`, which other shared leases may hold too.
+    ///
+    /// This is for blocks that you chose. One that was last [reserved](Self::reserve) may since have
+    /// gone to another request, so it is `Stale`: clone its lease, or keep a
+    /// [`WeakLease`](crate::WeakLease).
     pub fn share(&self, ids: &[u32]) -> Result<SharedLease<V, P>> {
-        self.acquire(self.raw.geometry().blocks(ids)?, false)
-            .map(SharedLease::new)
+        let (selection, mut table) = (self.raw.geometry().blocks(ids)?, self.raw.table());
+        table.check_named(selection.ids())?;
+        RawLease::acquire(&self.raw, &mut table, selection, false).map(SharedLease::new)
     }
 
     /// Takes shared use of every block.
@@ -116,8 +120,13 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         RawLease::acquire_window(&self.raw, ids, &window, false).map(SharedPiece::new)
     }
 
-    /// Takes sole use of any `count` blocks, waiting until that many are free. Callers are served in
-    /// the order of their first poll. More blocks than the pool has is an `OutOfRange` error.
+    /// Takes sole use of any `count` blocks, waiting until that many are free. More blocks than the
+    /// pool has is an `OutOfRange` error.
+    ///
+    /// Callers are served in the order of their first poll, and the first has first pick of what is
+    /// freed. But while it does not fit, what a running request asks for passes it: a single block,
+    /// [`Lease::grow`] and [`try_reserve`](Self::try_reserve). No later wait for several blocks does,
+    /// so a large request waits only for work that has begun, and for requests of one block.
     ///
     /// Blocks are set aside for a waiting caller as soon as its turn comes, polled or not.
     ///
@@ -126,50 +135,17 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         &self,
         count: usize,
     ) -> impl Future<Output = Result<Lease<V, P>>> + Send + use<V, P> {
-        let place = Queued {
-            pool: self.raw.clone(),
-            ticket: None,
-        };
-        async move {
-            let mut place = place;
-            let blocks = place.pool.geometry().layout().blocks();
-            crate::window::within("blocks", Some(0..count), blocks)?;
-            place.pool.check_writable()?;
-            poll_fn(|context| {
-                let waker = context.waker().clone();
-                let Queued { pool, ticket } = &mut place;
-                let mut table = pool.table();
-                let Some(ids) = table.claim(count, *ticket) else {
-                    let replaced = table.wait(ticket, count, waker);
-                    drop((table, replaced));
-                    return Poll::Pending;
-                };
-                let free = pool.geometry().blocks(&ids)?;
-                Poll::Ready(RawLease::acquire(pool, &mut table, free, true))
-            })
-            .await
-            .map(Lease::new)
-        }
+        let reserved = self.raw.clone().reserve(Demand { count, holds: None });
+        async { reserved.await.map(Lease::new) }
+    }
+
+    /// Takes sole use of any `count` blocks if that many are free now, and is `Busy` otherwise.
+    pub fn try_reserve(&self, count: usize) -> Result<Lease<V, P>> {
+        self.raw.try_reserve(count).map(Lease::new)
     }
 
     fn acquire(&self, selection: Selection, exclusive: bool) -> Result<RawLease> {
         RawLease::acquire(&self.raw, &mut self.raw.table(), selection, exclusive)
-    }
-}
-
-/// A place in the queue for free blocks.
-struct Queued {
-    pool: RawPool,
-    ticket: Option<u64>,
-}
-
-impl Drop for Queued {
-    fn drop(&mut self) {
-        let Some(ticket) = self.ticket else { return };
-        let mut table = self.pool.table();
-        let own = table.leave(ticket);
-        self.pool.serve_waiters(table);
-        drop(own);
     }
 }
 

@@ -118,7 +118,7 @@ impl Window {
             parts: parts.len(),
             offset: first.start,
             run,
-            stride,
+            stride: if runs == 1 { 0 } else { stride },
             runs,
         };
         let Some(total) = (run * runs * shape.parts).checked_mul(blocks) else {

@@ -79,9 +79,6 @@ impl<P: Place> Registration<Exposed, P> {
     /// }
     /// ```
     pub fn export(&self, access: Access) -> Result<Export> {
-        if access.can_write() {
-            raw_pool(&self.pool).check_writable()?;
-        }
         let running = &self.held.running;
         let mut engine = running.lock()?;
         let owner = engine.metadata()?;

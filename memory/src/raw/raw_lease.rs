@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::copy::Copier;
 use super::dependency::{Dependencies, Dependency};
+use super::hold::Hold;
 use super::listed::Listed;
 use super::raw_pool::RawPool;
 use super::segments::Segment;
-use super::selection::{Ids, Selection};
+use super::selection::Selection;
 use super::table::Table;
 use crate::error::{Error, ErrorKind, Result};
 use crate::window::{Window, within};
@@ -20,17 +21,9 @@ pub(crate) struct RawLease(Box<Inner>);
 struct Inner {
     selection: Selection,
     dependencies: Dependencies,
-    hold: Arc<Hold>,
+    hold: Hold,
     /// Dropped after `hold`, so whoever it wakes finds this clone's share of the blocks gone.
     companion: Option<Arc<dyn Send + Sync>>,
-}
-
-/// The entries in the pool's table, released when the last clone of the lease goes.
-struct Hold {
-    pool: RawPool,
-    ids: Ids,
-    /// Its name in the table, if it holds only a window of the blocks.
-    window: Option<u64>,
 }
 
 impl RawLease {
@@ -64,7 +57,9 @@ impl RawLease {
         if writes {
             pool.check_writable().and(selection.check_distinct())?;
         }
-        let name = pool.table().acquire_window(&selection, writes)?;
+        let mut table = pool.table();
+        table.check_named(selection.ids().filter(|_| !writes))?;
+        let name = table.acquire_window(&selection, writes)?;
         Ok(Self::holding(pool, selection, Some(name)))
     }
 
@@ -73,7 +68,7 @@ impl RawLease {
         Self(Box::new(Inner {
             selection,
             dependencies: Dependencies::default(),
-            hold: Arc::new(Hold { pool, ids, window }),
+            hold: Hold::new(pool, ids, window),
             companion: None,
         }))
     }
@@ -87,7 +82,7 @@ impl RawLease {
 
     #[inline]
     pub fn pool(&self) -> &RawPool {
-        &self.0.hold.pool
+        self.0.hold.pool()
     }
 
     #[inline]
@@ -116,6 +111,86 @@ impl RawLease {
 
     pub fn downgrade(&self) {
         self.pool().table().downgrade(self.selection().ids());
+    }
+
+    /// Makes a shared lease exclusive, if it is its blocks' only holder. `table` is its pool's.
+    pub fn upgrade(&self, table: &mut Table) -> Result<bool> {
+        (self.pool().check_writable()).and(self.selection().check_distinct())?;
+        Ok(self.0.hold.is_alone() && table.upgrade(self.selection().ids()))
+    }
+
+    pub fn wait_for_all(&mut self, dependencies: &Dependencies) {
+        self.0.dependencies.extend(Some(dependencies));
+    }
+
+    /// Keeps the first `at` blocks, and returns the rest.
+    pub fn split_off(&mut self, at: usize) -> Result<Self> {
+        let ids: Vec<_> = self.selection().ids().collect();
+        within("blocks", Some(0..at), ids.len())?;
+        let (head, tail) = (self.with_blocks(&ids[..at])?, self.with_blocks(&ids[at..])?);
+        *self = head;
+        Ok(tail)
+    }
+
+    /// Holds the blocks of `other` too, which the caller then drops. It is as exclusive as this one.
+    pub fn append(&mut self, other: &Self) -> Result<()> {
+        other.selection().check_whole_blocks()?;
+        if self.pool().id() != other.pool().id()
+            || self.selection().shape != other.selection().shape
+        {
+            let text = "the leases are of different pools, or have different windows";
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        self.extend(other)
+    }
+
+    /// The same for a lease of this pool, whose window is ignored.
+    pub fn extend(&mut self, other: &Self) -> Result<()> {
+        let ids: Vec<_> = (self.selection().ids().chain(other.selection().ids())).collect();
+        *self = self.with_blocks(&ids)?;
+        self.wait_for_all(other.dependencies());
+        Ok(())
+    }
+
+    /// A lease like this one of `ids`, which the caller holds.
+    fn with_blocks(&self, ids: &[u32]) -> Result<Self> {
+        self.selection().check_whole_blocks()?;
+        let mut selection = self.pool().geometry().blocks(ids)?;
+        selection.set_shape(self.selection().shape)?;
+        self.pool().table().hold_again(selection.ids())?;
+        let mut lease = Self::holding(self.pool(), selection, None);
+        lease.wait_for_all(self.dependencies());
+        Ok(lease)
+    }
+
+    /// Keeps peers from writing the pool, so that the caller can lend references.
+    pub fn lend(&self) -> Result<()> {
+        if !self.dependencies().are_open()? {
+            let text = "the lease waits for a CUDA event: await its ready() first";
+            return Err(Error::new(ErrorKind::Busy, text));
+        }
+        self.0.hold.lend()
+    }
+
+    /// One part of the `index`th block, if the window has all of it.
+    pub fn part(&self, index: usize, part: usize) -> Result<*mut [u8]> {
+        let selection @ Selection {
+            ids, shape, layout, ..
+        } = self.selection();
+        within("block", Some(index..index.saturating_add(1)), ids.len())?;
+        let place = part
+            .checked_sub(shape.first_part)
+            .filter(|&at| at < shape.parts);
+        let is_whole = shape.run == layout.part_bytes() && selection.check_whole_blocks().is_ok();
+        let Some(place) = place.filter(|_| is_whole) else {
+            let text = format!("the window does not have all of part {part}");
+            return Err(Error::new(ErrorKind::OutOfRange, text));
+        };
+        if layout.is_of_tensors() {
+            return self.block(index);
+        }
+        let start = (index * shape.parts + place) * shape.run;
+        Ok((self.spans(start..start + shape.run).next()).expect("a part has bytes"))
     }
 
     /// The address and size of each segment of the window's bytes `range`.
@@ -196,17 +271,5 @@ impl Drop for Inner {
             let held = (self.hold.clone(), self.companion.take());
             std::mem::take(&mut self.dependencies).then(Box::new(move || drop(held)));
         }
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        let mut table = self.pool.table();
-        let ids = (0..self.ids.len()).map(|index| self.ids.get(index));
-        if let Some(name) = self.window {
-            table.release_window(ids.clone(), name);
-        }
-        table.release(ids);
-        self.pool.serve_waiters(table);
     }
 }

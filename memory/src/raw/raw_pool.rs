@@ -2,6 +2,7 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::task::Waker;
 use std::{fmt, mem};
 
 use super::budget::check_fits_in_memory;
@@ -13,6 +14,7 @@ use super::settle::{Pending, Settler, settlement};
 use super::shared::SharedMemory;
 use super::sync::lock;
 use super::table::Table;
+use crate::access::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use crate::marker::Location;
@@ -39,6 +41,7 @@ pub struct Region {
 #[derive(Debug)]
 pub struct Exposure {
     pool: RawPool,
+    writes: bool,
     released: bool,
 }
 
@@ -117,7 +120,7 @@ impl RawPool {
             .filter(|it| !it.is_empty())
             .map(|it| it.cast());
         let table = Table::new(geometry.layout().blocks());
-        let table = table.expect("there is memory for four bytes a block");
+        let table = table.expect("there is memory for twelve bytes a block");
         Self::new(
             geometry,
             location,
@@ -190,7 +193,7 @@ impl RawPool {
 
     /// Refuses to let a lease or a peer write read-only memory.
     #[inline]
-    pub fn check_writable(&self) -> Result<()> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         let text =
             "the pool's memory is read-only: share its blocks, and export it with Access::Read";
         (self.is_writable().then_some(())).ok_or_else(|| Error::new(ErrorKind::Forbidden, text))
@@ -226,12 +229,30 @@ impl RawPool {
         }
     }
 
-    /// Call this before a peer learns the pool's addresses.
+    /// Call this before a peer learns the pool's addresses, if it writes only what a transfer asks.
     pub fn expose(&self) -> Exposure {
         Exposure {
             pool: self.clone(),
+            writes: false,
             released: false,
         }
+    }
+
+    /// The same for an export. One that permits writing is refused while there may be references
+    /// into the pool.
+    pub fn export(&self, access: Access) -> Result<Exposure> {
+        if access.can_write() {
+            self.check_writable()?;
+            let mut table = self.table();
+            if table.lenders > 0 {
+                let text = "a lease has lent slices of the pool, so peers cannot write it: drop that lease first";
+                return Err(Error::new(ErrorKind::Busy, text));
+            }
+            table.writers += 1;
+        }
+        let mut exposure = self.expose();
+        exposure.writes = access.can_write();
+        Ok(exposure)
     }
 
     /// What keeps the memory page-locked for a GPU.
@@ -248,13 +269,16 @@ impl RawPool {
         lock(&self.0.table)
     }
 
-    /// Unlocks `table`, which is this pool's, and serves every waiter that its free blocks allow.
+    /// Unlocks `table`, which is this pool's, and serves every waiter that its blocks allow.
     pub(crate) fn serve_waiters<'a>(&'a self, mut table: MutexGuard<'a, Table>) {
-        while let Some(waker) = table.grant() {
+        while let Some(waker) = table.answer() {
             drop(table);
             waker.wake();
             table = self.table();
         }
+        let upgrades = table.take_upgrades();
+        drop(table);
+        upgrades.for_each(Waker::wake);
     }
 }
 
@@ -276,6 +300,7 @@ impl Exposure {
     /// Declares that no access by these peers can arrive any more.
     pub fn release(mut self) {
         self.released = true;
+        self.pool.table().writers -= usize::from(self.writes);
     }
 }
 

@@ -97,6 +97,28 @@ impl Selection {
         Ok(())
     }
 
+    /// Replaces the window with one of a shape that has been fitted to this layout.
+    pub(crate) fn set_shape(&mut self, shape: FittedWindow) -> Result<()> {
+        if shape == self.shape {
+            return Ok(());
+        }
+        let parts = shape.first_part..shape.first_part + shape.parts;
+        let first = shape.offset..shape.offset + shape.run;
+        self.set_window(&(Window::all().parts(parts)).runs(first, shape.stride, shape.runs))
+    }
+
+    /// Refuses a selection that `Window::bytes` has narrowed.
+    pub(crate) fn check_whole_blocks(&self) -> Result<()> {
+        let whole = match &self.ids {
+            Ids::Listed(listed) => listed.bytes(),
+            ids => ids.len() * self.shape.block_bytes(),
+        };
+        let text = "the lease's window is a range of bytes, not of blocks";
+        (self.len() == whole)
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::InvalidInput, text))
+    }
+
     /// Refuses a destination that names a block twice, of whose writes either could win.
     #[inline]
     pub fn check_distinct(&self) -> Result<()> {

@@ -1,29 +1,34 @@
+//! Who holds each block of a pool.
+
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::task::Waker;
 
 use super::budget::zeroed;
 use super::disjoint::Span;
+use super::queue::Queue;
 use super::selection::Selection;
 use crate::error::{Error, ErrorKind, Result};
 
-const EXCLUSIVE: u32 = u32::MAX;
+/// Marks the count of a block that a lease may write. Cutting or joining counts it twice for a moment.
+const EXCLUSIVE: u32 = 1 << 31;
 
-/// Who holds each block of a pool, and who waits for free ones.
 #[derive(Debug)]
 pub(crate) struct Table {
-    /// 0 for a free block, `EXCLUSIVE`, or the number of shared leases and pieces.
+    /// How many leases and pieces hold each block.
     holders: Vec<u32>,
+    /// The `clock` when each block was last taken to write, plus 1 if the pool chose it.
+    written: Vec<u64>,
+    /// Goes up by 2.
+    clock: u64,
     /// The pieces among each block's holders.
     windows: BTreeMap<u32, Vec<Claim>>,
     free: usize,
     /// Where the search for free blocks goes on.
     cursor: usize,
-    /// By ticket. Only the first is served, so a large request is not starved by small ones.
-    waiters: BTreeMap<u64, (usize, Waker)>,
-    /// By ticket, blocks set aside for a waiter that has yet to be polled. The queue moves on
-    /// without that poll, so a future that is forgotten or left idle stalls nobody.
-    granted: BTreeMap<u64, Vec<u32>>,
-    next_ticket: u64,
+    pub queue: Queue,
+    /// The exports through which a peer may still write, and the leases that have lent slices.
+    /// One of the two is always 0.
+    pub writers: usize,
+    pub lenders: usize,
 }
 
 /// What a piece holds of one block.
@@ -38,17 +43,27 @@ impl Table {
     pub fn new(blocks: usize) -> Result<Self> {
         Ok(Self {
             holders: zeroed(blocks, "for the table of blocks")?,
+            written: zeroed(blocks, "for the table of blocks")?,
+            clock: 0,
             windows: BTreeMap::new(),
             free: blocks,
             cursor: 0,
-            waiters: BTreeMap::new(),
-            granted: BTreeMap::new(),
-            next_ticket: 0,
+            queue: Queue::default(),
+            writers: 0,
+            lenders: 0,
         })
     }
 
     pub fn free(&self) -> usize {
         self.free
+    }
+
+    pub fn held(&self) -> usize {
+        self.holders.len() - self.free
+    }
+
+    pub fn now(&self) -> u64 {
+        self.clock
     }
 
     /// Takes all of `ids` or none.
@@ -63,7 +78,11 @@ impl Table {
         {
             return Err(leased(id));
         }
-        self.hold(ids, exclusive)
+        self.hold(ids.clone(), exclusive)?;
+        if exclusive {
+            self.stamp(ids, false);
+        }
+        Ok(())
     }
 
     /// Takes the selection's window of all its blocks or of none, and names it. If it `writes`, its
@@ -82,8 +101,8 @@ impl Table {
             }
         }
         self.hold(selection.ids(), false)?;
-        self.next_ticket += 1;
-        let name = self.next_ticket;
+        self.stamp(selection.ids().filter(|_| writes), false);
+        let name = self.clock;
         for (id, span) in spans() {
             let claims = self.windows.entry(id).or_default();
             claims.push(Claim { name, writes, span });
@@ -107,10 +126,11 @@ impl Table {
         self.windows.get(&id).map_or(&[], |claims| claims)
     }
 
-    fn hold(&mut self, ids: impl Iterator<Item = u32> + Clone, exclusive: bool) -> Result<()> {
+    /// Like `acquire`, for blocks that nobody has been told of yet.
+    pub fn hold(&mut self, ids: impl Iterator<Item = u32> + Clone, exclusive: bool) -> Result<()> {
         for (taken, id) in ids.clone().enumerate() {
             let holders = &mut self.holders[id as usize];
-            if *holders >= if exclusive { 1 } else { EXCLUSIVE - 1 } {
+            if *holders >= if exclusive { 1 } else { EXCLUSIVE / 2 } {
                 self.release(ids.take(taken));
                 return Err(match self.holders[id as usize] {
                     0 => Error::new(
@@ -121,72 +141,75 @@ impl Table {
                 });
             }
             self.free -= usize::from(*holders == 0);
-            *holders = if exclusive { EXCLUSIVE } else { *holders + 1 };
+            *holders += if exclusive { EXCLUSIVE + 1 } else { 1 };
         }
+        Ok(())
+    }
+
+    /// Counts one more holder of blocks that the caller holds, in the same way.
+    pub fn hold_again(&mut self, ids: impl Iterator<Item = u32> + Clone) -> Result<()> {
+        let is_full = |&id: &u32| self.holders[id as usize] & (EXCLUSIVE / 2) != 0;
+        if let Some(id) = ids.clone().find(is_full) {
+            return Err(leased(id));
+        }
+        ids.for_each(|id| self.holders[id as usize] += 1);
         Ok(())
     }
 
     pub fn release(&mut self, ids: impl Iterator<Item = u32>) {
         for id in ids {
             let holders = &mut self.holders[id as usize];
-            *holders = if *holders == EXCLUSIVE {
-                0
-            } else {
-                *holders - 1
-            };
-            self.free += usize::from(*holders == 0);
+            *holders -= 1;
+            if *holders & !EXCLUSIVE == 0 {
+                *holders = 0;
+                self.free += 1;
+            }
         }
     }
 
     pub fn downgrade(&mut self, ids: impl Iterator<Item = u32>) {
-        ids.for_each(|id| self.holders[id as usize] = 1);
+        ids.for_each(|id| self.holders[id as usize] &= !EXCLUSIVE);
     }
 
-    /// Finds `count` blocks for the caller to acquire before it unlocks: those granted to
-    /// `ticket`, or free ones if nobody is ahead of it.
-    pub fn claim(&mut self, count: usize, ticket: Option<u64>) -> Option<Vec<u32>> {
-        if let Some(ids) = ticket.and_then(|ticket| self.take_grant(ticket)) {
-            return Some(ids);
+    /// Lets the only holder of these blocks write them. Returns whether it is the only one.
+    pub fn upgrade(&mut self, ids: impl Iterator<Item = u32> + Clone) -> bool {
+        let is_alone = ids.clone().all(|id| self.holders[id as usize] == 1);
+        self.clock += 2;
+        for id in ids.filter(|_| is_alone).map(|id| id as usize) {
+            self.holders[id] |= EXCLUSIVE;
+            self.written[id] = self.clock + self.written[id] % 2;
         }
-        let first = self.waiters.keys().next().copied();
-        (count <= self.free && first == ticket).then(|| self.find_free(count))
+        is_alone
     }
 
-    /// Joins the queue or renews a place in it. Returns the waker replaced, to drop unlocked.
-    pub fn wait(&mut self, ticket: &mut Option<u64>, count: usize, waker: Waker) -> Option<Waker> {
-        self.next_ticket += 1;
-        let ticket = *ticket.get_or_insert(self.next_ticket);
-        Some(self.waiters.insert(ticket, (count, waker))?.1)
+    /// Notes that the blocks' contents may change, and whether the pool has `chosen` them.
+    pub fn stamp(&mut self, ids: impl Iterator<Item = u32>, chosen: bool) {
+        self.clock += 2;
+        ids.for_each(|id| self.written[id as usize] = self.clock + u64::from(chosen));
     }
 
-    /// Gives up a place or a grant. Returns its waker, to drop unlocked.
-    pub fn leave(&mut self, ticket: u64) -> Option<Waker> {
-        self.take_grant(ticket);
-        Some(self.waiters.remove(&ticket)?.1)
+    /// Refuses blocks that have been taken to write since `time`.
+    pub fn check_unchanged(&self, mut ids: impl Iterator<Item = u32>, time: u64) -> Result<()> {
+        let changed = ids.find(|&id| self.written[id as usize] > time + 1);
+        changed.map_or(Ok(()), |id| {
+            let text = format!("block {id} has been reused");
+            Err(Error::new(ErrorKind::Stale, text))
+        })
     }
 
-    /// Sets blocks aside for the first waiter, if enough are free. Returns its waker, to wake
-    /// unlocked.
-    pub fn grant(&mut self) -> Option<Waker> {
-        let first = self.waiters.first_entry();
-        let first = first.filter(|first| first.get().0 <= self.free)?;
-        let (ticket, (count, waker)) = first.remove_entry();
-        let ids = self.find_free(count);
-        ids.iter()
-            .for_each(|&id| self.holders[id as usize] = EXCLUSIVE);
-        self.free -= count;
-        self.granted.insert(ticket, ids);
-        Some(waker)
+    /// Refuses blocks that the pool chose, whose ids say nothing of whose bytes they hold.
+    pub fn check_named(&self, mut ids: impl Iterator<Item = u32>) -> Result<()> {
+        let chosen = ids.find(|&id| self.written[id as usize] % 2 == 1);
+        chosen.map_or(Ok(()), |id| {
+            let text = format!(
+                "block {id} was last reserved, so it may hold another request's bytes: clone its SharedLease, or keep a WeakLease"
+            );
+            Err(Error::new(ErrorKind::Stale, text))
+        })
     }
 
-    /// Frees the blocks granted to `ticket`, and returns them.
-    fn take_grant(&mut self, ticket: u64) -> Option<Vec<u32>> {
-        let ids = self.granted.remove(&ticket)?;
-        self.release(ids.iter().copied());
-        Some(ids)
-    }
-
-    fn find_free(&mut self, count: usize) -> Vec<u32> {
+    /// `count` of the free blocks, of which there are that many.
+    pub fn find_free(&mut self, count: usize) -> Vec<u32> {
         let order = (self.cursor..self.holders.len()).chain(0..self.cursor);
         let free = order.filter(|&id| self.holders[id] == 0);
         let mut ids = Vec::with_capacity(count);

@@ -6,6 +6,7 @@ mod buffers;
 mod common;
 mod cuda;
 mod envelopes;
+mod in_place;
 mod leases;
 mod lifetime;
 mod limits;

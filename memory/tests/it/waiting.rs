@@ -17,18 +17,47 @@ fn full(blocks: u32) -> (Pool, Vec<Lease>) {
 }
 
 #[test]
-fn a_large_reservation_is_not_overtaken_by_small_ones() {
-    let (pool, mut leases) = full(3);
-    let large = Task::pending(pool.reserve(2));
-    leases.pop();
-    let mut small = Task::pending(pool.reserve(1));
+fn a_large_reservation_is_not_overtaken_by_later_ones_of_several_blocks() {
+    let (pool, mut leases) = full(4);
+    let large = Task::pending(pool.reserve(3));
+    leases.truncate(2);
+    let mut small = Task::pending(pool.reserve(2));
     leases.pop();
     assert!(small.poll().is_none());
     let large = large.finish().unwrap();
-    assert_eq!(large.ids().collect::<Vec<_>>(), [1, 2]);
+    assert_eq!(large.ids().collect::<Vec<_>>(), [1, 2, 3]);
     assert!(small.poll().is_none());
     drop(large);
-    assert_eq!(small.finish().unwrap().len(), 8);
+    assert_eq!(small.finish().unwrap().len(), 16);
+}
+
+#[test]
+fn a_running_request_does_not_wait_behind_an_admission() {
+    let pool = Pool::new(Layout::paged(6, 8)).unwrap();
+    let mut running = pool.try_reserve(1).unwrap();
+    let admission = Task::pending(pool.reserve(6));
+    let next = Task::new(pool.reserve(1)).poll().unwrap().unwrap();
+    let more = pool.try_reserve(2).unwrap();
+    running.grow(2).wait().unwrap();
+    assert_eq!(kind(pool.try_reserve(1)), Some(ErrorKind::Busy));
+    drop((running, next, more));
+    admission.finish().unwrap();
+}
+
+#[test]
+fn leases_that_all_wait_to_grow_are_told_so() {
+    let (pool, mut leases) = full(3);
+    let bystander = leases.pop();
+    let mut growing = leases
+        .into_iter()
+        .map(|mut lease| Task::pending(async move { lease.grow(2).await.map(|()| lease) }));
+    let (mut first, second) = (growing.next().unwrap(), growing.next().unwrap());
+    drop(bystander);
+    assert!(first.poll().is_none());
+    assert_eq!(kind(second.finish()), Some(ErrorKind::LimitReached));
+    let mut all = first.finish().unwrap();
+    assert_eq!(kind(all.grow(1).wait()), Some(ErrorKind::OutOfRange));
+    assert_eq!((all.len(), pool.free_blocks()), (24, 0));
 }
 
 #[test]
@@ -45,10 +74,11 @@ fn polling_again_keeps_the_place_and_renews_the_waker() {
 
 #[test]
 fn a_cancelled_reservation_lets_the_next_one_through() {
-    let (pool, mut leases) = full(2);
-    let large = Task::pending(pool.reserve(2));
-    let small = Task::pending(pool.reserve(1));
-    leases.pop();
+    let (pool, mut leases) = full(3);
+    let large = Task::pending(pool.reserve(3));
+    let mut small = Task::pending(pool.reserve(2));
+    leases.truncate(1);
+    assert!(small.poll().is_none());
     drop(large);
     small.finish().unwrap();
 }

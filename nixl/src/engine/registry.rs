@@ -112,10 +112,14 @@ impl Registry {
     }
 
     pub(super) fn export(&mut self, pool: &RawPool, keys: Keys, access: Access) -> Result<u64> {
-        self.acquire(pool.id())?;
+        let exposure = pool.export(access)?;
+        if let Err(error) = self.acquire(pool.id()) {
+            exposure.release();
+            return Err(error);
+        }
         let id = random_id();
         let export = Exported {
-            exposure: pool.expose(),
+            exposure,
             access,
             keys,
             life: proto::Export::default(),

@@ -75,9 +75,6 @@ impl Catalog {
         offer: Option<SharedPool>,
         access: Access,
     ) -> Result<Arc<Export>> {
-        if access.can_write() {
-            mapped.pool().check_writable()?;
-        }
         let (pool, keys) = (mapped.pool(), mapped.pack()?);
         let gpu = match pool.location() {
             Location::Cuda(ordinal) => Some(Gpu::new(ordinal)?),
@@ -104,7 +101,7 @@ impl Catalog {
             state: Mutex::new(ExportState {
                 life: proto::Export::default(),
                 memory: Some(Exposed {
-                    exposure: pool.expose(),
+                    exposure: pool.export(access)?,
                     mapped: mapped.clone(),
                     keys,
                     offer,

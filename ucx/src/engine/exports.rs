@@ -53,6 +53,7 @@ impl Shared {
         };
         if self.settings.verbs
             && pool.location() == Location::Host
+            && pool.is_writable()
             && Mapped::find(&context, pool).is_none()
         {
             check_locked_memory(pool.regions().iter().map(|region| region.len).sum())?;
@@ -60,7 +61,9 @@ impl Shared {
         let mapped = Mapped::share(&context, pool)?;
         let mut state = self.lock();
         state.admit()?;
-        state.registrations.add(&mapped);
+        if mapped.is_pinned {
+            state.registrations.add(&mapped);
+        }
         Ok(mapped)
     }
 

@@ -56,7 +56,7 @@ impl State {
     pub fn registration(&self, pool: &RawPool) -> Option<Arc<Mapped>> {
         match self.registrations.get(pool.id()) {
             Some(mapped) => Some(mapped.clone()),
-            None => Mapped::find(&self.native.as_ref()?.context, pool),
+            None => Mapped::find(&self.native.as_ref()?.context, pool).filter(|it| it.is_pinned),
         }
     }
 

@@ -12,6 +12,7 @@ use ucx_sys::*;
 
 use super::context::Context;
 use super::exit::Calls;
+use super::log;
 use super::status::Status;
 
 /// A pool with a `ucp_mem_h` for each region. It keeps the memory until it has unmapped it.
@@ -21,6 +22,9 @@ pub(crate) struct Mapped {
     pool: RawPool,
     /// The set of memory domains that have registered the whole pool, if it is a GPU's.
     pub gpu_domains: u64,
+    /// False for read-only memory that an adapter refuses, since UCX asks to write all that it
+    /// registers. The handles then cover no bytes, so peers are served, with copies.
+    pub is_pinned: bool,
 }
 
 // SAFETY: the handles belong to a context that UCX locks, and are never changed here.
@@ -101,7 +105,13 @@ impl Mapped {
         if let Some(found) = Self::find(context, pool) {
             return Ok(found);
         }
-        let mut made = Self::new(context, pool)?;
+        let mut made = match pool.is_writable() {
+            true => Self::new(context, pool, true),
+            false => log::muted(|| Self::new(context, pool, true)).or_else(|error| {
+                tracing::info!(%error, "read-only memory will be served, with copies");
+                Self::new(context, pool, false)
+            }),
+        }?;
         // A pool that has no keys is still good for messages and the other paths.
         if pool.location() != Location::Host
             && let Ok(keys) = made.pack()
@@ -118,13 +128,14 @@ impl Mapped {
         Ok(made)
     }
 
-    fn new(context: &Arc<Context>, pool: &RawPool) -> Result<Self> {
+    fn new(context: &Arc<Context>, pool: &RawPool, is_pinned: bool) -> Result<Self> {
         let _calls = Calls::begin();
         let mut mapped = Self {
             handles: Vec::with_capacity(pool.regions().len()),
             context: context.clone(),
             pool: pool.clone(),
             gpu_domains: 0,
+            is_pinned,
         };
         let _bound = context_of(pool);
         for region in pool.regions() {
@@ -132,9 +143,9 @@ impl Mapped {
                 mapped.handles.push(handle);
                 continue;
             }
+            let len = if is_pinned { region.len } else { 0 };
             // SAFETY: `mapped` holds the pool for as long as it holds the handle.
-            let handle =
-                unsafe { context.map(region.start.as_ptr(), region.len, pool.location()) }?;
+            let handle = unsafe { context.map(region.start.as_ptr(), len, pool.location()) }?;
             mapped.handles.push(handle);
         }
         Ok(mapped)

@@ -110,7 +110,8 @@ impl Mapped {
             | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH
             | UCP_MEM_ADVISE_PARAM_FIELD_ADVICE;
         let (context, _calls) = (&self.context, Calls::begin());
-        for (region, &handle) in self.pool().regions().iter().zip(self.handles()) {
+        let regions = self.pool().regions().iter().filter(|_| self.is_pinned);
+        for (region, &handle) in regions.zip(self.handles()) {
             let mut params = ucp_mem_advise_params_t {
                 field_mask: fields.into(),
                 address: region.start.as_ptr().cast(),

@@ -185,9 +185,13 @@ impl Operation for Reply {
         let stop = self.total.min(self.sent + fragment::STEP_BYTES);
         state.post(me, |post| {
             let mapped = post.entry.mapped.as_ref();
-            let pool = mapped.expect("it holds the pool").pool();
+            let mapped = mapped.expect("it holds the pool");
+            let pool = mapped.pool();
             while self.sent < stop {
                 self.fragment.clear();
+                if !mapped.is_pinned {
+                    self.fragment.copy();
+                }
                 while let Some(segment) = self.segments.last_mut()
                     && self.fragment.len < capacity
                 {
