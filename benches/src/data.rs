@@ -1,5 +1,7 @@
 //! The memory that every contender moves, and the check of what arrived.
 
+use std::ops::Range;
+
 use memory::{Exposed, Layout, Lease, Pool, Visibility};
 
 use crate::Result;
@@ -81,15 +83,22 @@ pub fn check<V: Visibility>(
     size: usize,
     offsets: impl IntoIterator<Item = usize>,
 ) -> Result {
-    let mut bytes = vec![0; size];
-    for (index, offset) in offsets.into_iter().enumerate() {
-        lease.read(index * size, &mut bytes)?;
-        let pairs = bytes.as_chunks().0.iter().zip(words(offset));
+    let check = |(index, offset)| check_range(lease, index * size..(index + 1) * size, offset);
+    offsets.into_iter().enumerate().try_for_each(check)
+}
+
+/// Checks that the bytes `range` of `lease` are the pattern from `offset` on.
+pub fn check_range<V: Visibility>(lease: &Lease<V>, range: Range<usize>, offset: usize) -> Result {
+    let (mut buffer, mut words) = ([0; 4096], words(offset));
+    for start in range.clone().step_by(buffer.len()) {
+        let bytes = &mut buffer[..(range.end - start).min(4096)];
+        lease.read(start, bytes)?;
+        let pairs = bytes.as_chunks().0.iter().zip(&mut words);
         if pairs.fold(0, |wrong, (chunk, word)| {
             wrong | (u64::from_ne_bytes(*chunk) ^ word)
         }) != 0
         {
-            return Err(format!("block {index} arrived wrong").into());
+            return Err(format!("the bytes {range:?} arrived wrong").into());
         }
     }
     Ok(())

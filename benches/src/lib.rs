@@ -7,6 +7,7 @@
 pub mod data;
 pub mod gauge;
 pub mod side;
+pub mod tensors;
 
 /// Any failure ends the program, so its type does not matter.
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;

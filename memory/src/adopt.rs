@@ -15,7 +15,7 @@ use crate::raw::raw_pool::RawPool;
 
 impl<V: Visibility> Pool<V, Host> {
     /// Makes a pool of memory allocated elsewhere, one value for each region, without a copy.
-    /// Peers cannot map it, so they use another path than the direct one.
+    /// Peers cannot map it, so the direct path only reads it, and only if it is exported to read.
     pub fn from_memory<M: Memory>(
         layout: Layout,
         regions: Vec<M>,

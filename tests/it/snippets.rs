@@ -125,3 +125,35 @@ async fn from_nixl_sys(agent: Agent, pool: Pool<Exposed>, metadata: Metadata, de
     let lease = peer.read(local.lease(&[7, 2])?, remote.blocks(&[3, 4])?).await?;
     Ok(())
 }
+
+#[rustfmt::skip]
+async fn memory_ranges(
+    (worker, endpoint, descriptor): (ucx::Worker, ucx::Endpoint, ucx::Descriptor),
+    weights: Vec<Vec<f32>>,
+) -> Result<()> {
+    // The owner: one pool and one export for all the tensors.
+    let export = worker.register(&Pool::from_tensors(weights)?)?.export(Access::Read)?;
+
+    // The reader: the second half of tensor 7, and all of tensor 2.
+    let key = endpoint.import(&descriptor).await?;
+    let (seventh, second) = (key.block_range(7)?, key.block_range(2)?);
+    let half = seventh.len() / 2;
+    let local: Pool = Pool::from_tensors(vec![vec![0; half], vec![0; second.len()]])?;
+    let mut list = ucx::RangeList::new();
+    list.push((0, local.block_range(0)?), (&key, seventh.end - half..seventh.end));
+    list.push((0, local.block_range(1)?), (&key, second));
+    drop(endpoint.get_ranges(vec![local.lease_all()?], &list).await?);
+    let tensors: Vec<Vec<u8>> = local.reclaim().await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn memory_in_place(pool: Pool<Exposed>, exchange: Exchange, layer: usize) -> Result<()> {
+    let mut blocks = pool.reserve(2).await?;
+    blocks.slice_mut::<f32>(0, 2 * layer)?.fill(0.5);   // this layer's keys in the first block
+    let shared = blocks.into_shared();
+    exchange.offer("turn-1", shared.clone()).await?;
+    let mut blocks = shared.into_exclusive().await?;    // once its readers have gone
+    blocks.grow(1).await?;
+    Ok(())
+}

@@ -15,6 +15,7 @@ use nvidia::{
 };
 use xferguard_benches::data::{self, Draw};
 use xferguard_benches::side::Side;
+use xferguard_benches::tensors::Tensors;
 use xferguard_benches::{Result, gauge};
 
 const OWNER: &str = "owner";
@@ -24,6 +25,7 @@ async fn main() -> Result {
     let side = Side::new()?;
     match (side.work.as_str(), side.is_owner()) {
         ("nixl-idle", _) => idle(&side).await,
+        ("nixl-tensors", _) => tensors(&side).await,
         (_, true) => own(&side).await,
         ("nixl-latency", _) => latency(&side).await,
         _ => pull(&side).await,
@@ -122,6 +124,10 @@ async fn own(side: &Side) -> Result {
     let agent = agent(side, OWNER)?;
     let (region, _registered) = register(&agent, &pool)?;
     introduce(side, &agent, region)?;
+    serve(side, &agent).await
+}
+
+async fn serve(side: &Side, agent: &Agent) -> Result {
     let mut notifications = NotificationMap::new()?;
     while polls(side) && notifications.is_empty()? {
         agent.get_notifications(&mut notifications, None)?;
@@ -192,6 +198,42 @@ async fn pull(side: &Side) -> Result {
         println!("{}", gauge::of_transfer(side, transfer).await?);
         draw.check(&pool)?;
     }
+    release_owner(side, &agent).await
+}
+
+/// Each tensor is a registration. The lists are built once, and the request for each sample.
+async fn tensors(side: &Side) -> Result {
+    let tensors = Tensors::new(side)?;
+    let pool: Pool = tensors.pool()?;
+    let agent = agent(side, side.role())?;
+    let (mut starts, mut registered) = (Vec::new(), Vec::new());
+    for tensor in pool.as_raw() {
+        let (start, layout) = (tensor.addr().get(), Layout::paged(1, tensor.len()));
+        registered.push(agent.register_memory(&Region { start, layout }, None)?);
+        starts.push(start);
+    }
+    if side.is_owner() {
+        side.send(&agent.get_local_md()?)?;
+        side.send(&serde_json::to_vec(&starts)?)?;
+        agent.load_remote_md(&side.receive()?)?;
+        return serve(side, &agent).await;
+    }
+    agent.load_remote_md(&side.receive()?)?;
+    let theirs: Vec<usize> = serde_json::from_slice(&side.receive()?)?;
+    side.send(&agent.get_local_md()?)?;
+    let (mut here, mut there) = (
+        XferDescList::new(MemType::Dram)?,
+        XferDescList::new(MemType::Dram)?,
+    );
+    for (tensor, bytes) in &tensors.ranges {
+        here.add_desc(starts[*tensor as usize] + bytes.start, bytes.len(), 0);
+        there.add_desc(theirs[*tensor as usize] + bytes.start, bytes.len(), 0);
+    }
+    let read = async || {
+        let request = agent.create_xfer_req(XferOp::Read, &here, &there, OWNER, None)?;
+        Ok(complete(&agent, &request)?)
+    };
+    tensors.sample(side, &pool, read).await?;
     release_owner(side, &agent).await
 }
 

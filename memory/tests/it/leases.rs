@@ -78,6 +78,7 @@ proptest! {
     fn a_block_has_one_writer_or_only_readers(steps in vec(steps(), 0..60)) {
         let pool = Pool::new(Layout::paged(BLOCKS as usize, 8)).unwrap();
         let (mut sole, mut shared) = (Vec::<Lease>::new(), Vec::<SharedLease>::new());
+        let mut reserved = HashSet::new();
         for step in steps {
             let written: Vec<u32> = sole.iter().flat_map(Lease::ids).collect();
             let read: HashSet<u32> = shared.iter().flat_map(SharedLease::ids).collect();
@@ -86,11 +87,20 @@ proptest! {
             let free = BLOCKS as usize - held.len();
             assert_eq!(pool.free_blocks(), free);
             match step {
-                Step::Lease(ids) => sole.extend(judge(pool.lease(&ids), &objections(&ids, &held, true))),
-                Step::Share(ids) => shared.extend(judge(pool.share(&ids), &objections(&ids, &written, false))),
+                Step::Lease(ids) => {
+                    let lease = judge(pool.lease(&ids), &objections(&ids, &held, true));
+                    reserved.retain(|id| lease.is_none() || !ids.contains(id));
+                    sole.extend(lease);
+                }
+                Step::Share(ids) => {
+                    let mut objections = objections(&ids, &written, false);
+                    objections.extend(ids.iter().any(|id| reserved.contains(id)).then_some(ErrorKind::Stale));
+                    shared.extend(judge(pool.share(&ids), &objections));
+                }
                 Step::Reserve(count) => {
                     let lease = Task::new(pool.reserve(count)).poll().map(Result::unwrap);
                     assert_eq!(lease.as_ref().map(|lease| lease.ids().len()), (count <= free).then_some(count));
+                    reserved.extend(lease.iter().flat_map(Lease::ids));
                     sole.extend(lease);
                 }
                 Step::Downgrade(index) => shared.extend(take(&mut sole, index).map(Lease::into_shared)),

@@ -8,12 +8,6 @@ use memory::{Error, ErrorKind, Result};
 use super::{Batch, Direction};
 use crate::wire::Grant;
 
-/// Up to here a copy costs less than handing it to a thread.
-const INLINE_BYTES: usize = 256 << 10;
-const INLINE_SEGMENTS: usize = 2048;
-/// A copy thread takes no more at a time, so that transfers share it and can be called off.
-const PIECE_BYTES: usize = 2 << 20;
-
 pub(super) struct HostMapping {
     memory: SharedMemory,
     /// Where each region starts.
@@ -40,17 +34,6 @@ impl HostMapping {
     pub fn address(&self, segment: Segment) -> *mut u8 {
         let offset = self.offsets[segment.region] + segment.offset;
         self.memory.start().as_ptr().wrapping_add(offset)
-    }
-
-    pub fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
-        let len = batch.remote.len();
-        let few = || {
-            let remote = batch.remote.segments(0..len);
-            let mut pairs = batch.local.segments(0..len).pair(remote);
-            len <= INLINE_SEGMENTS || pairs.nth(INLINE_SEGMENTS).is_none()
-        };
-        let piece = len.div_ceil(threads).next_multiple_of(4096);
-        (len > INLINE_BYTES || !few()).then_some(piece.clamp(INLINE_BYTES, PIECE_BYTES))
     }
 
     /// # Safety

@@ -2,6 +2,7 @@
 
 mod device;
 mod host;
+mod process;
 mod revocation;
 mod threads;
 mod words;
@@ -12,15 +13,22 @@ use std::sync::Arc;
 use memory::cuda::Gpu;
 use memory::cuda::engine::{DeviceMapping, DeviceShare, Extent};
 use memory::engine::{RawBuffer, RawPool, Selection};
-use memory::{Error, ErrorKind, Location, Result};
+use memory::{Access, Error, ErrorKind, Location, Result};
 
 pub(crate) use crate::native::Direction;
 use crate::wire::{Grant, Refusal, Share};
 use device::GpuMapping;
 use host::HostMapping;
+use process::ProcessMemory;
 use revocation::AccessToken;
 pub(crate) use revocation::{Mapper, RevocationTable};
 pub(crate) use threads::{CopyTask, Threads};
+
+/// Up to here a copy costs less than handing it to a thread.
+const INLINE_BYTES: usize = 256 << 10;
+const INLINE_SEGMENTS: usize = 2048;
+/// A copy thread takes no more at a time, so that transfers share it and can be called off.
+const PIECE_BYTES: usize = 2 << 20;
 
 /// A whole transfer: a buffer, and as many bytes of the mapped pool.
 #[derive(Clone, Copy)]
@@ -33,6 +41,7 @@ pub(crate) struct Batch<'a> {
 /// A mapped pool. Dropping it unmaps it.
 enum Mapping {
     Host(HostMapping),
+    Process(ProcessMemory),
     Gpu(GpuMapping),
 }
 
@@ -46,24 +55,28 @@ pub(crate) struct Direct {
 /// How a peer on this host can map a pool, for as long as this lives.
 pub(crate) struct SharedPool {
     pub share: Share,
-    _device: Option<DeviceShare>,
+    _keeper: Box<dyn Send + Sync>,
 }
 
 impl SharedPool {
-    /// `None` for host memory that is not shareable.
-    pub fn new(pool: &RawPool) -> Option<Result<Self>> {
-        if pool.location() == Location::Host {
-            let memory = pool.shared()?;
-            let (memory, base) = (memory.handle(), memory.start().addr().get() as u64);
-            return Some(Ok(Self {
-                share: Share::Host { memory, base },
-                _device: None,
-            }));
-        }
-        Some(DeviceShare::new(pool).map(|device| Self {
-            share: Share::Device(device.handle().clone()),
-            _device: Some(device),
-        }))
+    /// `None` for adopted host memory that peers may write.
+    pub fn new(pool: &RawPool, access: Access) -> Option<Result<Self>> {
+        let (share, _keeper): (_, Box<dyn Send + Sync>) = match (pool.location(), pool.shared()) {
+            (Location::Host, Some(memory)) => {
+                let (memory, base) = (memory.handle(), memory.start().addr().get() as u64);
+                (Share::Host { memory, base }, Box::new(()))
+            }
+            (Location::Host, None) if access.can_write() => return None,
+            (Location::Host, None) => {
+                let (process, word) = process::this_process();
+                (Share::Process(process), word)
+            }
+            _ => match DeviceShare::new(pool) {
+                Ok(device) => (Share::Device(device.handle().clone()), Box::new(device)),
+                Err(error) => return Some(Err(error)),
+            },
+        };
+        Some(Ok(Self { share, _keeper }))
     }
 }
 
@@ -73,7 +86,7 @@ impl Direct {
         let not_offered = || {
             Error::new(
                 ErrorKind::Unsupported,
-                "the pool cannot be mapped: it is not from Pool::exposed or Gpu::pool, or a TLS \
+                "the pool cannot be mapped: it is adopted memory that peers may write, or a TLS \
                  setting excludes shared memory",
             )
         };
@@ -81,6 +94,8 @@ impl Direct {
         let access = Arc::new(AccessToken::open(revocations, holder)?);
         let mapping = match share {
             Share::Host { memory, base } => Mapping::Host(HostMapping::open(grant, memory, *base)?),
+            Share::Process(_) if grant.descriptor.access.can_write() => return Err(not_offered()),
+            Share::Process(owner) => Mapping::Process(ProcessMemory::open(grant, *owner)?),
             Share::Device(_) => {
                 Mapping::Gpu(GpuMapping::new(on_gpu.ok_or_else(not_offered)??, &access))
             }
@@ -93,6 +108,7 @@ impl Direct {
     pub fn reaches(&self, local: Location) -> bool {
         match &self.mapping {
             Mapping::Host(_) => true,
+            Mapping::Process(_) => local == Location::Host,
             Mapping::Gpu(mapping) => mapping.reaches(local),
         }
     }
@@ -128,13 +144,6 @@ impl Direct {
         }
     }
 
-    /// The size of the pieces in which `threads` copy threads should take `batch`, or `None` if it
-    /// is so quick that the caller should copy it.
-    #[inline]
-    pub fn piece_bytes(&self, batch: Batch<'_>, threads: usize) -> Option<usize> {
-        self.on_host().piece_bytes(batch, threads)
-    }
-
     /// Copies the bytes `range` of `batch` with the processor. The owner cannot stop a copy, so one
     /// that overlaps a revocation is reported as stale afterwards.
     ///
@@ -143,16 +152,37 @@ impl Direct {
     /// writable.
     pub unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) -> Result<()> {
         self.check()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.on_host().copy(batch, range) };
+        // SAFETY: the caller's promise. A key to another process's memory permits only gets.
+        unsafe {
+            match &self.mapping {
+                Mapping::Host(mapping) => mapping.copy(batch, range),
+                Mapping::Process(memory) => {
+                    let read = memory.copy(batch, range);
+                    return self.check().and(read);
+                }
+                Mapping::Gpu(_) => unreachable!("the processor copies only what needs no GPU"),
+            }
+        }
         self.check()
     }
+}
 
+impl Batch<'_> {
+    /// The size of the pieces in which `threads` copy threads should take it, or `None` if it is so
+    /// quick that the caller should copy it.
     #[inline]
-    fn on_host(&self) -> &HostMapping {
-        match &self.mapping {
-            Mapping::Host(mapping) => mapping,
-            Mapping::Gpu(_) => unreachable!("the processor copies only what needs no GPU"),
-        }
+    pub fn piece_bytes(self, threads: usize) -> Option<usize> {
+        let len = self.remote.len();
+        let few = || {
+            let mut pairs = self
+                .local
+                .segments(0..len)
+                .pair(self.remote.segments(0..len));
+            len <= INLINE_SEGMENTS || pairs.nth(INLINE_SEGMENTS).is_none()
+        };
+        (len > INLINE_BYTES || !few()).then(|| {
+            let piece = len.div_ceil(threads).next_multiple_of(4096);
+            piece.clamp(INLINE_BYTES, PIECE_BYTES)
+        })
     }
 }

@@ -70,7 +70,9 @@ impl Shared {
     pub fn export(&self, mapped: &Arc<Mapped>, access: Access) -> Result<Arc<Export>> {
         self.lock().admit()?;
         let allowed = self.settings.allows_direct(mapped.pool().location());
-        let offer = allowed.then(|| SharedPool::new(mapped.pool())).flatten();
+        let offer = allowed
+            .then(|| SharedPool::new(mapped.pool(), access))
+            .flatten();
         let offer = offer.transpose().unwrap_or_else(|error| {
             tracing::warn!(%error, "peers cannot use the direct path");
             None

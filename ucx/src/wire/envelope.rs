@@ -100,11 +100,22 @@ pub(crate) enum Share {
     Host { memory: ShareHandle, base: u64 },
     /// CUDA IPC handles.
     Device(DeviceHandle),
+    /// It cannot be mapped, but the kernel can read it.
+    Process(Process),
+}
+
+/// A process, which has the word `token` at `address`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Process {
+    pub pid: u32,
+    pub address: u64,
+    pub token: u64,
 }
 
 codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::check);
 codec!(struct Descriptor { context, export, access, location, geometry });
 codec!(struct Hello { worker, context, connection, answers, sequence, window, segment, address } checked by Self::check);
+codec!(struct Process { pid, address, token });
 codec!(struct RegionKey { address, key });
 memory::serde_as_envelope!(Address, Descriptor);
 
@@ -224,6 +235,9 @@ impl Grant {
                 Some((revocations, Share::Host { memory, base })) => {
                     writer.u8(1).put(revocations).put(memory).u64(*base);
                 }
+                Some((revocations, Share::Process(process))) => {
+                    writer.u8(3).put(revocations).put(process);
+                }
                 Some((revocations, Share::Device(handle))) => {
                     handle.encode(writer.u8(2).put(revocations));
                 }
@@ -254,6 +268,7 @@ impl Grant {
                 let handle = DeviceHandle::decode(&descriptor.geometry, &mut reader)?;
                 Some((revocations, Share::Device(handle)))
             }
+            3 => Some((reader.get()?, Share::Process(reader.get()?))),
             // A way of mapping that this build lacks leaves the other paths.
             _ => {
                 reader.rest();

@@ -287,7 +287,7 @@ fn memory_that_cannot_be_mapped_falls_back_or_is_reported() {
     let (client, server) = (worker(), worker());
     let (endpoint, _accepted) = pair(&client, &server);
     let foreign = server.register(&Freed::pool::<Exposed>(BLOCK).0).unwrap();
-    let export = foreign.export(Access::Read).unwrap();
+    let export = foreign.export(Access::ReadWrite).unwrap();
     assert_eq!(
         endpoint.import(export.descriptor()).wait().unwrap().path(),
         network_path()

@@ -90,22 +90,54 @@ fn two_thousand_tensors_are_one_export_and_one_transfer_each_way() {
 #[test]
 fn read_only_memory_is_exported_to_read() {
     static TIED: [u8; 70_000] = [7; 70_000];
-    let mut owner = support::peer("read-only", &[], |parent| {
-        let tied = Bytes::from_static(&TIED);
-        let tensors = vec![tied.clone(), Bytes::from_static(b"bias"), tied];
-        let pool = Pool::from_tensors(tensors).unwrap();
-        let refused = worker().register(&pool).unwrap().export(Access::ReadWrite);
-        assert_eq!(kind(refused), ErrorKind::Forbidden);
-        serve::<Vec<Bytes>>(&parent, pool, Access::Read);
+    for path in [Path::Direct, Path::Served] {
+        let mut owner = support::peer("read-only", &[], |parent| {
+            let tied = Bytes::from_static(&TIED);
+            let tensors = vec![tied.clone(), Bytes::from_static(b"bias"), tied];
+            let pool = Pool::from_tensors(tensors).unwrap();
+            let refused = worker().register(&pool).unwrap().export(Access::ReadWrite);
+            assert_eq!(kind(refused), ErrorKind::Forbidden);
+            serve::<Vec<Bytes>>(&parent, pool, Access::Read);
+        });
+        let (contact, worker) = (Contact::receive(|| owner.recv()), worker());
+        let endpoint = contact.connect(&worker, Link::Socket);
+        let keys = [
+            endpoint.import(&contact.descriptor),
+            endpoint.import(&contact.descriptor).path(path),
+        ];
+        for key in keys.map(|import| import.wait().unwrap()) {
+            let get = endpoint.get(vec![0; 140_004], key.blocks(&[1, 2, 0]).unwrap());
+            let bytes = get.timeout(PATIENCE).wait().unwrap();
+            assert!(bytes == [&b"bias"[..], &TIED, &TIED].concat());
+        }
+        owner.send("done");
+        owner.join();
+    }
+}
+
+#[test]
+fn adopted_memory_is_read_with_no_help_from_its_owner_until_that_dies() {
+    let mut owner = support::peer("adopted", &[], |parent| {
+        serve::<Vec<Vec<u8>>>(
+            &parent,
+            Pool::from_tensors(weights(1)).unwrap(),
+            Access::Read,
+        );
     });
     let (contact, worker) = (Contact::receive(|| owner.recv()), worker());
-    let endpoint = contact.connect(&worker, Link::Socket);
-    let key = endpoint.import(&contact.descriptor).wait().unwrap();
-    let get = endpoint.get(vec![0; 140_004], key.blocks(&[1, 2, 0]).unwrap());
-    let bytes = get.timeout(PATIENCE).wait().unwrap();
-    assert!(bytes == [&b"bias"[..], &TIED, &TIED].concat());
-    owner.send("done");
-    owner.join();
+    let (endpoint, key) = contact.open(&worker, Link::Socket, Path::Direct);
+    let expected = weights(1).concat();
+    let get = |bytes: std::ops::Range<usize>| {
+        endpoint
+            .get(vec![0; bytes.len()], key.slice(bytes).unwrap())
+            .wait()
+    };
+    owner.freeze();
+    assert!(get(0..expected.len()).unwrap() == expected);
+    assert_eq!(get(5..90).unwrap(), expected[5..90]);
+    assert_eq!(kind(endpoint.map(&key)), ErrorKind::Unsupported);
+    owner.kill();
+    assert_eq!(kind(get(5..90)), ErrorKind::PeerLost);
 }
 
 #[test]

@@ -66,6 +66,9 @@ fn benchmark(arguments: &Arguments) -> Result {
     }
     groups
         .retain(|group| filters.is_empty() || filters.iter().any(|filter| matches(group, filter)));
+    groups.retain(|group| {
+        !group.name.contains("verbs") || filters.iter().any(|it| it.contains("verbs"))
+    });
     if arguments.list {
         for group in &groups {
             println!("{}", group.name);

@@ -10,6 +10,8 @@ const TURNS: usize = 35;
 const ENDLESS: &str = "samples=1000000000";
 const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=1000000000";
 const TCP: &str = "UCX_TLS=tcp";
+/// It needs an RDMA device, so it runs only if a filter asks for `verbs`.
+const VERBS: &str = "UCX_TLS=ib UCX_NET_DEVICES=all";
 /// Without the second setting, UCX keeps an endpoint that handles errors off shared memory.
 const SHARED: &str = "UCX_TLS=sm UCX_MM_ERROR_HANDLING=y";
 /// The fastest settings that were found for the peers over TCP.
@@ -21,6 +23,9 @@ const PEAK: &str = "memory MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824"
 
 pub fn all() -> Vec<Group> {
     let mut groups = vec![blocks_on_one_host(), blocks_over_tcp(), nixl_latency()];
+    groups.push(tensors("host", "direct", "", "polled delay=100000"));
+    groups.push(tensors("tcp", "served", TCP, &format!("polled {TUNED}")));
+    groups.push(tensors("verbs", "native", VERBS, "polled delay=100000"));
     for transport in ["tcp", "shm"] {
         for op in ["put", "get", "tag", "am"] {
             groups.extend([64, 1024].map(|kib| bandwidth(transport, op, kib)));
@@ -45,6 +50,9 @@ pub fn all() -> Vec<Group> {
     for engine in ["ucx", "nixl"] {
         let run = Ours.with(&format!("{engine}-peers"));
         groups.extend(growth(&format!("peers-{engine}"), &run, "peers", 8));
+        let run = Ours.with(&format!("{engine}-tensors tensors=2000 most=8192"));
+        let [time, _] = growth(&format!("ranges-{engine}"), &run, "count", 10_000);
+        groups.push(time);
     }
     groups
 }
@@ -123,6 +131,24 @@ fn blocks_over_tcp() -> Group {
         &["NVIDIA, tuned"],
         Faster(0.98),
     )
+}
+
+fn tensors(name: &str, path: &str, settings: &str, tuning: &str) -> Group {
+    let work = format!("tensors=2000 count=2000 most=524288 {ENDLESS} {settings}");
+    let nvidia = Nvidia.with("nixl-tensors").and(&work);
+    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
+    let title = "2,000 tensors of mixed sizes, in separate allocations";
+    Group::new(&format!("tensors-{name}"), title, "ms", 11)
+        .in_turns()
+        .run(
+            "ucx",
+            Ours.with(&format!("ucx-tensors path={path}")).and(&work),
+        )
+        .run("nixl", Ours.with("nixl-tensors").and(&work))
+        .run(theirs[0], nvidia.clone())
+        .run(theirs[1], nvidia.and(tuning))
+        .row("ucx", "ucx", &theirs, Faster(0.9))
+        .row("nixl", "nixl", &theirs, Faster(0.9))
 }
 
 fn nixl_latency() -> Group {

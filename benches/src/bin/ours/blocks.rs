@@ -2,9 +2,11 @@
 
 use std::time::Instant;
 
-use memory::{Pool, Visibility};
+use memory::engine::RemoteMemory;
+use memory::{Pool, RangeList, Visibility};
 use xferguard_benches::data::Draw;
 use xferguard_benches::side::Side;
+use xferguard_benches::tensors::Tensors;
 use xferguard_benches::{Result, gauge};
 
 /// Prints a figure for each pull of a fresh draw or, with the option `memory`, the KiB that the
@@ -54,4 +56,17 @@ pub async fn gather<T>(
     };
     println!("{figure}");
     Ok(peers)
+}
+
+/// The ranges of `tensors`, between one lease of all of `pool` and `key`.
+pub fn list<V: Visibility, K: RemoteMemory>(
+    tensors: &Tensors,
+    pool: &Pool<V>,
+    key: &K,
+) -> Result<RangeList<K>> {
+    let mut list = RangeList::new();
+    for range in tensors.in_pool(pool)? {
+        list.push((0, range.clone()), (key, range));
+    }
+    Ok(list)
 }

@@ -18,6 +18,8 @@ async fn main() -> Result {
     let side = &Side::new()?;
     match side.work.as_str() {
         "ucx-blocks" => ucx_work::blocks(side).await,
+        "ucx-tensors" => ucx_work::tensors(side).await,
+        "nixl-tensors" => nixl_work::tensors(side).await,
         "ucx-peers" => ucx_work::peers(side).await,
         "ping" => ucx_work::ping(side).await,
         "rate" => ucx_work::rate(side).await,

@@ -2,16 +2,17 @@
 
 use std::time::Instant;
 
-use nixl::{Access, Agent, Descriptor, Layout, Metadata, Peer, Pool, RemoteKey};
+use nixl::{Access, Agent, Descriptor, Exposed, Layout, Metadata, Peer, Pool, RemoteKey};
 use xferguard_benches::Result;
 use xferguard_benches::data::{self, Draw};
 use xferguard_benches::side::Side;
+use xferguard_benches::tensors::Tensors;
 
 use crate::{blocks, leave};
 
 /// Exports `source` from each of `count` agents, until the initiator is done.
-async fn own(side: &Side, layout: Layout, count: usize) -> Result {
-    let (source, mut kept) = (data::source(layout)?, Vec::new());
+async fn own(side: &Side, source: Pool<Exposed>, count: usize) -> Result {
+    let mut kept = Vec::new();
     for index in 0..count {
         let agent = Agent::builder(format!("owner-{index}")).build()?;
         let export = agent.register(&source)?.export(Access::Read)?;
@@ -32,7 +33,7 @@ async fn join(agent: &Agent, metadata: &[u8], descriptor: &[u8]) -> Result<(Peer
 pub async fn blocks(side: &Side) -> Result {
     let layout = Draw::new(side)?.layout;
     if side.is_owner() {
-        return own(side, layout, 1).await;
+        return own(side, data::source(layout)?, 1).await;
     }
     let agent = Agent::builder("initiator").build()?;
     if side.has("pull") {
@@ -62,11 +63,32 @@ pub async fn blocks(side: &Side) -> Result {
     leave(side).await
 }
 
+/// Reads if that needs nothing of the owner, and pulls otherwise.
+pub async fn tensors(side: &Side) -> Result {
+    let tensors = Tensors::new(side)?;
+    if side.is_owner() {
+        return own(side, tensors.pool()?, 1).await;
+    }
+    let agent = Agent::builder("initiator").build()?;
+    let pool = agent.register(&tensors.pool::<Exposed>()?)?;
+    let (peer, key) = join(&agent, &side.receive()?, &side.receive()?).await?;
+    let list = blocks::list(&tensors, &pool, &key)?;
+    let read = async || {
+        match key.is_one_sided() {
+            true => peer.read_ranges(vec![pool.lease_all()?], &list).await?,
+            false => peer.pull_ranges(vec![pool.lease_all()?], &list).await?,
+        };
+        Ok(())
+    };
+    tensors.sample(side, &pool, read).await?;
+    leave(side).await
+}
+
 /// Prints the microseconds of one READ, for each sample of `repeats`.
 pub async fn latency(side: &Side) -> Result {
     let mut draw = Draw::new(side)?;
     if side.is_owner() {
-        return own(side, draw.layout, 1).await;
+        return own(side, data::source(draw.layout)?, 1).await;
     }
     let agent = Agent::builder("initiator").build()?;
     let pool = agent.register(&data::destination(draw.layout)?)?;
@@ -103,7 +125,7 @@ pub async fn latency(side: &Side) -> Result {
 pub async fn peers(side: &Side) -> Result {
     let layout = Layout::paged(1, 4096);
     if side.is_owner() {
-        return own(side, layout, side.number("peers")?).await;
+        return own(side, data::source(layout)?, side.number("peers")?).await;
     }
     let agent = Agent::builder("initiator").build()?;
     let pool = agent.register(&data::destination(layout)?)?;

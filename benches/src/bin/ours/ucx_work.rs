@@ -6,6 +6,7 @@ use ucx::{Access, Address, Context, Descriptor, Endpoint, Layout, Path, RemoteKe
 use xferguard_benches::Result;
 use xferguard_benches::data::{self, Draw};
 use xferguard_benches::side::Side;
+use xferguard_benches::tensors::Tensors;
 
 use crate::{blocks, leave};
 
@@ -78,6 +79,24 @@ pub async fn blocks(side: &Side) -> Result {
     })
     .await?;
     endpoint.send(SIGNAL, Vec::<u8>::new()).await?;
+    leave(side).await
+}
+
+pub async fn tensors(side: &Side) -> Result {
+    let (tensors, worker) = (Tensors::new(side)?, worker(side)?);
+    let endpoint = connect(side, &worker).await?;
+    let pool = worker.register(&tensors.pool()?)?;
+    if side.is_owner() {
+        let export = pool.export(Access::Read)?;
+        side.send(&export.descriptor().to_bytes())?;
+        return leave(side).await;
+    }
+    let list = blocks::list(&tensors, &pool, &import(side, &endpoint).await?)?;
+    let read = async || {
+        endpoint.get_ranges(vec![pool.lease_all()?], &list).await?;
+        Ok(())
+    };
+    tensors.sample(side, &pool, read).await?;
     leave(side).await
 }
 

@@ -47,7 +47,7 @@ pub(super) unsafe fn start(shared: &Shared, mut state: Guard<'_>, run: Run<'_>) 
         local,
         remote,
     };
-    let piece = direct.piece_bytes(batch, state.settings.copy_threads);
+    let piece = batch.piece_bytes(state.settings.copy_threads);
     let is_fenced = state.connections[run.connection].fences.holds_back();
     let Some(piece) = piece.or(is_fenced.then_some(remote.len())) else {
         state.unlock();
