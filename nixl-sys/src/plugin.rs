@@ -1,7 +1,8 @@
 //! Sees the UCX objects that NIXL makes and does not give out.
 //!
 //! Two imports of NIXL's UCX plugin and its UCX are pointed at functions that pass the call on and
-//! note its result. Before 1.5, two more keep NIXL from using an endpoint that it has closed.
+//! note its result. Before 1.5, two more keep NIXL from using an endpoint that it has closed. And one
+//! keeps the target of an emulated put from aborting when the writer has died.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -78,6 +79,10 @@ unsafe impl Send for WorkerFlush {}
 const IN_PROGRESS: i8 = 1;
 const CONNECTION_RESET: i8 = -25;
 const LAST_ERROR: isize = -100;
+
+/// How UCX acknowledges an emulated put over TCP: `UCP_AM_ID_CMPL`, a length of 8, and an id.
+const PUT_ACK_ID: u8 = 22;
+const PUT_ACK_BYTES: usize = 13;
 
 /// A `ucp_request_param_t` whose mask names no field.
 static NO_PARAMETERS: [u64; 32] = [0; 32];
@@ -246,6 +251,12 @@ fn hook() -> Option<()> {
         let uct = file_holding(symbols.function(c"uct_iface_open").ok()?)?;
         let uct = loaded.iter().find(|each| each.file == uct)?;
         redirect(uct, c"ucs_event_set_create", create_set as *const ())?;
+        let ucs = file_holding(symbols.function(c"ucs_event_set_create").ok()?)?;
+        redirect(
+            loaded.iter().find(|each| each.file == ucs)?,
+            c"send",
+            send as *const (),
+        )?;
         redirect(plugin, c"ucp_ep_create", create_endpoint as *const ())?;
         redirect(plugin, c"ucp_ep_close_nb", close_endpoint as *const ())?;
         redirect(plugin, c"ucp_ep_rkey_unpack", unpack_key as *const ())
@@ -306,6 +317,20 @@ unsafe extern "C" fn unpack_key(
     }
     // SAFETY: these are the plugin's own arguments, and the endpoint has not been freed.
     unsafe { (UCX.wait().unpack_key)(endpoint, packed, key) }
+}
+
+/// UCX emulates puts of GPU memory over TCP, and aborts if it cannot acknowledge one. So that
+/// message counts as sent, as it would have a moment earlier, and the next finds the socket broken.
+unsafe extern "C" fn send(socket: c_int, bytes: *const c_void, len: usize, flags: c_int) -> isize {
+    // SAFETY: these are the arguments of UCX's own call, and `errno` is this thread's.
+    unsafe {
+        let sent = libc::send(socket, bytes, len, flags);
+        let is_lost_ack = sent < 0
+            && len == PUT_ACK_BYTES
+            && bytes.cast::<u8>().read() == PUT_ACK_ID
+            && !matches!(*libc::__errno_location(), libc::EAGAIN | libc::EINTR);
+        if is_lost_ack { len.cast_signed() } else { sent }
+    }
 }
 
 unsafe extern "C" fn create_set(set: *mut *mut c_void) -> i8 {
