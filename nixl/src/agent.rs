@@ -114,9 +114,10 @@ impl AgentBuilder {
         self
     }
 
-    /// How long a peer's GPU memory stays mapped here. By default NIXL never unmaps it.
+    /// How long a peer's GPU memory stays mapped here. By default NIXL never unmaps it, unless the
+    /// process's first agent asked for that.
     pub fn mapping_lifetime(mut self, lifetime: MappingLifetime) -> Self {
-        self.0.mapping_lifetime = lifetime;
+        self.0.mapping_lifetime = Some(lifetime);
         self
     }
 
@@ -390,18 +391,20 @@ impl Agent {
 
     /// Closes every connection, lets them drain for up to `limit`, and destroys the native agent,
     /// which stops whatever is left. It resolves after that, to `TimedOut` if anything was left.
-    /// What storage has in flight cannot be stopped. It is waited for one second more, and its
-    /// buffers come back whenever it ends. Every handle gives `Closed` from here on.
+    /// What storage or a GPU has in flight cannot be stopped. It is waited for one second more, and
+    /// its buffers come back whenever it ends. Every handle gives `Closed` from here on.
     #[doc(alias = "nixl_capi_destroy_agent")]
     pub fn shutdown(&self, limit: Duration) -> Completion {
         let end = deadline(limit);
         let start = |running: &Running| Completion::start(running, Op::Shutdown(end));
-        let main = start(&self.running);
+        let mut main = start(&self.running);
+        let has_storage =
+            self.storage.is_none() && self.backends().iter().any(Backend::handles_storage);
+        if has_storage || self.running.gpu.get().is_some() {
+            main = main.watched(end + STORAGE_PATIENCE);
+        }
         match &self.storage {
             Some(storage) => main.and(start(storage).watched(end + STORAGE_PATIENCE)),
-            None if self.backends().iter().any(Backend::handles_storage) => {
-                main.watched(end + STORAGE_PATIENCE)
-            }
             None => main,
         }
     }

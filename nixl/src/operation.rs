@@ -269,7 +269,7 @@ impl Completion {
         self
     }
 
-    /// Has a shutdown time out at `deadline` even if a storage backend blocks the engine's thread.
+    /// Has a shutdown time out at `deadline` even if storage or a GPU blocks the engine's thread.
     pub(crate) fn watched(mut self, deadline: Instant) -> Self {
         let Some(ticket) = self.claim.ticket else {
             return self;
@@ -280,7 +280,7 @@ impl Completion {
             if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)
                 && !lock(&driver.queues.completions).is_ready(ticket)
             {
-                let message = "storage has not finished: the agent ends once it has";
+                let message = "storage or the GPU has not finished: the agent ends once it has";
                 let error = Error::new(ErrorKind::TimedOut, message);
                 refuse(&driver, ticket, error, Value::None);
             }

@@ -114,6 +114,8 @@ pub(crate) struct Key {
     pub(crate) transport: Transport,
     /// The domains here from which RDMA reaches it.
     pub(crate) rdma: Domains,
+    /// The same for CUDA IPC, with which UCX does not register stream-ordered memory.
+    pub(crate) cuda_ipc: Domains,
     /// Whether a READ that UCX would emulate is to be staged instead.
     pub(crate) guarded: bool,
     pub(crate) access: Access,
@@ -180,6 +182,7 @@ impl Key {
             location: Location::Host,
             transport: Transport::Unknown,
             rdma: Domains::NONE,
+            cuda_ipc: Domains::NONE,
             guarded: false,
             access: Access::ReadWrite,
             regions,
@@ -211,7 +214,8 @@ impl Key {
     pub(crate) fn transport_with(&self, local: Location, domains: Domains) -> Transport {
         let alike = (local == Location::Host) == (self.location == Location::Host);
         match self.transport {
-            Transport::Cma | Transport::CudaIpc if alike => self.transport,
+            Transport::Cma if alike => Transport::Cma,
+            _ if alike && self.cuda_ipc.shared_with(domains) != Domains::NONE => Transport::CudaIpc,
             _ if self.rdma.shared_with(domains) != Domains::NONE => Transport::Rdma,
             Transport::Tcp => Transport::Tcp,
             _ => Transport::Unknown,

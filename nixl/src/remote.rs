@@ -61,7 +61,7 @@ impl RemoteKey {
     }
 
     /// What carries transfers between this pool and `local`. UCX cannot register all GPU memory
-    /// with an RDMA device, so this can be less than [`transport`](Self::transport) suggests.
+    /// for RDMA or CUDA IPC, so this can be less than [`transport`](Self::transport) suggests.
     pub fn transport_with<V: Visibility, P: Place>(&self, local: &Registration<V, P>) -> Transport {
         self.key.transport_with(local.location(), local.domains)
     }

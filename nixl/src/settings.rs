@@ -28,7 +28,7 @@ pub(crate) struct Settings {
     pub(crate) max_peers: usize,
     pub(crate) telemetry: bool,
     pub(crate) busy_poll: bool,
-    pub(crate) mapping_lifetime: MappingLifetime,
+    pub(crate) mapping_lifetime: Option<MappingLifetime>,
     /// The threads of the UCX backend's pool, found by `complete`.
     pub(crate) pool_threads: usize,
     pub(crate) adopted: Option<Handles>,
@@ -66,7 +66,7 @@ impl Settings {
             max_peers: 4096,
             telemetry: false,
             busy_poll: false,
-            mapping_lifetime: MappingLifetime::default(),
+            mapping_lifetime: None,
             pool_threads: 0,
             adopted: None,
         }
@@ -79,7 +79,7 @@ impl Settings {
         name: &str,
         backends: Vec<Backend>,
     ) -> Result<()> {
-        let has_lifetime = self.mapping_lifetime != MappingLifetime::default();
+        let has_lifetime = self.mapping_lifetime == Some(MappingLifetime::Transfer);
         if !self.backends.is_empty() || !self.ucx.is_empty() || self.telemetry || has_lifetime {
             let text = "an adopted agent has its backends, UCX options, telemetry and mapping lifetime already: set none";
             return Err(Error::new(ErrorKind::InvalidInput, text));
@@ -111,7 +111,6 @@ impl Settings {
         if self.backends.is_empty() {
             self.backends.push(Backend::new("UCX"));
         }
-        let gpu = ucx_defaults(self.mapping_lifetime, lookup(&self.ucx, "TLS").as_deref());
         let Some(backend) = self.backends.iter_mut().find(|it| it.name() == "UCX") else {
             return Ok(());
         };
@@ -149,13 +148,16 @@ impl Settings {
         let uses_tcp = allows(lookup(&self.ucx, "TLS").as_deref(), &["tcp"]);
         // It would also warn of `UCX_PREFIX`, on standard output.
         let quiet = env::var_os("UCX_PREFIX").map(|_| ("WARN_UNUSED_ENV_VARS", "n"));
-        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(gpu).chain(quiet);
+        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(quiet);
         for (key, value) in given.chain(defaults) {
             self.ucx.entry(key.into()).or_insert_with(|| value.into());
         }
         keep_thresholds(&mut self.ucx);
-        self.mapping_lifetime
-            .check(lookup(&self.ucx, "CUDA_IPC_CACHE").as_deref())?;
+        // NIXL does not tell its UCX's version.
+        for (key, value) in ucx_defaults(self.mapping_lifetime, true, |key| lookup(&self.ucx, key))?
+        {
+            self.ucx.entry(key.into()).or_insert_with(|| value.into());
+        }
         let mut pairs = Vec::new();
         for (key, value) in &self.ucx {
             if key.contains([',', '=']) || value.contains(',') {

@@ -52,7 +52,7 @@ pub struct Context {
 #[doc(alias = "ucp_config_t")]
 pub struct ContextBuilder {
     settings: Vec<(String, String)>,
-    mapping_lifetime: MappingLifetime,
+    mapping_lifetime: Option<MappingLifetime>,
     unguarded: bool,
 }
 
@@ -132,7 +132,7 @@ impl ContextBuilder {
 
     /// How long the native path keeps a peer's GPU memory mapped.
     pub fn mapping_lifetime(mut self, lifetime: MappingLifetime) -> Self {
-        self.mapping_lifetime = lifetime;
+        self.mapping_lifetime = Some(lifetime);
         self
     }
 
@@ -175,9 +175,20 @@ impl ContextBuilder {
             ("TCP_CONN_NB", "y"),
             ("TCP_CM_REUSEADDR", "y"),
         ];
-        let tls = self.value("TLS");
-        defaults.extend(ucx_defaults(self.mapping_lifetime, tls.as_deref()));
-        (self.mapping_lifetime).check(self.value("CUDA_IPC_CACHE").as_deref())?;
+        let version = native::library()?.version();
+        let is_per_process = (version.major, version.minor, version.patch) > (1, 22, 0);
+        let setting = |name: &str| self.value(name);
+        defaults.extend(ucx_defaults(
+            self.mapping_lifetime,
+            is_per_process,
+            setting,
+        )?);
+        let uncached = defaults.iter().any(|(name, _)| *name == "CUDA_IPC_CACHE");
+        if uncached && version.minor < 17 && env::var_os("UCX_CUDA_IPC_CACHE").is_none() {
+            let text = "UCX before 1.17 takes MappingLifetime::Transfer only from the environment: \
+                        set UCX_CUDA_IPC_CACHE=n";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
         let start = |defaults: &[(&str, &str)], wakes| {
             let unset: Vec<_> = defaults
                 .iter()
@@ -233,7 +244,7 @@ impl ContextBuilder {
         let segment = self.segment()?;
         self.check_hazards()?;
         let caches = !self.value("CUDA_IPC_CACHE").is_some_and(|it| is_off(&it));
-        if self.mapping_lifetime == MappingLifetime::Transfer && caches {
+        if self.mapping_lifetime == Some(MappingLifetime::Transfer) && caches {
             let text = "for MappingLifetime::Transfer, an adopted context needs CUDA_IPC_CACHE=n";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }

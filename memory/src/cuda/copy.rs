@@ -17,9 +17,13 @@ use crate::raw::sync::lock;
 #[derive(Debug)]
 #[must_use = "the copy runs anyway, but its buffers and its error are lost"]
 pub struct Copying<S, T> {
-    shared: Arc<Mutex<CopyState>>,
+    raw: RawCopy,
     buffers: PhantomData<fn() -> (S, T)>,
 }
+
+/// A [`Copying`] without its types.
+#[derive(Debug)]
+pub struct RawCopy(Arc<Mutex<CopyState>>);
 
 #[derive(Debug)]
 struct CopyState {
@@ -38,16 +42,38 @@ impl Gpu {
     /// 2 MiB a launch. When it resolves, the bytes are visible to work on any stream.
     #[doc(alias = "cuMemcpy")]
     pub fn copy<S: Buffer, T: BufferMut>(&self, source: S, target: T) -> Copying<S, T> {
+        Copying {
+            // SAFETY: the target is a `BufferMut`.
+            raw: unsafe { RawCopy::start(self, into_raw(source), into_raw(target)) },
+            buffers: PhantomData,
+        }
+    }
+}
+
+impl RawCopy {
+    /// As [`Gpu::copy`].
+    ///
+    /// # Safety
+    /// The target may be written.
+    pub unsafe fn start(gpu: &Gpu, source: RawBuffer, target: RawBuffer) -> Self {
         let shared = Arc::new(Mutex::new(CopyState {
-            buffers: Some([into_raw(source), into_raw(target)]),
+            buffers: Some([source, target]),
             outcome: None,
             waiter: None,
         }));
-        advance(self, &shared);
-        Copying {
-            shared,
-            buffers: PhantomData,
-        }
+        advance(gpu, &shared);
+        Self(shared)
+    }
+
+    /// Gives the outcome, the source and the target, once. Until then, `waker` is woken at the end.
+    pub fn poll(&self, waker: &Waker) -> Option<(Result<()>, [RawBuffer; 2])> {
+        let waker = waker.clone();
+        let mut state = lock(&self.0);
+        let ended = state.outcome.take();
+        let ended = ended.and_then(|outcome| Some((outcome, state.buffers.take()?)));
+        let replaced = ended.is_none().then(|| state.waiter.replace(waker));
+        drop((state, replaced));
+        ended
     }
 }
 
@@ -55,14 +81,7 @@ impl<S: Buffer, T: BufferMut> Future for Copying<S, T> {
     type Output = Result<(S, T), Failure<(S, T)>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let waker = context.waker().clone();
-        let mut state = lock(&self.shared);
-        let ended = state.outcome.take();
-        let Some((outcome, [source, target])) =
-            ended.and_then(|outcome| Some((outcome, state.buffers.take()?)))
-        else {
-            let replaced = state.waiter.replace(waker);
-            drop((state, replaced));
+        let Some((outcome, [source, target])) = self.raw.poll(context.waker()) else {
             return Poll::Pending;
         };
         // SAFETY: `Gpu::copy` erased these types, and the GPU has finished with both buffers.

@@ -82,6 +82,8 @@ declare! {
     const CAPTURE_UNSUPPORTED = 900 as CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     const COMPUTE_MAJOR = 75 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     const COMPUTE_MINOR = 76 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
+    const RANGE_START = 11 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR;
+    const RANGE_SIZE = 12 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE;
     const CAPTURE_RELAXED = 2 as CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     const STREAM_NON_BLOCKING = 1 as CUstream_flags::CU_STREAM_NON_BLOCKING;
     const HOST_ALLOC_MAPPED = 2 as CU_MEMHOSTALLOC_DEVICEMAP;
@@ -108,6 +110,7 @@ declare! {
     fn cuMemAlloc_v2(address: *mut u64, len: usize);
     fn cuMemFree_v2(address: u64);
     fn cuMemGetAddressRange_v2(base: *mut u64, len: *mut usize, address: u64);
+    fn cuPointerGetAttributes(count: u32, names: *mut u32, values: *mut *mut c_void, address: u64);
     fn cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: u32);
     fn cuMemFreeHost(start: *mut c_void);
     fn cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: u32);

@@ -4,11 +4,12 @@
 //! that one context opens a handle, and unmaps at the last close.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use super::context::{Context, Owned};
-use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle};
+use super::driver::{IPC_LAZY_PEER_ACCESS, IpcHandle, RANGE_SIZE, RANGE_START};
 use super::extent::{Addressable, Addressing, Extent, addresses};
 use super::gpu::Gpu;
 use super::info::devices;
@@ -20,6 +21,8 @@ use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
 use crate::raw::sync::lock;
 use crate::raw::wire::{Reader, Writer, boot_id, random_id};
+
+const SHARE: &str = "share GPU memory, which must come from cuMemAlloc or cudaMalloc";
 
 /// The pools that this process shares, by token. CUDA refuses to open a process's own handle.
 static SHARED: Mutex<BTreeMap<u64, RawPool>> = Mutex::new(BTreeMap::new());
@@ -177,19 +180,25 @@ crate::impl_debug!(DeviceMapping, |it| layout = it.geometry);
 impl View {
     fn map(gpu: Gpu, handle: &DeviceHandle, geometry: &Geometry) -> Result<Self> {
         let context = gpu.0.context;
-        let mut opened = Vec::new();
+        // A framework's tensors lie in a few allocations, in any order.
+        let (mut opened, mut ranges) = (Vec::new(), BTreeMap::new());
         let mut regions = Vec::new();
-        for same in handle.regions.chunk_by(|one, next| one.0 == next.0) {
-            let allocation = open(context, same[0].0)?;
-            let room = allocation_around(context, allocation.raw)?.end - allocation.raw;
-            for &(_, offset) in same {
-                if offset.saturating_add(geometry.region_bytes(regions.len()) as u64) > room {
-                    let text = "the peer's GPU allocation is smaller than its descriptor says";
-                    return Err(Error::new(ErrorKind::Malformed, text));
+        for (index, &(allocation, offset)) in handle.regions.iter().enumerate() {
+            let (start, room) = match ranges.entry(allocation.0) {
+                Entry::Occupied(range) => *range.get(),
+                Entry::Vacant(range) => {
+                    let mapping = open(context, allocation)?;
+                    let start = mapping.raw;
+                    opened.push(mapping);
+                    *range.insert((start, room_after(context, start)))
                 }
-                regions.push(allocation.raw + offset);
+            };
+            let end = offset.saturating_add(geometry.region_bytes(index) as u64);
+            if end > room.unwrap_or(u64::MAX - start) {
+                let text = "the peer's GPU allocation is smaller than its descriptor says";
+                return Err(Error::new(ErrorKind::Malformed, text));
             }
-            opened.push(allocation);
+            regions.push(start + offset);
         }
         Ok(Self {
             gpu,
@@ -254,12 +263,13 @@ fn views(handle: &DeviceHandle, geometry: &Geometry) -> Result<Vec<View>> {
 fn export(context: Context, address: u64, len: usize) -> Result<(IpcHandle, u64)> {
     let allocation = allocation_around(context, address)?;
     if address + len as u64 > allocation.end {
-        return Err(unsupported("a region spans several allocations"));
+        return Err(unsupported(
+            "a region spans several allocations, as one from cuMemMap may",
+        ));
     }
     let mut handle = IpcHandle([0; 64]);
-    let what = "share GPU memory, which must come from cuMemAlloc or cudaMalloc";
     // SAFETY: the pointer is to a live handle, and the address is an allocation's first.
-    context.call(what, |driver| unsafe {
+    context.call(SHARE, |driver| unsafe {
         (driver.cuIpcGetMemHandle)(&mut handle, allocation.start)
     })?;
     Ok((handle, address - allocation.start))
@@ -268,10 +278,24 @@ fn export(context: Context, address: u64, len: usize) -> Result<(IpcHandle, u64)
 fn allocation_around(context: Context, address: u64) -> Result<Range<u64>> {
     let (mut base, mut len) = (0, 0);
     // SAFETY: the pointers are to live integers.
-    context.call("find a GPU allocation", |driver| unsafe {
+    context.call(SHARE, |driver| unsafe {
         (driver.cuMemGetAddressRange_v2)(&mut base, &mut len, address)
     })?;
     Ok(base..base + len as u64)
+}
+
+/// The bytes from `address` to the end of an imported mapping. CUDA does not promise to tell, and
+/// the owner has checked its regions anyway.
+fn room_after(context: Context, address: u64) -> Option<u64> {
+    let (mut start, mut len) = (0_u64, 0_usize);
+    let mut names = [RANGE_START, RANGE_SIZE];
+    let mut values = [(&raw mut start).cast(), (&raw mut len).cast()];
+    // SAFETY: each value is a live integer of its attribute's type.
+    let asked = context.call("find a mapping", |driver| unsafe {
+        (driver.cuPointerGetAttributes)(2, names.as_mut_ptr(), values.as_mut_ptr(), address)
+    });
+    let range = start..start + len as u64;
+    (asked.is_ok() && range.contains(&address)).then(|| range.end - address)
 }
 
 /// Names this boot of this host. A handle from elsewhere could name unrelated memory here.

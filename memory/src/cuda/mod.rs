@@ -46,6 +46,7 @@ pub use transport::MappingLifetime;
 #[doc(hidden)]
 pub mod engine {
     pub use super::context::Bound;
+    pub use super::copy::RawCopy;
     pub use super::drain::Drain;
     pub use super::extent::Extent;
     pub use super::gpu::{bind, start_copy};

@@ -1,5 +1,7 @@
 //! What UCX must be told, in both crates, to move GPU memory well.
 
+use std::sync::OnceLock;
+
 use super::driver::is_installed;
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw::config::{allows, is_off};
@@ -9,6 +11,10 @@ use crate::raw::config::{allows, is_off};
 ///
 /// This is about `nixl` and the native path of `ucx`. The direct path has a mapping of its own,
 /// which always goes with the key.
+///
+/// Where a CUDA driver is installed, a process has one lifetime for all its agents, and for its
+/// contexts of any UCX after 1.22.0. The first sets it, and building one that asks for the other is
+/// `InvalidInput`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "UCX_CUDA_IPC_CACHE")]
@@ -21,40 +27,58 @@ pub enum MappingLifetime {
     Transfer,
 }
 
-impl MappingLifetime {
-    /// Refuses a value of UCX's `CUDA_IPC_CACHE`, set some other way, that would override this.
-    #[doc(hidden)]
-    pub fn check(self, cache: Option<&str>) -> Result<()> {
-        if self == Self::Transfer && !cache.is_none_or(is_off) {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "MappingLifetime::Transfer contradicts the setting of UCX_CUDA_IPC_CACHE: unset that",
-            ));
-        }
-        Ok(())
-    }
-}
-
 /// The UCX settings for GPU memory, or none on a machine where UCX cannot load its CUDA module.
-/// `tls` is the value of UCX's `TLS`: it warns of a setting that no transport has taken.
+/// `setting` gives those that were made some other way.
+///
+/// After 1.22.0, UCX keeps its first context's lifetime for the whole process, and a context that
+/// asks for the other silently has no CUDA IPC. So with `is_per_process`, no `lifetime` means the
+/// first one's, and the other is refused.
 pub fn ucx_defaults(
-    lifetime: MappingLifetime,
-    tls: Option<&str>,
-) -> Vec<(&'static str, &'static str)> {
-    let cuda_ipc = allows_cuda_ipc(tls);
-    let cache = cuda_ipc && lifetime == MappingLifetime::Transfer;
+    lifetime: Option<MappingLifetime>,
+    is_per_process: bool,
+    setting: impl Fn(&str) -> Option<String>,
+) -> Result<Vec<(&'static str, &'static str)>> {
+    static FIRST: OnceLock<MappingLifetime> = OnceLock::new();
+    let set = setting("CUDA_IPC_CACHE").map(|cache| match is_off(&cache) {
+        true => MappingLifetime::Transfer,
+        false => MappingLifetime::Cached,
+    });
+    if (lifetime, set)
+        == (
+            Some(MappingLifetime::Transfer),
+            Some(MappingLifetime::Cached),
+        )
+    {
+        let text =
+            "MappingLifetime::Transfer contradicts the setting of UCX_CUDA_IPC_CACHE: unset that";
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    if !is_installed() {
+        return Ok(Vec::new());
+    }
+    let wanted = set.or(lifetime);
+    let mut lifetime = wanted.unwrap_or_default();
+    if is_per_process {
+        lifetime = *FIRST.get_or_init(|| lifetime);
+    }
+    if let Some(wanted) = wanted.filter(|&wanted| wanted != lifetime) {
+        let text = format!(
+            "UCX has one mapping lifetime for a process, and this one's is {lifetime:?}: ask for {wanted:?} in its first agent or context"
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    // UCX warns of a setting that no transport has taken. The process's lifetime is taken anyway.
+    let cuda_ipc = allows_cuda_ipc(setting("TLS").as_deref());
+    let uncached = (cuda_ipc || is_per_process) && lifetime == MappingLifetime::Transfer;
     let settings = [
         // The cache learns of GPU memory from hooks that need the CUDA runtime library. Without
         // that, as in NIXL's wheel, it takes all memory for the host's.
-        (true, ("MEMTYPE_CACHE", "n")),
+        Some(("MEMTYPE_CACHE", "n")),
         // Without NVLink, UCX turns these gets off and copies through the host at 0.4 GB/s.
-        (cuda_ipc, ("CUDA_IPC_ENABLE_GET_ZCOPY", "on")),
-        (cache, ("CUDA_IPC_CACHE", "n")),
+        cuda_ipc.then_some(("CUDA_IPC_ENABLE_GET_ZCOPY", "on")),
+        uncached.then_some(("CUDA_IPC_CACHE", "n")),
     ];
-    let wanted = settings
-        .into_iter()
-        .filter(|&(wanted, _)| wanted && is_installed());
-    wanted.map(|(_, setting)| setting).collect()
+    Ok(settings.into_iter().flatten().collect())
 }
 
 /// Whether this value of UCX's `TLS` admits CUDA IPC.

@@ -67,10 +67,10 @@ impl SharedMemory {
         Self::map(handle, writable, None)
     }
 
-    /// Maps the memory for reading, and holds `byte` until the mapping or the process has gone.
+    /// Like [`open`](Self::open), and holds `byte` until the mapping or the process has gone.
     /// The kernel keeps the hold, so [`is_held`](Self::is_held) proves either to the creator.
-    pub fn open_holding(handle: &ShareHandle, byte: usize) -> Result<Self> {
-        Self::map(handle, false, Some(byte))
+    pub fn open_holding(handle: &ShareHandle, writable: bool, byte: usize) -> Result<Self> {
+        Self::map(handle, writable, Some(byte))
     }
 
     /// Whether another mapping holds `byte`. Only the creator can tell; anyone else is told yes.

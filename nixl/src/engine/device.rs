@@ -8,7 +8,9 @@ use memory::cuda::engine::{DeviceShare, Drain};
 use memory::engine::{RawBuffer, RawPool};
 
 use super::context::Context;
-use crate::format::envelope::{AgentInfo, Keys};
+use super::lanes::Lanes;
+use crate::format::envelope::Keys;
+use crate::info::Domains;
 use crate::queues::Queues;
 
 /// The copies that NIXL leaves running on the GPU when it gives up on a request.
@@ -38,9 +40,10 @@ pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
         && DeviceShare::new(pool).is_ok()
 }
 
-/// Whether CUDA IPC carries transfers between a peer's pool and GPU memory here.
-pub(super) fn uses_cuda_ipc(cx: &Context, peer: Option<&AgentInfo>, keys: &Keys) -> bool {
-    let own = cx.info().map(|info| info.process.boot);
-    let near = peer.is_some_and(|peer| peer.process.boot != 0 && Some(peer.process.boot) == own);
-    near && keys.mappable && cx.settings.offers_cuda_ipc()
+/// The domains here from which CUDA IPC reaches a peer's pool.
+pub(super) fn cuda_ipc_domains(cx: &Context, lanes: &Lanes, keys: &Keys) -> Domains {
+    match keys.mappable && cx.settings.offers_cuda_ipc() {
+        true => lanes.cuda_ipc_domains(keys),
+        false => Domains::NONE,
+    }
 }

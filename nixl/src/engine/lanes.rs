@@ -49,6 +49,19 @@ impl Lanes {
         self.0.is_empty() || !self.0.iter().all(|lane| is_plain(&lane.transport))
     }
 
+    pub(super) fn has_cuda_ipc(&self) -> bool {
+        self.0.iter().any(|lane| lane.transport == "cuda_ipc")
+    }
+
+    /// The domains here whose CUDA IPC lanes lead to the peer's pool.
+    pub(super) fn cuda_ipc_domains(&self, keys: &Keys) -> Domains {
+        let theirs = keys.domains();
+        let leads =
+            |lane: &&Lane| lane.transport == "cuda_ipc" && theirs.contains(lane.remote_domain);
+        let lanes = self.0.iter().filter(leads);
+        lanes.map(|lane| lane.local_domain).collect()
+    }
+
     /// The domains here from which RDMA reaches the peer's pool.
     pub(super) fn rdma_domains(&self, keys: &Keys) -> Domains {
         let theirs = keys.domains();

@@ -110,15 +110,16 @@ impl Engine {
             ..
         } = self.cx;
         drop(native);
-        // Closing the beacon tells peers on this host, before any pool can change.
-        drop(network);
-        if unsettled > 0 {
+        if unsettled > 0 && registry.has_gpu_pool() {
             Drain::block();
         }
+        // Closing the beacon tells peers on this host, after the last copy into their GPU memory and
+        // before any pool can change.
+        drop(network);
 
-        // A neighbour's `cma` needs nothing of the agent. Every other access has ended with it.
+        // A neighbour's `cma` and CUDA IPC need nothing of the agent. All else has ended with it.
         let reachable: BTreeSet<u64> = (self.connections.values())
-            .filter(|conn| conn.remote_agent.may_use_cma())
+            .filter(|conn| conn.remote_agent.may_bypass_connection())
             .flat_map(|conn| conn.grants.values().copied())
             .collect();
         while let Some((id, export)) = registry.exports.pop_first() {

@@ -139,6 +139,10 @@ impl Registry {
         Some(pool)
     }
 
+    pub(super) fn has_gpu_pool(&self) -> bool {
+        (self.pools.values()).any(|it| it.pool.location() != Location::Host)
+    }
+
     /// For when the agent has been destroyed.
     pub(super) fn into_pools(self) -> impl Iterator<Item = RawPool> {
         self.pools.into_values().map(|registered| registered.pool)

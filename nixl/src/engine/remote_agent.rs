@@ -174,7 +174,7 @@ impl RemoteAgent {
         if self.is_severed() || self.exited {
             self.cut_sockets();
         }
-        if self.may_use_cma() {
+        if self.may_bypass_connection() {
             match BeaconView::open(peer.process.pid, beacon, peer.incarnation) {
                 Ok(beacon) => self.beacon = Some(beacon),
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
@@ -528,7 +528,12 @@ impl RemoteAgent {
             && self.pooled.is_drained()
     }
 
-    /// Whether the peer could reach this process's memory without the connection.
+    /// Whether the peer could reach this process's memory without the connection. A killed one's
+    /// copies on the GPU may go on after its sockets have closed.
+    pub(super) fn may_bypass_connection(&self) -> bool {
+        self.may_use_cma() || (self.neighbour.is_some() && self.lanes.has_cuda_ipc())
+    }
+
     pub(super) fn may_use_cma(&self) -> bool {
         self.neighbour.is_some() && self.allows_cma
     }
@@ -546,7 +551,8 @@ impl RemoteAgent {
         if self.exited && self.connection.transport() == Transport::Cma {
             return true;
         }
-        let has_other_way = self.may_use_cma() || (!self.is_paired && self.lanes.may_use_rdma());
+        let has_other_way =
+            self.may_bypass_connection() || (!self.is_paired && self.lanes.may_use_rdma());
         matches!(self.failure, Failure::Discarded) && (self.exited || !has_other_way)
     }
 

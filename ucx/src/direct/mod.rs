@@ -91,7 +91,8 @@ impl Direct {
             )
         };
         let (revocations, share) = grant.direct.as_ref().ok_or_else(not_offered)?;
-        let access = Arc::new(AccessToken::open(revocations, holder)?);
+        let writes_gpu = matches!(share, Share::Device(_)) && grant.descriptor.access.can_write();
+        let access = Arc::new(AccessToken::open(revocations, holder, writes_gpu)?);
         let mapping = match share {
             Share::Host { memory, base } => Mapping::Host(HostMapping::open(grant, memory, *base)?),
             Share::Process(_) if grant.descriptor.access.can_write() => return Err(not_offered()),

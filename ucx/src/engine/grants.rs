@@ -213,7 +213,12 @@ impl Grants {
         for &holder in &holders {
             let holder = &mut self.holders[holder];
             holder.native = native;
-            holder.export.lose_keys(unproved.clone());
+            let unwatched = (lanes.include(&["cuda_ipc"]) && holder.may_write_gpu_unwatched()).then(|| {
+                let text = "a holder was lost whose copies on the GPU may outlast it, and whose \
+                            process cannot be seen: do not reuse the blocks that it could write";
+                Error::new(ErrorKind::PeerLost, text).with_peer(&connection.label)
+            });
+            holder.export.lose_keys(unproved.clone().or(unwatched));
         }
         native == Native::EndsByFlush && !holders.is_empty()
     }
@@ -286,6 +291,13 @@ impl Grants {
 }
 
 impl Holder {
+    /// Whether it may write a pool that CUDA IPC maps, from a process whose end cannot be seen.
+    fn may_write_gpu_unwatched(&self) -> bool {
+        self.export.gpu.is_some()
+            && self.export.descriptor.access.can_write()
+            && (self.mapper.as_ref()).is_some_and(|mapper| !mapper.watches_its_process())
+    }
+
     /// Whether all its access but a mapping has ended by `turn`, as for [`Grants::sweep`].
     fn can_only_map(&self, turn: Option<u64>) -> bool {
         let has_stopped = match self.native {

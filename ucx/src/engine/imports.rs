@@ -182,12 +182,15 @@ impl State {
             .filter(|_| (on_host || self.settings.cuda) && peer.lanes.include_verbs())
             .and_then(|(native, endpoint)| native.rdma_to(endpoint, keys));
         let in_hardware = rdma.is_some();
-        let between_gpus = !in_hardware && cuda_maps_it && peer.lanes.include(DEVICE_RMA);
+        let keys = grant.regions.iter().map(|region| &region.key[..]);
+        let between_gpus = (self.native.as_ref().zip(peer.endpoint.as_ref()))
+            .filter(|_| !in_hardware && cuda_maps_it)
+            .and_then(|(native, endpoint)| native.domains_to(endpoint, DEVICE_RMA, keys));
         let route = match wanted {
             Some(Path::Native) if !on_host && !self.settings.cuda => return Err(no_cuda()),
             Some(route) => route,
             None if direct.is_some() => Path::Direct,
-            None if in_hardware || between_gpus => Path::Native,
+            None if in_hardware || between_gpus.is_some() => Path::Native,
             None => Path::Served,
         };
         if wanted.is_none() && route == Path::Served && !on_host {
@@ -209,7 +212,8 @@ impl State {
         self.admit_key(id)?;
         let key = &mut self.keys[id];
         key.path = Some(route);
-        let is_diverted = key.rdma.is_none() && (key.between_gpus || key.refuses_emulation);
+        let is_diverted =
+            key.rdma.is_none() && (key.between_gpus.is_some() || key.refuses_emulation);
         key.is_native_for_host = route == Path::Native && !is_diverted;
         key.direct = direct.take();
         key.on_gpu = !on_host;
@@ -245,6 +249,10 @@ impl Shared {
         let cuda_maps_it = matches!(on_gpu, Some(Ok(_)));
         let mut direct = match wanted {
             Some(Path::Direct) => Some(Direct::open(&grant, holder, on_gpu)?),
+            // UCX does the copies, and this shows the owner when they have provably ended.
+            Some(Path::Native) if cuda_maps_it && asked.access.can_write() => {
+                Direct::open(&grant, holder, on_gpu).ok()
+            }
             None if self.settings.allows_direct(asked.location) && grant.direct.is_some() => {
                 let fall_back =
                     |error: &Error| tracing::debug!(%error, "not using the direct path");

@@ -27,8 +27,9 @@ pub(crate) struct Key {
     pub native: Vec<(u64, Rkey)>,
     pub direct: Option<Arc<Direct>>,
     pub gpu_map: GpuMap,
-    /// The native path is CUDA IPC, and UCX would emulate it for a buffer on the host.
-    pub between_gpus: bool,
+    /// The native path is CUDA IPC, through this set of this side's memory domains. UCX would emulate
+    /// it for a buffer that none of them has registered: the host's, or a stream-ordered one.
+    pub between_gpus: Option<u64>,
     /// The native path is RDMA, through this set of this side's memory domains. UCX would emulate
     /// it for a GPU lease that none of them has registered.
     pub rdma: Option<u64>,

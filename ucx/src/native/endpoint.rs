@@ -139,11 +139,23 @@ impl Worker {
         endpoint: &Endpoint,
         keys: impl Iterator<Item = &'a [u8]>,
     ) -> Option<u64> {
+        self.domains_to(endpoint, &RDMA, keys)
+    }
+
+    /// The same for the lanes of any `transports`.
+    pub fn domains_to<'a>(
+        &self,
+        endpoint: &Endpoint,
+        transports: &[&str],
+        keys: impl Iterator<Item = &'a [u8]>,
+    ) -> Option<u64> {
         if self.failure(endpoint).is_some() {
             return None;
         }
         let (description, covered) = (self.describe(Some(endpoint)), common_domains(keys));
-        let lanes = description.lines().filter_map(rdma_lane);
+        let lanes = description
+            .lines()
+            .filter_map(|line| rma_lane(line, transports));
         let usable = lanes.filter(|(_, there)| there & covered != 0);
         usable.map(|(here, _)| here).reduce(|set, bit| set | bit)
     }
@@ -183,9 +195,9 @@ impl Worker {
     }
 }
 
-/// The bits of this side's and the peer's memory domains, if the line describes a lane for RDMA, as
+/// The bits of this side's and the peer's memory domains, if the line is of a lane for puts and gets, as
 /// `lane[1]:  2:rc_verbs/rxe0:1.0 md[2] -> md[3]/ib/sysdev[255] rma_bw#0` does.
-fn rdma_lane(line: &str) -> Option<(u64, u64)> {
+fn rma_lane(line: &str, transports: &[&str]) -> Option<(u64, u64)> {
     let (here, there) = line.split_once("lane[")?.1.split_once("->")?;
     let transport = here.split_whitespace().nth(1)?.split_once(':')?.1;
     let domain = |side: &str| {
@@ -193,6 +205,6 @@ fn rdma_lane(line: &str) -> Option<(u64, u64)> {
         1_u64.checked_shl(index.parse().ok()?)
     };
     let moves_data =
-        there.contains(" rma_bw#") && RDMA.iter().any(|name| transport.starts_with(name));
+        there.contains(" rma_bw#") && transports.iter().any(|name| transport.starts_with(name));
     domain(here).zip(domain(there)).filter(|_| moves_data)
 }

@@ -227,12 +227,13 @@ impl Connection {
         self.check_endpoint(cx);
         let connection = self.info().clone();
         let regions = regions.map_err(|error| connection.error.get().cloned().unwrap_or(error))?;
-        let peer = self.peer.as_ref().map(|peer| &*peer.0);
+        let cuda_ipc = device::cuda_ipc_domains(cx, &self.remote_agent.lanes, keys);
         Ok(Arc::new(Key {
-            transport: match device::uses_cuda_ipc(cx, peer, keys) {
-                true => Transport::CudaIpc,
-                false => self.remote_agent.transport_to(cx, keys),
+            transport: match cuda_ipc {
+                Domains::NONE => self.remote_agent.transport_to(cx, keys),
+                _ => Transport::CudaIpc,
             },
+            cuda_ipc,
             rdma: match cx.settings.has_default_protocols() {
                 true => self.remote_agent.lanes.rdma_domains(keys),
                 false => Domains::NONE,

@@ -414,6 +414,7 @@ impl Connection {
     pub(super) fn is_finished(&self) -> bool {
         self.life.has_said_goodbye()
             && self.pulls.is_empty()
+            && self.stage.reads.is_empty()
             && self.grants.is_empty()
             && self.has_let_go()
     }
@@ -464,10 +465,10 @@ impl Connection {
     }
 
     /// The operations whose buffers settle with the agent's destruction. A storage backend's
-    /// requests, and a peer's `cma` writes, can outlive that.
+    /// requests, and a peer's `cma` and CUDA IPC writes, can outlive that.
     pub(super) fn into_remains(self) -> impl Iterator<Item = (Ticket, InFlightBuffer)> {
         let stops_jobs = self.remote_agent.storage.is_none();
-        let stops_pulls = !self.remote_agent.may_use_cma();
+        let stops_pulls = !self.remote_agent.may_bypass_connection();
         let jobs = self
             .jobs
             .into_iter()

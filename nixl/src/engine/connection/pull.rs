@@ -21,7 +21,7 @@ use crate::queues::Key;
 /// The most bytes in a request. A scattered block takes four on each side.
 const MAX_REQUEST: usize = 64 << 20;
 /// How often a pull looks at the CUDA events that it waits for.
-const EVENT_POLL: Duration = Duration::from_micros(250);
+pub(super) const EVENT_POLL: Duration = Duration::from_micros(250);
 
 pub(super) struct Pull {
     pub(super) ticket: Ticket,

@@ -2,16 +2,22 @@
 //!
 //! An emulated READ aborts its owner if the reader dies, and a pull needs an exposed destination.
 //! The caller's buffer never reaches NIXL or the peer, so it comes back at once after a failure.
+//! A GPU lease is read into host memory first, and is held only for the GPU's copy from there.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
+use memory::cuda::Gpu;
+use memory::cuda::engine::RawCopy;
 use memory::engine::wire::Writer;
-use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
-use memory::{ErrorKind, Layout, Location, Pool, Result};
+use memory::engine::{Copier, RawBuffer, RawPool, Selection, into_raw, raw_pool, zeroed};
+use memory::{Layout, Location, Pool, Result};
 
+use super::pull::EVENT_POLL;
 use super::{Connection, earlier};
 use crate::completions::Ticket;
 
@@ -31,7 +37,10 @@ pub(super) struct Stage {
 
 pub(super) struct Read {
     pub(super) ticket: Ticket,
+    /// Host memory: the caller's, unless that is in `lease` or `upload`.
     buffer: RawBuffer,
+    lease: Option<(Gpu, RawBuffer)>,
+    upload: Option<RawCopy>,
     key: Arc<Key>,
     remote: Selection,
     /// The bytes that have been asked for, and those that have been copied.
@@ -83,16 +92,21 @@ impl Connection {
         key: Arc<Key>,
         remote: Selection,
     ) {
-        if buffer.location() != Location::Host {
-            let error = self.info().error(
-                ErrorKind::Unsupported,
-                "UCX would emulate this read into GPU memory, and abort the owner if this process died: pull instead, or call the unsafe allow_emulated_reads on the key",
-            );
-            return cx.refuse(ticket, error, buffer);
-        }
+        let (buffer, lease) = match buffer.location() {
+            Location::Cuda(ordinal) if !remote.is_empty() => {
+                let host = zeroed::<u8>(buffer.len(), "to stage GPU memory");
+                match host.and_then(|host| Ok((into_raw(host), Gpu::new(ordinal)?))) {
+                    Ok((host, gpu)) => (host, Some((gpu, buffer))),
+                    Err(error) => return cx.refuse(ticket, error, buffer),
+                }
+            }
+            _ => (buffer, None),
+        };
         let read = Read {
             ticket,
             buffer,
+            lease,
+            upload: None,
             key,
             remote,
             asked: 0,
@@ -128,7 +142,8 @@ impl Connection {
     fn ask(&mut self, cx: &mut Context, index: usize, slot: usize) -> Result<bool> {
         let pool = self.stage.pool(cx)?;
         let read = &self.stage.reads[index];
-        if !read.buffer.is_ready()? {
+        let own = read.lease.as_ref().map_or(&read.buffer, |(_, lease)| lease);
+        if !own.is_ready()? {
             return Ok(false);
         }
         let bytes = read.asked..read.remote.len().min(read.asked + SLOT_BYTES);
@@ -181,7 +196,14 @@ impl Connection {
                 }
                 Err(error) => cx.calls.fail(read.ticket, error),
             }
-            if (result.is_err() || read.copied == read.remote.len())
+            let is_whole = read.copied == read.remote.len();
+            let is_wanted = cx.calls.error(read.ticket).is_none();
+            if let Some((gpu, lease)) = read.lease.take_if(|_| is_whole && is_wanted) {
+                let host = mem::replace(&mut read.buffer, into_raw(Vec::<u8>::new()));
+                // SAFETY: a read's buffer is writable.
+                read.upload = Some(unsafe { RawCopy::start(&gpu, host, lease) });
+                cx.dirty = true;
+            } else if (result.is_err() || is_whole)
                 && let Some(read) = reads.remove(index)
             {
                 self.finish_read(cx, read);
@@ -195,7 +217,20 @@ impl Connection {
         while let Some(read) = self.stage.reads.get_mut(index) {
             let peer = Some(&*self.remote_agent.connection.name);
             next = earlier(next, cx.expire(read.ticket, peer, "transfer"));
-            if cx.calls.error(read.ticket).is_none() {
+            if let Some(upload) = &read.upload {
+                let ticket = read.ticket;
+                if let Some((result, [_, lease])) = upload.poll(Waker::noop()) {
+                    self.stage.reads.remove(index);
+                    self.settle(cx, ticket, result, lease);
+                } else {
+                    cx.report(ticket, read.remote.len());
+                    next = earlier(next, Some(cx.now + EVENT_POLL));
+                    index += 1;
+                }
+            } else if cx.calls.error(read.ticket).is_none() {
+                if read.asked == 0 && read.lease.is_some() {
+                    next = earlier(next, Some(cx.now + EVENT_POLL));
+                }
                 index += 1;
             } else if let Some(read) = self.stage.reads.remove(index) {
                 self.finish_read(cx, read);
@@ -208,7 +243,8 @@ impl Connection {
     fn finish_read(&mut self, cx: &mut Context, read: Read) {
         let Read { ticket, buffer, .. } = read;
         let error = cx.calls.error(ticket).cloned();
-        let unfinished = error.filter(|_| read.copied < buffer.len());
+        let unfinished = error.filter(|_| read.copied < buffer.len() || read.lease.is_some());
+        let buffer = read.lease.map_or(buffer, |(_, lease)| lease);
         self.settle(cx, ticket, unfinished.map_or(Ok(()), Err), buffer);
     }
 }

@@ -100,7 +100,7 @@ impl State {
         let key = self.admit_key(key)?;
         let is_emulated = match key.rdma {
             Some(domains) => local != Location::Host && !self.has_registered(pool, domains),
-            None => !key.between_gpus || local == Location::Host,
+            None => !(key.between_gpus).is_some_and(|domains| self.has_registered(pool, domains)),
         };
         Ok(
             match (key.path.ok_or_else(Connection::gone)?, &key.direct) {
@@ -111,7 +111,7 @@ impl State {
                             that with ContextBuilder::allow_unguarded";
                     return Err(Error::new(ErrorKind::Unsupported, text));
                 }
-                (Path::Native, _) if is_emulated && (key.between_gpus || key.rdma.is_some()) => {
+                (Path::Native, _) if is_emulated && key.between_gpus.or(key.rdma).is_some() => {
                     Path::Served
                 }
                 (route, _) => route,
