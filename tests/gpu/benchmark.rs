@@ -1,24 +1,23 @@
 //! 4,096 scattered blocks of 32 KiB, from a pool of 16,384 in another process on the same GPU.
 //!
 //! Each row has two processes of its own, which stay up while the rows take turns. Times are
-//! judged only when `scripts/test-gpu` names a file for the report; otherwise this is a small run
-//! that checks the bytes.
+//! judged only on a GPU, when `scripts/test-gpu` names a file for the report; otherwise this is a
+//! small run that checks the bytes.
 
 use std::fmt::Write;
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use fastrand::Rng;
 use memory::cuda::cudarc::driver::{CudaContext, sys};
 use memory::{Device, Exposed, Layout, Pool, Wait};
 use support::{Channel, Env};
 
-use crate::harness::{download, gpu, on_gpu, scattered};
+use crate::harness::{REPORT, download, gpu, is_simulated, on_gpu, report, scattered, verdict};
 use crate::pair::{Engine, Owner, decode_ids, encode_ids, is, original, original_pool};
 use crate::plain_nixl::PlainAgent;
 
-const REPORT: &str = "XFERGUARD_GPU_REPORT";
 const BLOCK: usize = 32 << 10;
 /// NIXL's wheel cannot tell GPU memory from the host's without this or the CUDA runtime.
 const DETECT: (&str, &str) = ("UCX_MEMTYPE_CACHE", "n");
@@ -42,13 +41,13 @@ const ROWS: [Row; 8] = [
     ),
 ];
 
+fn is_judged() -> bool {
+    env::var_os(REPORT).is_some() && !is_simulated()
+}
+
 /// The pool's layout, the blocks in a batch, and the rounds after the first.
 fn scale() -> (Layout, usize, usize) {
-    let (batch, rounds) = if env::var_os(REPORT).is_some() {
-        (4096, 15)
-    } else {
-        (32, 1)
-    };
+    let (batch, rounds) = if is_judged() { (4096, 15) } else { (32, 1) };
     (Layout::paged(4 * batch, BLOCK), batch, rounds)
 }
 
@@ -68,15 +67,13 @@ fn every_row_delivers_every_byte_and_a_full_run_meets_the_targets() {
             row.send("stop");
             row.join();
         }
-        let (report, met) = report(times);
-        if let Some(path) = env::var_os(REPORT) {
-            fs::write(path, &report).unwrap();
-            assert!(met, "{report}");
-        }
+        let (figures, met) = figures(times);
+        report(figures.trim_end());
+        assert!(met || !is_judged(), "{figures}");
     });
 }
 
-fn report(times: [Vec<f64>; 8]) -> (String, bool) {
+fn figures(times: [Vec<f64>; 8]) -> (String, bool) {
     let gpu = memory::cuda::devices().unwrap().remove(0);
     let mut text = format!(
         "{}, {} blocks of 32 KiB, every byte verified\n",
@@ -118,7 +115,11 @@ fn report(times: [Vec<f64>; 8]) -> (String, bool) {
         writeln!(
             text,
             "{target:<42}{ratio:>9.2}  {}",
-            if met { "met" } else { "MISSED" }
+            if is_judged() {
+                verdict(met)
+            } else {
+                "not judged"
+            }
         )
         .unwrap();
     }

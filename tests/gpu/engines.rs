@@ -1,25 +1,26 @@
 //! What holds for GPU memory on every path of both engines.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use fastrand::Rng;
 use memory::{ErrorKind, Exposed, Layout, Pool, Wait, Window};
-use support::{Env, PATIENCE, eventually, is_pending, pattern};
+use support::{Env, PATIENCE, is_pending, pattern};
 
-use crate::harness::{BusyStream, download, filled, gpu, is_simulated, on_gpu, scattered};
+use crate::harness::{BusyStream, download, filled, gpu, is_simulated, judge, on_gpu, scattered};
 use crate::pair::{Engine, Owner, is, original, use_the_gpu};
 
-const DIRECT: Env = &[("ENGINE", "ucx"), ("WANTED", "direct")];
-const NATIVE: Env = &[("ENGINE", "ucx"), ("WANTED", "native")];
-const SERVED: Env = &[("ENGINE", "ucx"), ("WANTED", "served")];
-const NIXL: Env = &[("ENGINE", "nixl")];
-const NIXL_PULL: Env = &[("ENGINE", "nixl-pull")];
-const EVERY_PATH: [Env; 5] = [DIRECT, NATIVE, SERVED, NIXL, NIXL_PULL];
+pub const DIRECT: Env = &[("ENGINE", "ucx"), ("WANTED", "direct")];
+pub const NATIVE: Env = &[("ENGINE", "ucx"), ("WANTED", "native")];
+pub const SERVED: Env = &[("ENGINE", "ucx"), ("WANTED", "served")];
+pub const NIXL: Env = &[("ENGINE", "nixl")];
+pub const NIXL_PULL: Env = &[("ENGINE", "nixl-pull")];
+pub const EVERY_PATH: [Env; 5] = [DIRECT, NATIVE, SERVED, NIXL, NIXL_PULL];
 
 /// Parts of an odd size, so that hardly any two are aligned alike.
 pub const LAYOUT: Layout = Layout::paged(256, 5003).with_parts(2).with_regions(3);
 
-fn on_each(paths: &[Env], more: Env, body: fn()) {
+pub fn on_each(paths: &[Env], more: Env, body: fn()) {
     paths
         .iter()
         .for_each(|path| on_gpu(&[path, more].concat(), body));
@@ -194,15 +195,32 @@ fn memory_comes_back() {
     drop(failure.buffer().wait());
     // The direct path needs no more than the end of the key's access.
     let _link = is("WANTED", "direct").then_some(link);
-    eventually("the memory to return", || {
-        gpu().free_bytes().unwrap() + (64 << 20) >= expected
-    });
+    let missing = || expected.saturating_sub(gpu().free_bytes().unwrap()) >> 20;
+    let deadline = Instant::now() + PATIENCE / 3;
+    while missing() > 64 && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(5));
+    }
+    let (end, missing) = (
+        if is("END", "kill") {
+            "its death"
+        } else {
+            "revocation"
+        },
+        missing(),
+    );
+    let target = format!("owner's memory not back after {end}, at most 64");
+    judge(&target, &format!("{missing} MiB"), missing <= 64);
     read(&Owner::start(layout, &[("SPARSE", "1")]));
 }
 
 #[test]
 fn a_freed_pool_returns_to_the_gpu_while_the_reader_runs_on() {
-    on_each(&[DIRECT, SERVED], &[], memory_comes_back);
+    on_each(
+        &[DIRECT],
+        &[("SIMULATOR_STRICT_FREE", "1")],
+        memory_comes_back,
+    );
+    on_each(&[SERVED], &[], memory_comes_back);
     on_each(
         &[NATIVE, NIXL, NIXL_PULL],
         &[("LIFETIME", "transfer")],
@@ -252,35 +270,46 @@ fn transfer_until_failure(contact: &[Vec<u8>; 2], mut started: impl FnMut()) -> 
     panic!("no transfer failed");
 }
 
+/// Runs `body`, which kills a peer and goes on to use the GPU.
+fn survives(killed: &str, body: fn()) {
+    let usable = panic::catch_unwind(body).is_ok();
+    let target = format!("survivor's context after the {killed} is killed");
+    judge(&target, if usable { "usable" } else { "unproved" }, usable);
+}
+
 #[test]
 fn killing_the_owner_mid_transfer_leaves_the_readers_context_usable() {
     on_each(&EVERY_PATH, &[], || {
-        let mut owner = Owner::start(LARGE, &[]);
-        let (contact, mut countdown) = (owner.contact.clone(), fastrand::i32(1..5));
-        let kind = transfer_until_failure(&contact, || {
-            countdown -= 1;
-            if countdown == 0 {
-                owner.process.kill();
-            }
-        });
-        assert_eq!(kind, ErrorKind::PeerLost);
-        use_the_gpu();
+        survives("owner", || {
+            let mut owner = Owner::start(LARGE, &[]);
+            let (contact, mut countdown) = (owner.contact.clone(), fastrand::i32(1..5));
+            let kind = transfer_until_failure(&contact, || {
+                countdown -= 1;
+                if countdown == 0 {
+                    owner.process.kill();
+                }
+            });
+            assert_eq!(kind, ErrorKind::PeerLost);
+            use_the_gpu();
+        })
     });
 }
 
 #[test]
 fn killing_the_reader_mid_transfer_leaves_the_owners_context_usable() {
     on_each(&EVERY_PATH, &[], || {
-        let owner = Owner::start(LARGE, &[]);
-        let mut reader = support::peer("reader", &[], |parent| {
-            transfer_until_failure(&[parent.recv(), parent.recv()], || parent.send("started"));
-        });
-        owner.contact.iter().for_each(|part| reader.send(part));
-        (0..fastrand::u32(1..5)).for_each(|_| reader.expect("started"));
-        reader.kill();
+        survives("reader", || {
+            let owner = Owner::start(LARGE, &[]);
+            let mut reader = support::peer("reader", &[], |parent| {
+                transfer_until_failure(&[parent.recv(), parent.recv()], || parent.send("started"));
+            });
+            owner.contact.iter().for_each(|part| reader.send(part));
+            (0..fastrand::u32(1..5)).for_each(|_| reader.expect("started"));
+            reader.kill();
 
-        assert!(owner.blocks(&[0, 1023]) == original(&LARGE, [0, 1023]));
-        owner.free();
-        owner.finish();
+            assert!(owner.blocks(&[0, 1023]) == original(&LARGE, [0, 1023]));
+            owner.free();
+            owner.finish();
+        })
     });
 }

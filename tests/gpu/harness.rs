@@ -2,6 +2,8 @@
 
 use std::env;
 use std::ffi::{CStr, c_void};
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -14,6 +16,8 @@ use support::{Env, TempDir, pattern};
 
 /// Set by `scripts/test-gpu`: a missing GPU is a failure.
 const REQUIRED: &str = "XFERGUARD_REQUIRE_GPU";
+/// Set by `scripts/test-gpu`: the file whose lines go into its report.
+pub const REPORT: &str = "XFERGUARD_GPU_REPORT";
 
 /// Runs `body` in a process of its own. Tests take turns, as some measure free device memory.
 pub fn on_gpu(env: Env, body: fn()) {
@@ -47,6 +51,28 @@ pub fn has_gpu(instead: &str) -> bool {
     assert!(env::var_os(REQUIRED).is_none(), "no GPU: {why}");
     support::skip(&format!("no GPU; {instead}"));
     false
+}
+
+/// Adds to the report, if there is one.
+pub fn report(text: &str) {
+    if let Some(path) = env::var_os(REPORT) {
+        let file = File::options().append(true).create(true).open(path);
+        writeln!(file.unwrap(), "{text}").unwrap();
+    }
+}
+
+/// Reports a figure of this process's engine and path, and fails unless its target is `met`.
+pub fn judge(target: &str, figure: &str, met: bool) {
+    let path = ["ENGINE", "WANTED"]
+        .map(|name| env::var(name).unwrap_or_default())
+        .join(" ");
+    let line = format!("{path:<12}{target:<54}{figure:>9}  {}", verdict(met));
+    report(&line);
+    assert!(met, "{line}");
+}
+
+pub fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
 }
 
 pub fn is_simulated() -> bool {

@@ -2,6 +2,7 @@
 //! project's side of the driver's contract and nothing of NVIDIA's.
 #![cfg(all(feature = "cuda", feature = "cli"))]
 
+mod allocators;
 mod benchmark;
 mod command;
 mod copies;
@@ -9,6 +10,7 @@ mod engines;
 mod harness;
 mod in_flight;
 mod kernel;
+mod lists;
 mod mappings;
 mod order;
 mod pair;

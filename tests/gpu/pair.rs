@@ -15,9 +15,13 @@ use memory::{
 };
 use support::{Channel, Env, PATIENCE, Peer, pattern};
 
+use crate::allocators;
 use crate::harness::{download, filled, gpu};
 
 pub type Transfer<B> = std::pin::Pin<Box<dyn Future<Output = Result<B, Failure<B>>>>>;
+
+/// Revokes an export, from its first poll, and unregisters the pool.
+pub type Revoke = std::pin::Pin<Box<dyn Future<Output = Result<()>>>>;
 
 pub enum Engine {
     Ucx(ucx::Worker),
@@ -86,14 +90,11 @@ pub fn decode_ids(bytes: &[u8]) -> Vec<u32> {
 
 impl Engine {
     pub fn new() -> Self {
-        let lifetime = match is("LIFETIME", "transfer") {
-            true => MappingLifetime::Transfer,
-            false => MappingLifetime::Cached,
-        };
+        let lifetime = is("LIFETIME", "transfer").then_some(MappingLifetime::Transfer);
         if is("ENGINE", "ucx") {
             // SAFETY: the tests that kill a peer on an emulated path allow for the abort.
             let context = unsafe { ucx::Context::builder().allow_unguarded() }
-                .mapping_lifetime(lifetime)
+                .mapping_lifetime(lifetime.unwrap_or_default())
                 .build()
                 .unwrap();
             let worker = context
@@ -101,7 +102,8 @@ impl Engine {
                 .heartbeat(Duration::from_millis(200), PATIENCE);
             return Self::Ucx(worker.build().unwrap());
         }
-        let agent = nixl::Agent::builder(std::process::id().to_string()).mapping_lifetime(lifetime);
+        let agent = nixl::Agent::builder(std::process::id().to_string());
+        let agent = (lifetime.into_iter()).fold(agent, |agent, it| agent.mapping_lifetime(it));
         Self::Nixl(
             agent
                 .heartbeat(Duration::from_millis(200), PATIENCE)
@@ -135,6 +137,14 @@ impl Engine {
         }
     }
 
+    /// Gives up on all that is under way.
+    pub fn shut_down(&self) -> Result<()> {
+        match self {
+            Self::Ucx(worker) => worker.shutdown(Duration::ZERO).wait(),
+            Self::Nixl(agent) => agent.shutdown(Duration::ZERO).wait(),
+        }
+    }
+
     /// `WANTED` is `direct`, `native` or `served` to force one of the paths of `ucx`.
     pub fn connect(&self, [address, descriptor]: &[Vec<u8>; 2]) -> Result<Link> {
         Ok(match self {
@@ -156,14 +166,13 @@ impl Engine {
                 let key = peer
                     .import(&nixl::Descriptor::from_bytes(descriptor)?)
                     .wait()?;
-                // SAFETY: the owner is the test's own process.
-                Link::Nixl(peer, unsafe { key.allow_emulated_reads() })
+                Link::Nixl(peer, key)
             }
         })
     }
 
-    /// Returns how to reach the pool, and what revokes and unregisters it.
-    pub fn export<P: Place>(&self, pool: &Pool<Exposed, P>) -> ([Vec<u8>; 2], Box<dyn FnOnce()>) {
+    /// Returns how to reach the pool.
+    pub fn export<P: Place>(&self, pool: &Pool<Exposed, P>) -> ([Vec<u8>; 2], Revoke) {
         match self {
             Self::Ucx(worker) => {
                 let export = worker
@@ -175,7 +184,7 @@ impl Engine {
                     worker.address().unwrap().to_bytes(),
                     export.descriptor().to_bytes(),
                 ];
-                (contact, Box::new(move || export.revoke().wait().unwrap()))
+                (contact, Box::pin(async move { export.revoke().await }))
             }
             Self::Nixl(agent) => {
                 let export = agent
@@ -187,7 +196,7 @@ impl Engine {
                     agent.metadata().unwrap().to_bytes(),
                     export.descriptor().to_bytes(),
                 ];
-                (contact, Box::new(move || export.revoke().wait().unwrap()))
+                (contact, Box::pin(async move { export.revoke().await }))
             }
         }
     }
@@ -244,7 +253,7 @@ impl Link {
 }
 
 impl Owner {
-    /// `POOL` is `host` for host memory, or `cudarc` for a stream-ordered allocation.
+    /// `POOL` is `host` for host memory, or a kind of [`allocators::pool`].
     pub fn start(layout: Layout, env: Env) -> Self {
         let process = support::peer("owner", env, own);
         let mut bytes = Vec::new();
@@ -283,17 +292,13 @@ fn own(parent: Channel) {
         serve(&parent, pool, |pool, ids| pool.share(ids).unwrap().to_vec());
         return;
     }
-    let pool = if is("POOL", "cudarc") {
-        let context = memory::cuda::cudarc::driver::CudaContext::new(0).unwrap();
-        let stream = context.new_stream().unwrap();
-        let region = |_| stream.alloc_zeros::<u8>(layout.region_bytes()).unwrap();
-        let pool = gpu()
-            .pool_from_slices(layout, (0..layout.regions()).map(region).collect())
-            .unwrap();
-        gpu().copy(all(), pool.lease_all().unwrap()).wait().unwrap();
-        pool
-    } else {
-        original_pool(layout)
+    let pool = match env::var("POOL") {
+        Ok(kind) => {
+            let pool = allocators::pool(&kind, layout);
+            gpu().copy(all(), pool.lease_all().unwrap()).wait().unwrap();
+            pool
+        }
+        Err(_) => original_pool(layout),
     };
     serve(&parent, pool, |pool, ids| {
         download(
@@ -322,7 +327,7 @@ fn serve<P: Place>(
                 &decode_ids(&parent.recv()),
             )),
             "free" => {
-                exported.take().unwrap().1();
+                exported.take().unwrap().1.wait().unwrap();
                 parent.send("freed");
             }
             _ => return use_the_gpu(),
@@ -331,7 +336,7 @@ fn serve<P: Place>(
 }
 
 /// Makes this process's shared memory as unreachable as it is from another container.
-fn hide_shared_memory() {
+pub fn hide_shared_memory() {
     let nothing = fs::File::open("/dev/null").unwrap();
     for entry in fs::read_dir("/proc/self/fd").unwrap().map(Result::unwrap) {
         let target = fs::read_link(entry.path()).unwrap_or_default();

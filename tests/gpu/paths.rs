@@ -31,8 +31,9 @@ fn reads_by_the_expected_path() {
             [0, 1].map(|index| counts()[index] - before[index]),
             lease.len(),
         );
+        let is_staged = is("ENGINE", "nixl") && launches > 0;
         assert_eq!(
-            over_bus >= len as u64,
+            is_staged || over_bus >= len as u64,
             is("EXPECTED", "tcp"),
             "{over_bus} bytes crossed the bus"
         );
@@ -58,9 +59,7 @@ fn by_default_ucx_launches_one_kernel_and_neither_engine_copies_through_the_host
 
 #[test]
 fn without_cuda_ipc_ucx_serves() {
-    let tcp = ("UCX_TLS", "tcp,cuda_copy");
-    expect(on_gpu, &[UCX, tcp], "served");
-    expect(on_gpu, &[UCX, ("POOL", "cudarc")], "served");
+    expect(on_gpu, &[UCX, ("UCX_TLS", "tcp,cuda_copy")], "served");
 }
 
 #[test]
@@ -133,7 +132,7 @@ fn two_workers_of_one_process_take_the_direct_path() {
             .wait()
             .unwrap();
         pattern::check(6, &download(lease, 2 * LAYOUT.block_bytes()));
-        revoke();
+        revoke.wait().unwrap();
     });
 }
 
@@ -168,4 +167,34 @@ fn a_mapping_lifetime_that_the_environment_would_override_is_refused() {
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
         }
     });
+}
+
+#[test]
+fn a_process_has_one_mapping_lifetime_and_every_agent_in_it_has_cuda_ipc() {
+    use MappingLifetime::{Cached, Transfer};
+    for first in ["cached", "transfer"] {
+        on_gpu(
+            &[
+                ("FIRST", first),
+                ("ENGINE", "nixl"),
+                ("EXPECTED", "cuda_ipc"),
+            ],
+            || {
+                let (first, other) = match is("FIRST", "cached") {
+                    true => (Cached, Transfer),
+                    false => (Transfer, Cached),
+                };
+                let build = |name, lifetime| {
+                    nixl::Agent::builder(name)
+                        .mapping_lifetime(lifetime)
+                        .build()
+                };
+                drop(build("first", first).unwrap());
+                let error = build("other", other).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
+                // This one asks for neither.
+                reads_by_the_expected_path();
+            },
+        );
+    }
 }

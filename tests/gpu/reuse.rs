@@ -70,7 +70,7 @@ fn transfers_reach_the_new_pools_on_both_sides() {
             parent.expect("written");
             let block = download(pool.share(&[1]).unwrap(), BLOCK);
             pattern::check(generation, &block);
-            revoke();
+            revoke.wait().unwrap();
         });
     });
     let engine = Engine::new();

@@ -85,6 +85,20 @@ fn where_cuda_ipc_is_refused_ucx_serves_and_nixl_reports_tcp() {
 }
 
 #[test]
+fn a_ucx_that_would_ignore_the_mapping_lifetime_refuses_it() {
+    on_simulator(&[], || {
+        let built = ucx::Context::builder()
+            .mapping_lifetime(cuda::MappingLifetime::Transfer)
+            .build();
+        let is_old = ucx::library().unwrap().version().minor < 17;
+        assert_eq!(
+            built.err().map(|error| error.kind()),
+            is_old.then_some(ErrorKind::Unsupported)
+        );
+    });
+}
+
+#[test]
 fn a_forced_direct_path_reports_why_mapping_failed() {
     on_simulator(
         &[UCX, ("WANTED", "direct"), ("SIMULATOR_NO_IPC", "1")],

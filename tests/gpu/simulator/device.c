@@ -96,15 +96,9 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 // UCX's CUDA module links to these, and works without them.
 #define ABSENT(name) \
     int name(void) { return NOT_SUPPORTED; }
-ABSENT(cuMemAddressFree)
-ABSENT(cuMemAddressReserve)
 ABSENT(cuMemAllocManaged)
-ABSENT(cuMemCreate)
 ABSENT(cuMemExportToShareableHandle)
-ABSENT(cuMemGetAllocationGranularity)
-ABSENT(cuMemGetAllocationPropertiesFromHandle)
 ABSENT(cuMemImportFromShareableHandle)
-ABSENT(cuMemMap)
 ABSENT(cuMemPoolDestroy)
 ABSENT(cuMemPoolExportPointer)
 ABSENT(cuMemPoolExportToShareableHandle)
@@ -112,10 +106,6 @@ ABSENT(cuMemPoolImportFromShareableHandle)
 ABSENT(cuMemPoolImportPointer)
 ABSENT(cuMemPoolSetAccess)
 ABSENT(cuMemRangeGetAttribute)
-ABSENT(cuMemRelease)
-ABSENT(cuMemRetainAllocationHandle)
-ABSENT(cuMemSetAccess)
-ABSENT(cuMemUnmap)
 
 // The library stands in for libnvidia-ml.so.1 too. With no NVML, UCX finds no NVLink.
 const char *nvmlErrorString(void) { return "simulated"; }

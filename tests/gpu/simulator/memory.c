@@ -6,6 +6,7 @@
 #include "simulator.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/file.h>
@@ -13,7 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-typedef enum { UNUSED, DEVICE, STREAM_ORDERED, IMPORTED, HOST, REGISTERED } Kind;
+typedef enum { UNUSED, DEVICE, STREAM_ORDERED, VIRTUAL, IMPORTED, HOST, REGISTERED } Kind;
 
 typedef struct {
     int pid, serial;
@@ -25,7 +26,7 @@ typedef struct {
     uint64_t address;
     size_t len;
     char *bytes;
-    int file, opens;
+    int opens;
     Handle handle;
 } Range;
 
@@ -118,7 +119,9 @@ static Range map(Kind kind, Handle handle, int file) {
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     void *address = reserve(kind, len);
     REQUIRE(bytes != MAP_FAILED && address != MAP_FAILED);
-    Range range = {kind, (uint64_t)address, len, bytes, file, 1, handle};
+    // The mapping keeps the lock.
+    close(file);
+    Range range = {kind, (uint64_t)address, len, bytes, 1, handle};
     add(range);
     return range;
 }
@@ -136,7 +139,7 @@ static int allocate(Kind kind, uint64_t *address, size_t len) {
 
 static int release(Kind kind, uint64_t address) {
     NEED_CONTEXT();
-    cuCtxSynchronize();
+    if (!getenv("SIMULATOR_NO_WAIT")) cuCtxSynchronize();
     pthread_rwlock_wrlock(&table);
     Range *range = find(address);
     REQUIRE(range && range->address == address && range->kind == kind);
@@ -149,8 +152,12 @@ static int release(Kind kind, uint64_t address) {
     munmap(gone.bytes, gone.len);
     if (kind == HOST) return 0;
     if (kind != IMPORTED) rename(path(gone.handle, ""), path(gone.handle, "-freed"));
-    vacate(gone);
-    return close(gone.file);
+    if (kind == DEVICE && getenv("SIMULATOR_STRICT_FREE")) {
+        int file = open(path(gone.handle, "-freed"), O_RDONLY | O_CLOEXEC);
+        int nobody_maps_it = !flock(file, LOCK_EX | LOCK_NB);
+        REQUIRE(nobody_maps_it && !close(file));
+    }
+    return vacate(gone), 0;
 }
 
 int cuMemAlloc_v2(uint64_t *address, size_t len) { return allocate(DEVICE, address, len); }
@@ -173,6 +180,37 @@ static int counted_release(Kind kind, uint64_t address) {
 int cuMemFree_v2(uint64_t address) { return counted_release(DEVICE, address); }
 int cuMemFreeAsync(uint64_t address) { return counted_release(STREAM_ORDERED, address); }
 
+// Virtual memory management. A reservation is one range, and each granule of it an allocation.
+enum { GRANULE = 2 << 20 };
+
+int cuMemGetAllocationGranularity(size_t *len) { return *len = GRANULE, 0; }
+int cuMemCreate(uint64_t *handle, size_t len) { return *handle = ++serial, len == GRANULE ? 0 : NOT_SUPPORTED; }
+int cuMemRelease(void) { return 0; }
+int cuMemAddressFree(uint64_t address) { return release(VIRTUAL, address); }
+
+static int protect(uint64_t address, size_t len, int access) {
+    Range range = look_up(address);
+    if (range.kind != VIRTUAL || (address - range.address) % GRANULE || len % GRANULE) return INVALID_VALUE;
+    return mprotect(range.bytes + (address - range.address), len, access);
+}
+
+int cuMemAddressReserve(uint64_t *address, size_t len) {
+    return allocate(VIRTUAL, address, len) ?: protect(*address, len, PROT_NONE);
+}
+
+int cuMemMap(uint64_t address, size_t len) { return protect(address, len, PROT_NONE); }
+int cuMemUnmap(uint64_t address, size_t len) { return protect(address, len, PROT_NONE); }
+int cuMemSetAccess(uint64_t address, size_t len) { return protect(address, len, PROT_READ | PROT_WRITE); }
+
+int cuMemRetainAllocationHandle(uint64_t *handle, uint64_t address) {
+    return *handle = address, look_up(address).kind == VIRTUAL ? 0 : INVALID_VALUE;
+}
+
+int cuMemGetAllocationPropertiesFromHandle(int properties[8]) {
+    enum { PINNED = 1, NO_HANDLES = 0, ON_DEVICE = 1 };
+    return memcpy(properties, (int[8]){PINNED, NO_HANDLES, ON_DEVICE}, sizeof(int[8])), 0;
+}
+
 __attribute__((destructor)) static void tear_down(void) { REQUIRE(frees == 0); }
 
 int cuMemHostAlloc(void **start, size_t len) {
@@ -183,7 +221,7 @@ int cuMemHostAlloc(void **start, size_t len) {
 
 int cuMemHostRegister_v2(void *start, size_t len) {
     NEED_CONTEXT();
-    if (look_up((uint64_t)start).kind) return ALREADY_REGISTERED;
+    if (look_up((uint64_t)start).kind || look_up((uint64_t)start + len - 1).kind) return ALREADY_REGISTERED;
     return add((Range){.kind = REGISTERED, (uint64_t)start, len, start, .opens = 1}), 0;
 }
 
@@ -200,9 +238,17 @@ int cuMemHostGetDevicePointer_v2(uint64_t *address, void *start) {
     return *address = (uint64_t)start, look_up(*address).kind >= HOST ? 0 : INVALID_VALUE;
 }
 
+// UCX's CUDA module counts on more than cuda.h promises, and real drivers are tested with it.
+static int is_ucx(void *caller) {
+    Dl_info found;
+    return dladdr(caller, &found) && strstr(found.dli_fname, "libuct_cuda");
+}
+
 int cuMemGetAddressRange_v2(uint64_t *base, size_t *len, uint64_t address) {
     NEED_CONTEXT();
     Range range = look_up(address);
+    if (range.kind != DEVICE && !is_ucx(__builtin_return_address(0))) return NOT_FOUND;
+    if (range.kind == VIRTUAL) range.address = address - (address - range.address) % GRANULE, range.len = GRANULE;
     if (base) *base = range.address;
     if (len) *len = range.len;
     return range.kind ? 0 : NOT_FOUND;
@@ -224,13 +270,19 @@ int cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
 int cuIpcGetMemHandle(Handle *handle, uint64_t address) {
     NEED_CONTEXT();
     Range range = look_up(address);
+    if (range.address != address && !is_ucx(__builtin_return_address(0))) return INVALID_VALUE;
     return *handle = range.handle, range.kind == DEVICE ? 0 : INVALID_VALUE;
 }
+
+static _Atomic int refuses_ipc;
+
+// What tests call so that no more handles open.
+uint64_t simulator_refuse_ipc(void) { return refuses_ipc = 1; }
 
 int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
     NEED_CONTEXT();
     if (handle.pid == getpid()) return INVALID_CONTEXT;
-    if (flags != 1 || getenv("SIMULATOR_NO_IPC")) return INVALID_VALUE;
+    if (flags != 1 || refuses_ipc || getenv("SIMULATOR_NO_IPC")) return INVALID_VALUE;
     *address = 0;
     pthread_rwlock_wrlock(&table);
     for (Range *range = ranges; range < ranges + MAX_RANGES; range++)
@@ -247,7 +299,7 @@ int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
 static void describe(Range range, int attribute, void *value) {
     enum { CONTEXT_OF = 1, TYPE = 2, BUFFER_ID = 7, IPC_CAPABLE = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
     switch (attribute) {
-    case CONTEXT_OF: *(void **)value = range.kind && range.kind != STREAM_ORDERED ? CONTEXT : NULL; break;
+    case CONTEXT_OF: *(void **)value = range.kind && range.kind != STREAM_ORDERED && range.kind != VIRTUAL ? CONTEXT : NULL; break;
     case TYPE: *(int *)value = !range.kind ? 0 : range.kind >= HOST ? 1 : 2; break;
     case BUFFER_ID: *(uint64_t *)value = range.handle.serial; break;
     case IPC_CAPABLE: *(int *)value = range.kind == DEVICE; break;
@@ -318,6 +370,7 @@ int cuMemsetD8Async(uint64_t target, unsigned char byte, size_t len, void *strea
 #define LIKE_MEMCPY(name) \
     int name(uint64_t target, uint64_t source, size_t len, void *stream) { return cuMemcpyAsync(target, source, len, stream); }
 LIKE_MEMCPY(cuMemcpyHtoDAsync_v2)
+LIKE_MEMCPY(cuMemcpyDtoHAsync_v2)
 LIKE_MEMCPY(cuMemcpyDtoDAsync_v2)
 
 int cuMemcpyHtoD_v2(uint64_t target, uint64_t source, size_t len) {

@@ -2,9 +2,15 @@
 // nor about what NVIDIA's driver really does.
 //
 // It is strict where a mistake would otherwise go unseen. The host cannot touch device memory.
-// A call without a current context fails. Streams run later, on threads of their own. An access
-// that is misaligned or outside an allocation aborts. Freeing waits for every stream, and
-// the next allocation of that size gets the same address.
+// A call without a current context fails, as does one that cuda.h does not promise to take. Work
+// starts only after a query has found it unfinished, or 2 ms late. An access that is misaligned or
+// outside an allocation aborts. Freeing unmaps nothing, and the next allocation of that size gets
+// the same address.
+//
+// Where a driver has a choice, the environment makes it:
+//   SIMULATOR_NO_WAIT      freeing and unmapping wait for no stream, where otherwise they wait for all
+//   SIMULATOR_STRICT_FREE  freeing memory that another process has mapped aborts
+//   SIMULATOR_NO_IPC       no handle opens
 //
 // Allocations are files in $SIMULATOR_FOLDER, which is how processes share one "GPU".
 
@@ -51,7 +57,11 @@ Span span_around(uint64_t address);
 void hold_memory(void);
 void release_memory(void);
 
-// Runs `work` on a copy of `argument`, after all that is already on `stream`.
+// Runs the copy `work` on a copy of `argument`, after all that is already on `stream`.
 int enqueue(void *stream, void (*work)(void *), const void *argument, size_t size);
 int cuStreamSynchronize(void *stream);
 int cuCtxSynchronize(void);
+
+// Holds every stream, which must be paused, where it is. Then runs their copies on this thread.
+void seize_streams(void);
+void run_seized_copies(void);

@@ -2,11 +2,14 @@
 
 #include "simulator.h"
 
+#include <stdatomic.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef struct Work {
     struct Work *next;
     void (*run)(void *);
+    int is_copy;
     _Alignas(16) char argument[];
 } Work;
 
@@ -14,7 +17,7 @@ typedef struct Work {
 typedef struct Stream {
     struct Stream *next;
     Work *first, *last;
-    uint64_t queued, done;
+    uint64_t queued, wanted, done;
     pthread_cond_t changed;
     int has_thread;
 } Stream;
@@ -26,7 +29,7 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Stream default_stream, *streams = &default_stream;
-static _Atomic int fault, paused, stalled;
+static _Atomic int fault, paused, steps, stalled;
 static _Atomic uint64_t launches;
 
 // What tests call to see and to break things.
@@ -34,32 +37,43 @@ uint64_t simulator_launches(void) { return launches; }
 uint64_t simulator_fault(void) { return fault = ILLEGAL_ADDRESS; }
 uint64_t simulator_pause(void) { return paused = 1; }
 uint64_t simulator_resume(void) { return paused = 0; }
+uint64_t simulator_step(void) { return ++steps; }
 uint64_t simulator_stalled(void) { return stalled; }
 
 static Stream *resolve(void *stream) { return (uint64_t)stream <= 2 ? &default_stream : stream; }
+
+static int takes_a_step(void) {
+    int left = steps;
+    return left > 0 && atomic_compare_exchange_strong(&steps, &left, left - 1);
+}
 
 static void *serve(void *argument) {
     Stream *stream = argument;
     pthread_mutex_lock(&lock);
     for (;;) {
         while (!stream->first) pthread_cond_wait(&stream->changed, &lock);
+        struct timespec late;
+        clock_gettime(CLOCK_REALTIME, &late);
+        late.tv_nsec += 2000000, late.tv_sec += late.tv_nsec / 1000000000, late.tv_nsec %= 1000000000;
+        while (stream->wanted <= stream->done)
+            if (pthread_cond_timedwait(&stream->changed, &lock, &late)) stream->wanted = stream->queued;
         Work *work = stream->first;
-        stream->first = work->next;
         pthread_mutex_unlock(&lock);
-        for (; paused; usleep(1000)) stalled = 1;
+        for (; paused && work->is_copy && !takes_a_step(); usleep(1000)) stalled = 1;
         if (!fault) work->run(work->argument);
-        free(work);
         pthread_mutex_lock(&lock);
+        stream->first = work->next;
+        free(work);
         stream->done++;
         pthread_cond_broadcast(&stream->changed);
     }
     return NULL;
 }
 
-static int append(void *handle, void (*run)(void *), const void *argument, size_t size) {
+static int append(void *handle, int is_copy, void (*run)(void *), const void *argument, size_t size) {
     Stream *stream = resolve(handle);
     Work *work = calloc(1, sizeof *work + size);
-    work->run = run;
+    work->run = run, work->is_copy = is_copy;
     memcpy(work->argument, argument, size);
     pthread_mutex_lock(&lock);
     pthread_t thread;
@@ -75,7 +89,22 @@ static int append(void *handle, void (*run)(void *), const void *argument, size_
 
 int enqueue(void *stream, void (*run)(void *), const void *argument, size_t size) {
     NEED_CONTEXT();
-    return append(stream, run, argument, size);
+    return append(stream, 1, run, argument, size);
+}
+
+void seize_streams(void) { pthread_mutex_lock(&lock); }
+
+void run_seized_copies(void) {
+    for (Stream *stream = streams; stream; stream = stream->next)
+        for (Work *work = stream->first; work; work = work->next)
+            if (work->is_copy) work->run(work->argument);
+}
+
+// Whether the event is yet to happen, in which case its stream now gets on with it. Needs the lock.
+static int hurry(Event *event) {
+    Stream *stream = event->stream;
+    if (stream->wanted < event->after) stream->wanted = event->after, pthread_cond_broadcast(&stream->changed);
+    return stream->done < event->after;
 }
 
 static Event now(void *stream) {
@@ -88,13 +117,13 @@ static Event now(void *stream) {
 static void await(void *argument) {
     Event *event = argument;
     pthread_mutex_lock(&lock);
-    while (event->stream->done < event->after) pthread_cond_wait(&event->stream->changed, &lock);
+    while (hurry(event)) pthread_cond_wait(&event->stream->changed, &lock);
     pthread_mutex_unlock(&lock);
 }
 
 int cuEventQuery(Event *event) {
     pthread_mutex_lock(&lock);
-    int pending = event->stream->done < event->after;
+    int pending = hurry(event);
     pthread_mutex_unlock(&lock);
     return fault ?: pending ? NOT_READY : 0;
 }
@@ -106,8 +135,12 @@ int cuEventCreate(Event **event) {
 
 int cuEventRecord(Event *event, void *stream) { return *event = now(stream), 0; }
 int cuEventDestroy_v2(Event *event) { return event->stream = NULL, free(event), 0; }
-int cuStreamWaitEvent(void *stream, Event *event) { return enqueue(stream, await, event, sizeof *event); }
 int cuStreamDestroy_v2(void) { return 0; }
+
+int cuStreamWaitEvent(void *stream, Event *event) {
+    NEED_CONTEXT();
+    return append(stream, 0, await, event, sizeof *event);
+}
 
 int cuStreamCreate(Stream **stream) {
     NEED_CONTEXT();
@@ -155,12 +188,13 @@ static void call_back(void *argument) {
 }
 
 int cuLaunchHostFunc(void *stream, void *function, void *data) {
-    return enqueue(stream, call_function, &(Call){function, stream, data}, sizeof(Call));
+    NEED_CONTEXT();
+    return append(stream, 0, call_function, &(Call){function, stream, data}, sizeof(Call));
 }
 
 // UCX calls this from threads that have no context.
 int cuStreamAddCallback(void *stream, void *function, void *data) {
-    return append(stream, call_back, &(Call){function, stream, data}, sizeof(Call));
+    return append(stream, 0, call_back, &(Call){function, stream, data}, sizeof(Call));
 }
 
 // Kernels run one at a time, so that the check of each access needs no thread-local storage.
