@@ -109,6 +109,7 @@ impl World {
             has_rdma: fastrand::u32(..5) < 2,
             has_cma: one_in(3),
             has_nat: one_in(10),
+            forgets: one_in(3),
             lanes: fastrand::usize(1..=2),
             late: fastrand::choice([0, 100, 400]).unwrap(),
             refused: fastrand::choice([0, 0, 10, 50]).unwrap() * u32::from(!is_calm),

@@ -19,6 +19,8 @@ pub struct Setup {
     pub has_cma: bool,
     /// The two ends of a socket between hosts see other addresses.
     pub has_nat: bool,
+    /// NIXL forgets a peer when a request finds its endpoint failed, as it does before 1.5.
+    pub forgets: bool,
     /// The number of lanes between two endpoints.
     pub lanes: usize,
     /// Of a thousand requests, how many complete late.

@@ -87,6 +87,27 @@ impl Network {
         Some(request)
     }
 
+    /// Posts or polls, unless the peer is forgotten.
+    fn run(
+        &mut self,
+        id: usize,
+        request: &mut Request,
+        call: fn(&mut Self, usize, &mut Request) -> nixl_capi_status_t,
+    ) -> nixl_capi_status_t {
+        let end = request.end.expect("the request is to a peer");
+        if self.setup.forgets && !self.end(end).is_loaded {
+            return FAILED;
+        }
+        let status = call(self, id, request);
+        let has_failed = self.end(end).state != State::Sound || self.end(end).is_broken;
+        if self.setup.forgets && status == FAILED && has_failed {
+            sim::fault("failed peer forgotten");
+            self.agents[id].peers.retain(|_, peer| peer.end != end);
+            self.end(end).is_loaded = false;
+        }
+        status
+    }
+
     fn post(&mut self, id: usize, request: &mut Request) -> nixl_capi_status_t {
         assert!(
             request.status != NIXL_CAPI_IN_PROG,
@@ -242,13 +263,13 @@ functions! {
         agent: nixl_capi_agent_t, request: nixl_capi_xfer_req_t, _options: nixl_capi_opt_args_t,
     ) {
         let request = &mut *request.cast::<Request>();
-        request.status = on(agent, |network, id| network.post(id, request));
+        request.status = on(agent, |network, id| network.run(id, request, Network::post));
         request.status
     }
     fn nixl_capi_get_xfer_status(agent: nixl_capi_agent_t, request: nixl_capi_xfer_req_t) {
         let request = &mut *request.cast::<Request>();
         if request.status == NIXL_CAPI_IN_PROG {
-            request.status = on(agent, |network, id| network.status(id, request));
+            request.status = on(agent, |network, id| network.run(id, request, |it, id, request| it.status(id, request)));
         }
         request.status
     }
