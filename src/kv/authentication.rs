@@ -3,10 +3,8 @@
 use std::env;
 use std::net::SocketAddr;
 
-use tokio::net::TcpStream;
-
 use super::message::{Greeting, Proof};
-use super::stream::{receive, send};
+use super::stream::{Stream, receive, send};
 use super::token::{Nonces, Prover, Token, VARIABLE, nonce};
 use crate::{Error, ErrorKind, Result};
 
@@ -38,7 +36,7 @@ impl Authentication {
         Err(Error::new(ErrorKind::InvalidInput, text))
     }
 
-    pub async fn as_client(&self, socket: &mut TcpStream) -> Result<()> {
+    pub async fn as_client(&self, socket: &mut impl Stream) -> Result<()> {
         let nonces = Nonces {
             server: receive::<Greeting>(socket).await?.0?.nonce,
             client: nonce()?,
@@ -56,7 +54,7 @@ impl Authentication {
         Ok(())
     }
 
-    pub async fn as_server(&self, socket: &mut TcpStream) -> Result<()> {
+    pub async fn as_server(&self, socket: &mut impl Stream) -> Result<()> {
         let server = nonce()?;
         let greeting = |mac| Greeting(Ok(Proof { nonce: server, mac }));
         send(socket, &greeting(Vec::new())).await?;

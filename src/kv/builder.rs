@@ -9,9 +9,10 @@ use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
 use super::descriptors::Descriptors;
-use super::engine::{DataPlanes, Engine};
+use super::engine::{AnyPool, DataPlanes, Engine};
 use super::exchange::Exchange;
-use super::identity::{Applicant, Identity};
+use super::identity::{Applicant, EngineKind, Identity};
+use super::list::List;
 use super::message::check_credential;
 use super::node::{Node, Owner, Settings};
 use super::notification_queue::NotificationQueue;
@@ -25,7 +26,9 @@ use crate::{Error, ErrorKind, Exposed, Place, Pool, Result};
 #[must_use = "nothing starts until `build` is awaited"]
 pub struct ExchangeBuilder {
     name: String,
-    shape: Shape,
+    shapes: Vec<Shape>,
+    /// Those of all groups but the first.
+    pools: Vec<Arc<dyn AnyPool>>,
     label: Vec<u8>,
     listen: Option<SocketAddr>,
     token: Option<Vec<u8>>,
@@ -34,8 +37,8 @@ pub struct ExchangeBuilder {
 }
 
 impl Exchange {
-    /// Begins an exchange of blocks of `shape`. Peers know it as `name`, which no two live
-    /// exchanges should share and a restarted one should keep.
+    /// Begins an exchange of blocks of `shape`. Peers know it as `name`, which a restarted one
+    /// should keep. Replicas may share it, but then [no peer finds them by it](Exchange::peer).
     pub fn builder(name: impl Into<String>, shape: Shape) -> ExchangeBuilder {
         let settings = Settings {
             timeout: Duration::from_secs(30),
@@ -47,7 +50,8 @@ impl Exchange {
         };
         ExchangeBuilder {
             name: name.into(),
-            shape,
+            shapes: vec![shape],
+            pools: Vec::new(),
             label: Vec::new(),
             listen: None,
             token: None,
@@ -58,6 +62,17 @@ impl Exchange {
 }
 
 impl ExchangeBuilder {
+    /// Adds a group: layers whose blocks have another shape, in a pool of their own, such as a
+    /// sliding window's or a Mamba state. The builder's shape and the pool given to
+    /// [`build`](Self::build) are group 0, and further ones count from 1, in the same order on every peer.
+    ///
+    /// A transfer takes [a lease for each group](super::Leases) that it moves, and knows them by their pools.
+    pub fn group<P: Place>(mut self, shape: Shape, pool: &Pool<Exposed, P>) -> Self {
+        self.shapes.push(shape);
+        self.pools.push(Arc::new(pool.clone()));
+        self
+    }
+
     /// Accepts peers on this TCP address. Port 0 picks a free one.
     ///
     /// A peer can read the whole pool. So an address beyond loopback needs a [token](Self::token),
@@ -141,11 +156,20 @@ impl ExchangeBuilder {
         let identity = Identity {
             name: self.name,
             engine: engine.kind(),
-            shape: self.shape,
+            shapes: List(self.shapes),
             label: self.label,
         };
         identity.check()?;
-        identity.shape.check_layout(pool.layout())?;
+        let mut pools = self.pools;
+        pools.insert(0, Arc::new(pool.clone()));
+        let ids: Vec<_> = pools.iter().map(|pool| pool.raw().id()).collect();
+        identity.each_group(|group, shape| {
+            if ids[..group].contains(&ids[group]) {
+                let text = "the pool is another group's too: give each its own";
+                return Err(Error::new(ErrorKind::InvalidInput, text));
+            }
+            shape.check_layout(pools[group].layout())
+        })?;
         check_credential(&settings.credential)?;
         let heartbeat = settings.heartbeat;
         (heartbeat.check()).map_err(|text| Error::new(ErrorKind::InvalidInput, text))?;
@@ -157,20 +181,21 @@ impl ExchangeBuilder {
             let text = "an exchange must be built inside a tokio runtime";
             Error::new(ErrorKind::Unsupported, text)
         })?;
-        let listener = match listen {
+        let listener = match listen.filter(|_| identity.engine != EngineKind::Test) {
             Some(addr) => Some(listener::bind(addr).await?),
             None => None,
         };
-        let local_addr = listener.as_ref().and_then(|it| it.local_addr().ok());
+        let mut local_addr = listener.as_ref().and_then(|it| it.local_addr().ok());
 
         let local_ip = listen.map(|addr| addr.ip());
-        let planes = DataPlanes::new(engine, &identity.name, pool, heartbeat, local_ip).await?;
+        let planes = DataPlanes::new(engine, &identity.name, pools, heartbeat, local_ip).await?;
 
         let node = Arc::new(Node {
             identity,
             incarnation: random_id(),
             authentication,
             settings,
+            pools: ids,
             planes,
             descriptors: Descriptors::default(),
             requests: Requests::default(),
@@ -183,8 +208,14 @@ impl ExchangeBuilder {
         if let Some(listener) = listener {
             listener::start(&node, listener);
         }
+        let owner = Owner(node.clone());
+        if let Some((plane, addr)) = node.planes.test().zip(listen) {
+            let (addr, arrivals) = plane.listen(addr)?;
+            listener::start_in_process(&node, arrivals);
+            local_addr = Some(addr);
+        }
         Ok(Exchange {
-            node: Arc::new(Owner(node)),
+            node: Arc::new(owner),
             pool: pool.clone(),
             local_addr,
         })
@@ -194,7 +225,7 @@ impl ExchangeBuilder {
 memory::impl_debug!(
     ExchangeBuilder,
     |it| name = it.name,
-    shape = it.shape,
+    shapes = it.shapes,
     listen = it.listen
 );
 

@@ -11,7 +11,7 @@ use super::message::Purpose;
 use super::node::{Links, Node};
 use super::request::Delivery;
 use super::watch_map::{OnDrop, Watched};
-use super::{handshake, observe, offer, receive};
+use super::{handshake, in_process, observe, receive, serve};
 use crate::{ErrorKind, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -26,7 +26,12 @@ pub(super) async fn dial(
     let (addr, mut first, mut pause) = (entry.name(), Some(first), FIRST_PAUSE);
     loop {
         let unfinished = || "the handshake did not finish".into();
-        let dialled = handshake::dial(&node, addr);
+        let dialled = async {
+            match node.planes.test() {
+                Some(plane) => in_process::dial(&node, plane.dial(addr)?).await,
+                None => handshake::dial(&node, addr).await,
+            }
+        };
         let attempt = node
             .within(node.settings.timeout, unfinished, dialled)
             .await;
@@ -74,18 +79,11 @@ fn list(entry: Arc<Watched<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
 
 async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
     match purpose {
-        Purpose::PullAll { last } => offer::answer(&node, call, &key, None, last).await,
-        Purpose::Pull { last, blocks } => {
-            offer::answer(&node, call, &key, Some(blocks), last).await
-        }
-        Purpose::Push { blocks, extent } => {
-            let delivery = Delivery {
-                call,
-                blocks,
-                extent,
-            };
-            receive::answer(&node, &key, delivery).await
-        }
+        Purpose::Pull { last, picks } => serve::pull(&node, call, &key, &picks, last).await,
+        Purpose::Hold => serve::hold(&node, call, &key).await,
+        Purpose::Watch => serve::watch(&node, call, &key).await,
+        Purpose::Probe => call.confirm().await,
+        Purpose::Push(push) => receive::answer(&node, &key, Delivery { call, push }).await,
         Purpose::Notify(payload) => {
             let lifetime = node.settings.lease;
             node.notifications.keep(call, &key, payload, lifetime).await

@@ -6,12 +6,15 @@ use tokio::sync::oneshot;
 
 use super::connection;
 use super::fetch::Target;
+use super::hold::Hold;
 use super::identity::Identity;
+use super::leases::Leases;
 use super::node::Owner;
+use super::notification_queue::Notification;
 use super::notify::Notifications;
 use super::offer::Offer;
 use super::operation::Scope;
-use super::peer::{Peer, newest};
+use super::peer::Peer;
 use super::pull::Pull;
 use super::push::Push;
 use super::receive::Receive;
@@ -37,7 +40,7 @@ impl<P: Place> Exchange<P> {
         &self.node.identity
     }
 
-    /// The pool, to lease blocks from.
+    /// The pool of the first group, to lease blocks from.
     pub fn pool(&self) -> &Pool<Exposed, P> {
         &self.pool
     }
@@ -67,6 +70,7 @@ impl<P: Place> Exchange<P> {
             Ok(outcome) => outcome.map(|()| Peer {
                 node: self.node.clone(),
                 links,
+                incarnation: None,
                 _dialling: Some(Arc::new(dialling)),
             }),
             Err(_) => Err(self.node.closed().await),
@@ -74,29 +78,53 @@ impl<P: Place> Exchange<P> {
     }
 
     /// The peer called `name`, whichever side connects, and whether or not it has yet.
+    ///
+    /// While several connected exchanges have that name, operations towards it are `Busy`.
     pub fn peer(&self, name: &str) -> Peer {
         Peer {
             node: self.node.clone(),
             links: self.node.peers.enter(name),
+            incarnation: None,
             _dialling: None,
         }
+    }
+
+    /// The very exchange that sent `notification`: not a replica with its name, nor its next start.
+    pub fn sender(&self, notification: &Notification) -> Peer {
+        let named = self.peer(notification.sender());
+        named.only(notification.incarnation)
     }
 
     /// The peers that are connected now, in no order.
     pub fn peers(&self) -> Vec<Identity> {
         let entries = self.node.peers.entries();
-        let links = entries.iter().filter_map(|links| links.read(newest));
-        links.map(|link| link.peer.clone()).collect()
+        let mut links: Vec<_> = entries.iter().flat_map(|it| it.read(Vec::clone)).collect();
+        links.retain(|link| !link.is_lost());
+        links.sort_by_key(|link| link.incarnation);
+        links.dedup_by_key(|link| link.incarnation);
+        links.iter().map(|link| link.peer.clone()).collect()
     }
 
     /// Offers `blocks` under `key` until its consumers have pulled them. Only the whole layers and
     /// heads in their window are offered, and it is `OutOfRange` if those are no range.
     ///
-    /// It fails with `TimedOut` when the lease time expires and `Cancelled` on an abort; dropping it
+    /// It fails with `TimedOut` when the lease time expires with nobody [holding](Self::hold) it, and `Cancelled` on an abort; dropping it
     /// withdraws the offer. The blocks are let go at once in every case: a pull that is still
     /// reading them then fails, and never yields their next contents.
-    pub fn offer(&self, key: &str, blocks: SharedLease<Exposed, P>) -> Offer<P> {
-        Offer::new(Scope::new(&self.node, key), &self.pool, blocks)
+    pub fn offer(&self, key: &str, blocks: impl Leases<SharedLease<Exposed, P>>) -> Offer<P> {
+        Offer::new(Scope::new(&self.node, key), blocks.into_leases())
+    }
+
+    /// Waits for `producers` to offer `key`, and yields the offer's payload and size without
+    /// reserving anything. The offer then does not expire until the result is dropped.
+    ///
+    /// Every producer must be connected, and those that share layers and heads with this side must
+    /// all offer. A hold that fails or is dropped while it waits leaves their offers as they were.
+    pub fn hold<'a>(&self, producers: impl IntoIterator<Item = &'a Peer>, key: &str) -> Hold {
+        Hold {
+            scope: Scope::new(&self.node, key),
+            producers: producers.into_iter().cloned().collect(),
+        }
     }
 
     /// Fills `blocks` from what `producers` offer under `key`, waiting for an offer not yet made.
@@ -106,34 +134,35 @@ impl<P: Place> Exchange<P> {
     /// An offer that has ended is `Stale`. After a failure, or if the future is
     /// dropped, the blocks come back only when every read into them has settled, and the offer stays
     /// open for another try.
-    pub fn pull<'a>(
+    pub fn pull<'a, B: Leases<Lease<Exposed, P>>>(
         &self,
         producers: impl IntoIterator<Item = &'a Peer>,
         key: &str,
-        blocks: Lease<Exposed, P>,
-    ) -> Pull<P> {
-        let target = Target::new(Scope::new(&self.node, key), &self.pool, blocks);
-        Pull::new(target, producers.into_iter().cloned().collect())
+        blocks: B,
+    ) -> Pull<P, B> {
+        let target = Target::new(Scope::new(&self.node, key), blocks);
+        Pull::new(target, producers.into_iter().cloned().collect(), None)
     }
 
     /// Sends layers of `blocks` into the blocks that `consumer` [reserves](Self::receive) under
-    /// `key`, and yields `blocks` when they have arrived. Only the heads that both shards have are sent.
+    /// `key`, and yields `blocks` when they have arrived. Only the layers and heads that both sides hold are sent.
     ///
-    /// Pushes of different layers may run at once, from clones of a shared lease or pieces of a
+    /// With [`at`](Push::at), `blocks` are one chunk of the request. Each group has its own pushes.
+    ///
+    /// Pushes of different layers or chunks may run at once, from clones of a shared lease or pieces of a
     /// split one; layers or heads outside the window of `blocks` are `OutOfRange`. A second push of a
     /// layer is `Busy`. Dropping a push that the consumer has begun to read fails its reservation.
     pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
-        Push::new(Scope::new(&self.node, key), &self.pool, consumer, blocks)
+        Push::new(Scope::new(&self.node, key), consumer, blocks)
     }
 
     /// Reserves `blocks` for pushes under `key`, and yields them when every layer of every head has
-    /// arrived, from however many producers.
+    /// arrived, from however many producers. With [`at`](Receive::at), pushed blocks before that position are skipped.
     ///
     /// After a failure, or if the future is dropped, further pushes are `Stale` and the blocks come
     /// back only when nothing can land in them any more.
-    pub fn receive(&self, key: &str, blocks: Lease<Exposed, P>) -> Receive<P> {
-        let target = Target::new(Scope::new(&self.node, key), &self.pool, blocks);
-        Receive { target }
+    pub fn receive<B: Leases<Lease<Exposed, P>>>(&self, key: &str, blocks: B) -> Receive<P, B> {
+        Receive::new(Target::new(Scope::new(&self.node, key), blocks))
     }
 
     /// Waits for `count` [notifications](Peer::notify) under `key`, those that came early included.
@@ -145,7 +174,8 @@ impl<P: Place> Exchange<P> {
     }
 
     /// Fails this side's operations under `key` with `Cancelled`, those that start later included,
-    /// and the pulls and pushes that peers direct at them. A producer's offer stays open for its
+    /// and the pulls and pushes that peers direct at them. Consumers that hold or are
+    /// receiving the request hear of it. A producer's offer stays open for its
     /// other consumers: [`Peer::abort`] ends that too.
     pub fn abort(&self, key: &str) -> Result<()> {
         self.node.requests.abort(key)

@@ -1,5 +1,6 @@
 //! Sets of layers and heads.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use memory::engine::wire::codec;
@@ -17,24 +18,35 @@ codec!(struct KvExtent { layers, heads });
 
 /// Which layers and heads of an extent have been covered. The parts that its methods take lie
 /// within that extent.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Coverage {
     extent: KvExtent,
     covered: Vec<bool>,
 }
 
+/// A [`Coverage`] for each block of a request. An entry holds from its position up to the next one's.
+pub(super) struct BlockCoverage(BTreeMap<usize, Coverage>);
+
 impl KvExtent {
-    /// The same layers, and of the heads only those in `shard`. It is an error if none is.
-    pub fn shared_with(&self, shard: Range<usize>) -> Result<Self> {
-        let heads = self.heads.start.max(shard.start)..self.heads.end.min(shard.end);
-        if heads.is_empty() {
-            let text = format!("heads {:?} and {shard:?} have none in common", self.heads);
-            return Err(Error::new(ErrorKind::Mismatch, text));
-        }
-        Ok(Self {
-            layers: self.layers.clone(),
-            heads,
-        })
+    pub const NONE: Self = Self {
+        layers: 0..0,
+        heads: 0..0,
+    };
+
+    pub fn is_empty(&self) -> bool {
+        self.layers.is_empty() || self.heads.is_empty()
+    }
+
+    /// What the two have in common. It is an error if that is nothing.
+    pub fn shared_with(&self, other: &Self) -> Result<Self> {
+        let shared = self.intersection(other);
+        let (name, ours, theirs) = match shared.heads.is_empty() {
+            true => ("heads", &self.heads, &other.heads),
+            false if shared.layers.is_empty() => ("layers", &self.layers, &other.layers),
+            false => return Ok(shared),
+        };
+        let text = format!("{name} {ours:?} and {theirs:?} have none in common");
+        Err(Error::new(ErrorKind::Mismatch, text))
     }
 
     /// What the two have in common, which may be nothing.
@@ -107,6 +119,46 @@ impl Coverage {
             }
         }
         gaps
+    }
+}
+
+impl BlockCoverage {
+    pub fn new(extent: &KvExtent) -> Self {
+        Self([(0, Coverage::new(extent))].into())
+    }
+
+    pub fn add(&mut self, blocks: Range<usize>, part: &KvExtent) {
+        for edge in [blocks.start, blocks.end] {
+            self.0.insert(edge, self.at(edge).1.clone());
+        }
+        for (_, coverage) in self.0.range_mut(blocks.clone()) {
+            coverage.add(part);
+        }
+        // Chunks that come in order leave two entries, however many they are.
+        for edge in [blocks.start, blocks.end] {
+            if edge > 0 && self.at(edge - 1).1 == self.at(edge).1 {
+                self.0.remove(&edge);
+            }
+        }
+    }
+
+    pub fn has(&self, blocks: Range<usize>, part: &KvExtent) -> bool {
+        self.over(blocks).all(|coverage| coverage.has(part))
+    }
+
+    pub fn has_any(&self, blocks: Range<usize>, part: &KvExtent) -> bool {
+        self.over(blocks).any(|coverage| coverage.has_any(part))
+    }
+
+    fn at(&self, position: usize) -> (&usize, &Coverage) {
+        let entry = self.0.range(..=position).next_back();
+        entry.expect("there is an entry for position 0")
+    }
+
+    fn over(&self, blocks: Range<usize>) -> impl Iterator<Item = &Coverage> {
+        let entries = self.0.range(*self.at(blocks.start).0..blocks.end);
+        let entries = entries.filter(move |_| !blocks.is_empty());
+        entries.map(|(_, coverage)| coverage)
     }
 }
 

@@ -5,67 +5,74 @@
 //! A producer may reuse its blocks at any time, so a read counts only once the producer has confirmed,
 //! afterwards, that it still held them.
 
+use std::marker::PhantomData;
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 
 use super::extent::KvExtent;
-use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
+use super::leases::Leases;
 use super::link::Call;
 use super::message::Message;
-use super::node::own_ids;
 use super::operation::Scope;
-use super::shape::{Shape, agree};
+use super::portion::{Portion, Portions};
 use super::unsettled::Unsettled;
-use crate::{Error, Exposed, Failure, Lease, Place, Pool, Result, Split};
+use crate::{Error, Exposed, Failure, Lease, Place, Result, Split};
 
-pub(super) type Filled<P> = Result<Lease<Exposed, P>, Failure<Lease<Exposed, P>>>;
+pub(super) type Filled<B> = Result<B, Failure<B>>;
 
-/// A lease that is being filled, and with what.
-pub(super) struct Target<P: Place> {
+/// Leases that are being filled, and with what. `B` is the form in which they came.
+pub(super) struct Target<P: Place, B> {
     pub scope: Scope,
-    pub extent: KvExtent,
-    pub blocks: usize,
-    split: Split<Exposed, P>,
+    pub portions: Portions,
+    splits: Vec<Split<Exposed, P>>,
     unsettled: Unsettled<P>,
-    refusal: Option<Error>,
+    form: PhantomData<fn() -> B>,
 }
 
-impl<P: Place> Target<P> {
-    pub fn new(scope: Scope, pool: &Pool<Exposed, P>, lease: Lease<Exposed, P>) -> Self {
-        let blocks = lease.ids().len();
+/// Some layers and heads of a peer's blocks `ids`, for the blocks from `first` on of one lease.
+pub(super) struct Fetch {
+    pub lease: usize,
+    pub first: usize,
+    pub ids: Arc<[u32]>,
+    pub extent: KvExtent,
+}
+
+impl<P: Place, B: Leases<Lease<Exposed, P>>> Target<P, B> {
+    pub fn new(scope: Scope, leases: B) -> Self {
+        let leases = leases.into_leases();
         Self {
-            extent: scope.node.identity.shape.extent(),
+            portions: Portions::new(&scope.node, &leases),
             scope,
-            blocks,
-            refusal: own_ids(pool, &lease).err(),
-            split: lease.split(),
+            splits: leases.into_iter().map(Lease::split).collect(),
             unsettled: Unsettled::new(),
+            form: PhantomData,
         }
     }
 
-    pub fn shape(&self) -> &Shape {
-        &self.scope.node.identity.shape
+    pub fn checked(&self) -> Result<&[Portion]> {
+        self.portions.checked(&self.scope.node)
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.refusal.clone().map_or(Ok(()), Err)?;
-        at_most("the number of blocks", self.blocks, MAX_TRANSFER_BLOCKS)?;
-        self.shape().extent().check_holds(&self.extent)
-    }
-
-    /// Reads `parts` of the `blocks` that the call's peer holds ready. Returns the bytes read.
-    pub async fn fetch(&self, mut call: Call, blocks: &[u32], parts: &[KvExtent]) -> Result<usize> {
+    /// Reads blocks that the call's peer holds ready. Returns the bytes read.
+    pub async fn fetch(&self, mut call: Call, fetches: Vec<Fetch>) -> Result<usize> {
         let link = call.link().clone();
         let read = call.during(async {
-            let what = "the number of blocks";
-            agree(what, self.blocks, "the producer", blocks.len())?;
+            let portions = self.checked()?;
             let (channel, _moving) = (link.channel()?, link.silence.excuse());
-            let reads = parts.iter().map(|part| async {
-                let piece = self.split.piece(self.shape().window(part)?)?;
-                let bytes = piece.len();
-                let window = link.peer.shape.window(part)?;
-                let read = channel.read(piece, blocks, window, self.scope.timeout)?;
+            let reads = fetches.iter().map(|fetch| async {
+                let Portion { group, blocks, .. } = portions[fetch.lease];
+                let shape = &self.scope.node.identity.shapes[group];
+                let (block, count) = (shape.bytes(&fetch.extent), fetch.ids.len());
+                let mut window = shape.window(&fetch.extent)?;
+                if count != blocks {
+                    window = window.bytes(fetch.first * block..(fetch.first + count) * block);
+                }
+                let piece = self.splits[fetch.lease].piece(window)?;
+                let window = link.peer.shapes[group].window(&fetch.extent)?;
+                let read = channel.read(group, piece, &fetch.ids, window, self.scope.timeout)?;
                 self.unsettled.run(read).await?;
-                Ok::<_, Error>(bytes)
+                Ok::<_, Error>(count * block)
             });
             Ok(try_join_all(reads).await?.into_iter().sum())
         });
@@ -78,39 +85,22 @@ impl<P: Place> Target<P> {
         }
     }
 
-    /// Reports an error at once, and gives the lease back once every read has settled.
-    pub async fn finish(self, outcome: Result<()>) -> Filled<P> {
+    /// Reports an error at once, and gives the leases back once every read has settled.
+    pub async fn finish(self, outcome: Result<()>) -> Filled<B> {
+        let (splits, unsettled) = (self.splits, self.unsettled);
+        let joined = async {
+            let mut leases = Vec::new();
+            for split in splits {
+                leases.push(split.join().await);
+            }
+            B::from_leases(leases)
+        };
         match outcome {
-            Ok(()) => Ok(self.split.join().await),
+            Ok(()) => Ok(joined.await),
             Err(error) => Err(Failure::settling_or_lost(error, async move {
-                self.unsettled.settled().await?;
-                Some(self.split.join().await)
+                unsettled.settled().await?;
+                Some(joined.await)
             })),
         }
     }
 }
-
-/// The options that every transfer has. The argument names the field with its extent and scope.
-macro_rules! transfer_options {
-    ($($field:ident).*) => {
-        /// Moves only these layers. The default is all of them.
-        pub fn layers(mut self, layers: std::ops::Range<usize>) -> Self {
-            self$(.$field)*.extent.layers = layers;
-            self
-        }
-
-        /// Moves only these heads, numbered as in the whole model. The default is this side's shard.
-        pub fn heads(mut self, heads: std::ops::Range<usize>) -> Self {
-            self$(.$field)*.extent.heads = heads;
-            self
-        }
-
-        /// Replaces the exchange's [timeout](super::ExchangeBuilder::timeout), which covers the wait for the
-        /// other side as well as the transfer.
-        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
-            self$(.$field)*.scope.timeout = timeout;
-            self
-        }
-    };
-}
-pub(super) use transfer_options;

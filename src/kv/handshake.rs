@@ -79,7 +79,7 @@ pub(super) async fn greet(node: &Node, socket: &mut TcpStream) -> Result<Hello> 
     receive(socket).await
 }
 
-fn hello(node: &Node, credential: &[u8]) -> Hello {
+pub(super) fn hello(node: &Node, credential: &[u8]) -> Hello {
     Hello {
         identity: node.identity.clone(),
         incarnation: node.incarnation,
@@ -120,7 +120,7 @@ pub(super) async fn admit(
     Ok(Link::begin(client, channel, socket, false))
 }
 
-fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
+pub(super) fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
     node.identity.check_peer(&applicant.identity)?;
     let Settings { vet, max_peers, .. } = &node.settings;
     if let Some(vet) = vet

@@ -3,9 +3,10 @@ use std::net::SocketAddr;
 
 use memory::engine::wire::codec;
 
-use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, at_most};
+use super::limits::{MAX_GROUPS, MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, at_most};
+use super::list::List;
 use super::shape::{Shape, agree};
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// What an exchange says of itself to a peer that has passed its token's check. It holds no key or address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,7 +14,7 @@ use crate::Result;
 pub struct Identity {
     pub(super) name: String,
     pub(super) engine: EngineKind,
-    pub(super) shape: Shape,
+    pub(super) shapes: List<Shape>,
     pub(super) label: Vec<u8>,
 }
 
@@ -26,6 +27,8 @@ pub enum EngineKind {
     Ucx,
     /// NIXL.
     Nixl,
+    /// None: a [`TestNetwork`](super::TestNetwork).
+    Test,
 }
 
 /// A client that waits to be [vetted](super::ExchangeBuilder::vet).
@@ -35,16 +38,17 @@ pub struct Applicant {
     pub(super) credential: Vec<u8>,
 }
 
-codec!(struct Identity { name, engine, shape, label } checked by Self::check);
+codec!(struct Identity { name, engine, shapes, label } checked by Self::check);
 memory::deserialize_checked!(Identity {
     name: String,
     engine: EngineKind,
-    shape: Shape,
+    shapes: List<Shape>,
     label: Vec<u8>,
 });
 codec!(enum EngineKind {
     0 => Ucx,
     1 => Nixl,
+    2 => Test,
 });
 
 impl Identity {
@@ -58,9 +62,14 @@ impl Identity {
         self.engine
     }
 
-    /// Its blocks and shard.
+    /// Its blocks, stage and shard, in the first group.
     pub fn shape(&self) -> &Shape {
-        &self.shape
+        &self.shapes[0]
+    }
+
+    /// The same for every [group](super::ExchangeBuilder::group).
+    pub fn shapes(&self) -> &[Shape] {
+        &self.shapes
     }
 
     /// Its [label](super::ExchangeBuilder::label).
@@ -73,12 +82,37 @@ impl Identity {
         at_most(what, self.name.len(), MAX_NAME_BYTES)?;
         let what = "the length of the label";
         at_most(what, self.label.len(), MAX_NOTIFICATION_BYTES)?;
-        self.shape.check()
+        at_most("the number of groups", self.shapes.len(), MAX_GROUPS)?;
+        if self.shapes.is_empty() {
+            return Err(Error::new(ErrorKind::InvalidInput, "there is no shape"));
+        }
+        self.each_group(|_, shape| shape.check())
     }
 
     pub(super) fn check_peer(&self, peer: &Self) -> Result<()> {
         agree("engine", self.engine, "the peer", peer.engine)?;
-        self.shape.check_peer(&peer.shape)
+        let what = "the number of groups";
+        agree(what, self.shapes.len(), "the peer", peer.shapes.len())?;
+        self.each_group(|group, shape| shape.check_peer(&peer.shapes[group]))
+    }
+
+    /// Whether the two hold some layer and head in common.
+    pub(super) fn overlaps(&self, peer: &Self) -> bool {
+        let mut pairs = self.shapes.iter().zip(peer.shapes());
+        pairs.any(|(ours, theirs)| !ours.extent().intersection(&theirs.extent()).is_empty())
+    }
+
+    /// Runs `check` on each group. Where there are several, its error says which.
+    pub(super) fn each_group(&self, check: impl Fn(usize, &Shape) -> Result<()>) -> Result<()> {
+        self.shapes
+            .iter()
+            .enumerate()
+            .try_for_each(|(group, shape)| {
+                check(group, shape).map_err(|error| match self.shapes.len() {
+                    1 => error,
+                    _ => Error::new(error.kind(), format!("in group {group}, {error}")),
+                })
+            })
     }
 }
 
@@ -87,6 +121,7 @@ impl fmt::Display for EngineKind {
         f.pad(match self {
             Self::Ucx => "ucx",
             Self::Nixl => "nixl",
+            Self::Test => "test",
         })
     }
 }

@@ -4,6 +4,12 @@ use crate::{Error, ErrorKind, Result};
 pub const MAX_NAME_BYTES: usize = 256;
 /// The longest notification, label or credential, in bytes.
 pub const MAX_NOTIFICATION_BYTES: usize = 4096;
+/// The longest payload of an offer, in bytes.
+pub const MAX_PAYLOAD_BYTES: usize = 64 << 10;
+/// The most groups in one exchange.
+pub const MAX_GROUPS: usize = 32;
+/// The most offers held at one peer, and reservations that watch it. Further ones wait their turn.
+pub const MAX_PEER_HOLDS: usize = 4096;
 /// The most blocks in one pull or push.
 pub const MAX_TRANSFER_BLOCKS: usize = 1 << 20;
 /// The most operations that run towards one peer at once. Further ones wait their turn.

@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use memory::engine::lock;
 use proto::Heartbeat;
-use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
@@ -18,8 +16,9 @@ use tokio::time::{sleep, timeout};
 use super::engine::{Channel, Route};
 use super::heartbeat::{Heard, Silence};
 use super::identity::Identity;
-use super::limits::MAX_PEER_OPERATIONS;
+use super::limits::{MAX_PEER_HOLDS, MAX_PEER_OPERATIONS};
 use super::message::{Frame, Hello, Message, Purpose};
+use super::stream::Stream;
 use super::{stream, timer};
 use crate::{Error, ErrorKind, Result};
 
@@ -32,6 +31,8 @@ pub(super) struct Link {
     live: Mutex<Option<Live>>,
     lost: SetOnce<Error>,
     permits: Arc<Semaphore>,
+    /// Holds and watches last, and so must not use up the permits of the calls that would end them.
+    hold_permits: Arc<Semaphore>,
     /// Room for the peer's calls that wait for something here.
     wait_permits: Semaphore,
     runtime: Handle,
@@ -50,7 +51,7 @@ pub(super) struct Call {
 /// The half of a link that moves its messages. The link is lost when this ends or is dropped.
 pub(super) struct LinkTask {
     link: Arc<Link>,
-    socket: TcpStream,
+    socket: Box<dyn Stream>,
     outbox: mpsc::UnboundedReceiver<Outgoing>,
 }
 
@@ -87,7 +88,12 @@ impl Outgoing {
 
 impl Link {
     /// The side that dialled numbers its calls 1, 3, 5 and the other 2, 4, 6.
-    pub fn begin(peer: Hello, channel: Channel, socket: TcpStream, dialled: bool) -> LinkTask {
+    pub fn begin(
+        peer: Hello,
+        channel: Channel,
+        socket: impl Stream + 'static,
+        dialled: bool,
+    ) -> LinkTask {
         let (sender, outbox) = mpsc::unbounded_channel();
         if !dialled {
             // The handshake's last message. It leaves once the link is listed, so that whatever the
@@ -107,12 +113,13 @@ impl Link {
             })),
             lost: SetOnce::new(),
             permits: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
+            hold_permits: Arc::new(Semaphore::new(MAX_PEER_HOLDS)),
             wait_permits: Semaphore::new(MAX_PEER_OPERATIONS / 2),
             runtime: Handle::current(),
         };
         LinkTask {
             link: Arc::new(link),
-            socket,
+            socket: Box::new(socket),
             outbox,
         }
     }
@@ -141,9 +148,13 @@ impl Link {
         }
     }
 
-    /// Starts a call, once fewer than `MAX_PEER_OPERATIONS` are running.
+    /// Starts a call, once there is room for one of its kind.
     async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
-        let permit = self.permits.clone().acquire_owned().await;
+        let permits = match purpose {
+            Purpose::Hold | Purpose::Watch => &self.hold_permits,
+            _ => &self.permits,
+        };
+        let permit = permits.clone().acquire_owned().await;
         let permit = permit.map_err(|_| self.error())?;
         let ticket = self.with(|live| {
             live.next_ticket += 2;
@@ -199,6 +210,7 @@ impl Link {
     fn fail(&self, error: Error) {
         _ = self.lost.set(error.with_peer(&self.peer.name));
         self.permits.close();
+        self.hold_permits.close();
         let live = lock(&self.live).take();
         drop(live);
     }
@@ -215,7 +227,7 @@ impl Call {
     }
 
     /// Waits for the next message, which `pick` must recognise. Cancel safe.
-    async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+    pub async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
         match self.inbox.recv().await.ok_or_else(|| self.link.error())? {
             Message::End(Err(error)) => Err(error.with_peer(&self.link.peer.name)),
             message => pick(message).ok_or_else(|| self.link.violation()),
@@ -310,7 +322,7 @@ impl LinkTask {
         answer: impl Fn(Call, String, Purpose),
     ) -> Error {
         let link = self.link.clone();
-        let (reader, writer) = self.socket.split();
+        let (reader, writer) = tokio::io::split(&mut self.socket);
         let broken = async {
             let Err(error) = tokio::select! {
                 biased;
@@ -341,7 +353,7 @@ impl Drop for LinkTask {
 
 async fn read(
     link: &Arc<Link>,
-    reader: ReadHalf<'_>,
+    reader: impl AsyncRead + Unpin,
     answer: impl Fn(Call, String, Purpose),
 ) -> Result<Infallible> {
     let reader = Heard {
@@ -350,7 +362,7 @@ async fn read(
     };
     let mut reader = BufReader::with_capacity(32 << 10, reader);
     // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
-    let permits = Arc::new(Semaphore::new(2 * MAX_PEER_OPERATIONS));
+    let permits = Arc::new(Semaphore::new(2 * (MAX_PEER_OPERATIONS + MAX_PEER_HOLDS)));
     loop {
         let Frame { ticket, message } = stream::receive(&mut reader).await?;
         match message {
@@ -374,7 +386,7 @@ async fn read(
 }
 
 async fn write(
-    writer: WriteHalf<'_>,
+    writer: impl AsyncWrite + Unpin,
     outbox: &mut mpsc::UnboundedReceiver<Outgoing>,
     interval: Duration,
 ) -> Result<Infallible> {

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::descriptors::shortage;
+use super::engine::TestConnection;
 use super::message::{Framed, Greeting};
 use super::node::Node;
-use super::{connection, handshake};
+use super::{connection, handshake, in_process};
 use crate::{Error, ErrorKind, Result};
 
 /// Connections that have not said who they are. One more drops the oldest, so that silent ones
@@ -42,9 +43,32 @@ pub(super) fn start(node: &Arc<Node>, listener: TcpListener) {
     node.spawn(accept(node.clone(), listener, spare_descriptor()));
 }
 
-async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>) {
+/// The same on a test network.
+pub(super) fn start_in_process(
+    node: &Arc<Node>,
+    mut arrivals: mpsc::UnboundedReceiver<TestConnection>,
+) {
+    let (served, room) = (node.clone(), seats(node));
+    node.spawn(async move {
+        while let Some(connection) = arrivals.recv().await {
+            let (node, seat) = (served.clone(), room.clone().try_acquire_owned());
+            served.spawn(async move {
+                let has_room = seat.is_ok();
+                if let Ok(task) = in_process::admit(&node, connection, has_room).await {
+                    connection::run(&node, task).await;
+                }
+            });
+        }
+    });
+}
+
+fn seats(node: &Node) -> Arc<Semaphore> {
     let seats = node.settings.max_peers.min(Semaphore::MAX_PERMITS);
-    let room = Arc::new(Semaphore::new(seats));
+    Arc::new(Semaphore::new(seats))
+}
+
+async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>) {
+    let room = seats(&node);
     let mut strangers = VecDeque::<Stranger>::new();
     let mut is_refusing = false;
     loop {

@@ -1,12 +1,16 @@
 //! What travels on the control connection. `docs/formats-kv.md` specifies the bytes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
 
 use super::extent::KvExtent;
 use super::identity::Identity;
-use super::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_TRANSFER_BLOCKS, at_most};
+use super::limits::{
+    MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_PAYLOAD_BYTES, MAX_TRANSFER_BLOCKS, at_most,
+};
+use super::list::List;
 use super::token::Nonce;
 use crate::Result;
 
@@ -52,7 +56,8 @@ pub(super) struct Welcome(pub Result<Keys>);
 #[derive(Debug)]
 pub(super) struct Keys {
     pub contact: Vec<u8>,
-    pub descriptor: Vec<u8>,
+    /// One for each group.
+    pub descriptors: List<Vec<u8>>,
 }
 
 /// One message of the call `ticket`. Ticket 0 stands for the connection itself.
@@ -68,52 +73,121 @@ pub(super) enum Message {
     Ping,
     /// Starts a call about the request `key`.
     Open { key: String, purpose: Purpose },
-    /// The offered blocks to read, and the layers and heads that they hold.
-    Grant(Arc<[u32]>, KvExtent),
-    /// The blocks have been read.
+    /// The offered blocks to read.
+    Grant(Grant),
+    /// The blocks have been read. In a hold, the consumer has gone.
     Done,
     /// Ends the call. In answer to `Done`, success says that the blocks were held all along.
     End(Result<()>),
     /// The callee has no room for the call to wait, so the caller makes it again later.
     Retry,
+    /// The offer is held.
+    Terms(Terms),
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Purpose {
-    PullAll {
-        last: bool,
-    },
     Pull {
         last: bool,
-        blocks: Arc<[u32]>,
+        picks: List<Pick>,
     },
-    Push {
-        blocks: Arc<[u32]>,
-        extent: KvExtent,
-    },
+    Hold,
+    Push(Pushed),
     Notify(Vec<u8>),
     Abort,
+    /// Asks to hear of an abort.
+    Watch,
+    /// Asks for a sign of life.
+    Probe,
+}
+
+/// The blocks that a pull wants of one group.
+#[derive(Clone, Debug)]
+pub(super) struct Pick {
+    pub group: usize,
+    pub which: Which,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Which {
+    All,
+    Ids(Arc<[u32]>),
+    Positions(Range<usize>),
+}
+
+#[derive(Debug)]
+pub(super) struct Grant {
+    pub offer: u64,
+    /// One for each pick.
+    pub groups: List<Granted>,
+}
+
+/// Blocks, and the layers and heads that they hold.
+#[derive(Debug)]
+pub(super) struct Granted {
+    pub blocks: Arc<[u32]>,
+    pub extent: KvExtent,
+}
+
+#[derive(Debug)]
+pub(super) struct Terms {
+    pub offer: u64,
+    pub payload: Vec<u8>,
+    /// How many each group has.
+    pub blocks: List<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Pushed {
+    pub group: usize,
+    pub placement: Placement,
+    pub blocks: Arc<[u32]>,
+    pub extent: KvExtent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Placement {
+    /// The blocks are all that the request has in their group.
+    Whole,
+    At(usize),
 }
 
 codec!(struct Greeting { 0 });
 codec!(struct Proof { nonce, mac });
 codec!(struct Hello { identity, incarnation, credential } checked by Self::check);
 codec!(struct Welcome { 0 });
-codec!(struct Keys { contact, descriptor });
+codec!(struct Keys { contact, descriptors });
 codec!(enum Message {
     0 => Ping,
     1 => Open { key, purpose },
-    2 => Grant(blocks, extent),
+    2 => Grant(grant),
     3 => Done,
     4 => End(outcome),
     5 => Retry,
+    6 => Terms(terms),
 });
 codec!(enum Purpose {
-    0 => PullAll { last },
-    1 => Pull { last, blocks },
-    2 => Push { blocks, extent },
+    0 => Pull { last, picks },
+    1 => Hold,
+    2 => Push(push),
     3 => Notify(payload),
     4 => Abort,
+    5 => Watch,
+    6 => Probe,
+});
+codec!(struct Pick { group, which });
+codec!(enum Which {
+    0 => All,
+    1 => Ids(ids),
+    2 => Positions(range),
+});
+codec!(struct Grant { offer, groups });
+codec!(struct Granted { blocks, extent });
+codec!(struct Terms { offer, payload, blocks } checked by Self::check);
+codec!(struct Pushed { group, placement, blocks, extent });
+codec!(enum Placement {
+    0 => Whole,
+    1 => At(position),
 });
 
 const fn format(tag: &[u8; 4], name: &'static str, limit: usize) -> Format {
@@ -131,7 +205,7 @@ impl Framed for Greeting {
 }
 
 impl Framed for Hello {
-    const FORMAT: Format = format(b"KVID", "peer's identity", 16 << 10);
+    const FORMAT: Format = format(b"KVID", "peer's identity", 32 << 10);
 }
 
 impl Framed for Welcome {
@@ -139,7 +213,7 @@ impl Framed for Welcome {
 }
 
 impl Framed for Frame {
-    const FORMAT: Format = format(b"KVCT", "control message", 4 * MAX_TRANSFER_BLOCKS + 1024);
+    const FORMAT: Format = format(b"KVCT", "control message", 4 * MAX_TRANSFER_BLOCKS + 2048);
 }
 
 impl Codec<'_> for Frame {
@@ -171,6 +245,30 @@ impl Hello {
     }
 }
 
+impl Terms {
+    fn check(&self) -> Result<()> {
+        check_payload(&self.payload)
+    }
+}
+
+impl Pushed {
+    /// Where the blocks lie in the request. All of a request is every position.
+    pub fn positions(&self) -> Range<usize> {
+        match self.placement {
+            Placement::Whole => 0..usize::MAX,
+            Placement::At(first) => first..first.saturating_add(self.blocks.len()),
+        }
+    }
+}
+
+pub(super) fn check_payload(payload: &[u8]) -> Result<()> {
+    at_most(
+        "the length of the payload",
+        payload.len(),
+        MAX_PAYLOAD_BYTES,
+    )
+}
+
 pub(super) fn check_credential(credential: &[u8]) -> Result<()> {
     let what = "the length of the credential";
     at_most(what, credential.len(), MAX_NOTIFICATION_BYTES)
@@ -193,9 +291,16 @@ impl Purpose {
 }
 
 impl Message {
-    pub fn grant(self) -> Option<(Arc<[u32]>, KvExtent)> {
+    pub fn grant(self) -> Option<Grant> {
         match self {
-            Self::Grant(blocks, extent) => Some((blocks, extent)),
+            Self::Grant(grant) => Some(grant),
+            _ => None,
+        }
+    }
+
+    pub fn terms(self) -> Option<Terms> {
+        match self {
+            Self::Terms(terms) => Some(terms),
             _ => None,
         }
     }
@@ -243,7 +348,12 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let identity = Identity {
         name: "n".into(),
         engine: EngineKind::Nixl,
-        shape,
+        shapes: List(vec![
+            shape.clone(),
+            shape
+                .with_element(super::element::Element::Bf16)
+                .with_stage(1..2),
+        ]),
         label: vec![7],
     };
     let blocks = Arc::<[u32]>::from([9, 2]);
@@ -256,20 +366,42 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         key: "k".into(),
         purpose,
     };
-    let messages = [
-        Message::Ping,
-        open(Purpose::PullAll { last: true }),
-        open(Purpose::Pull {
-            blocks: blocks.clone(),
-            last: false,
-        }),
-        open(Purpose::Push {
+    let push = |placement| {
+        open(Purpose::Push(Pushed {
+            group: 1,
+            placement,
             blocks: blocks.clone(),
             extent: extent.clone(),
+        }))
+    };
+    let picks = [
+        Which::All,
+        Which::Ids(blocks.clone()),
+        Which::Positions(3..5),
+    ];
+    let picks = picks.into_iter().enumerate();
+    let messages = [
+        Message::Ping,
+        open(Purpose::Pull {
+            last: true,
+            picks: picks.map(|(group, which)| Pick { group, which }).collect(),
         }),
+        open(Purpose::Hold),
+        push(Placement::Whole),
+        push(Placement::At(7)),
         open(Purpose::Notify(vec![8])),
         open(Purpose::Abort),
-        Message::Grant(blocks, extent),
+        open(Purpose::Watch),
+        open(Purpose::Probe),
+        Message::Grant(Grant {
+            offer: 6,
+            groups: List(vec![Granted { blocks, extent }]),
+        }),
+        Message::Terms(Terms {
+            offer: 6,
+            payload: vec![8],
+            blocks: List(vec![2, 0]),
+        }),
         Message::Done,
         Message::End(Ok(())),
         Message::End(Err(refusal.clone())),
@@ -290,7 +422,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         .to_bytes(),
         Welcome(Ok(Keys {
             contact: vec![1],
-            descriptor: vec![2],
+            descriptors: List(vec![vec![2]]),
         }))
         .to_bytes(),
         Welcome(Err(refusal)).to_bytes(),

@@ -1,8 +1,8 @@
 //! An exchange of KV-cache blocks between the processes of an inference service.
 //!
 //! Each process makes one [`Exchange`] over its pool. A producer then [offers](Exchange::offer) a
-//! request's blocks for consumers to [pull](Exchange::pull), or [pushes](Exchange::push) them layer
-//! by layer into blocks that a consumer [reserved](Exchange::receive). Both sides name the request
+//! request's blocks for consumers to [pull](Exchange::pull), or [pushes](Exchange::push) them, as they
+//! are computed, into blocks that a consumer [reserved](Exchange::receive). Both sides name the request
 //! by a key, and either may come first.
 //!
 //! ```
@@ -35,15 +35,20 @@ mod builder;
 mod claims;
 mod connection;
 mod descriptors;
+mod element;
 mod engine;
 mod exchange;
 mod extent;
 mod fetch;
 mod handshake;
 mod heartbeat;
+mod hold;
 mod identity;
+mod in_process;
+mod leases;
 mod limits;
 mod link;
+mod list;
 mod listener;
 mod message;
 mod node;
@@ -54,10 +59,12 @@ mod offer;
 mod operation;
 mod peer;
 mod plan;
+mod portion;
 mod pull;
 mod push;
 mod receive;
 mod request;
+mod serve;
 mod shape;
 mod stream;
 mod timer;
@@ -66,10 +73,13 @@ mod unsettled;
 mod watch_map;
 
 pub use builder::ExchangeBuilder;
-pub use engine::{Engine, Route};
+pub use element::Element;
+pub use engine::{Engine, Route, TestNetwork};
 pub use exchange::Exchange;
 pub use handshake::{inspect, inspect_with_token};
+pub use hold::{HeldOffer, Hold};
 pub use identity::{Applicant, EngineKind, Identity};
+pub use leases::Leases;
 pub use limits::*;
 pub use notification_queue::Notification;
 pub use notify::{Notifications, Signal};

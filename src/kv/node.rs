@@ -2,11 +2,12 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use proto::Heartbeat;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
+use tokio::time::Instant;
 
 use super::authentication::Authentication;
 use super::descriptors::Descriptors;
@@ -17,7 +18,7 @@ use super::notification_queue::NotificationQueue;
 use super::request::Requests;
 use super::timer::pause;
 use super::watch_map::WatchMap;
-use crate::{Error, ErrorKind, Exposed, Leased, Place, Pool, Result};
+use crate::{Error, ErrorKind, Leased, Result};
 
 pub(super) struct Node {
     pub identity: Identity,
@@ -25,6 +26,8 @@ pub(super) struct Node {
     pub incarnation: u64,
     pub authentication: Authentication,
     pub settings: Settings,
+    /// The id of each group's pool.
+    pub pools: Vec<u64>,
     pub planes: DataPlanes,
     pub descriptors: Descriptors,
     pub requests: Requests,
@@ -59,6 +62,29 @@ impl Node {
     pub async fn closed(&self) -> Error {
         self.closed.wait().await;
         Error::new(ErrorKind::Closed, "the exchange has shut down")
+    }
+
+    /// The group of each lease. There must be one at least, and no two of the same.
+    pub fn groups_of(&self, leases: &[impl Leased]) -> Result<Vec<usize>> {
+        let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
+        let mut groups = Vec::new();
+        for lease in leases {
+            match self
+                .pools
+                .iter()
+                .position(|&id| Some(id) == lease.pool_id())
+            {
+                None => return invalid("the lease is not from the exchange's pool"),
+                Some(group) if groups.contains(&group) => {
+                    return invalid("two leases are from one pool: give one for each group");
+                }
+                Some(group) => groups.push(group),
+            }
+        }
+        if groups.is_empty() {
+            return invalid("there is no lease: to move no blocks, give an empty one");
+        }
+        Ok(groups)
     }
 
     /// Runs `work` on the exchange's runtime until it ends or the exchange closes.
@@ -109,16 +135,4 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.0.close();
     }
-}
-
-/// The ids of `blocks`, which must be `pool`'s.
-pub(super) fn own_ids<P: Place>(
-    pool: &Pool<Exposed, P>,
-    blocks: &impl Leased,
-) -> Result<Arc<[u32]>> {
-    if !pool.owns(blocks) {
-        let text = "the lease is not from the exchange's pool";
-        return Err(Error::new(ErrorKind::InvalidInput, text));
-    }
-    Ok(blocks.ids().collect())
 }

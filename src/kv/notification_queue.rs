@@ -14,6 +14,7 @@ use super::watch_map::{OnDrop, WatchMap};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notification {
     sender: String,
+    pub(super) incarnation: u64,
     data: Vec<u8>,
 }
 
@@ -34,7 +35,7 @@ struct KeyQueue {
 }
 
 impl Notification {
-    /// The sender's name.
+    /// The sender's name. To answer it, see [`Exchange::sender`](super::Exchange::sender).
     pub fn sender(&self) -> &str {
         &self.sender
     }
@@ -81,6 +82,7 @@ impl NotificationQueue {
         let (sender, mut taken) = oneshot::channel();
         let notification = Notification {
             sender: call.link().peer.name.clone(),
+            incarnation: call.link().incarnation,
             data,
         };
         call.confirm().await;

@@ -62,7 +62,7 @@ impl Signal {
             if matches!(self.purpose, Purpose::Abort) {
                 node.requests.abort(key)?;
             }
-            let link = peer.link().await;
+            let link = peer.link().await?;
             link.ask(key, self.purpose, Message::end).await.map(drop)
         };
         let unfinished = || format!("{} did not take a message about {key:?}", peer.describe());

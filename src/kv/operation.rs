@@ -10,7 +10,7 @@ use tokio::sync::SetOnce;
 use super::node::Owner;
 use crate::{Error, ErrorKind, Result};
 
-/// The future of an offer, pull, push, receive, signal or wait for notifications, from its
+/// The future of an offer, hold, pull, push, receive, signal or wait for notifications, from its
 /// `into_future`. It starts when it is first polled, and dropping it calls it off.
 #[must_use = "nothing happens until this is awaited"]
 pub struct Operation<T> {
@@ -84,8 +84,8 @@ impl Scope {
 
 /// Makes an operation of a builder that has a `run(self)`, and a [`Scope`] in the given field.
 macro_rules! operation {
-    ($name:ident $(<$generic:ident: $bound:path>)?, $($scope:ident).+ => $output:ty) => {
-        impl$(<$generic: $bound>)? IntoFuture for $name$(<$generic>)? {
+    ($name:ident $(<$($generic:ident: $bound:path),+>)?, $($scope:ident).+ => $output:ty) => {
+        impl$(<$($generic: $bound),+>)? IntoFuture for $name$(<$($generic),+>)? {
             type Output = $output;
             type IntoFuture = super::Operation<$output>;
 

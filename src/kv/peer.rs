@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 use super::engine::Route;
 use super::identity::Identity;
 use super::link::Link;
+use super::message::{Message, Purpose};
 use super::node::{Links, Owner};
 use super::watch_map::Watched;
 use crate::{Error, ErrorKind, Result};
@@ -18,6 +19,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Peer {
     pub(super) node: Arc<Owner>,
     pub(super) links: Arc<Watched<Links>>,
+    /// The one start of one exchange that this stands for, if it is not just a name or address.
+    pub(super) incarnation: Option<u64>,
     /// Dropping the last of these hangs up and stops redialling.
     pub(super) _dialling: Option<Arc<oneshot::Sender<()>>>,
 }
@@ -25,18 +28,18 @@ pub struct Peer {
 impl Peer {
     /// What the peer says of itself, or `None` while it is not connected.
     pub fn identity(&self) -> Option<Identity> {
-        self.links.read(newest).map(|link| link.peer.clone())
+        self.newest().map(|link| link.peer.clone())
     }
 
     /// How blocks come from the peer, or `None` while it is not connected.
     pub fn route(&self) -> Option<Route> {
-        self.links.read(newest).map(|link| link.route.clone())
+        self.newest().map(|link| link.route.clone())
     }
 
     /// Waits until the peer is connected. Fails only if the exchange shuts down. Cancel safe.
     pub async fn connected(&self) -> Result<Identity> {
         tokio::select! {
-            link = self.link() => Ok(link.peer.clone()),
+            link = self.links.until(|links| self.live(links).next_back().cloned()) => Ok(link.peer.clone()),
             error = self.node.closed() => Err(error),
         }
     }
@@ -44,7 +47,7 @@ impl Peer {
     /// Waits until the connection that is live at this call ends, idle or not, and says why. It is
     /// ready at once if there is none. Cancel safe.
     pub fn lost(&self) -> impl Future<Output = Error> + Send + use<> {
-        let link = self.links.read(newest).ok_or_else(|| {
+        let link = self.newest().ok_or_else(|| {
             Error::new(ErrorKind::PeerLost, "not connected").with_peer(self.links.name())
         });
         async move {
@@ -55,9 +58,61 @@ impl Peer {
         }
     }
 
-    /// Waits for a live link.
-    pub(super) async fn link(&self) -> Arc<Link> {
-        self.links.until(newest).await
+    /// Waits for a live link. Of two exchanges with this name, the older is either a life that has
+    /// ended, whose link will be lost, or a replica, which answers.
+    pub(super) async fn link(&self) -> Result<Arc<Link>> {
+        loop {
+            let (link, namesake) = self.links.until(|links| self.candidates(links)).await;
+            let Some(namesake) = namesake else {
+                return Ok(link);
+            };
+            let probe = async |link: Arc<Link>| link.ask("", Purpose::Probe, Message::end).await;
+            if tokio::try_join!(probe(link), probe(namesake)).is_ok() {
+                let text = format!(
+                    "several connected exchanges are called {:?}: give each its own name, or answer one through `Exchange::sender`",
+                    self.links.name()
+                );
+                return Err(Error::new(ErrorKind::Busy, text));
+            }
+        }
+    }
+
+    /// What `link` would give without waiting.
+    pub(super) fn link_now(&self) -> Option<Arc<Link>> {
+        let (link, namesake) = self.links.read(|links| self.candidates(links))?;
+        namesake.is_none().then_some(link)
+    }
+
+    /// A handle to one incarnation alone.
+    pub(super) fn only(&self, incarnation: u64) -> Self {
+        Self {
+            incarnation: Some(incarnation),
+            ..self.clone()
+        }
+    }
+
+    /// The newest link, and one to another exchange if there is any.
+    fn candidates(&self, links: &Links) -> Option<(Arc<Link>, Option<Arc<Link>>)> {
+        let mut live = self.live(links);
+        let link = live.next_back()?.clone();
+        let namesake = live.rfind(|other| other.incarnation != link.incarnation);
+        Some((link, namesake.cloned()))
+    }
+
+    fn newest(&self) -> Option<Arc<Link>> {
+        self.links
+            .read(|links| self.live(links).next_back().cloned())
+    }
+
+    fn live<'a>(
+        &self,
+        links: &'a Links,
+    ) -> impl DoubleEndedIterator<Item = &'a Arc<Link>> + use<'a> {
+        let only = self.incarnation;
+        let is_meant = move |link: &Link| only.is_none_or(|only| only == link.incarnation);
+        links
+            .iter()
+            .filter(move |link| !link.is_lost() && is_meant(link))
     }
 
     pub(super) fn check_belongs_to(&self, node: &Arc<Owner>) -> Result<()> {
@@ -70,7 +125,7 @@ impl Peer {
 
     /// Names the peer for a timeout's message.
     pub(super) fn describe(&self) -> String {
-        let state = self.links.read(newest).map_or(" (not connected)", |_| "");
+        let state = self.newest().map_or(" (not connected)", |_| "");
         format!("{}{state}", self.links.name().escape_debug())
     }
 }
@@ -79,8 +134,4 @@ impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Peer({})", self.describe())
     }
-}
-
-pub(super) fn newest(links: &Links) -> Option<Arc<Link>> {
-    links.iter().rfind(|link| !link.is_lost()).cloned()
 }

@@ -1,21 +1,25 @@
 //! Which producer gives a pull which layers and heads.
 //!
-//! A producer's heads are known from its handshake, and its layers only from its grant. So each is
-//! taken to have every layer until it answers, and the next one is asked for what it turns out to lack.
+//! A producer's stage and shard are known from its handshake, and the window of its offer only from
+//! its grant. So each is taken to offer all that it holds until it answers, and the next one is asked
+//! for what it turns out to lack. Every list here has an item for each of the pull's leases.
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use super::extent::{Coverage, KvExtent};
 use super::link::Link;
-use super::peer::{Peer, newest};
+use super::message::Granted;
+use super::peer::Peer;
+use super::portion::Portion;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct PullPlan<'a> {
-    wanted: &'a KvExtent,
+    wanted: &'a [Portion],
     named: &'a [Peer],
     /// What has been given to a read.
-    assigned: Coverage,
-    /// The connected producers that have some of the wanted heads, each once. All count the pull.
+    assigned: Vec<Coverage>,
+    /// The connected producers that have some of what is wanted, each once. All count the pull.
     pub producers: Vec<Producer>,
     /// The named producers that are not connected.
     pub away: Vec<&'a Peer>,
@@ -24,8 +28,8 @@ pub(super) struct PullPlan<'a> {
 pub(super) struct Producer {
     pub link: Arc<Link>,
     pub role: Role,
-    /// The wanted layers, and of the wanted heads those in its shard.
-    extent: KvExtent,
+    /// What it holds of what is wanted.
+    extents: Vec<KvExtent>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,18 +43,18 @@ pub(super) enum Role {
 }
 
 impl<'a> PullPlan<'a> {
-    pub fn new(wanted: &'a KvExtent, named: &'a [Peer]) -> Self {
+    pub fn new(wanted: &'a [Portion], named: &'a [Peer]) -> Self {
         Self {
             wanted,
             named,
-            assigned: Coverage::new(wanted),
+            assigned: wanted.iter().map(|it| Coverage::new(&it.extent)).collect(),
             producers: Vec::new(),
             away: Vec::new(),
         }
     }
 
     pub fn is_complete(&self) -> bool {
-        self.assigned.has(self.wanted)
+        zip(&self.assigned, self.wanted).all(|(assigned, wanted)| assigned.has(&wanted.extent))
     }
 
     /// The producers to ask now, or `None` if the pull needs one that is away.
@@ -62,21 +66,24 @@ impl<'a> PullPlan<'a> {
         let mut expected = self.assigned.clone();
         let is_asked = |each: &&Producer| each.role == Role::Asked;
         for producer in self.producers.iter().filter(is_asked) {
-            expected.add(&producer.extent);
+            producer.add_to(&mut expected);
         }
         let mut needed = Vec::new();
         for producer in &mut self.producers {
-            if producer.role == Role::Spare && !expected.has(&producer.extent) {
-                expected.add(&producer.extent);
+            let adds = zip(&expected, &producer.extents).any(|(known, its)| !known.has(its));
+            if producer.role == Role::Spare && adds {
+                producer.add_to(&mut expected);
                 needed.push(producer);
             }
         }
-        match expected.gaps(self.wanted).first() {
+        let gap = zip(&expected, self.wanted)
+            .find_map(|(known, it)| Some((it.group, known.gaps(&it.extent).into_iter().next()?)));
+        match gap {
             Some(_) if !self.away.is_empty() => Ok(None),
-            Some(KvExtent { layers, heads }) => Err(Error::new(
+            Some((group, KvExtent { layers, heads })) => Err(Error::new(
                 ErrorKind::Mismatch,
                 format!(
-                    "the producers do not have all of heads {heads:?} in layers {layers:?}: name the other ranks and stages too, or pull less"
+                    "the producers do not have all of heads {heads:?} in layers {layers:?} of group {group}: name the other ranks and stages too, or pull less"
                 ),
             )),
             None => {
@@ -86,14 +93,20 @@ impl<'a> PullPlan<'a> {
         }
     }
 
-    /// What to read from a producer that was asked, and whose offer holds `offered`.
-    pub fn assign(&mut self, link: &Arc<Link>, offered: &KvExtent) -> Vec<KvExtent> {
+    /// What to read into which lease from a producer that was asked.
+    pub fn assign(&mut self, link: &Arc<Link>, granted: &[Granted]) -> Vec<(usize, KvExtent)> {
         let mut producers = self.producers.iter_mut();
         let producer = producers.find(|each| Arc::ptr_eq(&each.link, link));
         let producer = producer.expect("a producer that was asked stays in the plan");
-        let extent = producer.extent.intersection(offered);
-        let parts = self.assigned.gaps(&extent);
-        self.assigned.add(&extent);
+        let mut parts = Vec::new();
+        for (lease, (held, granted)) in zip(&producer.extents, granted).enumerate() {
+            let (extent, assigned) = (
+                held.intersection(&granted.extent),
+                &mut self.assigned[lease],
+            );
+            parts.extend(assigned.gaps(&extent).into_iter().map(|part| (lease, part)));
+            assigned.add(&extent);
+        }
         producer.role = if parts.is_empty() {
             Role::Unused
         } else {
@@ -106,18 +119,28 @@ impl<'a> PullPlan<'a> {
         self.producers.retain(|each| each.role != Role::Spare);
         self.away.clear();
         for peer in self.named {
-            let Some(link) = peer.links.read(newest) else {
+            let Some(link) = peer.link_now() else {
                 self.away.push(peer);
                 continue;
             };
-            // A producer with none of the heads is left alone, so every rank can name the same list.
+            // A producer with nothing that is wanted is left alone, so every rank can name the same list.
             let is_known = |each: &Producer| each.link.incarnation == link.incarnation;
-            if let Ok(extent) = self.wanted.shared_with(link.peer.shape.shard())
-                && !self.producers.iter().any(is_known)
-            {
+            let held = |it: &Portion| it.extent.intersection(&link.peer.shapes[it.group].extent());
+            let extents: Vec<_> = self.wanted.iter().map(held).collect();
+            if !extents.iter().all(KvExtent::is_empty) && !self.producers.iter().any(is_known) {
                 let role = Role::Spare;
-                self.producers.push(Producer { link, role, extent });
+                self.producers.push(Producer {
+                    link,
+                    role,
+                    extents,
+                });
             }
         }
+    }
+}
+
+impl Producer {
+    fn add_to(&self, expected: &mut [Coverage]) {
+        zip(expected, &self.extents).for_each(|(known, its)| known.add(its));
     }
 }

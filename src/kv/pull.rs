@@ -1,49 +1,79 @@
 //! The consumer's side of a pull.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::oneshot;
+use tokio::sync::{SetOnce, oneshot};
+use tokio::time::Instant;
 
-use super::fetch::{Filled, Target, transfer_options};
-use super::link::Link;
-use super::message::{Message, Purpose};
+use super::fetch::{Fetch, Filled, Target};
+use super::leases::Leases;
+use super::link::{Call, Link};
+use super::list::List;
+use super::message::{Grant, Message, Pick, Purpose, Which};
 use super::observe;
 use super::operation::operation;
 use super::peer::Peer;
 use super::plan::{PullPlan, Role};
+use super::portion::{Portion, transfer_options};
 use super::shape::agree;
-use crate::{Error, Place, Result};
+use crate::{Error, ErrorKind, Exposed, Lease, Place, Result};
 
 /// How long a finished pull waits to be counted by a producer that it did not read from.
 const SPARE_GRACE: Duration = Duration::from_millis(100);
 
 /// A read of offered blocks. See [`Exchange::pull`](super::Exchange::pull).
 #[must_use = "nothing is pulled until this is awaited"]
-pub struct Pull<P: Place> {
-    target: Target<P>,
+pub struct Pull<P: Place, B = Lease<Exposed, P>> {
+    target: Target<P, B>,
     producers: Vec<Peer>,
-    blocks: Option<Arc<[u32]>>,
+    holding: Option<Arc<Holding>>,
     last: bool,
 }
 
-impl<P: Place> Pull<P> {
-    pub(super) fn new(target: Target<P>, producers: Vec<Peer>) -> Self {
+/// A hold, which lasts until its handle has gone and every pull through it has been counted.
+pub(super) struct Holding {
+    /// The id of each producer's offer.
+    pub offers: Vec<u64>,
+    pub ended: Arc<SetOnce<Error>>,
+    pub released: Arc<SetOnce<()>>,
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        _ = self.released.set(());
+    }
+}
+
+impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
+    pub(super) fn new(
+        target: Target<P, B>,
+        producers: Vec<Peer>,
+        holding: Option<Arc<Holding>>,
+    ) -> Self {
         Self {
             target,
             producers,
-            blocks: None,
+            holding,
             last: true,
         }
+    }
+
+    /// Makes the options that follow apply to the lease of this group alone.
+    pub fn group(mut self, group: usize) -> Self {
+        self.target.portions.choose(group);
+        self
     }
 
     /// Reads these of the producer's blocks, by their ids in its pool. The default is all that it
     /// offered, in its order. A block outside the offer is `Forbidden`.
     pub fn blocks(mut self, ids: &[u32]) -> Self {
-        self.blocks = Some(ids.into());
+        for portion in self.target.portions.chosen() {
+            portion.ids = Some(ids.into());
+        }
         self
     }
 
@@ -56,30 +86,27 @@ impl<P: Place> Pull<P> {
 
     transfer_options!(target);
 
-    async fn run(self) -> Filled<P> {
-        let Target { scope, blocks, .. } = &self.target;
-        let outcome = observe::transfer("pull", &scope.key, *blocks, self.pull()).await;
+    async fn run(self) -> Filled<B> {
+        let (key, blocks) = (&self.target.scope.key, self.target.portions.blocks());
+        let outcome = observe::transfer("pull", key, blocks, self.pull()).await;
         self.target.finish(outcome).await
     }
 
     async fn pull(&self) -> Result<usize> {
         let (target, scope) = (&self.target, &self.target.scope);
-        target.check()?;
-        if let Some(ids) = &self.blocks {
-            let what = "the number of blocks";
-            agree(what, ids.len(), "the lease", target.blocks)?;
-        }
+        let portions = target.checked()?;
+        let picks = portions.iter().map(pick).collect::<Result<_>>()?;
         for producer in &self.producers {
             producer.check_belongs_to(&scope.node)?;
         }
         let started = Instant::now();
-        let mut plan = PullPlan::new(&target.extent, &self.producers);
+        let mut plan = PullPlan::new(portions, &self.producers);
         let unfinished = || {
             let producers: Vec<_> = self.producers.iter().map(Peer::describe).collect();
             let (key, producers) = (&scope.key, producers.join(", "));
             format!("request {key:?} did not come from {producers}")
         };
-        let (bytes, is_counted) = scope.run(unfinished, self.read(&mut plan)).await?;
+        let (bytes, is_counted) = scope.run(unfinished, self.read(&mut plan, picks)).await?;
         if self.last && !is_counted {
             let left = scope.timeout.saturating_sub(started.elapsed());
             let counted = plan.producers.iter().map(|producer| {
@@ -99,7 +126,7 @@ impl<P: Place> Pull<P> {
 
     /// Returns the bytes read, and whether the producer has counted the pull. Only a lone one does:
     /// of several, none may count a pull that can still fail at another.
-    async fn read(&self, plan: &mut PullPlan<'_>) -> Result<(usize, bool)> {
+    async fn read(&self, plan: &mut PullPlan<'_>, picks: List<Pick>) -> Result<(usize, bool)> {
         let (mut grants, mut reads) = (FuturesUnordered::new(), FuturesUnordered::new());
         let (mut bytes, mut is_counted) = (0, false);
         while !(reads.is_empty() && plan.is_complete()) {
@@ -107,15 +134,15 @@ impl<P: Place> Pull<P> {
             let needs_another = next.is_none();
             for link in next.into_iter().flatten() {
                 is_counted = self.last && plan.producers.len() == 1 && plan.away.is_empty();
-                let last = is_counted;
-                let purpose = match self.blocks.clone() {
-                    Some(blocks) => Purpose::Pull { last, blocks },
-                    None => Purpose::PullAll { last },
+                let purpose = Purpose::Pull {
+                    last: is_counted,
+                    picks: picks.clone(),
                 };
                 let key = &self.target.scope.key;
                 grants.push(async move { link.ask(key, purpose, Message::grant).await });
             }
             let mut arrivals: FuturesUnordered<_> = plan.away.iter().map(|&it| it.link()).collect();
+            let ended = async { Some(self.holding.as_ref()?.ended.wait().await.clone()) };
             tokio::select! {
                 biased;
                 Some(read) = reads.next() => {
@@ -123,26 +150,57 @@ impl<P: Place> Pull<P> {
                     bytes += read?;
                 }
                 Some(grant) = grants.next(), if !plan.is_complete() => {
-                    let (call, (blocks, offered)) = grant?;
-                    let parts = plan.assign(call.link(), &offered);
-                    if !parts.is_empty() {
-                        reads.push(async move { self.target.fetch(call, &blocks, &parts).await });
+                    let (call, grant) = grant?;
+                    match self.assign(plan, &call, grant) {
+                        Ok(fetches) if fetches.is_empty() => {}
+                        Ok(fetches) => reads.push(self.target.fetch(call, fetches)),
+                        Err(error) => return Err(call.refuse(error)),
                     }
                 }
-                _ = arrivals.next(), if needs_another => {}
+                Some(error) = ended, if !plan.is_complete() => return Err(error),
+                Some(arrival) = arrivals.next(), if needs_another => drop(arrival?),
             }
         }
         Ok((bytes, is_counted))
     }
 
+    /// What to read of a grant.
+    fn assign(&self, plan: &mut PullPlan<'_>, call: &Call, grant: Grant) -> Result<Vec<Fetch>> {
+        if (self.holding.as_ref()).is_some_and(|held| !held.offers.contains(&grant.offer)) {
+            let text = "the offer that was held has ended, and its key is another's";
+            return Err(Error::new(ErrorKind::Stale, text));
+        }
+        let (portions, granted) = (self.target.checked()?, &grant.groups);
+        agree(
+            "the number of groups",
+            portions.len(),
+            "the producer",
+            granted.len(),
+        )?;
+        let fetch = |(lease, extent): (usize, _)| {
+            let (ids, what) = (granted[lease].blocks.clone(), "the number of blocks");
+            agree(what, portions[lease].blocks, "the producer", ids.len())?;
+            Ok(Fetch {
+                lease,
+                first: 0,
+                ids,
+                extent,
+            })
+        };
+        plan.assign(call.link(), granted)
+            .into_iter()
+            .map(fetch)
+            .collect()
+    }
+
     /// Counts as one of the offer's consumers, by a last pull of no blocks. That goes on, for up to
     /// the pull's timeout, if the future is dropped.
-    fn count(&self, link: &Arc<Link>) -> impl Future<Output = Result<()>> + use<P> {
+    fn count(&self, link: &Arc<Link>) -> impl Future<Output = Result<()>> + use<P, B> {
         let scope = &self.target.scope;
         let (link, key, timeout) = (link.clone(), scope.key.clone(), scope.timeout);
         let count = async move {
             let purpose = Purpose::Pull {
-                blocks: [].into(),
+                picks: List(Vec::new()),
                 last: true,
             };
             let (mut call, _) = link.ask(&key, purpose, Message::grant).await?;
@@ -150,8 +208,9 @@ impl<P: Place> Pull<P> {
             call.confirmed().await
         };
         let (running, ended) = oneshot::channel::<()>();
+        let holding = self.holding.clone();
         scope.node.spawn(async move {
-            let _running = running;
+            let _running = (running, holding);
             _ = tokio::time::timeout(timeout, count).await;
         });
         async {
@@ -161,5 +220,36 @@ impl<P: Place> Pull<P> {
     }
 }
 
-operation!(Pull<P: Place>, target.scope => Filled<P>);
-memory::impl_debug!(Pull<P: Place>, |it| key = it.target.scope.key, producers = it.producers);
+fn pick(portion: &Portion) -> Result<Pick> {
+    let which = match (&portion.ids, portion.at) {
+        (None, None) => Which::All,
+        (None, Some(first)) => Which::Positions(first..first + portion.blocks),
+        (Some(ids), None) => {
+            agree(
+                "the number of blocks",
+                ids.len(),
+                "the lease",
+                portion.blocks,
+            )?;
+            Which::Ids(ids.clone())
+        }
+        (Some(_), Some(_)) => {
+            let text = "name the blocks by their ids or by their position, not both";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+    };
+    let group = portion.group;
+    Ok(Pick { group, which })
+}
+
+operation!(Pull<P: Place, B: Leases<Lease<Exposed, P>>>, target.scope => Filled<B>);
+
+impl<P: Place, B> std::fmt::Debug for Pull<P, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Pull");
+        fields.field("key", &self.target.scope.key);
+        fields
+            .field("producers", &self.producers)
+            .finish_non_exhaustive()
+    }
+}

@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use super::extent::KvExtent;
-use super::fetch::transfer_options;
-use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
-use super::message::{Message, Purpose};
-use super::node::own_ids;
+use super::message::{Message, Placement, Purpose, Pushed};
 use super::observe;
 use super::operation::{Scope, operation};
 use super::peer::Peer;
-use crate::{Error, ErrorKind, Exposed, Failure, Leased, Place, Pool, Result};
+use super::portion::{Portions, transfer_options};
+use crate::{Error, ErrorKind, Failure, Leased, Result};
 
-/// Layers on their way into a consumer's blocks. See [`Exchange::push`](super::Exchange::push).
+/// Blocks on their way into a consumer's blocks. See [`Exchange::push`](super::Exchange::push).
 #[must_use = "nothing is pushed until this is awaited"]
 pub struct Push<B> {
     plan: PushPlan,
@@ -22,24 +20,21 @@ pub struct Push<B> {
 struct PushPlan {
     scope: Scope,
     consumer: Peer,
-    ids: Result<Arc<[u32]>>,
+    ids: Arc<[u32]>,
     /// What the lease's window has.
     held: Result<KvExtent>,
-    extent: KvExtent,
+    portions: Portions,
 }
 
 impl<B: Leased> Push<B> {
-    pub(super) fn new<P: Place>(
-        scope: Scope,
-        pool: &Pool<Exposed, P>,
-        consumer: &Peer,
-        blocks: B,
-    ) -> Self {
+    pub(super) fn new(scope: Scope, consumer: &Peer, blocks: B) -> Self {
+        let (node, leases) = (&scope.node, std::slice::from_ref(&blocks));
+        let held = |groups: Vec<usize>| node.identity.shapes[groups[0]].extent_of(&blocks);
         let plan = PushPlan {
             consumer: consumer.clone(),
-            ids: own_ids(pool, &blocks),
-            held: scope.node.identity.shape.extent_of(&blocks),
-            extent: scope.node.identity.shape.extent(),
+            ids: blocks.ids().collect(),
+            held: node.groups_of(leases).and_then(held),
+            portions: Portions::new(node, leases),
             scope,
         };
         Self { plan, blocks }
@@ -60,11 +55,10 @@ impl<B: Leased> Push<B> {
 impl PushPlan {
     async fn run(&self, ready: impl Future<Output = Result<()>>) -> Result<usize> {
         let (Scope { node, key, .. }, consumer) = (&self.scope, &self.consumer);
-        let (shape, blocks) = (&node.identity.shape, self.ids.clone()?);
-        at_most("the number of blocks", blocks.len(), MAX_TRANSFER_BLOCKS)?;
-        shape.extent().check_holds(&self.extent)?;
+        let portion = &self.portions.checked(node)?[0];
+        let (group, blocks) = (portion.group, self.ids.clone());
         let held = self.held.clone()?;
-        held.check_holds(&self.extent).map_err(|error| {
+        held.check_holds(&portion.extent).map_err(|error| {
             let text = format!(
                 "cannot push beyond the lease's window: {error}; name those with `layers` and `heads`"
             );
@@ -73,10 +67,17 @@ impl PushPlan {
         consumer.check_belongs_to(node)?;
         let work = async {
             ready.await?;
-            let link = consumer.link().await;
-            let extent = self.extent.shared_with(link.peer.shape.shard())?;
-            let bytes = blocks.len() * shape.bytes(&extent);
-            let purpose = Purpose::Push { blocks, extent };
+            let link = consumer.link().await?;
+            let extent = portion
+                .extent
+                .shared_with(&link.peer.shapes[group].extent())?;
+            let bytes = blocks.len() * node.identity.shapes[group].bytes(&extent);
+            let purpose = Purpose::Push(Pushed {
+                group,
+                placement: portion.at.map_or(Placement::Whole, Placement::At),
+                blocks,
+                extent,
+            });
             let _moving = link.silence.excuse();
             let (call, ()) = link.ask(key, purpose, Message::done).await?;
             call.confirm().await;

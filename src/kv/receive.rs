@@ -1,39 +1,68 @@
 //! The consumer's side of a push.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryFutureExt};
 use tokio::sync::mpsc;
 
-use super::claims::{Claims, Conflict, source_id};
-use super::extent::{Coverage, KvExtent};
-use super::fetch::{Filled, Target, transfer_options};
+use super::claims::{Claims, Conflict};
+use super::extent::BlockCoverage;
+use super::fetch::{Fetch, Filled, Target};
+use super::leases::Leases;
+use super::link::Link;
+use super::message::{Message, Placement, Purpose, Pushed};
 use super::node::Node;
 use super::observe;
 use super::operation::{Scope, operation};
+use super::peer::Peer;
+use super::portion::{Portion, transfer_options};
 use super::request::{Delivery, Phase, Request};
+use super::shape::agree;
 use super::watch_map::OnDrop;
-use crate::{Error, Place, Result};
+use crate::{Error, ErrorKind, Exposed, Lease, Place, Result};
 
 /// Blocks reserved for a push. See [`Exchange::receive`](super::Exchange::receive).
 #[must_use = "nothing is reserved until this is awaited"]
-pub struct Receive<P: Place> {
-    pub(super) target: Target<P>,
+pub struct Receive<P: Place, B = Lease<Exposed, P>> {
+    target: Target<P, B>,
+    producers: Vec<Peer>,
 }
 
-impl<P: Place> Receive<P> {
+impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
+    pub(super) fn new(target: Target<P, B>) -> Self {
+        let producers = Vec::new();
+        Self { target, producers }
+    }
+
+    /// Fails at once if one of `producers` is lost or aborts the request before its part has
+    /// arrived. By default a producer is watched only from its first push on.
+    pub fn watch<'a>(mut self, producers: impl IntoIterator<Item = &'a Peer>) -> Self {
+        self.producers.extend(producers.into_iter().cloned());
+        self
+    }
+
+    /// Makes the options that follow apply to the lease of this group alone.
+    pub fn group(mut self, group: usize) -> Self {
+        self.target.portions.choose(group);
+        self
+    }
+
     transfer_options!(target);
 
-    async fn run(self) -> Filled<P> {
-        let Target { scope, blocks, .. } = &self.target;
-        let outcome = observe::transfer("receive", &scope.key, *blocks, self.receive()).await;
+    async fn run(self) -> Filled<B> {
+        let (key, blocks) = (&self.target.scope.key, self.target.portions.blocks());
+        let outcome = observe::transfer("receive", key, blocks, self.receive()).await;
         self.target.finish(outcome).await
     }
 
     async fn receive(&self) -> Result<usize> {
         let scope @ Scope { node, key, .. } = &self.target.scope;
-        self.target.check()?;
+        self.target.checked()?;
+        for producer in &self.producers {
+            producer.check_belongs_to(node)?;
+        }
         let request = node.requests.enter(key)?;
         // Further pushes wait in their own tasks, which end if their producers give up.
         let (sender, mut deliveries) = mpsc::channel(1);
@@ -55,63 +84,152 @@ impl<P: Place> Receive<P> {
         request: &Request,
         deliveries: &mut mpsc::Receiver<Delivery>,
     ) -> Result<usize> {
-        let wanted = &self.target.extent;
-        let (mut coverage, mut bytes, mut producers) = (Coverage::new(wanted), 0, Vec::new());
+        let portions = self.target.checked()?;
+        let mut arrived: Vec<_> = portions
+            .iter()
+            .map(|it| BlockCoverage::new(&it.extent))
+            .collect();
+        // Whether all is in that the peer of `link` holds, or else all that is wanted.
+        let has = |arrived: &[BlockCoverage], link: Option<&Link>| {
+            portions.iter().zip(arrived).all(|(it, arrived)| {
+                let held = link.map_or(it.extent.clone(), |link| {
+                    link.peer.shapes[it.group].extent()
+                });
+                arrived.has(awaited(it), &it.extent.intersection(&held))
+            })
+        };
+        let (mut bytes, mut watched) = (0, Vec::<Arc<Link>>::new());
         let (mut reads, mut losses) = (FuturesUnordered::new(), FuturesUnordered::new());
-        while !(reads.is_empty() && coverage.has(wanted)) {
-            tokio::select! {
+        let mut named: FuturesUnordered<_> = self.producers.iter().map(Peer::link).collect();
+        while !(reads.is_empty() && has(&arrived, None)) {
+            let link = tokio::select! {
                 biased;
                 Some(read) = reads.next() => {
-                    let (extent, read): (KvExtent, usize) = read?;
-                    coverage.add(&extent);
+                    let (lease, push, read): (usize, Pushed, usize) = read?;
+                    arrived[lease].add(push.positions(), &push.extent);
                     bytes += read;
+                    continue;
                 }
-                Some(delivery) = deliveries.recv() => {
+                Some(mut delivery) = deliveries.recv() => {
                     let link = delivery.call.link().clone();
-                    match self.claim(request, &delivery) {
-                        Ok(extent) => reads.push(self.read(delivery, extent)),
+                    match self.claim(request, portions, &mut delivery) {
+                        Ok(lease) => reads.push(self.read(lease, &portions[lease], delivery)),
                         Err(Conflict::Fatal(error)) => return Err(delivery.call.refuse(error)),
                         Err(Conflict::Repeat(error)) => {
                             delivery.call.refuse(error);
                             continue;
                         }
                     }
-                    if !producers.iter().any(|known| Arc::ptr_eq(known, &link)) {
-                        producers.push(link.clone());
-                        losses.push(async move { (link.lost().await, link.peer.shape.shard()) });
-                    }
+                    link
                 }
-                // A producer may leave once its heads are in, but not between layers.
-                Some((error, shard)) = losses.next(), if reads.is_empty() => {
-                    if wanted.shared_with(shard).is_ok_and(|owed| !coverage.has(&owed)) {
+                Some(link) = named.next() => link?,
+                // A producer may leave once its part is in, but not between layers or chunks.
+                Some(loss) = losses.next(), if reads.is_empty() => {
+                    let (link, error): (Arc<Link>, Error) = loss;
+                    if !has(&arrived, Some(&link)) {
                         return Err(error);
                     }
+                    continue;
                 }
+            };
+            if !watched.iter().any(|known| Arc::ptr_eq(known, &link)) {
+                watched.push(link.clone());
+                losses.push(given_up(link, request.name()));
             }
         }
         request.update(|state| state.claims = Claims::default());
         Ok(bytes)
     }
 
-    /// What to read of a push.
-    fn claim(&self, request: &Request, push: &Delivery) -> Result<KvExtent, Conflict> {
-        let (wanted, shard) = (&self.target.extent, self.target.shape().extent());
-        let extent = (push.extent.shared_with(wanted.heads.clone())).map_err(Conflict::Fatal)?;
-        wanted.check_holds(&extent).map_err(Conflict::Fatal)?;
-        let source = source_id(push.call.link().incarnation, &push.blocks);
-        request.update(|state| state.claims.claim(&shard, source, &extent))?;
-        Ok(extent)
+    /// Finds the lease that a push is for, and narrows the push to the heads that are wanted.
+    fn claim(
+        &self,
+        request: &Request,
+        portions: &[Portion],
+        delivery: &mut Delivery,
+    ) -> Result<usize, Conflict> {
+        let push = &mut delivery.push;
+        let lease = fit(portions, push).map_err(Conflict::Fatal)?;
+        let shard = self.target.scope.node.identity.shapes[push.group].extent();
+        let producer = delivery.call.link().incarnation;
+        request.update(|state| state.claims.claim(&shard, producer, push))?;
+        Ok(lease)
     }
 
-    async fn read(&self, push: Delivery, extent: KvExtent) -> Result<(KvExtent, usize)> {
-        let parts = std::slice::from_ref(&extent);
-        let bytes = self.target.fetch(push.call, &push.blocks, parts).await?;
-        Ok((extent, bytes))
+    async fn read(
+        &self,
+        lease: usize,
+        portion: &Portion,
+        delivery: Delivery,
+    ) -> Result<(usize, Pushed, usize)> {
+        let Delivery { call, push } = delivery;
+        let (reserved, pushed) = (portion.at.unwrap_or(0), push.positions().start);
+        let ids = push.blocks.get(reserved.saturating_sub(pushed)..);
+        let fetch = ids.filter(|ids| !ids.is_empty()).map(|ids| Fetch {
+            lease,
+            first: pushed.saturating_sub(reserved),
+            ids: ids.into(),
+            extent: push.extent.clone(),
+        });
+        let bytes = self.target.fetch(call, Vec::from_iter(fetch)).await?;
+        Ok((lease, push, bytes))
     }
 }
 
-operation!(Receive<P: Place>, target.scope => Filled<P>);
-memory::impl_debug!(Receive<P: Place>, |it| key = it.target.scope.key);
+operation!(Receive<P: Place, B: Leases<Lease<Exposed, P>>>, target.scope => Filled<B>);
+
+impl<P: Place, B> std::fmt::Debug for Receive<P, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Receive");
+        fields
+            .field("key", &self.target.scope.key)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The positions whose pushes complete a lease. One of no blocks still waits for the last push, which
+/// would otherwise find its reservation gone.
+fn awaited(portion: &Portion) -> Range<usize> {
+    let first = portion.at.unwrap_or(0);
+    let end = (first + portion.blocks).max(1);
+    first.min(end - 1)..end
+}
+
+fn fit(portions: &[Portion], push: &mut Pushed) -> Result<usize> {
+    let Some(lease) = portions.iter().position(|it| it.group == push.group) else {
+        let text = format!("the reservation has no lease of group {}", push.group);
+        return Err(Error::new(ErrorKind::Mismatch, text));
+    };
+    let Portion {
+        extent, blocks, at, ..
+    } = &portions[lease];
+    let mut bounds = extent.clone();
+    bounds.layers = push.extent.layers.clone();
+    push.extent = push.extent.shared_with(&bounds)?;
+    extent.check_holds(&push.extent)?;
+    let (end, pushed) = (at.unwrap_or(0) + blocks, push.positions());
+    if push.placement == Placement::Whole {
+        agree(
+            "the number of blocks",
+            end,
+            "the producer",
+            push.blocks.len(),
+        )?;
+    } else if pushed.end > end {
+        let text = format!("blocks {pushed:?} are not within a request of {end}");
+        return Err(Error::new(ErrorKind::OutOfRange, text));
+    }
+    Ok(lease)
+}
+
+/// Waits until the producer is lost or aborts the request.
+async fn given_up(link: Arc<Link>, key: &str) -> (Arc<Link>, Error) {
+    let error = match link.ask(key, Purpose::Watch, Message::end).await {
+        Err(error) => error,
+        Ok(_) => link.lost().await,
+    };
+    (link, error)
+}
 
 /// Hands a producer's push to its reservation, which may not have been made yet.
 pub(super) async fn answer(node: &Node, key: &str, mut delivery: Delivery) {

@@ -1,15 +1,15 @@
 //! What this side knows of each request, by key.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use memory::engine::lock;
-use tokio::sync::mpsc;
+use tokio::sync::{SetOnce, mpsc};
 
 use super::claims::Claims;
 use super::extent::KvExtent;
 use super::link::Call;
-use super::message::check_key;
+use super::message::{Pushed, check_key};
 use super::watch_map::{WatchMap, Watched};
 use crate::{Error, ErrorKind, Result};
 
@@ -42,11 +42,28 @@ pub(super) enum Phase<T> {
 
 /// An offer is open only while its blocks are held.
 pub(super) struct Offered {
-    pub blocks: Arc<OfferedBlocks>,
+    pub contents: Arc<Contents>,
     /// The pulls still to come.
     pub consumers: usize,
     /// Pulls that have been counted, and whose confirmation has not left yet.
     pub confirming: usize,
+    pub holders: Vec<Arc<Holder>>,
+    /// The consumers that held it and left without pulling, by incarnation, and how they left.
+    pub gone: HashMap<u64, Error>,
+}
+
+pub(super) struct Holder {
+    pub incarnation: u64,
+    /// Set when a pull of its exchange has been counted.
+    pub served: SetOnce<()>,
+}
+
+pub(super) struct Contents {
+    /// Tells this offer from every other under the same key.
+    pub id: u64,
+    pub payload: Vec<u8>,
+    /// By group.
+    pub groups: Vec<Option<OfferedBlocks>>,
 }
 
 pub(super) struct OfferedBlocks {
@@ -58,8 +75,29 @@ pub(super) struct OfferedBlocks {
 /// Blocks that a peer holds ready for a reservation.
 pub(super) struct Delivery {
     pub call: Call,
-    pub blocks: Arc<[u32]>,
-    pub extent: KvExtent,
+    pub push: Pushed,
+}
+
+impl Offered {
+    /// How it ends, once no consumer is left to wait for.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        if self.consumers == 0 {
+            return Some(Ok(()));
+        }
+        let is_deserted = self.holders.is_empty() && self.gone.len() >= self.consumers;
+        let gone = self.gone.values().next().filter(|_| is_deserted);
+        gone.cloned().map(Err)
+    }
+}
+
+impl State {
+    /// The offer `id` while it is open.
+    pub fn offered(&mut self, id: u64) -> Option<&mut Offered> {
+        match &mut self.offer {
+            Phase::Open(offer) if offer.contents.id == id => Some(offer),
+            _ => None,
+        }
+    }
 }
 
 impl Requests {
@@ -94,6 +132,10 @@ impl Request {
             }
             result = work => result,
         }
+    }
+
+    pub fn offer_ended(&self) -> Error {
+        self.stale("its offer was completed or withdrawn, or its lease expired")
     }
 
     pub fn stale(&self, what: &str) -> Error {

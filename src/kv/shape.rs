@@ -3,14 +3,15 @@ use std::ops::Range;
 
 use memory::engine::wire::codec;
 
+use super::element::Element;
 use super::extent::KvExtent;
 use super::limits::{MAX_NAME_BYTES, at_most};
 use crate::{Error, ErrorKind, Layout, Leased, Result, Window};
 
-/// What one block of a KV cache holds, and which of the model's heads this process has.
+/// What one block of a KV cache holds, and which of the model's layers and heads this process has.
 ///
-/// Peers must agree on everything but the shard. How blocks lie in memory is the pool's
-/// [`Layout`] and may differ: it needs one part for each tensor of each layer, in that order.
+/// Peers must agree on everything but the stage and the shard. How blocks lie in memory is the pool's
+/// [`Layout`] and may differ: it needs one part for each tensor of each layer that is here, in that order.
 ///
 /// ```
 /// // Llama-3-8B, on the second of two tensor-parallel ranks.
@@ -32,6 +33,16 @@ pub struct Shape {
     order: Order,
     rank: usize,
     ranks: usize,
+    element: Option<Element>,
+    stage: Stage,
+}
+
+/// The layers that a process holds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+enum Stage {
+    All,
+    Layers(Range<usize>),
 }
 
 /// The order of the elements within one layer's keys or values.
@@ -47,7 +58,7 @@ pub enum Order {
 }
 
 codec!(struct Shape {
-    model, layers, tensors, heads, head_size, element_bytes, tokens, order, rank, ranks
+    model, layers, tensors, heads, head_size, element_bytes, tokens, order, rank, ranks, element, stage
 } checked by Self::check);
 memory::deserialize_checked!(Shape {
     model: String,
@@ -60,6 +71,12 @@ memory::deserialize_checked!(Shape {
     order: Order,
     rank: usize,
     ranks: usize,
+    element: Option<Element>,
+    stage: Stage,
+});
+codec!(enum Stage {
+    0 => All,
+    1 => Layers(layers),
 });
 codec!(enum Order {
     0 => TokensFirst,
@@ -99,6 +116,8 @@ impl Shape {
             order: Order::default(),
             rank: 0,
             ranks: 1,
+            element: None,
+            stage: Stage::All,
         }
     }
 
@@ -111,7 +130,7 @@ impl Shape {
     }
 
     dimensions! {
-        /// The number of layers.
+        /// The number of layers, over all pipeline stages.
         layers with_layers,
         /// The tensors in a layer: 2 for keys and values, 1 for a latent cache.
         tensors with_tensors,
@@ -125,7 +144,7 @@ impl Shape {
         tokens with_tokens,
     }
 
-    /// Text that peers must share, for what the numbers miss: the model, its revision, the data type.
+    /// Text that peers must share, for what the numbers miss: the model and its revision.
     pub fn model(&self) -> &str {
         &self.model
     }
@@ -134,6 +153,34 @@ impl Shape {
     #[must_use]
     pub fn with_model(mut self, model: impl Into<String>) -> Self {
         self.model = model.into();
+        self
+    }
+
+    /// The type of an element, if one was named. A shape that names none matches only its like.
+    pub fn element(&self) -> Option<Element> {
+        self.element
+    }
+
+    /// Sets [`element`](Self::element), and [`element_bytes`](Self::element_bytes) to its size.
+    #[must_use]
+    pub fn with_element(mut self, element: Element) -> Self {
+        self.element = Some(element);
+        self.with_element_bytes(element.bytes())
+    }
+
+    /// The layers that this process holds.
+    pub fn stage(&self) -> Range<usize> {
+        match &self.stage {
+            Stage::All => 0..self.layers,
+            Stage::Layers(layers) => layers.clone(),
+        }
+    }
+
+    /// Makes this process the pipeline stage that holds `layers`, and whose pool has only those.
+    /// A stage that has no layer of a group gives an empty range, and a pool that it never uses.
+    #[must_use]
+    pub fn with_stage(mut self, layers: Range<usize>) -> Self {
+        self.stage = Stage::Layers(layers);
         self
     }
 
@@ -164,11 +211,11 @@ impl Shape {
         self
     }
 
-    /// A layout of `blocks` such blocks, with one region for each layer.
+    /// A layout of `blocks` such blocks, with one region for each layer of the stage.
     pub fn layout(&self, blocks: usize) -> Layout {
         Layout::paged(blocks, self.part_bytes())
             .with_parts(self.tensors)
-            .with_regions(self.layers)
+            .with_regions(self.stage().len().max(1))
     }
 
     fn part_bytes(&self) -> usize {
@@ -199,6 +246,16 @@ impl Shape {
             let what = format!("the number of {name}");
             at_most(&what, *value, Self::MAX_DIMENSION)?;
         }
+        if let Some(element) = self.element.filter(|it| it.bytes() != self.element_bytes) {
+            let bytes = self.element_bytes;
+            return invalid(format!(
+                "an element of {element:?} does not have {bytes} bytes"
+            ));
+        }
+        let (stage, layers) = (self.stage(), self.layers);
+        if stage.start > stage.end || stage.end > layers {
+            return invalid(format!("the stage {stage:?} is not within {layers} layers"));
+        }
         let (rank, ranks, heads) = (self.rank, self.ranks, self.heads);
         if rank >= ranks
             || ranks > u32::MAX as usize
@@ -213,7 +270,7 @@ impl Shape {
 
     pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
         let theirs = "the pool's layout";
-        let parts = self.layers * self.tensors;
+        let parts = self.stage().len().max(1) * self.tensors;
         agree("parts (layers × tensors)", parts, theirs, layout.parts())?;
         agree("part_bytes", self.part_bytes(), theirs, layout.part_bytes())
     }
@@ -223,21 +280,22 @@ impl Shape {
         for ((name, ours), (_, theirs)) in self.dimensions().into_iter().zip(other.dimensions()) {
             agree(name, ours, "the peer", theirs)?;
         }
+        agree("element", self.element, "the peer", other.element)?;
         agree("order", self.order, "the peer", other.order)
     }
 
-    /// Every layer of this shard.
+    /// All that this process holds.
     pub(super) fn extent(&self) -> KvExtent {
         KvExtent {
-            layers: 0..self.layers,
+            layers: self.stage(),
             heads: self.shard(),
         }
     }
 
     /// The whole layers and heads in the window of `blocks`. The rest may not have been computed.
     pub(super) fn extent_of(&self, blocks: &impl Leased) -> Result<KvExtent> {
-        let parts = blocks.parts();
-        let layers = parts.start.div_ceil(self.tensors)..parts.end / self.tensors;
+        let (parts, first) = (blocks.parts(), self.stage().start);
+        let layers = first + parts.start.div_ceil(self.tensors)..first + parts.end / self.tensors;
         let extent = |heads| KvExtent {
             layers: layers.clone(),
             heads,
@@ -272,8 +330,8 @@ impl Shape {
         let heads = |bytes: usize| {
             (extent.heads.start - shard.start) * bytes..(extent.heads.end - shard.start) * bytes
         };
-        let window = Window::all()
-            .parts(extent.layers.start * self.tensors..extent.layers.end * self.tensors);
+        let part = |layer| (layer - self.stage().start) * self.tensors;
+        let window = Window::all().parts(part(extent.layers.start)..part(extent.layers.end));
         Ok(match self.order {
             Order::TokensFirst => window.runs(heads(head), shard.len() * head, self.tokens),
             Order::HeadsFirst => window.runs(heads(head * self.tokens), 0, 1),

@@ -6,6 +6,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::message::Framed;
 use crate::{Error, ErrorKind, Result};
 
+/// A control connection.
+pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 pub(super) async fn send(
     stream: &mut (impl AsyncWrite + Unpin),
     value: &impl Framed,

@@ -82,11 +82,11 @@ fn the_exchange_can_cross_threads() {
 
     assert_all!(Clone, Sync:
         Engine, EngineKind, Exchange, Exchange<Device>, Identity, Notification, Order, Peer, Route,
-        Shape,
+        Shape, Element, TestNetwork,
     );
-    assert_all!(Sync: Applicant, ExchangeBuilder);
+    assert_all!(Sync: Applicant, ExchangeBuilder, HeldOffer);
     assert_all!(IntoFuture:
-        Notifications, Offer<Host>, Pull<Host>, Push<Lease>, Receive<Host>, Signal, Operation<()>,
+        Hold, Notifications, Offer<Host>, Pull<Host>, Push<Lease>, Receive<Host>, Signal, Operation<()>,
     );
     let _ = |offer: Offer<Host>, pull: Pull<Host>, push: Push<Lease>, receive: Receive<Host>| {
         spawnable(offer);

@@ -79,7 +79,7 @@ fn layouts_and_shapes_travel_as_fields_and_are_checked() {
     let window = Window::all().parts(0..2).runs(1..3, 4, 5);
     travels(&(layout, shape.clone(), window));
     travels(&(Access::Write, Location::Cuda(1)));
-    let identity = json!({"name": "prefill", "engine": "Nixl", "shape": shape, "label": [7]});
+    let identity = json!({"name": "prefill", "engine": "Nixl", "shapes": [shape], "label": [7]});
     let identity: Identity = serde_json::from_value(identity).unwrap();
     assert_eq!((identity.name(), identity.shape()), ("prefill", &shape));
     travels(&identity);

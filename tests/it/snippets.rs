@@ -6,24 +6,48 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use nixl::{Agent, Descriptor, Metadata};
-use xferguard::kv::{Engine, Exchange, Shape};
+use xferguard::kv::{Element, Engine, Exchange, Shape};
 use xferguard::{Access, Exposed, Layout, Pool, Result};
 
 #[rustfmt::skip]
-async fn kv_producer(addr: SocketAddr) -> Result<()> {
+async fn kv_producer(addr: SocketAddr, key: &str, first_token: u32) -> Result<()> {
     let shape = Shape::new().with_layers(32).with_heads(8).with_head_size(128).with_tokens(16);
+    let shape = shape.with_element(Element::Bf16);
     let pool = Pool::exposed(shape.layout(64))?;
     let exchange = Exchange::builder("prefill", shape).listen(addr).build(Engine::ucx(), &pool).await?;
 
+    // For each request:
     let blocks = pool.reserve(10).await?; // and compute into them
-    exchange.offer("request-1", blocks.into_shared()).await?;
+    let offer = exchange.offer(key, blocks.into_shared()).payload(first_token.to_le_bytes());
+    tokio::spawn(offer.into_future()); // it lets go of the blocks when it ends
     Ok(())
 }
 
 #[rustfmt::skip]
-async fn kv_consumer(exchange: Exchange, pool: Pool<Exposed>, addr: &str) -> Result<()> {
+async fn kv_consumer(exchange: Exchange, pool: Pool<Exposed>, addr: &str, key: &str, cached: usize) -> Result<()> {
     let prefill = exchange.connect(addr).await?;
-    let blocks = exchange.pull([&prefill], "request-1", pool.reserve(10).await?).await?;
+
+    // For each request, of which `cached` blocks are here already:
+    let held = exchange.hold([&prefill], key).await?;
+    let first_token = held.payload();
+    let blocks = tokio::select! {
+        blocks = pool.reserve(held.blocks() - cached) => blocks?, // for as long as that takes
+        error = held.ended() => return Err(error),                // the producer gave up, or died
+    };
+    let blocks = held.pull(blocks).at(cached).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn kv_groups([full, sliding, mamba]: [Shape; 3], [pool, windows, states]: [Pool<Exposed>; 3], addr: &str, key: &str) -> Result<()> {
+    let builder = Exchange::builder("decode", full).group(sliding, &windows).group(mamba, &states);
+    let exchange = builder.build(Engine::ucx(), &pool).await?;
+    let prefill = exchange.connect(addr).await?;
+
+    let held = exchange.hold([&prefill], key).await?;
+    let sizes = held.group_blocks();
+    let leases = [pool.reserve(sizes[0]).await?, windows.reserve(sizes[1]).await?, states.reserve(sizes[2]).await?];
+    let [blocks, window, state] = held.pull(leases).await?;
     Ok(())
 }
 

@@ -1,8 +1,10 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::Either;
 use ucx::Path;
 
+use super::test_wire::{TestRead, TestWire};
 use crate::{Error, Exposed, Piece, Place, Result, Window};
 
 /// How blocks come from one peer.
@@ -12,16 +14,21 @@ pub struct Route {
     transport: String,
 }
 
-/// The engine's connection to one peer, and the key to its pool.
+/// The engine's connection to one peer, and a key to each of its groups' pools.
 #[derive(Clone)]
 pub(in crate::kv) enum Channel {
-    Ucx(ucx::Endpoint, ucx::RemoteKey),
-    Nixl(nixl::Peer, nixl::RemoteKey, Path, nixl::Transport),
+    Ucx(ucx::Endpoint, Arc<[ucx::RemoteKey]>),
+    Nixl(nixl::Peer, Arc<[NixlKey]>),
+    Test(Arc<TestWire>),
 }
 
+pub(super) type NixlKey = (nixl::RemoteKey, Path, nixl::Transport);
+
 /// A read that the engine has begun.
-pub(in crate::kv) type Read<P> =
-    Either<ucx::Transfer<Piece<Exposed, P>>, nixl::Transfer<Piece<Exposed, P>>>;
+pub(in crate::kv) type Read<P> = Either<
+    ucx::Transfer<Piece<Exposed, P>>,
+    Either<nixl::Transfer<Piece<Exposed, P>>, TestRead<P>>,
+>;
 
 impl Route {
     /// The data path.
@@ -36,14 +43,18 @@ impl Route {
 }
 
 impl Channel {
+    /// That of the first group.
     pub fn route(&self) -> Route {
         let (path, transport) = match self {
-            Self::Ucx(_, key) if key.path() == Path::Direct => (key.path(), "mapped memory".into()),
-            Self::Ucx(endpoint, key) => {
-                let names = Vec::from_iter(endpoint.transports().iter().map(ToString::to_string));
-                (key.path(), names.join(","))
+            Self::Ucx(_, keys) if keys[0].path() == Path::Direct => {
+                (Path::Direct, "mapped memory".into())
             }
-            Self::Nixl(_, _, path, transport) => (*path, transport.to_string()),
+            Self::Ucx(endpoint, keys) => {
+                let names = Vec::from_iter(endpoint.transports().iter().map(ToString::to_string));
+                (keys[0].path(), names.join(","))
+            }
+            Self::Nixl(_, keys) => (keys[0].1, keys[0].2.to_string()),
+            Self::Test(_) => (Path::Served, "test network".into()),
         };
         Route { path, transport }
     }
@@ -51,24 +62,27 @@ impl Channel {
     /// The engine keeps `piece` until nothing can write it, even if the read is dropped.
     pub fn read<P: Place>(
         &self,
+        group: usize,
         piece: Piece<Exposed, P>,
         ids: &[u32],
         window: Window,
         timeout: Duration,
     ) -> Result<Read<P>> {
         Ok(match self {
-            Self::Ucx(endpoint, key) => {
-                let blocks = key.blocks(ids)?.window(window)?;
+            Self::Ucx(endpoint, keys) => {
+                let blocks = keys[group].blocks(ids)?.window(window)?;
                 Either::Left(endpoint.get(piece, blocks).timeout(timeout))
             }
-            Self::Nixl(peer, key, path, _) => {
+            Self::Nixl(peer, keys) => {
+                let (key, path, _) = &keys[group];
                 let blocks = key.blocks(ids)?.window(window)?;
                 let transfer = match path {
                     Path::Native => peer.read(piece, blocks),
                     _ => peer.pull(piece, blocks),
                 };
-                Either::Right(transfer.timeout(timeout))
+                Either::Right(Either::Left(transfer.timeout(timeout)))
             }
+            Self::Test(wire) => Either::Right(Either::Right(wire.read(group, piece, ids, window)?)),
         })
     }
 
@@ -76,6 +90,7 @@ impl Channel {
         match self {
             Self::Ucx(endpoint, _) => endpoint.lost().await,
             Self::Nixl(peer, ..) => peer.lost().await,
+            Self::Test(wire) => wire.lost().await,
         }
     }
 }

@@ -1,5 +1,6 @@
 use ucx::Path;
 
+use super::test_network::TestNetwork;
 use crate::kv::identity::EngineKind;
 use crate::{Error, ErrorKind, Result};
 
@@ -9,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 /// dials into, unless `UCX_NET_DEVICES` names the devices.
 ///
 /// To tune it, or to share it with other exchanges and other traffic, make one
-/// [from](From) your own [`ucx::Worker`] or [`nixl::Agent`].
+/// [from](From) your own [`ucx::Worker`] or [`nixl::Agent`]. For tests, make one from a [`TestNetwork`].
 #[derive(Clone, Debug)]
 pub struct Engine {
     pub(super) library: Library,
@@ -22,6 +23,7 @@ pub struct Engine {
 pub(super) enum Library {
     Ucx(Option<ucx::Worker>),
     Nixl(Option<nixl::Agent>),
+    Test(TestNetwork),
 }
 
 impl Engine {
@@ -80,6 +82,11 @@ impl Engine {
                 "NIXL has no direct path: use UCX, or another path",
             )),
             Library::Nixl(_) => nixl::library().map(drop),
+            Library::Test(_) if self.path.is_none_or(|path| path == Path::Served) => Ok(()),
+            Library::Test(_) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "a test network has only the served path",
+            )),
         }
     }
 
@@ -87,7 +94,14 @@ impl Engine {
         match self.library {
             Library::Ucx(_) => EngineKind::Ucx,
             Library::Nixl(_) => EngineKind::Nixl,
+            Library::Test(_) => EngineKind::Test,
         }
+    }
+}
+
+impl From<TestNetwork> for Engine {
+    fn from(network: TestNetwork) -> Self {
+        Self::new(Library::Test(network))
     }
 }
 

@@ -1,18 +1,22 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::{join_all, try_join_all};
 use futures_util::stream::FuturesUnordered;
 use memory::engine::wire::Reader;
 use nixl::Transport;
 use proto::Heartbeat;
 use ucx::Path;
 
-use super::channel::Channel;
+use super::channel::{Channel, NixlKey};
 use super::choice::{Engine, Library};
 use super::network::Network;
+use super::pool::{AnyPool, NixlExport, UcxExport};
 use crate::kv::message::Keys;
-use crate::{Access, Error, ErrorKind, Exposed, Place, Pool, Quarantined, Result};
+use crate::kv::shape::agree;
+use crate::{Error, ErrorKind, Quarantined, Result};
 
 /// The most connections that one client's UCX port answers at once. Further ones wait.
 const MAX_CALLERS: usize = 16;
@@ -20,53 +24,43 @@ const MAX_CALLERS: usize = 16;
 /// Whether UCX warns of a listed device that it cannot use, such as an RDMA port that is down.
 const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 
-/// A running engine, with the pool exported for reading.
+/// A running engine, with the pools exported for reading.
 pub(in crate::kv) struct DataPlane {
     started: Started,
     engine: Engine,
-    _registration: Box<dyn Send + Sync>,
 }
 
 enum Started {
-    Ucx(ucx::Worker, ucx::Export),
-    Nixl(nixl::Agent, nixl::Export, TransportTo),
+    Ucx(ucx::Worker, Vec<UcxExport>),
+    Nixl(nixl::Agent, Vec<NixlExport>),
 }
 
-/// Tells what carries transfers between this side's pool and a peer's.
-type TransportTo = Box<dyn Fn(&nixl::RemoteKey) -> Transport + Send + Sync>;
-
 impl DataPlane {
-    pub(super) fn start<P: Place>(
+    pub(super) fn start(
         engine: Engine,
         network: &Network,
         name: &str,
-        pool: &Pool<Exposed, P>,
+        pools: &[Arc<dyn AnyPool>],
         heartbeat: Heartbeat,
     ) -> Result<Self> {
         let unguarded = engine.unguarded;
-        let (started, registration): (_, Box<dyn Send + Sync>) = match engine.library.clone() {
+        let started = match engine.library.clone() {
             Library::Ucx(worker) => {
                 let worker =
                     worker.map_or_else(|| own_worker(unguarded, network, heartbeat), Ok)?;
-                let registration = worker.register(pool)?;
-                let export = registration.export(Access::Read)?;
-                (Started::Ucx(worker, export), Box::new(registration))
+                let exports = pools.iter().map(|pool| pool.export_to_ucx(&worker));
+                let exports = exports.collect::<Result<_>>()?;
+                Started::Ucx(worker, exports)
             }
             Library::Nixl(agent) => {
                 let agent = agent.map_or_else(|| own_agent(name, network, heartbeat), Ok)?;
-                let registration = agent.register(pool)?;
-                let local = registration.clone();
-                let transport_to: TransportTo = Box::new(move |key| key.transport_with(&local));
-                let export = registration.export(Access::Read)?;
-                let started = Started::Nixl(agent, export, transport_to);
-                (started, Box::new(registration))
+                let exports = pools.iter().map(|pool| pool.export_to_nixl(&agent));
+                let exports = exports.collect::<Result<_>>()?;
+                Started::Nixl(agent, exports)
             }
+            Library::Test(_) => unreachable!("a test network has its own handshake"),
         };
-        Ok(Self {
-            started,
-            engine,
-            _registration: registration,
-        })
+        Ok(Self { started, engine })
     }
 
     /// For a server that a client has reached at `local`. UCX parses whatever reaches its port, so
@@ -86,13 +80,19 @@ impl DataPlane {
     pub fn keys(&self, listener: Option<&ucx::Listener>) -> Result<Keys> {
         let port = listener.map(|listener| listener.local_addr().port().to_le_bytes().into());
         Ok(match &self.started {
-            Started::Ucx(_, export) => Keys {
+            Started::Ucx(_, exports) => Keys {
                 contact: port.unwrap_or_default(),
-                descriptor: export.descriptor().to_bytes(),
+                descriptors: exports
+                    .iter()
+                    .map(|it| it.export.descriptor().to_bytes())
+                    .collect(),
             },
-            Started::Nixl(agent, export, _) => Keys {
+            Started::Nixl(agent, exports) => Keys {
                 contact: agent.metadata()?.to_bytes(),
-                descriptor: export.descriptor().to_bytes(),
+                descriptors: exports
+                    .iter()
+                    .map(|it| it.export.descriptor().to_bytes())
+                    .collect(),
             },
         })
     }
@@ -104,6 +104,16 @@ impl DataPlane {
         mut addr: SocketAddr,
         theirs: Keys,
     ) -> Result<Channel> {
+        let groups = match &self.started {
+            Started::Ucx(_, exports) => exports.len(),
+            Started::Nixl(_, exports) => exports.len(),
+        };
+        agree(
+            "the number of pools",
+            groups,
+            "the peer",
+            theirs.descriptors.len(),
+        )?;
         match (&self.started, listener) {
             (Started::Ucx(..), Some(listener)) => {
                 accept(&listener, for_ucx(addr).ip(), &theirs, self.engine.path).await
@@ -116,22 +126,22 @@ impl DataPlane {
                 };
                 import(endpoint, &theirs, self.engine.path).await
             }
-            (Started::Nixl(agent, _, transport_to), _) => {
+            (Started::Nixl(agent, exports), _) => {
                 let metadata = nixl::Metadata::from_bytes(&theirs.contact)?;
-                let descriptor = nixl::Descriptor::from_bytes(&theirs.descriptor)?;
                 let peer = agent.connect(&metadata).await?;
-                let key = peer.import(&descriptor).await?;
-                self.nixl_channel(peer, transport_to(&key), key)
+                let mut keys = Vec::new();
+                for (ours, descriptor) in exports.iter().zip(&*theirs.descriptors) {
+                    let key = peer
+                        .import(&nixl::Descriptor::from_bytes(descriptor)?)
+                        .await?;
+                    keys.push(self.nixl_key((ours.transport_to)(&key), key)?);
+                }
+                Ok(Channel::Nixl(peer, keys.into()))
             }
         }
     }
 
-    fn nixl_channel(
-        &self,
-        peer: nixl::Peer,
-        transport: Transport,
-        key: nixl::RemoteKey,
-    ) -> Result<Channel> {
+    fn nixl_key(&self, transport: Transport, key: nixl::RemoteKey) -> Result<NixlKey> {
         let (path, key) = match (self.engine.path, transport.is_one_sided()) {
             (None | Some(Path::Native), true) => (Path::Native, key),
             #[expect(unsafe_code)]
@@ -148,7 +158,7 @@ impl DataPlane {
             }
             _ => (Path::Served, key),
         };
-        Ok(Channel::Nixl(peer, key, path, transport))
+        Ok((key, path, transport))
     }
 
     pub fn quarantined(&self) -> Quarantined {
@@ -162,8 +172,18 @@ impl DataPlane {
         match &self.started {
             Started::Ucx(worker, _) if self.engine.is_own() => worker.shutdown(timeout).await,
             Started::Nixl(agent, ..) if self.engine.is_own() => agent.shutdown(timeout).await,
-            Started::Ucx(_, export) => export.revoke().timeout(timeout).await,
-            Started::Nixl(_, export, _) => export.revoke().timeout(timeout).await,
+            Started::Ucx(_, exports) => {
+                let revoked = exports
+                    .iter()
+                    .map(|it| it.export.revoke().timeout(timeout).into_future());
+                join_all(revoked).await.into_iter().collect()
+            }
+            Started::Nixl(_, exports) => {
+                let revoked = exports
+                    .iter()
+                    .map(|it| it.export.revoke().timeout(timeout).into_future());
+                join_all(revoked).await.into_iter().collect()
+            }
         }
     }
 }
@@ -245,10 +265,13 @@ async fn accept(
 }
 
 async fn import(endpoint: ucx::Endpoint, theirs: &Keys, path: Option<Path>) -> Result<Channel> {
-    let import = endpoint.import(&ucx::Descriptor::from_bytes(&theirs.descriptor)?);
-    let key = match path {
-        Some(path) => import.path(path).await?,
-        None => import.await?,
-    };
-    Ok(Channel::Ucx(endpoint, key))
+    let imports = theirs.descriptors.iter().map(|descriptor| async {
+        let import = endpoint.import(&ucx::Descriptor::from_bytes(descriptor)?);
+        match path {
+            Some(path) => import.path(path).await,
+            None => import.await,
+        }
+    });
+    let keys = try_join_all(imports).await?;
+    Ok(Channel::Ucx(endpoint, keys.into()))
 }

@@ -12,11 +12,13 @@ use futures_util::future::join_all;
 use memory::engine::lock;
 use proto::Heartbeat;
 
-use super::choice::Engine;
+use super::choice::{Engine, Library};
 use super::data_plane::DataPlane;
 use super::network::Network;
+use super::pool::AnyPool;
+use super::test_network::TestPlane;
 use crate::kv::blocking;
-use crate::{Exposed, Place, Pool, Quarantined, Result};
+use crate::{Quarantined, Result};
 
 type Start = dyn Fn(&Network) -> Result<DataPlane> + Send + Sync;
 
@@ -27,32 +29,47 @@ pub(in crate::kv) struct DataPlanes {
     /// Held until an engine has started, even if its caller gives up.
     starting: Arc<tokio::sync::Mutex<()>>,
     running: Arc<Mutex<HashMap<Network, Arc<DataPlane>>>>,
+    /// On a test network, this stands for them all.
+    test: Option<TestPlane>,
 }
 
 impl DataPlanes {
     /// Starts the first engine, unless it depends on whom the exchange will dial.
-    pub async fn new<P: Place>(
+    pub async fn new(
         engine: Engine,
         name: &str,
-        pool: &Pool<Exposed, P>,
+        pools: Vec<Arc<dyn AnyPool>>,
         heartbeat: Heartbeat,
         listen: Option<IpAddr>,
     ) -> Result<Self> {
         let is_unrestricted = !engine.is_own()
             || std::env::var_os("UCX_NET_DEVICES").is_some()
             || listen.is_some_and(|ip| ip.to_canonical().is_unspecified());
-        let checked = engine.clone();
-        blocking::spawn("load the engine", move || checked.check()).await?;
-        let (name, pool) = (name.to_owned(), pool.clone());
+        let test = if let Library::Test(network) = &engine.library {
+            engine.check()?;
+            Some(TestPlane::new(
+                network.clone(),
+                name,
+                pools.clone(),
+                heartbeat.limit,
+            )?)
+        } else {
+            let checked = engine.clone();
+            blocking::spawn("load the engine", move || checked.check()).await?;
+            None
+        };
+        let name = name.to_owned();
         let planes = Self {
             is_unrestricted,
             start: Arc::new(move |network| {
-                DataPlane::start(engine.clone(), network, &name, &pool, heartbeat)
+                DataPlane::start(engine.clone(), network, &name, &pools, heartbeat)
             }),
             starting: Arc::default(),
             running: Arc::default(),
+            test,
         };
         match listen {
+            _ if planes.test.is_some() => {}
             Some(local) => _ = planes.at(local).await?,
             None if is_unrestricted => _ = planes.on(Network::Unrestricted).await?,
             None => {}
@@ -66,6 +83,10 @@ impl DataPlanes {
             true => self.on(Network::Unrestricted).await,
             false => self.on(Network::of(local)?).await,
         }
+    }
+
+    pub fn test(&self) -> Option<&TestPlane> {
+        self.test.as_ref()
     }
 
     pub fn quarantined(&self) -> Quarantined {

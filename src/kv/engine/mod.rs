@@ -5,8 +5,14 @@ mod choice;
 mod data_plane;
 mod data_planes;
 mod network;
+mod pool;
+mod test_network;
+mod test_wire;
 
 pub use channel::Route;
 pub(super) use channel::{Channel, Read};
 pub use choice::Engine;
 pub(super) use data_planes::DataPlanes;
+pub(super) use pool::AnyPool;
+pub(super) use test_network::TestConnection;
+pub use test_network::TestNetwork;

@@ -5,6 +5,7 @@ mod cancel;
 mod exposure;
 mod forgery;
 mod handshake;
+mod hybrid;
 mod limits;
 #[cfg(feature = "metrics")]
 mod metrics;
@@ -16,6 +17,7 @@ mod push;
 mod ranks;
 mod relay;
 mod repeats;
+mod scheduler;
 mod shortage;
 mod slow;
 mod stages;
