@@ -65,7 +65,7 @@ pub use future::{Completion, Transfer};
 pub use listener::{Accept, Incoming, Listener};
 pub use mapping::RemoteMapping;
 pub use memory::user::*;
-pub use message::{Message, Receive, ReceiveInto};
+pub use message::{Message, Peek, Queued, Receive, ReceiveInto};
 pub use order::FlushAll;
 pub use ranges::RangeTransfer;
 pub use raw::RawLock;

@@ -9,7 +9,7 @@ use memory::engine::into_raw;
 use memory::{Buffer, BufferMut, Failure, Result};
 
 use crate::endpoint::Endpoint;
-use crate::engine::{Handle, Id, ReceiveTicket, Received, Ticket};
+use crate::engine::{Handle, Id, Peeked, ReceiveTicket, Received, Ticket};
 use crate::future::{Transfer, operation};
 use crate::wire::CONTROL_ID;
 use crate::worker::Worker;
@@ -42,6 +42,22 @@ pub struct ReceiveInto<B> {
     buffer: PhantomData<fn() -> B>,
 }
 
+/// Resolves to the next message's header, size and sender.
+///
+/// # Cancel safety
+/// Dropping the future loses nothing.
+#[must_use = "it does nothing unless awaited"]
+pub struct Peek {
+    ticket: Ticket<Peeked>,
+    handle: Arc<Handle>,
+}
+
+/// Stands for the data of a [`Message`] that has only been peeked at.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Queued;
+
+operation!(Peek);
 operation!(Receive);
 operation!(ReceiveInto<B>);
 
@@ -83,6 +99,12 @@ impl Endpoint {
     pub fn receive_into<B: BufferMut>(&self, id: u16, buffer: B) -> ReceiveInto<B> {
         ReceiveInto::new(&self.handle, Some(self.connection), id, buffer)
     }
+
+    /// Waits as [`receive`](Self::receive) does, and leaves the message queued. Its header and size
+    /// can then choose the buffer that it is received into, unless another receive takes it first.
+    pub fn peek(&self, id: u16) -> Peek {
+        Peek::new(&self.handle, Some(self.connection), id)
+    }
 }
 
 impl Worker {
@@ -95,6 +117,11 @@ impl Worker {
     /// Like [`Endpoint::receive_into`], from any peer.
     pub fn receive_into<B: BufferMut>(&self, id: u16, buffer: B) -> ReceiveInto<B> {
         ReceiveInto::new(&self.handle, None, id, buffer)
+    }
+
+    /// Like [`Endpoint::peek`], from any peer. Receive the message on its [`Message::sender`].
+    pub fn peek(&self, id: u16) -> Peek {
+        Peek::new(&self.handle, None, id)
     }
 }
 
@@ -205,6 +232,26 @@ impl<B: BufferMut> Future for ReceiveInto<B> {
             received,
             handle: self.handle.take().expect("it resolves once"),
             buffer,
+        })
+    }
+}
+
+impl Peek {
+    fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
+        let ticket = handle.shared.lock().peek(from, id);
+        let handle = handle.clone();
+        Self { ticket, handle }
+    }
+}
+
+impl Future for Peek {
+    type Output = Result<Message<Queued>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.ticket.poll(context).map_ok(|peeked| Message {
+            received: peeked.0,
+            handle: self.handle.clone(),
+            buffer: Queued,
         })
     }
 }

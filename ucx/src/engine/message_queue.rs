@@ -136,6 +136,14 @@ impl Payload {
 }
 
 impl Received {
+    pub fn without_data(&self) -> Self {
+        Self {
+            header: Payload::Heap(self.header.as_slice().to_vec()),
+            data: Payload::default(),
+            ..*self
+        }
+    }
+
     #[inline]
     pub fn tag(&self) -> u64 {
         header_tag(self.header.as_slice()).expect("it is tagged")

@@ -61,6 +61,7 @@ pub(crate) use fast_receive::ReceiveTicket;
 pub use key::Path;
 pub(crate) use message_queue::Received;
 pub(crate) use paths::Run;
+pub(crate) use receive::Peeked;
 pub(crate) use settings::Settings;
 pub(crate) use siblings::Siblings;
 pub(crate) use slab::Id;

@@ -62,7 +62,12 @@ pub(super) struct Receive {
     /// The marks in the target that the data had not overwritten at the last look.
     marks: usize,
     elements: Vec<Iov>,
+    /// Present if it only peeks: then a copy of all but the message's data.
+    peeked: Option<Box<Received>>,
 }
+
+/// A message that is still queued, without its data.
+pub(crate) struct Peeked(pub Received);
 
 impl Default for Wanted {
     fn default() -> Self {
@@ -101,6 +106,22 @@ impl State {
         });
         self.submit(scope, buffer, |receive: &mut Receive| {
             receive.prepare(Wanted::Active(wanted, id));
+        })
+    }
+
+    /// Waits as a receive would, and leaves the message queued.
+    pub fn peek(&mut self, wanted: Option<Id>, id: u16) -> Ticket<Peeked> {
+        self.promote_fast_receive();
+        let scope = match wanted.map(|id| self.connections.get(id)) {
+            Some(None) => Err(Connection::gone()),
+            _ => Ok(Scope {
+                connection: wanted,
+                ..Scope::default()
+            }),
+        };
+        self.submit(scope, None, |receive: &mut Receive| {
+            receive.prepare(Wanted::Active(wanted, id.into()));
+            receive.peeked = Some(Box::default());
         })
     }
 
@@ -404,6 +425,10 @@ impl Receive {
             state.give_back(queued);
         }
         if let Some(message) = self.message.take() {
+            // A peek that waited has been handed the message, as any receive is.
+            if let Some(peeked) = &mut self.peeked {
+                **peeked = message.without_data();
+            }
             if self.data == Data::InMessage {
                 state.give_back(message.into());
             } else if let Some(source) = message.source {
@@ -444,6 +469,11 @@ impl Operation for Receive {
                 self.put_off(state, queued);
                 return Ok(Step::Again);
             }
+        }
+        if let (Some(peeked), Wanted::Active(source, _)) = (&mut self.peeked, self.wanted) {
+            **peeked = queued.message.without_data();
+            state.message_queue.unpop(source, queued);
+            return Ok(Step::Done);
         }
         if let Err(error) = self.make_room(state, me, &queued) {
             self.put_off(state, queued);
@@ -516,13 +546,14 @@ impl Operation for Receive {
             message.data = Payload::Heap(scratch);
             self.data = Data::InMessage;
         }
-        if state.operations[me].life.error().is_some() {
+        if state.operations[me].life.error().is_some() || self.peeked.is_some() {
             self.give_back(state, me);
         }
     }
 
     fn retire(&mut self, state: &mut State) {
         self.too_long = false;
+        self.peeked = None;
         if let Some(queued) = self.queued.take() {
             state.discard(queued);
         }
@@ -532,5 +563,11 @@ impl Operation for Receive {
 impl Output<Received> for Receive {
     fn output(&mut self) -> Received {
         self.message.take().expect("it succeeded")
+    }
+}
+
+impl Output<Peeked> for Receive {
+    fn output(&mut self) -> Peeked {
+        Peeked(*self.peeked.take().expect("it is a peek"))
     }
 }

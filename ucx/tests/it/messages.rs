@@ -260,3 +260,30 @@ fn reserved_ids_and_oversized_headers_are_refused() {
     let last = receiver.receive(Message::MAX_ID).timeout(Duration::MAX);
     assert_eq!(last.wait().unwrap().data(), [1]);
 }
+
+#[test]
+fn a_peek_shows_the_header_and_leaves_the_message_for_a_buffer_of_its_size() {
+    for busy_poll in [false, true] {
+        let (client, server) = (worker(), builder().busy_poll(busy_poll).build().unwrap());
+        let (endpoint, accepted) = pair(&client, &server);
+        for len in [0, 47, 2 << 20] {
+            // One waits for the message, and the later ones find it queued.
+            let waiting = server.peek(ECHO).timeout(PATIENCE);
+            drop(endpoint.send_with_header(ECHO, &[7; 40], pattern::bytes(SEED, len)));
+            drop(endpoint.send(ECHO, vec![9]));
+            let first = waiting.wait().unwrap();
+            drop(server.peek(ECHO));
+            for peeked in [first, accepted.peek(ECHO).wait().unwrap()] {
+                assert_eq!((peeked.header(), peeked.len()), (&[7; 40][..], len));
+                assert_eq!(peeked.sender().as_ref(), Some(&accepted));
+            }
+            let message = accepted.receive_into(ECHO, vec![0; len]).wait().unwrap();
+            assert_eq!((message.header(), message.len()), (&[7; 40][..], len));
+            pattern::check(SEED, message.buffer());
+            assert_eq!(server.receive(ECHO).wait().unwrap().data(), [9]);
+        }
+        let waiting = accepted.peek(ECHO).timeout(PATIENCE);
+        endpoint.close().wait().unwrap();
+        assert_eq!(kind(waiting.wait()), ErrorKind::PeerLost);
+    }
+}

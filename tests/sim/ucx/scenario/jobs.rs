@@ -13,7 +13,7 @@ use sim::clock::now;
 use super::buffers::Checked;
 use super::world::{World, one_of, within};
 use crate::{
-    Completion, Connect, Error, Failure, Import, Receive, ReceiveInto, TagReceive, Transfer,
+    Completion, Connect, Error, Failure, Import, Peek, Receive, ReceiveInto, TagReceive, Transfer,
 };
 
 /// The longest that an executor keeps a busy-polling task waiting.
@@ -78,7 +78,7 @@ macro_rules! operations {
     )*};
 }
 
-operations!(Completion, Connect, Import, Receive, ReceiveInto<B>, TagReceive<B>, Transfer<B>);
+operations!(Completion, Connect, Import, Peek, Receive, ReceiveInto<B>, TagReceive<B>, Transfer<B>);
 
 /// An error's kind and text, without the peer's name, which differs from run to run.
 pub fn describe(error: &Error) -> String {

@@ -137,6 +137,20 @@ impl World {
         }
     }
 
+    /// The checks on receives show that it takes no message, and changes no order.
+    pub fn peek(&mut self, process: usize) {
+        let channel = any_channel();
+        let peek = match self.any_link(process).filter(|_| sim::one_in(4)) {
+            Some((_, endpoint)) => endpoint.peek(channel as u16),
+            None => self.processes[process].worker().peek(channel as u16),
+        };
+        let label = ("a peek", Role::Receive(channel));
+        self.start(process, label, peek, |world, result| match result {
+            Ok(_) => sim::count("peek succeeded"),
+            Err(error) => world.failed(&error),
+        });
+    }
+
     /// Receives all that comes on a channel from now on.
     pub fn keep_receiving(&mut self, process: usize, channel: usize) {
         self.receive_whole(process, channel, None, move |world| {

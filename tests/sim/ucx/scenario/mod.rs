@@ -23,10 +23,11 @@ use world::{World, within};
 type Action = fn(&mut World, usize);
 
 /// The ordinary work, with its weights.
-const WORK: [(u32, Action); 12] = [
+const WORK: [(u32, Action); 13] = [
     (3, World::connect),
     (20, World::send),
     (20, World::receive),
+    (3, World::peek),
     (2, World::export),
     (6, World::import),
     (10, World::get),
