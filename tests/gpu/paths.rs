@@ -58,6 +58,31 @@ fn by_default_ucx_launches_one_kernel_and_neither_engine_copies_through_the_host
 }
 
 #[test]
+fn a_worker_serves_the_gpu_pool_that_another_exported() {
+    on_gpu(&[("UCX_TLS", "tcp,cuda_copy")], || {
+        let worker = |context: &ucx::Context| context.worker().build().unwrap();
+        let context = ucx::Context::new().unwrap();
+        let [exporter, serving] = [&context; 2].map(worker);
+        let pool = gpu().pool::<Exposed>(Layout::paged(1, 1 << 20)).unwrap();
+        drop(filled(pool.lease_all().unwrap(), 1));
+        let registration = exporter.register(&pool).unwrap();
+        let export = registration.export(ucx::Access::ReadWrite).unwrap();
+        exporter.shutdown(support::PATIENCE).wait().unwrap();
+
+        let client = worker(&ucx::Context::new().unwrap());
+        let connect = client.connect_to(&serving.address().unwrap());
+        let endpoint = connect.wait().unwrap();
+        let import = endpoint.import(export.descriptor()).path(ucx::Path::Served);
+        let all = import.wait().unwrap().slice(0..1 << 20).unwrap();
+        let get = endpoint.get(vec![0; all.len()], all.clone());
+        pattern::check(1, &get.wait().unwrap());
+        let put = endpoint.put(pattern::bytes(2, all.len()), all);
+        let len = put.wait().unwrap().len();
+        pattern::check(2, &download(pool.lease_all().unwrap(), len));
+    });
+}
+
+#[test]
 fn without_cuda_ipc_ucx_serves() {
     expect(on_gpu, &[UCX, ("UCX_TLS", "tcp,cuda_copy")], "served");
 }

@@ -75,6 +75,20 @@ fn busy_worker() -> Worker {
     context.unwrap().worker().busy_poll(true).build().unwrap()
 }
 
+#[test]
+fn two_threads_that_each_lock_two_workers_do_not_deadlock() {
+    let (first, second) = (busy_worker(), busy_worker());
+    let threads = [(first.clone(), second.clone()), (second, first)].map(|(one, other)| {
+        std::thread::spawn(move || {
+            let (one, other) = (&one.handle.shared, &other.handle.shared);
+            for _ in 0..200 {
+                one.lock_with(other, |_, _| std::thread::yield_now());
+            }
+        })
+    });
+    eventually("both end", || threads.iter().all(|it| it.is_finished()));
+}
+
 /// The first, a middle and the last request of a transfer, and a native put's flush.
 const FAILURES: [(Path, bool, usize); 10] = [
     (Path::Native, false, 0),
