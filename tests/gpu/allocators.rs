@@ -106,7 +106,8 @@ fn round_trip(link: &Link, owner: &Owner, pool: &Pool<Exposed, Device>) {
 fn ucx_serves_such_a_pool_and_moves_its_leases_with_no_emulation() {
     // With this UCX fails what it would emulate in the owner's process.
     on_each_kind(&[UCX, ("UCX_PROTO_EMULATION_ENABLE", "n")], || {
-        let (engine, pool) = (Engine::new(), pool(&kind(), LAYOUT));
+        let (engine, [pool, unregistered]) =
+            (Engine::new(), [(); 2].map(|()| pool(&kind(), LAYOUT)));
         let _local = engine.register(&pool).unwrap();
         for (env, path) in [
             (&[("POOL", &*kind())][..], "served"),
@@ -116,6 +117,8 @@ fn ucx_serves_such_a_pool_and_moves_its_leases_with_no_emulation() {
             let owner = Owner::start(LAYOUT, env);
             let link = engine.connect(&owner.contact).unwrap();
             assert_eq!(link.path(), path);
+            let read = link.read(unregistered.lease(&IDS).unwrap(), &IDS);
+            assert!(download(read.wait().unwrap(), LEN) == original(&LAYOUT, IDS));
             round_trip(&link, &owner, &pool);
         }
     });

@@ -15,6 +15,8 @@ pub const NATIVE: Env = &[("ENGINE", "ucx"), ("WANTED", "native")];
 pub const SERVED: Env = &[("ENGINE", "ucx"), ("WANTED", "served")];
 pub const NIXL: Env = &[("ENGINE", "nixl")];
 pub const NIXL_PULL: Env = &[("ENGINE", "nixl-pull")];
+/// Reads that `nixl` makes through the host.
+pub const STAGED: Env = &[("ENGINE", "nixl"), ("UCX_TLS", "tcp,cuda_copy")];
 pub const EVERY_PATH: [Env; 5] = [DIRECT, NATIVE, SERVED, NIXL, NIXL_PULL];
 
 /// Parts of an odd size, so that hardly any two are aligned alike.
@@ -127,7 +129,7 @@ fn host_memory_on_one_side_meets_gpu_memory_on_the_other() {
 
 #[test]
 fn a_transfer_waits_for_its_leases_event_and_can_time_out_meanwhile() {
-    on_each(&EVERY_PATH, &[], || {
+    on_each(&[&EVERY_PATH[..], &[STAGED]].concat(), &[], || {
         let layout = Layout::paged(8, 4096);
         let (owner, engine) = (Owner::start(layout, &[]), Engine::new());
         let pool = gpu().pool::<Exposed>(layout).unwrap();

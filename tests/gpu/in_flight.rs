@@ -8,7 +8,7 @@ use memory::cuda::cudarc::driver::CudaContext;
 use memory::{Access, ErrorKind, Exposed, Layout, Private, Wait, Window};
 use support::{Env, PATIENCE, Peer, eventually, is_pending, pattern};
 
-use crate::engines::{DIRECT, NATIVE, NIXL, SERVED};
+use crate::engines::{DIRECT, NATIVE, NIXL, SERVED, STAGED};
 use crate::harness::{download, filled, gpu, on_simulator, simulator};
 use crate::pair::{Engine, Owner, hide_shared_memory, is};
 use crate::paths::UCX;
@@ -16,8 +16,6 @@ use crate::paths::UCX;
 const LAYOUT: Layout = Layout::paged(8, 4096);
 /// Otherwise any free waits for the stalled copy, and hides a guard that is missing.
 const NO_WAIT: Env = &[("SIMULATOR_NO_WAIT", "1")];
-/// A read that `nixl` makes through the host.
-const STAGED: Env = &[("ENGINE", "nixl"), ("UCX_TLS", "tcp,cuda_copy")];
 
 /// Runs `start` with the GPU stopped, and returns once it has queued work there.
 fn stalled<T>(start: impl FnOnce() -> T) -> T {
@@ -118,13 +116,16 @@ fn a_copy_that_nixl_has_given_up_on_keeps_its_buffer() {
 fn a_shutdown_past_its_deadline_keeps_the_buffer_of_a_stalled_copy() {
     for path in [NATIVE, NIXL] {
         on_simulator(&[path, NO_WAIT].concat(), || {
-            let (owner, engine) = (Owner::start(LAYOUT, &[]), Engine::new());
+            let (mut owner, engine) = (Owner::start(LAYOUT, &[]), Engine::new());
             let [pool, other] = [(); 2].map(|()| gpu().pool::<Exposed>(LAYOUT).unwrap());
             let local = engine.register(&pool).unwrap();
             let link = engine.connect(&owner.contact).unwrap();
             let read = stalled(|| link.read(pool.lease(&[0]).unwrap(), &[5]));
+            // While its owner lives, `ucx` would not even close the endpoint.
+            owner.process.kill();
+            assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::PeerLost);
             assert_eq!(engine.shut_down().unwrap_err().kind(), ErrorKind::TimedOut);
-            drop((read, link, local, engine));
+            drop((link, local, engine));
 
             let engine = Engine::new();
             let _other = engine.register(&other).unwrap();

@@ -89,3 +89,31 @@ fn dropping_pools_does_not_wait_for_a_busy_gpu() {
         });
     });
 }
+
+#[test]
+fn a_lease_that_is_cut_joined_grown_or_shared_still_waits_for_its_event() {
+    on_gpu(&[], || {
+        let pool = gpu().pool::<Private>(Layout::paged(6, 64)).unwrap();
+        let (busy, mut head) = (BusyStream::new(), pool.lease(&[0, 1, 2, 3]).unwrap());
+        let start = pool.as_raw().next().unwrap().as_ptr().cast();
+        head.wait_for(&busy.fill(start, 4 * 64, 9)).unwrap();
+        let [shared, mut grown, tail] = [3, 2, 1].map(|at| head.split_off(at).unwrap());
+        let mut joined = pool.lease(&[4]).unwrap();
+        joined.append(tail).unwrap();
+        let mut shared = gpu().copy(shared.into_shared(), vec![0; 64]);
+        assert_eq!(download(pool.lease(&[5]).unwrap(), 64), [0; 64]);
+        grown.grow(1).wait().unwrap();
+
+        let mut copies = [head, joined, grown].map(|lease| {
+            let bytes = vec![0; lease.len()];
+            gpu().copy(lease, bytes)
+        });
+        let other = gpu().pool::<Private>(Layout::paged(1, 64)).unwrap();
+        download(other.lease_all().unwrap(), 64);
+        assert!(copies.iter_mut().all(is_pending) && is_pending(&mut shared));
+        busy.finish();
+        let bytes = copies.map(|copy| copy.wait().unwrap().1).concat();
+        assert_eq!(bytes, [9, 0, 9, 9, 0].map(|byte| [byte; 64]).concat());
+        assert_eq!(shared.wait().unwrap().1, [9; 64]);
+    });
+}

@@ -28,7 +28,7 @@ pub(crate) struct Key {
     pub direct: Option<Arc<Direct>>,
     pub gpu_map: GpuMap,
     /// The native path is CUDA IPC, through this set of this side's memory domains. UCX would emulate
-    /// it for a buffer that none of them has registered: the host's, or a stream-ordered one.
+    /// it for host memory, and for stream-ordered memory that none of them has registered.
     pub between_gpus: Option<u64>,
     /// The native path is RDMA, through this set of this side's memory domains. UCX would emulate
     /// it for a GPU lease that none of them has registered.
