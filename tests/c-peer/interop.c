@@ -1,11 +1,6 @@
-/* One side of a conversation that uses every kind of UCP traffic: interop [host=ADDRESS] [port=PORT]
- *
- * With a port it connects to it, by default on loopback. Without one it listens, and prints its own.
- */
+/* One side of a conversation that uses every kind of UCP traffic: interop [host=ADDRESS] [port=PORT] */
 #include "peer.h"
 
-#include <arpa/inet.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +9,6 @@ enum { ROUNDS = 3, STREAM_BYTES = 3 << 20, BLOCK = 256 << 10, BLOCKS = 3 };
 
 static struct peer self;
 static ucp_ep_h endpoint;
-static ucp_conn_request_h knock;
 static const ucp_request_param_t PLAIN;
 
 static struct {
@@ -23,18 +17,6 @@ static struct {
     size_t header_length, length;
     void *data, *rendezvous;
 } message;
-
-static void on_error(void *unused, ucp_ep_h failed, ucs_status_t status)
-{
-    (void)unused, (void)failed;
-    fail("the connection failed: %s", ucs_status_string(status));
-}
-
-static void on_knock(ucp_conn_request_h request, void *unused)
-{
-    (void)unused;
-    knock = request;
-}
 
 static ucs_status_t on_message(void *unused, const void *header, size_t header_length, void *data,
                                size_t length, const ucp_am_recv_param_t *param)
@@ -54,44 +36,6 @@ static ucs_status_t on_message(void *unused, const void *header, size_t header_l
     }
     memcpy(message.data, data, length);
     return UCS_OK;
-}
-
-static void make_endpoint(void)
-{
-    struct sockaddr_in address = {
-        .sin_family = AF_INET,
-        .sin_port = htons(option_number("port", "0")),
-        .sin_addr.s_addr = inet_addr(option("host", "127.0.0.1")),
-    };
-    ucs_sock_addr_t place = {(struct sockaddr *)&address, sizeof address};
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler.cb = on_error,
-    };
-    if (address.sin_port) {
-        params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
-        params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
-        params.sockaddr = place;
-    } else {
-        ucp_listener_params_t listening = {
-            .field_mask =
-                UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
-            .sockaddr = place,
-            .conn_handler.cb = on_knock,
-        };
-        ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
-        ucp_listener_h listener;
-        CHECK(ucp_listener_create(self.worker, &listening, &listener));
-        CHECK(ucp_listener_query(listener, &bound));
-        printf("listening on %d\n", ntohs(((struct sockaddr_in *)&bound.sockaddr)->sin_port));
-        while (!knock) {
-            peer_progress(&self);
-        }
-        params.field_mask |= UCP_EP_PARAM_FIELD_CONN_REQUEST;
-        params.conn_request = knock;
-    }
-    CHECK(ucp_ep_create(self.worker, &params, &endpoint));
 }
 
 static void tag_send(ucp_tag_t tag, const void *data, size_t length)
@@ -234,7 +178,7 @@ void interop_mode(void)
         .cb = on_message,
     };
     CHECK(ucp_worker_set_am_recv_handler(self.worker, &handler));
-    make_endpoint();
+    endpoint = peer_connect(&self);
 
     echo_tags();
     echo_stream();

@@ -13,6 +13,7 @@ static const struct {
     {"ping", ping_mode},
     {"stream", stream_mode},
     {"interop", interop_mode},
+    {"echo", echo_mode},
     {"version", version_mode},
 };
 

@@ -1,5 +1,6 @@
 #include "peer.h"
 
+#include <arpa/inet.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -42,6 +43,59 @@ struct peer peer_open(uint64_t features)
         CHECK(ucp_worker_get_efd(peer.worker, &peer.wakeup));
     }
     return peer;
+}
+
+static void on_error(void *unused, ucp_ep_h failed, ucs_status_t status)
+{
+    (void)unused, (void)failed;
+    fail("the connection failed: %s", ucs_status_string(status));
+}
+
+static void on_knock(ucp_conn_request_h request, void *knock)
+{
+    *(ucp_conn_request_h *)knock = request;
+}
+
+ucp_ep_h peer_connect(struct peer *peer)
+{
+    ucp_conn_request_h knock = NULL;
+    ucp_ep_h endpoint;
+    struct sockaddr_in address = {
+        .sin_family = AF_INET,
+        .sin_port = htons(option_number("port", "0")),
+        .sin_addr.s_addr = inet_addr(option("host", "127.0.0.1")),
+    };
+    ucs_sock_addr_t place = {(struct sockaddr *)&address, sizeof address};
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .err_mode = option_is("errors", "none") ? UCP_ERR_HANDLING_MODE_NONE
+                                                : UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler.cb = on_error,
+    };
+    if (address.sin_port) {
+        params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
+        params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+        params.sockaddr = place;
+    } else {
+        ucp_listener_params_t listening = {
+            .field_mask =
+                UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+            .sockaddr = place,
+            .conn_handler = {on_knock, &knock},
+        };
+        ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
+        ucp_listener_h listener;
+        CHECK(ucp_listener_create(peer->worker, &listening, &listener));
+        CHECK(ucp_listener_query(listener, &bound));
+        printf("listening on %d\n", ntohs(((struct sockaddr_in *)&bound.sockaddr)->sin_port));
+        while (!knock) {
+            peer_progress(peer);
+        }
+        params.field_mask |= UCP_EP_PARAM_FIELD_CONN_REQUEST;
+        params.conn_request = knock;
+    }
+    CHECK(ucp_ep_create(peer->worker, &params, &endpoint));
+    return endpoint;
 }
 
 void peer_progress(struct peer *peer)

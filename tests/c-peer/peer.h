@@ -11,6 +11,7 @@ void blocks_mode(void);
 void ping_mode(void);
 void stream_mode(void);
 void interop_mode(void);
+void echo_mode(void);
 void version_mode(void);
 
 /* The value of the argument NAME=VALUE, or `fallback`. With NULL for that, it is required. */
@@ -31,6 +32,10 @@ struct peer {
 };
 
 struct peer peer_open(uint64_t features);
+
+/* Connects to the arguments host= and port=, by default on loopback. With no port it listens, prints
+ * its own and accepts one peer. The error mode is PEER unless errors=none. */
+ucp_ep_h peer_connect(struct peer *peer);
 
 /* Makes progress once. If there was none and the peer has a wake-up descriptor, sleeps on it. */
 void peer_progress(struct peer *peer);

@@ -1,4 +1,4 @@
-//! The `ucx` crate with a UCX program in plain C. Each does every kind of traffic to the other.
+//! The `ucx` crate with a UCX program in plain C.
 #![cfg(feature = "c-peer")]
 
 use std::process::Command;
@@ -20,7 +20,7 @@ const BLOCK: usize = 256 << 10;
 #[test]
 fn a_c_server_exchanges_every_kind_of_traffic() -> Result<()> {
     for transports in ["all", support::transport()] {
-        let (worker, mut c) = (worker(transports)?, c_peer(transports, 0));
+        let (worker, mut c) = (worker(transports)?, c_peer(transports, 0, &["interop"]));
         let line = c.wait_for_line("listening on");
         let port = line.split(' ').next_back().unwrap().trim().parse().unwrap();
         let endpoint = worker
@@ -37,7 +37,7 @@ fn a_c_client_exchanges_every_kind_of_traffic() -> Result<()> {
     for transports in ["all", support::transport()] {
         let worker = worker(transports)?;
         let listener = worker.listen(support::any_port())?;
-        let mut c = c_peer(transports, listener.local_addr().port());
+        let mut c = c_peer(transports, listener.local_addr().port(), &["interop"]);
         let incoming = listener.accept().timeout(PATIENCE).wait()?;
         converse(&worker, &incoming.accept_plain().wait()?)?;
         c.join();
@@ -45,18 +45,166 @@ fn a_c_client_exchanges_every_kind_of_traffic() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_c_peer_can_use_any_message_id() -> Result<()> {
+    for id in [4095, 0x5645, u16::MAX] {
+        let (_c, incoming) = echo(&worker("all")?, &format!("id={id}"))?;
+        let endpoint = incoming.accept_plain().wait()?;
+        // With id 4,095, these are a goodbye and a tagged message between two users of the crate.
+        for (header, len) in [(&[2, 1][..], 0), (&[36; 9], 8), (&[], 4 << 20)] {
+            round_trip(&endpoint, id, header, len)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_c_peer_that_refuses_rendezvous_is_sent_eager_messages() -> Result<()> {
+    let worker = worker("all")?;
+    let (_c, incoming) = echo(&worker, "rendezvous=no")?;
+    let endpoint = incoming.accept_plain().eager_only().wait()?;
+    for len in SIZES {
+        round_trip(&endpoint, 0, b"header", len)?;
+    }
+
+    let (_c, incoming) = echo(&worker, "rendezvous=no")?;
+    let endpoint = incoming.accept_plain().wait()?;
+    let refused = endpoint.send(0, vec![0; 16 << 20]).timeout(PATIENCE);
+    let error = Error::from(refused.wait().unwrap_err());
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("eager_only"), "{error}");
+    round_trip(&endpoint, 0, &[], 8)
+}
+
+#[test]
+fn a_client_in_error_mode_none_needs_the_unguarded_accept() -> Result<()> {
+    let worker = worker(support::transport())?;
+    let (mut c, incoming) = echo(&worker, "errors=none")?;
+    let error = incoming.accept_plain().wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("error mode"), "{error}");
+    c.0.wait_for_line("the connection failed");
+
+    let (_c, incoming) = echo(&worker, "errors=none")?;
+    // SAFETY: the program runs until the endpoint has closed.
+    let endpoint = unsafe { incoming.accept_plain_unguarded() }.wait()?;
+    for len in SIZES {
+        round_trip(&endpoint, 0, &[], len)?;
+    }
+    endpoint.close().timeout(PATIENCE).wait()
+}
+
+#[test]
+fn a_workers_only_endpoint_receives_messages_that_name_no_sender() -> Result<()> {
+    for busy_poll in [false, true] {
+        let worker = builder("all")?.busy_poll(busy_poll).build()?;
+        // One client after another, whose echoes come after their receives and before them.
+        for receives_first in [true, false] {
+            let (mut c, incoming) = echo(&worker, "reply=no")?;
+            let endpoint = incoming.accept_plain().wait()?;
+            let receive = || endpoint.receive(0).timeout(PATIENCE);
+            let early = receives_first.then(|| [receive(), receive(), receive()]);
+            drop([1, 2].map(|byte| endpoint.send(0, vec![byte])));
+            await_echoes(&endpoint)?;
+            if receives_first {
+                round_trip(&endpoint, 0, b"header", 4 << 20)?;
+            }
+            c.0.kill();
+            endpoint.lost().timeout(PATIENCE).wait();
+            let receives = early.unwrap_or_else(|| [receive(), receive(), receive()]);
+            let echoes = receives.map(|each| each.wait().unwrap().into_vec());
+            assert_eq!(echoes, [vec![1], vec![2], vec![]]);
+            assert_eq!(receive().wait().unwrap_err().kind(), ErrorKind::PeerLost);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_message_that_another_peer_can_have_sent_is_left_for_the_worker() -> Result<()> {
+    let worker = worker("all")?;
+    let (_c, incoming) = echo(&worker, "reply=no")?;
+    let first = incoming.accept_plain().wait()?;
+    round_trip(&first, 0, &[], 8)?;
+    let is_refused = |receive: Receive| -> Result<()> {
+        let error = receive.timeout(PATIENCE).wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(worker.receive(0).wait()?.sender().is_none());
+        Ok(())
+    };
+
+    let (mut c, incoming) = echo(&worker, "reply=no")?;
+    let second = incoming.accept_plain().wait()?;
+    let waiting = first.receive(0);
+    await_echoes(&second)?;
+    is_refused(waiting)?;
+
+    // What the second has left behind does not become the first's.
+    await_echoes(&second)?;
+    c.0.kill();
+    second.lost().timeout(PATIENCE).wait();
+    await_echoes(&first)?;
+    is_refused(first.receive(0))?;
+    assert!(first.receive(0).timeout(PATIENCE).wait()?.is_empty());
+
+    worker.address()?;
+    await_echoes(&first)?;
+    is_refused(first.receive(0))
+}
+
+#[test]
+fn an_only_peer_that_overruns_the_queue_with_no_name_is_disconnected() -> Result<()> {
+    let worker = builder("all")?.receive_queue(16 << 10).build()?;
+    let (_c, incoming) = echo(&worker, "reply=no")?;
+    let endpoint = incoming.accept_plain().wait()?;
+    (0..100).for_each(|index| drop(endpoint.send(0, vec![index; 1000])));
+    let error = endpoint.lost().timeout(PATIENCE).wait();
+    assert_eq!(error.kind(), ErrorKind::LimitReached);
+    let kept = std::iter::from_fn(|| Some(endpoint.receive(0).wait().ok()?.data()[0]));
+    assert_eq!(Vec::from_iter(kept), Vec::from_iter(0..15));
+    Ok(())
+}
+
+/// `tests/c-peer/echo.c` as a client, and the listener that it has called.
+struct Echo(Process, #[expect(dead_code)] Listener);
+
+fn echo(worker: &Worker, option: &str) -> Result<(Echo, Incoming)> {
+    let listener = worker.listen(support::any_port())?;
+    let c = c_peer("all", listener.local_addr().port(), &["echo", option]);
+    let incoming = listener.accept().timeout(PATIENCE).wait()?;
+    Ok((Echo(c, listener), incoming))
+}
+
+fn round_trip(endpoint: &Endpoint, id: u16, header: &[u8], len: usize) -> Result<()> {
+    let reply = endpoint.receive(id).timeout(PATIENCE);
+    let send = endpoint.send_with_header(id, header, pattern::bytes(1, len));
+    let (data, reply) = (send.timeout(PATIENCE).wait()?, reply.wait()?);
+    assert_eq!((reply.id(), reply.header()), (id, header));
+    assert!(reply.data() == data && reply.sender().as_ref() == Some(endpoint));
+    Ok(())
+}
+
+/// Sends an empty message, and returns once its echo has arrived.
+fn await_echoes(endpoint: &Endpoint) -> Result<()> {
+    endpoint.send(0, Vec::<u8>::new()).wait()?;
+    receive(endpoint, 0).map(drop)
+}
+
 fn worker(transports: &str) -> Result<Worker> {
+    builder(transports)?.build()
+}
+
+fn builder(transports: &str) -> Result<WorkerBuilder> {
     let context = Context::builder()
         .devices([support::devices()])
         .transports([transports])
         .build()?;
-    context.worker().heartbeat(PATIENCE / 2, PATIENCE).build()
+    Ok(context.worker().heartbeat(PATIENCE / 2, PATIENCE))
 }
 
-fn c_peer(transports: &str, port: u16) -> Process {
+fn c_peer(transports: &str, port: u16, mode: &[&str]) -> Process {
     let mut command = Command::new(env!("XFERGUARD_C_PEER"));
-    command.args([
-        "interop",
+    command.args(mode).args([
         &format!("port={port}"),
         &format!("host={}", support::host()),
     ]);

@@ -243,6 +243,16 @@ impl Connect {
         self.required.push(transport.into());
         self
     }
+
+    /// Sends active messages of every size at once, and none by rendezvous. This is for a plain
+    /// peer whose handler does not call `ucp_am_recv_data_nbx`.
+    #[doc(alias = "UCP_AM_SEND_FLAG_EAGER")]
+    pub fn eager_only(self) -> Self {
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.lock().connections[endpoint.connection].eager_only = true;
+        }
+        self
+    }
 }
 
 impl Future for Connect {

@@ -110,6 +110,19 @@ impl Incoming {
         self.answer(true)
     }
 
+    /// Like [`accept_plain`](Self::accept_plain), for a program in UCX's default error mode, NONE.
+    /// The other calls fail with `Unsupported` for such a peer, and this one for any other.
+    ///
+    /// # Safety
+    /// The peer keeps running until the endpoint has closed. In this mode UCX does not recover from
+    /// a peer's failure, and may hang or abort.
+    pub unsafe fn accept_plain_unguarded(self) -> Connect {
+        if let Some(request) = self.handle.shared.lock().incoming.get_mut(self.id) {
+            request.native.guarded = false;
+        }
+        self.answer(true)
+    }
+
     /// Turns the peer away, which sees `Refused`.
     #[doc(alias = "ucp_listener_reject")]
     pub fn reject(self) {}

@@ -11,7 +11,6 @@ use memory::{Buffer, BufferMut, Failure, Result};
 use crate::endpoint::Endpoint;
 use crate::engine::{Handle, Id, Peeked, ReceiveTicket, Received, Ticket};
 use crate::future::{Transfer, operation};
-use crate::wire::CONTROL_ID;
 use crate::worker::Worker;
 
 /// An active message that has arrived. `B` is the buffer that it was received into, if any.
@@ -62,7 +61,7 @@ operation!(Receive);
 operation!(ReceiveInto<B>);
 
 impl Endpoint {
-    /// Sends `buffer` as a message with `id`, which is at most [`Message::MAX_ID`].
+    /// Sends `buffer` as a message with `id`.
     ///
     /// It resolves when the buffer is free again. A large message goes by rendezvous, and waits for
     /// the peer to receive it; so does any message while the peer's receive queue is full. Messages
@@ -85,6 +84,10 @@ impl Endpoint {
 
     /// Waits for this peer's next message with `id`. Messages that arrived whole before the
     /// endpoint ended can still be received; after them comes its error.
+    ///
+    /// A plain peer's message names no sender unless it has `UCP_AM_SEND_FLAG_REPLY`. It is received
+    /// here if this is the worker's only endpoint, and the worker has not given out its address.
+    /// Otherwise this fails with `Unsupported`, and the message is left for [`Worker::receive`].
     #[doc(
         alias = "ucp_worker_set_am_recv_handler",
         alias = "ucp_am_recv_data_nbx"
@@ -127,7 +130,7 @@ impl Worker {
 
 impl Message {
     /// The highest message id.
-    pub const MAX_ID: u16 = CONTROL_ID - 1;
+    pub const MAX_ID: u16 = u16::MAX;
 
     /// The data.
     #[inline]
@@ -156,7 +159,7 @@ impl<B: BufferMut> Message<B> {
 impl<B> Message<B> {
     /// The id that it was sent with.
     pub fn id(&self) -> u16 {
-        self.received.id
+        self.received.id as u16
     }
 
     /// The header, which may be empty.
@@ -189,7 +192,7 @@ memory::impl_debug!(Message<B>, |it| id = it.id(), len = it.len());
 impl Receive {
     #[inline]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
-        let ticket = ReceiveTicket::new(handle, from, id);
+        let ticket = ReceiveTicket::new(handle, from, id.into());
         Self { ticket }
     }
 }
@@ -213,7 +216,7 @@ impl<B: BufferMut> ReceiveInto<B> {
     #[inline]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16, buffer: B) -> Self {
         let buffer = Some(into_raw(buffer));
-        let ticket = handle.shared.lock().receive(from, id, buffer);
+        let ticket = handle.shared.lock().receive(from, id.into(), buffer);
         Self {
             ticket,
             handle: Some(handle.clone()),

@@ -81,6 +81,7 @@ impl Worker {
         let shared = &self.handle.shared;
         let mut state = shared.lock();
         state.native.iter().for_each(|native| native.open_ports());
+        state.expect_strangers();
         // The caller's requests will need progress.
         state.keep_driving();
         RawLock { shared, state }

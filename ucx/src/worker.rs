@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::engine::{self, Guard, Handle, Settings, Shared};
 use crate::future::Completion;
 use crate::native;
-use crate::wire::{Address, CONTROL_ID};
+use crate::wire::Address;
 
 /// Makes connections and keeps their operations moving. Clones are handles to the same worker.
 ///
@@ -145,7 +145,7 @@ impl WorkerBuilder {
         }
         let (context, siblings) = (self.context.native, self.context.siblings);
         let _calls = native::exit::Calls::begin();
-        let native = native::Worker::new(&context, CONTROL_ID)?;
+        let native = native::Worker::new(&context)?;
         let wake_up = native.wake_up_descriptor()?;
         let shared = Shared::new(native, self.settings, siblings.catalog.clone())?;
         siblings.add(&shared);

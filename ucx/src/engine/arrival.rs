@@ -6,12 +6,12 @@ use memory::{Error, ErrorKind, Location, Result};
 use proto::Phase;
 
 use super::connection::{Connection, Ownership};
-use super::message_queue::{QueuedMessage, Received, Remote, cost};
+use super::message_queue::{Channel, QueuedMessage, Received, Remote, TAGGED, cost};
 use super::receive::Receive;
 use super::slab::Id;
 use super::state::State;
 use crate::native::Body;
-use crate::wire::{CONTROL_ID, Control};
+use crate::wire::Control;
 
 /// The messages that closed connections may leave behind, as a multiple of the receive queue.
 const ORPHAN_QUEUES: usize = 64;
@@ -19,7 +19,7 @@ const ORPHAN_QUEUES: usize = 64;
 impl State {
     /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
     #[inline]
-    pub fn take_queued(&mut self, wanted: Option<Id>, id: u16) -> Option<Received> {
+    pub fn take_queued(&mut self, wanted: Option<Id>, id: Channel) -> Option<Received> {
         if self.settings.busy_poll && !self.message_queue.has_messages(wanted, id) {
             self.gather();
         }
@@ -32,13 +32,12 @@ impl State {
         Some(queued.message)
     }
 
-    /// Takes a user's message, which is tagged if its id is [`CONTROL_ID`]. An error ends the
-    /// connection.
+    /// Takes a user's message. An error ends the connection.
     #[inline]
     pub fn take_message(
         &mut self,
         source: Option<Id>,
-        id: u16,
+        id: Channel,
         header: &[u8],
         body: Body<'_>,
     ) -> Result<()> {
@@ -69,7 +68,7 @@ impl State {
             return self.turn_away(queued, error);
         }
         let receiver = match id {
-            CONTROL_ID => self.tags.receiver(queued.message.tag()),
+            TAGGED => self.tags.receiver(queued.message.tag()),
             _ => self.message_queue.receiver(source, id),
         };
         let taker = receiver.filter(|&id| queued.remote.is_none() && self.can_take(id, len));
@@ -83,7 +82,9 @@ impl State {
         }
         match (taker, receiver) {
             (Some(taker), _) => self.hand_over(taker, queued, data),
-            (None, None) if id != CONTROL_ID => self.message_queue.push(queued, false),
+            (None, None) if id != TAGGED && source.is_some() => {
+                self.message_queue.push(queued, false)
+            }
             (None, _) => self.enqueue(queued, false),
         }
         Ok(())
@@ -93,7 +94,7 @@ impl State {
     fn turn_away(&mut self, queued: QueuedMessage, error: Error) -> Result<()> {
         match queued.message {
             _ if queued.message.source.is_some() => {}
-            Received { id: CONTROL_ID, .. } => self.tags.overflowed = true,
+            Received { id: TAGGED, .. } => self.tags.overflowed = true,
             _ => self.message_queue.overflowed = true,
         }
         self.discard(queued);
@@ -105,7 +106,7 @@ impl State {
     fn complete_fast_receive(
         &mut self,
         source: Option<Id>,
-        id: u16,
+        id: Channel,
         header: &[u8],
         data: &[u8],
     ) -> Result<()> {
@@ -158,7 +159,7 @@ impl State {
 
     fn enqueue(&mut self, queued: QueuedMessage, returned: bool) {
         let Received { source, id, .. } = queued.message;
-        if id == CONTROL_ID {
+        if id == TAGGED {
             return self.enqueue_tagged(queued);
         }
         let eager = queued.remote.is_none();
@@ -168,12 +169,17 @@ impl State {
     }
 
     /// Has the next receiver look at the queue: at once, if that cannot need a native call.
-    pub(super) fn offer(&mut self, source: Option<Id>, id: u16, eager: bool) {
+    pub(super) fn offer(&mut self, source: Option<Id>, id: Channel, eager: bool) {
         match self.message_queue.receiver(source, id) {
             Some(receiver) if eager && !self.operations[receiver].is_scheduled() => {
                 self.step(receiver)
             }
             Some(receiver) => self.operations.schedule(receiver),
+            None if source.is_none() && self.unnamed.seen => {
+                for claimant in self.claimants(id) {
+                    self.offer(Some(claimant), id, eager);
+                }
+            }
             None => {}
         }
     }
@@ -236,9 +242,9 @@ impl State {
     }
 
     /// Drops what `source` sent with this id after message `number`, which is lost.
-    pub(super) fn drop_after(&mut self, source: Id, id: u16, number: u64) {
+    pub(super) fn drop_after(&mut self, source: Id, id: Channel, number: u64) {
         let later = match id {
-            CONTROL_ID => (self.tags)
+            TAGGED => (self.tags)
                 .remove(|each| each.message.source == Some(source) && each.message.number > number),
             _ => self.message_queue.remove_after(source, id, number),
         };
@@ -277,7 +283,7 @@ impl State {
     }
 
     #[inline]
-    fn credit(&mut self, source: Option<Id>, bytes: usize) {
+    pub(super) fn credit(&mut self, source: Option<Id>, bytes: usize) {
         let Some(id) = source else { return };
         let connection = &mut self.connections[id];
         connection.consumed = connection.consumed.saturating_add(bytes);

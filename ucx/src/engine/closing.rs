@@ -333,6 +333,10 @@ impl Operation for Closer {
                         let posted = native.close(endpoint, me.0);
                         let _ = state.track(me, posted);
                     }
+                    match state.connections[id].outlives_its_endpoint() {
+                        true => state.expect_strangers(),
+                        false => state.review_senders(),
+                    }
                     Stage::AwaitClose
                 }
                 Stage::AwaitClose if idle => {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -26,6 +27,10 @@ pub(crate) struct Connection {
     pub by_address: bool,
     /// The peer is a plain UCX program, which gets no control message.
     pub plain: bool,
+    /// The peer takes no active message by rendezvous.
+    pub eager_only: bool,
+    /// The numbers of the messages that arrived while no other peer could send: see `unnamed`.
+    pub alone: Range<u64>,
     /// The peer's worker, once it is known.
     pub peer: Option<u64>,
     /// The peer's context, once it has greeted.
@@ -99,6 +104,8 @@ impl Connection {
             client: None,
             by_address: false,
             plain: false,
+            eager_only: false,
+            alone: 0..0,
             peer: None,
             peer_context: None,
             lanes: Lanes::default(),
@@ -148,6 +155,12 @@ impl Connection {
         if status == Status::OK {
             self.liveness.hear();
         }
+    }
+
+    /// Whether a plain peer's messages can arrive after this side's endpoint has closed.
+    pub fn outlives_its_endpoint(&self) -> bool {
+        let shared_queues = ["dc", "srd", "posix", "sysv", "xpmem"];
+        self.plain && (self.by_address || self.lanes.include(&shared_queues))
     }
 
     /// Whether UCX has reported no failure, by its callback or in a request.

@@ -11,12 +11,11 @@ use std::time::Duration;
 
 use memory::Result;
 
-use super::message_queue::{FastReceive, Received};
+use super::message_queue::{Channel, FastReceive, Received};
 use super::slab::Id;
 use super::state::{Shared, State};
 use super::stop::Handle;
 use super::ticket::Ticket;
-use crate::wire::CONTROL_ID;
 
 /// A future's claim on a message that needs no buffer. Dropping it leaves the message queued.
 pub(crate) struct ReceiveTicket {
@@ -34,7 +33,7 @@ enum Stage {
 
 impl ReceiveTicket {
     #[inline]
-    pub fn new(handle: &Arc<Handle>, wanted: Option<Id>, id: u16) -> Self {
+    pub fn new(handle: &Arc<Handle>, wanted: Option<Id>, id: Channel) -> Self {
         let handle = handle.clone();
         let mut state = handle.shared.lock();
         let stage = match state.take_queued(wanted, id) {
@@ -154,15 +153,15 @@ impl Shared {
 impl State {
     /// Starts a receive outside the table, if nothing is queued for it and no other receive is ahead.
     #[inline]
-    fn post_fast_receive(&mut self, wanted: Option<Id>, id: u16) -> Option<Id> {
+    fn post_fast_receive(&mut self, wanted: Option<Id>, id: Channel) -> Option<Id> {
         self.promote_fast_receive();
         let is_open =
             |id: Id| (self.connections.get(id)).is_some_and(|each| each.life.error().is_none());
         if !self.settings.busy_poll
-            || id >= CONTROL_ID
             || !wanted.is_none_or(is_open)
             || self.message_queue.is_awaited(wanted, id)
             || self.message_queue.has_messages(wanted, id)
+            || wanted.is_some_and(|connection| self.may_claim(connection, id))
         {
             return None;
         }
@@ -179,7 +178,7 @@ impl State {
 
     /// Whether the fast receive is next for such a message.
     #[inline]
-    pub(super) fn is_for_fast_receive(&self, source: Option<Id>, id: u16) -> bool {
+    pub(super) fn is_for_fast_receive(&self, source: Option<Id>, id: Channel) -> bool {
         self.message_queue
             .fast_receive
             .as_ref()

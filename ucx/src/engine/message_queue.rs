@@ -1,6 +1,7 @@
 //! The queues in which active messages and their receivers meet.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Instant;
 
 use memory::{Error, ErrorKind, Result};
@@ -8,6 +9,11 @@ use memory::{Error, ErrorKind, Result};
 use super::slab::{Id, Map};
 use crate::native::{Rendezvous, TagInfo, TagMessage};
 use crate::wire::header_tag;
+
+/// An active message's id, or [`TAGGED`].
+pub(crate) type Channel = u32;
+/// What stands for the id of a tagged message, whose header holds the tag.
+pub(crate) const TAGGED: Channel = 1 << 16;
 
 /// What a queued message costs beyond its bytes.
 const OVERHEAD: usize = 128;
@@ -41,15 +47,14 @@ pub(crate) enum Remote {
 pub(crate) struct Return {
     pub receiver: Id,
     pub source: Option<Id>,
-    pub id: u16,
+    pub id: Channel,
     pub tag: Option<u64>,
     pub number: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Received {
-    /// The control messages' id stands for a tagged message, whose header holds the tag.
-    pub id: u16,
+    pub id: Channel,
     /// It counts against its sender's share of the queue.
     pub charged: bool,
     /// Its place in the order of arrival.
@@ -66,7 +71,7 @@ pub(crate) struct FastReceive {
     /// The id that it has if it is promoted.
     pub operation: Id,
     pub wanted: Option<Id>,
-    pub id: u16,
+    pub id: Channel,
     pub message: Option<Received>,
 }
 
@@ -74,7 +79,7 @@ pub(crate) struct FastReceive {
 pub(crate) struct MessageQueue {
     messages: Queues,
     /// For each id, the senders that may have messages, in the order that they are served.
-    senders: Map<u16, VecDeque<Option<Id>>>,
+    senders: Map<Channel, VecDeque<Option<Id>>>,
     /// By the sender wanted, or `None` for any, and message id.
     receivers: Map<Key, VecDeque<Id>>,
     /// How many receivers there are.
@@ -94,7 +99,7 @@ pub(crate) struct MessageQueue {
 }
 
 /// A sender and a message id.
-type Key = (Option<Id>, u16);
+type Key = (Option<Id>, Channel);
 
 /// A map that finds the queue last used without hashing.
 #[derive(Default)]
@@ -248,7 +253,7 @@ impl Queues {
 impl MessageQueue {
     /// The next message to arrive, with no header or data yet.
     #[inline(always)]
-    pub fn announce(&mut self, id: u16, source: Option<Id>, len: usize) -> Received {
+    pub fn announce(&mut self, id: Channel, source: Option<Id>, len: usize) -> Received {
         self.arrivals += 1;
         Received {
             id,
@@ -257,6 +262,11 @@ impl MessageQueue {
             len,
             ..Received::default()
         }
+    }
+
+    /// The number that the next message to arrive will have.
+    pub fn next_number(&self) -> u64 {
+        self.arrivals + 1
     }
 
     /// Fills an empty payload.
@@ -308,7 +318,7 @@ impl MessageQueue {
     }
 
     /// Gives a sender whose messages were held back its turn again.
-    pub fn list(&mut self, source: Option<Id>, id: u16) {
+    pub fn list(&mut self, source: Option<Id>, id: Channel) {
         if let Some(queue) = self.messages.get((source, id))
             && !std::mem::replace(&mut queue.listed, true)
         {
@@ -318,7 +328,7 @@ impl MessageQueue {
 
     /// The next message from `wanted`, or from each sender in turn.
     #[inline(always)]
-    pub fn pop(&mut self, wanted: Option<Id>, id: u16) -> Option<QueuedMessage> {
+    pub fn pop(&mut self, wanted: Option<Id>, id: Channel) -> Option<QueuedMessage> {
         match wanted {
             Some(_) if awaits(&self.returns, (wanted, id)) => None,
             Some(_) => self.messages.get((wanted, id))?.messages.pop_front(),
@@ -326,7 +336,7 @@ impl MessageQueue {
         }
     }
 
-    fn pop_any(&mut self, id: u16) -> Option<QueuedMessage> {
+    fn pop_any(&mut self, id: Channel) -> Option<QueuedMessage> {
         let senders = self.senders.get_mut(&id)?;
         loop {
             let sender = senders.pop_front()?;
@@ -348,6 +358,19 @@ impl MessageQueue {
         }
     }
 
+    /// Whether a message of no connection can be taken.
+    pub fn has_unnamed(&mut self, id: Channel) -> bool {
+        let queue = self.messages.get((None, id));
+        queue.is_some_and(|it| !it.messages.is_empty()) && !awaits(&self.returns, (None, id))
+    }
+
+    /// The next message of no connection, if it has one of these numbers.
+    pub fn pop_unnamed(&mut self, id: Channel, numbers: &Range<u64>) -> Option<QueuedMessage> {
+        let messages = &mut self.messages.get((None, id))?.messages;
+        let is_in_range = numbers.contains(&messages.front()?.message.number);
+        is_in_range.then(|| messages.pop_front())?
+    }
+
     /// Undoes the latest [`pop`](Self::pop), so that the message's sender keeps its turn.
     pub fn unpop(&mut self, wanted: Option<Id>, queued: QueuedMessage) {
         let id = queued.message.id;
@@ -359,7 +382,7 @@ impl MessageQueue {
 
     /// Whether [`pop`](Self::pop) may find a message.
     #[inline]
-    pub fn has_messages(&mut self, wanted: Option<Id>, id: u16) -> bool {
+    pub fn has_messages(&mut self, wanted: Option<Id>, id: Channel) -> bool {
         match wanted {
             Some(_) => {
                 (self.messages.get((wanted, id))).is_some_and(|each| !each.messages.is_empty())
@@ -369,7 +392,7 @@ impl MessageQueue {
     }
 
     #[inline]
-    pub fn wait(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
+    pub fn wait(&mut self, wanted: Option<Id>, id: Channel, receiver: Id) {
         self.waiting += 1;
         self.receivers
             .entry((wanted, id))
@@ -378,7 +401,7 @@ impl MessageQueue {
     }
 
     #[inline]
-    pub fn stop_waiting(&mut self, wanted: Option<Id>, id: u16, receiver: Id) {
+    pub fn stop_waiting(&mut self, wanted: Option<Id>, id: Channel, receiver: Id) {
         if let Some(receivers) = self.receivers.get_mut(&(wanted, id))
             && let Some(position) = receivers.iter().position(|&other| other == receiver)
         {
@@ -389,18 +412,29 @@ impl MessageQueue {
 
     /// The receiver that is next for such a message. One that names the sender comes first.
     #[inline]
-    pub fn receiver(&self, source: Option<Id>, id: u16) -> Option<Id> {
+    pub fn receiver(&self, source: Option<Id>, id: Channel) -> Option<Id> {
         self.first(source, id).or_else(|| self.first(None, id))
     }
 
     /// Whether a receiver in the table waits for just this.
     #[inline]
-    pub fn is_awaited(&self, wanted: Option<Id>, id: u16) -> bool {
+    pub fn is_awaited(&self, wanted: Option<Id>, id: Channel) -> bool {
         self.first(wanted, id).is_some()
     }
 
+    /// Whether a receiver has ever waited for `id` from any sender.
+    pub fn was_awaited_by_worker(&self, id: Channel) -> bool {
+        self.receivers.contains_key(&(None, id))
+    }
+
+    /// The senders from which a receiver waits for `id`.
+    pub fn awaited_senders(&self, id: Channel) -> impl Iterator<Item = Id> {
+        let queues = self.receivers.iter().take_while(|_| self.waiting > 0);
+        queues.filter_map(move |(key, queue)| key.0.filter(|_| key.1 == id && !queue.is_empty()))
+    }
+
     #[inline]
-    fn first(&self, wanted: Option<Id>, id: u16) -> Option<Id> {
+    fn first(&self, wanted: Option<Id>, id: Channel) -> Option<Id> {
         if self.waiting == 0 {
             return None;
         }
@@ -422,7 +456,7 @@ impl MessageQueue {
     }
 
     /// Takes out the messages from `source` with this id that came after message `number`.
-    pub fn remove_after(&mut self, source: Id, id: u16, number: u64) -> Vec<QueuedMessage> {
+    pub fn remove_after(&mut self, source: Id, id: Channel, number: u64) -> Vec<QueuedMessage> {
         let Some(Queue { messages, .. }) = self.messages.get((Some(source), id)) else {
             return Vec::new();
         };

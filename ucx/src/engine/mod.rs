@@ -53,6 +53,7 @@ mod tag_receive;
 mod target;
 mod ticket;
 mod timers;
+mod unnamed;
 mod watch;
 
 pub(crate) use catalog::Export;

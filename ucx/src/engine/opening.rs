@@ -12,7 +12,7 @@ use super::slab::Id;
 use super::state::{Operation, State, Step};
 use super::table::{Claim, Scope, Topic};
 use super::ticket::Ticket;
-use crate::native::{self, Pause, Target};
+use crate::native::{self, Pause, Status, Target};
 use crate::wire::{Address, Control, Hello};
 
 /// A peer on UCX's defaults takes TCP segments up to this size, and overruns its buffer on more.
@@ -26,9 +26,10 @@ struct Open {
 }
 
 impl State {
-    pub fn own_address(&self) -> Result<Address> {
+    pub fn own_address(&mut self) -> Result<Address> {
         let running = self.native.as_ref().filter(|_| self.stop_by.is_none());
         running.ok_or_else(Self::stopped)?.open_ports();
+        self.expect_strangers();
         Ok(self.address.clone())
     }
 
@@ -136,9 +137,18 @@ impl State {
             Target::Socket(_) => ErrorKind::Refused,
             _ => ErrorKind::PeerLost,
         };
+        let is_request = matches!(target, Target::Request(_));
+        let explain = |status: Status| match status {
+            Status::UNSUPPORTED if is_request => {
+                let text = "the client is in another error mode; accept_plain_unguarded is for \
+                            NONE, and the other calls are for PEER";
+                status.error(ErrorKind::Unsupported, text)
+            }
+            _ => status.error(kind, "cannot connect"),
+        };
         // SAFETY: the caller's promise.
         let endpoint = unsafe { native.connect(target) }
-            .map_err(|status| status.error(kind, "cannot connect").with_peer(&label))?;
+            .map_err(|status| explain(status).with_peer(&label))?;
         let identity = endpoint.identity();
         let heartbeat = self.settings.heartbeat;
         let liveness = Liveness::new(heartbeat, heartbeat.period(), Instant::now());
@@ -150,6 +160,7 @@ impl State {
         self.has_plain_peer |= plain;
         let id = self.connections.insert(connection);
         self.by_identity.insert(identity, id);
+        self.review_senders();
         self.wake_driver = true;
         Ok(id)
     }

@@ -171,7 +171,9 @@ impl State {
             self.notify_work(connection);
         }
         if status != Status::OK && self.operations[id].life.error().is_none() {
-            return self.report(id, status.request_error());
+            let machine = self.operations[id].machine.as_ref();
+            let error = machine.map_or_else(|| status.request_error(), |it| it.explain(status));
+            return self.report(id, error);
         }
         self.operations.schedule(id);
         self.try_settle(id);

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use memory::{Error, ErrorKind};
 
 use super::flush::PUTS_FLUSHED;
-use super::message_queue::Remote;
+use super::message_queue::{Remote, TAGGED};
 use super::slab::Id;
 use super::state::{Notice, State};
 use crate::native::{Arrival, Body, Event};
-use crate::wire::{CONTROL_ID, header_tag};
+use crate::wire::{CONTROL_ID, Control, Hello, header_tag, unwrap_header};
 
 /// How long ready operations may run in one hold of the lock.
 const HOLD: Duration = Duration::from_micros(200);
@@ -206,24 +206,37 @@ impl State {
     /// Takes an active message. During progress this runs inside UCX, and cannot call it.
     #[inline]
     fn arrive(&mut self, arrival: Arrival<'_>) {
-        let identity = arrival.source;
-        let source = identity.and_then(|identity| self.by_identity.get(&identity).copied());
+        let (identity, mut header) = (arrival.source, arrival.header);
+        let source = match identity {
+            Some(identity) => self.by_identity.get(&identity).copied(),
+            None => self.unnamed_source(arrival.id.into()),
+        };
+        let mut is_ours = false;
         let connection = source.map(|id| &mut self.connections[id]);
         let ended = connection.is_some_and(|connection| {
             connection.hear();
+            is_ours = !connection.plain;
             connection.life.has_ended()
         });
-        let is_control = arrival.id == CONTROL_ID && header_tag(arrival.header).is_none();
-        let result = match arrival.body {
-            Body::Rendezvous(data) if ended || is_control => {
+        // A plain peer may use the control messages' id for its own.
+        let channel = match arrival.id {
+            CONTROL_ID if is_ours && header_tag(header).is_some() => Some(TAGGED),
+            CONTROL_ID if is_ours => unwrap_header(header).map(|inner| {
+                self.credit(source, header.len() - inner.len());
+                header = inner;
+                CONTROL_ID.into()
+            }),
+            CONTROL_ID if source.is_none() && is_pairing(&arrival) => None,
+            id => Some(id.into()),
+        };
+        let result = match (arrival.body, channel) {
+            (body, Some(channel)) if !ended => self.take_message(source, channel, header, body),
+            (Body::Rendezvous(data), _) => {
                 self.message_queue.unwanted.push(Remote::Rendezvous(data));
                 Ok(())
             }
             _ if ended => Ok(()),
-            Body::Eager(data) if is_control => {
-                self.take_control(source, identity, arrival.header, data)
-            }
-            body => self.take_message(source, arrival.id, arrival.header, body),
+            (Body::Eager(data), _) => self.take_control(source, identity, header, data),
         };
         if let Err(error) = result {
             self.refuse_peer(source, error);
@@ -232,10 +245,23 @@ impl State {
 
     #[cold]
     fn refuse_peer(&mut self, source: Option<Id>, error: Error) {
-        match source {
-            Some(connection) => drop(self.fail_connection(connection, error)),
-            None => self
-                .log(move || tracing::warn!(%error, "dropped a message from an unknown endpoint")),
+        if let Some(connection) = source {
+            return drop(self.fail_connection(connection, error));
         }
+        self.refuse_sole_sender(&error);
+        self.log(move || tracing::warn!(%error, "dropped a message from an unknown endpoint"));
+    }
+}
+
+/// Whether it is one of the two messages that this crate sends to a worker with no endpoint to it.
+#[cold]
+fn is_pairing(arrival: &Arrival<'_>) -> bool {
+    let (Some(_), Body::Eager(data)) = (arrival.source, &arrival.body) else {
+        return false;
+    };
+    match Control::parse(arrival.header) {
+        Ok(Control::Hello) => Hello::is_in(data),
+        Ok(Control::Goodbye { .. }) => data.is_empty(),
+        _ => false,
     }
 }

@@ -14,8 +14,9 @@ use memory::{Error, ErrorKind, Location, Result};
 use super::arrival::overflow;
 use super::connection::Connection;
 use super::device::gpu_of;
-use super::message_queue::{Payload, QueuedMessage, Received, Remote, Return, reserve};
-use super::send::check_id;
+use super::message_queue::{
+    Channel, Payload, QueuedMessage, Received, Remote, Return, TAGGED, reserve,
+};
 use super::slab::Id;
 use super::state::{Operation, Shared, State, Step};
 use super::table::{Claim, Scope};
@@ -23,7 +24,6 @@ use super::tag_queue::Filter;
 use super::target::{Target, gather, scatter};
 use super::ticket::{Output, Ticket};
 use crate::native::{Completion, Iov, Local, Status};
-use crate::wire::CONTROL_ID;
 
 /// A message from no connection counts as cut off below this many bytes a second.
 const SLOWEST: u64 = 8 << 20;
@@ -31,7 +31,7 @@ const SLOWEST: u64 = 8 << 20;
 #[derive(Clone, Copy)]
 pub(super) enum Wanted {
     /// A sender, or `None` for any, and a message id.
-    Active(Option<Id>, u16),
+    Active(Option<Id>, Channel),
     Tagged(Filter),
 }
 
@@ -87,23 +87,22 @@ impl State {
     pub fn receive(
         &mut self,
         wanted: Option<Id>,
-        id: u16,
+        id: Channel,
         buffer: Option<RawBuffer>,
     ) -> Ticket<Received> {
         self.promote_fast_receive();
-        let scope = check_id(id).and_then(|()| {
-            if buffer.as_ref().map_or(Location::Host, RawBuffer::location) != Location::Host {
+        let location = buffer.as_ref().map_or(Location::Host, RawBuffer::location);
+        let scope = match wanted.map(|id| self.connections.get(id)) {
+            _ if location != Location::Host => {
                 let text = "a message cannot be received into device memory: use get or put";
-                return Err(Error::new(ErrorKind::Unsupported, text));
+                Err(Error::new(ErrorKind::Unsupported, text))
             }
-            match wanted.map(|id| self.connections.get(id)) {
-                Some(None) => Err(Connection::gone()),
-                _ => Ok(Scope {
-                    connection: wanted,
-                    ..Scope::default()
-                }),
-            }
-        });
+            Some(None) => Err(Connection::gone()),
+            _ => Ok(Scope {
+                connection: wanted,
+                ..Scope::default()
+            }),
+        };
         self.submit(scope, buffer, |receive: &mut Receive| {
             receive.prepare(Wanted::Active(wanted, id));
         })
@@ -207,7 +206,12 @@ impl Receive {
 
     fn next_message(&mut self, state: &mut State) -> Option<QueuedMessage> {
         match self.wanted {
-            Wanted::Active(source, id) => state.message_queue.pop(source, id),
+            Wanted::Active(source, id) => {
+                if let Some(connection) = source.filter(|&each| state.may_claim(each, id)) {
+                    state.claim_unnamed(connection, id);
+                }
+                state.message_queue.pop(source, id)
+            }
             Wanted::Tagged(_) if self.queued.is_some() || self.waiting.is_some() => {
                 self.queued.take()
             }
@@ -218,7 +222,10 @@ impl Receive {
     fn wait(&mut self, state: &mut State, me: Id) -> Result<Step> {
         match self.wanted {
             Wanted::Tagged(filter) => state.check_tag_wait(filter)?,
-            Wanted::Active(Some(id), _) => state.connection_error(id).map_or(Ok(()), Err)?,
+            Wanted::Active(Some(connection), id) => {
+                state.connection_error(connection).map_or(Ok(()), Err)?;
+                state.check_unnamed(connection, id)?;
+            }
             Wanted::Active(None, _) if state.stop_by.is_some() => return Err(State::stopped()),
             Wanted::Active(None, _) if mem::take(&mut state.message_queue.overflowed) => {
                 return Err(overflow(state.settings.receive_queue));
@@ -248,7 +255,9 @@ impl Receive {
             (Some(rank), Wanted::Tagged(_)) => state.tags.stop_waiting(rank),
             (Some(_), Wanted::Active(source, id)) => {
                 state.message_queue.stop_waiting(source, id, me);
-                if state.message_queue.has_messages(source, id) {
+                if state.message_queue.has_messages(source, id)
+                    || source.is_some_and(|connection| state.may_claim(connection, id))
+                {
                     state.offer(source, id, false);
                 }
             }
@@ -341,7 +350,7 @@ impl Receive {
 
     /// Whether it has matched a tagged message whose sender is unknown.
     fn is_anonymous(&self) -> bool {
-        (self.message.as_ref()).is_some_and(|each| each.id == CONTROL_ID && each.source.is_none())
+        (self.message.as_ref()).is_some_and(|each| each.id == TAGGED && each.source.is_none())
     }
 
     fn await_anonymous(&mut self, state: &State) -> Result<Step> {
@@ -395,7 +404,7 @@ impl Receive {
                 receiver: me,
                 source: message.source,
                 id: message.id,
-                tag: (message.id == CONTROL_ID).then(|| message.tag()),
+                tag: (message.id == TAGGED).then(|| message.tag()),
                 number: message.number,
             });
         }

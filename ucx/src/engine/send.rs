@@ -11,7 +11,7 @@ use super::state::{Operation, State, Step};
 use super::table::{Claim, Scope};
 use super::ticket::Ticket;
 use crate::native::{Completion, Endpoint, Iov, Local, Posted, Status, Worker};
-use crate::wire::{CONTROL_ID, tag_header};
+use crate::wire::{CONTROL_ID, tag_header, wrap_header};
 
 /// A message up to this size is first tried with no entry in the table.
 const SHORT: usize = 2048;
@@ -30,6 +30,7 @@ struct Send {
 enum Protocol {
     /// As an active message with this id, by rendezvous if UCX chooses so.
     Active(u16),
+    Eager(u16),
     Rendezvous(u16),
     /// As one of UCX's own tagged messages, to a plain peer.
     Tagged {
@@ -70,6 +71,7 @@ impl Protocol {
         unsafe {
             match self {
                 Self::Active(id) => worker.send(endpoint, token, (id, false), header, data),
+                Self::Eager(id) => worker.send(endpoint, token, (id, true), header, data),
                 Self::Rendezvous(id) => worker.send_rendezvous(endpoint, token, id, header, data),
                 Self::Tagged { tag, synchronous } => {
                     worker.tag_send(endpoint, token, tag, synchronous, data)
@@ -79,22 +81,22 @@ impl Protocol {
     }
 }
 
-#[inline]
-pub(super) fn check_id(id: u16) -> Result<()> {
-    if id < CONTROL_ID {
-        return Ok(());
-    }
-    let text = format!("message id {id} is not below {CONTROL_ID}");
-    Err(Error::new(ErrorKind::InvalidInput, text))
-}
-
 impl State {
     #[inline(always)]
     pub fn send(&mut self, to: Id, id: u16, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
-        match check_id(id) {
-            Ok(()) => self.send_message(to, Protocol::Active(id), header, buffer),
-            Err(error) => self.refuse(Some(to), error, Some(buffer)),
+        match id {
+            CONTROL_ID => self.send_with_control_id(to, header, buffer),
+            _ => self.send_message(to, Protocol::Active(id), header, buffer),
         }
+    }
+
+    #[cold]
+    fn send_with_control_id(&mut self, to: Id, header: &[u8], buffer: RawBuffer) -> Ticket<()> {
+        let header = match self.connections.get(to).is_some_and(|it| it.plain) {
+            true => header.to_vec(),
+            false => wrap_header(header),
+        };
+        self.send_message(to, Protocol::Active(CONTROL_ID), &header, buffer)
     }
 
     #[inline]
@@ -190,6 +192,7 @@ impl State {
         };
         let (connection, len) = (&self.connections[to], buffer.len());
         let protocol = match protocol {
+            Protocol::Active(id) if connection.eager_only => Protocol::Eager(id),
             Protocol::Active(id) if len > self.settings.eager_limit && !connection.plain => {
                 Protocol::Rendezvous(id)
             }
@@ -287,6 +290,20 @@ impl Operation for Send {
             self.stage = Stage::Unsent;
         }
         completion.status
+    }
+
+    fn explain(&self, status: Status) -> Error {
+        let error = status.request_error();
+        match (self.protocol, error.kind()) {
+            (Protocol::Active(id), ErrorKind::Unsupported | ErrorKind::InvalidInput) => {
+                let text = format!(
+                    "the peer refused a rendezvous with id {id}; it has no handler for that, or \
+                     needs Connect::eager_only"
+                );
+                status.error(ErrorKind::Unsupported, text)
+            }
+            _ => error,
+        }
     }
 
     fn abort(&mut self, state: &mut State, me: Id) {

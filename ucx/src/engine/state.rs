@@ -30,6 +30,7 @@ use super::settings::Settings;
 use super::slab::{Id, Map, Slab};
 use super::table::{Slot, Table};
 use super::tag_queue::Tags;
+use super::unnamed::Unnamed;
 use crate::direct::{Direct, Threads};
 use crate::native::{self, Completion, Mapped, Status, exit, log};
 use crate::wire::Address;
@@ -50,6 +51,11 @@ pub(crate) trait Operation: Any + Send {
     /// Takes the result of one of its native requests, or a copy's failure, and returns the status that counts.
     fn completed(&mut self, completion: &Completion) -> Status {
         completion.status
+    }
+
+    /// Its error, when one of its requests has ended with `status`.
+    fn explain(&self, status: Status) -> Error {
+        status.request_error()
     }
 
     /// It has failed or been called off, and will not be advanced again.
@@ -161,6 +167,7 @@ pub(crate) struct State {
     pub grants: Grants,
     pub message_queue: MessageQueue,
     pub tags: Tags,
+    pub unnamed: Unnamed,
     pub streams: Map<Id, Pipe>,
     /// How many more turns with work may pass before UCX is asked for plain peers' data.
     pub plain_countdown: u8,
@@ -251,6 +258,7 @@ impl Shared {
                 grants: Grants::new(catalog, id),
                 message_queue: MessageQueue::default(),
                 tags: Tags::default(),
+                unnamed: Unnamed::default(),
                 streams: Map::default(),
                 plain_countdown: 0,
                 has_plain_peer: false,

@@ -8,7 +8,7 @@ use memory::engine::RawBuffer;
 use memory::{Error, ErrorKind, Result};
 
 use super::arrival::overflow;
-use super::message_queue::{QueuedMessage, Received, Remote};
+use super::message_queue::{QueuedMessage, Received, Remote, TAGGED};
 use super::receive::{Receive, Wanted};
 use super::slab::Id;
 use super::state::{Operation, State, Step};
@@ -16,7 +16,7 @@ use super::table::Scope;
 use super::tag_queue::Filter;
 use super::ticket::{Output, Ticket};
 use crate::native::TagInfo;
-use crate::wire::{CONTROL_ID, tag_header};
+use crate::wire::tag_header;
 
 #[derive(Default)]
 struct Probe {
@@ -60,7 +60,7 @@ impl State {
         while let Some((label, data)) = self.native.as_ref().and_then(|each| each.next_tagged()) {
             self.active = true;
             let mut queued = QueuedMessage {
-                message: self.message_queue.announce(CONTROL_ID, None, label.len),
+                message: self.message_queue.announce(TAGGED, None, label.len),
                 remote: Some(Remote::Tagged(data)),
             };
             let header = &mut queued.message.header;

@@ -62,7 +62,10 @@ impl Worker {
             },
             ..Default::default()
         };
-        let guarded = !matches!(target, Target::Unguarded(_));
+        let guarded = match &target {
+            Target::Request(request) => request.guarded,
+            other => !matches!(other, Target::Unguarded(_)),
+        };
         if !guarded {
             params.err_mode = UCP_ERR_HANDLING_MODE_NONE;
         }

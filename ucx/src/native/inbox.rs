@@ -77,6 +77,11 @@ pub(super) struct CallbackArg {
     pub token: u64,
 }
 
+/// Leads the message callback to its inbox. UCX does not tell the callback a message's id, so its
+/// argument is the address of this plus the id.
+#[repr(C, align(65536))]
+pub(super) struct Route(pub *const Inbox);
+
 impl DeferredMessage {
     pub fn deliver(self, handler: impl FnOnce(Arrival<'_>)) {
         let eager;
@@ -168,8 +173,11 @@ pub(super) unsafe extern "C" fn on_failed(inbox: *mut c_void, ep: ucp_ep_h, stat
 }
 
 pub(super) unsafe extern "C" fn on_requested(request: ucp_conn_request_h, argument: *mut c_void) {
-    // SAFETY: a listener owns its route, and the route's inbox outlives the worker.
-    let (inbox, listener) = unsafe { follow(argument) };
+    // SAFETY: a listener owns its argument, whose inbox outlives the worker.
+    let (inbox, listener) = unsafe {
+        let argument = &*argument.cast::<CallbackArg>();
+        (&*argument.inbox, argument.token)
+    };
     let note = Note::Requested { listener, request };
     inbox.note(note);
 }
@@ -182,9 +190,10 @@ pub(super) unsafe extern "C" fn on_message(
     len: usize,
     param: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: the worker owns its routes, and UCX's arguments are valid for this call.
-    let ((inbox, id), header, param) =
-        unsafe { (follow(argument), bytes(header, header_len), &*param) };
+    let id = argument.addr() as u16;
+    let route = argument.wrapping_byte_sub(id.into()).cast::<Route>();
+    // SAFETY: the worker owns its route and inbox, and UCX's arguments are valid for this call.
+    let (inbox, header, param) = unsafe { (&*(*route).0, bytes(header, header_len), &*param) };
     let has = |flag: u32| param.recv_attr & u64::from(flag) != 0;
     let (body, status) = if has(UCP_AM_RECV_ATTR_FLAG_RNDV) {
         let descriptor = data;
@@ -197,20 +206,12 @@ pub(super) unsafe extern "C" fn on_message(
         (Body::Eager(unsafe { bytes(data, len) }), UCS_OK)
     };
     inbox.arrive(Arrival {
-        id: id as u16,
+        id,
         source: has(UCP_AM_RECV_ATTR_FIELD_REPLY_EP).then(|| param.reply_ep.addr()),
         header,
         body,
     });
     status
-}
-
-unsafe fn follow<'a>(argument: *mut c_void) -> (&'a Inbox, u64) {
-    // SAFETY: the caller passes a live route.
-    unsafe {
-        let argument = &*argument.cast::<CallbackArg>();
-        (&*argument.inbox, argument.token)
-    }
 }
 
 unsafe fn bytes<'a>(start: *const c_void, len: usize) -> &'a [u8] {

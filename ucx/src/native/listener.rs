@@ -25,6 +25,8 @@ pub(crate) struct Listener {
 pub(crate) struct ConnectionRequest {
     pub raw: ucp_conn_request_h,
     pub peer: SocketAddr,
+    /// Its client is taken to be in error mode PEER, and not NONE. UCX does not say.
+    pub guarded: bool,
 }
 
 // SAFETY: a listener is tied to its worker, not to a thread, and the `Rc` is never cloned.
@@ -79,7 +81,8 @@ impl Listener {
         // SAFETY: the request is unanswered. A failure leaves an address of no family.
         unsafe { (self.ucx.ucp_conn_request_query)(raw, &mut attr) };
         let peer = from_c(&attr.client_address).unwrap_or(([0; 4], 0).into());
-        ConnectionRequest { raw, peer }
+        let guarded = true;
+        ConnectionRequest { raw, peer, guarded }
     }
 
     /// Whether every socket that it has accepted is to a peer that is `known` to be past its

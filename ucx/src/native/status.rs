@@ -13,6 +13,7 @@ pub(crate) struct Status(pub ucs_status_t);
 
 impl Status {
     pub const OK: Self = Self(UCS_OK);
+    pub const UNSUPPORTED: Self = Self(UCS_ERR_UNSUPPORTED);
 
     /// The result of a call that involves no peer.
     pub fn check(self, what: impl fmt::Display) -> Result<()> {

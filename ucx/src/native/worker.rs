@@ -12,9 +12,13 @@ use memory::{Error, Result};
 use ucx_sys::*;
 
 use super::context::Context;
-use super::inbox::{CallbackArg, DeferredMessage, Handler, Inbox, Note, on_message};
+use super::inbox::{DeferredMessage, Handler, Inbox, Note, Route, on_message};
 use super::status::Status;
 use super::unpinned::packed_datatype;
+
+/// The number of message ids. The simulator, which makes workers by the thousand, uses none above
+/// the control messages'.
+const IDS: u32 = if cfg!(sim) { 1 << 12 } else { 1 << 16 };
 
 /// A `ucp_worker_h`.
 pub(crate) struct Worker {
@@ -22,7 +26,7 @@ pub(crate) struct Worker {
     pub raw: ucp_worker_h,
     // `Rc` and `Vec`, unlike `Box`, may move while C holds pointers to their contents.
     pub(super) inbox: Rc<Inbox>,
-    arguments: Vec<CallbackArg>,
+    _routes: Vec<Route>,
     ports: RefCell<LocalPorts>,
     /// The datatype of `Local::packed`.
     pub(super) packed: ucp_datatype_t,
@@ -76,9 +80,8 @@ impl Completion {
 pub(crate) struct RawRequest(pub(super) ucp_conn_request_h);
 
 impl Worker {
-    /// A worker that takes active messages with ids up to `last_id`. UCX drops a message whose id
-    /// has no handler, so all are set now.
-    pub fn new(context: &Arc<Context>, last_id: u16) -> Result<Self> {
+    /// UCX drops an active message whose id has no handler, so all are set now.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
         let ucx = context.ucx;
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -93,14 +96,14 @@ impl Worker {
         let (status, ports) = LocalPorts::of(create);
         Status(status).check("cannot create a worker")?;
         let inbox = Rc::<Inbox>::default();
-        let argument = |id: u16| CallbackArg {
-            inbox: Rc::as_ptr(&inbox),
-            token: id.into(),
-        };
+        let mut routes = Vec::<Route>::with_capacity(1);
+        let route = routes.as_mut_ptr();
+        // SAFETY: the vector has room. Only the field is written, so the other pages cost nothing.
+        unsafe { (&raw mut (*route).0).write(Rc::as_ptr(&inbox)) };
         let worker = Self {
             ucx,
             raw,
-            arguments: (0..=last_id).map(argument).collect(),
+            _routes: routes,
             inbox,
             ports: ports.into(),
             packed,
@@ -108,22 +111,26 @@ impl Worker {
             #[cfg(test)]
             fault: None.into(),
         };
+        let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
+            | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+            | UCP_AM_HANDLER_PARAM_FIELD_CB
+            | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+        let mut params = ucp_am_handler_param_t {
+            field_mask: fields.into(),
+            id: IDS,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_message),
+            arg: ptr::null_mut(),
+        };
         // From the top, so that UCX sizes its table once.
-        for argument in worker.arguments.iter().rev() {
-            let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
-                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
-                | UCP_AM_HANDLER_PARAM_FIELD_CB
-                | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-            let params = ucp_am_handler_param_t {
-                field_mask: fields.into(),
-                id: argument.token as _,
-                flags: UCP_AM_FLAG_WHOLE_MSG,
-                cb: Some(on_message),
-                arg: ptr::from_ref(argument).cast_mut().cast(),
-            };
-            // SAFETY: the route is dropped after the worker is destroyed.
-            Status(unsafe { (ucx.ucp_worker_set_am_recv_handler)(raw, &params) })
-                .check("cannot set a message handler")?;
+        while params.id > 0 {
+            params.id -= 1;
+            params.arg = route.cast::<u8>().wrapping_add(params.id as usize).cast();
+            // SAFETY: the route is freed after the worker is destroyed.
+            match unsafe { (ucx.ucp_worker_set_am_recv_handler)(raw, &params) } {
+                UCS_OK => {}
+                status => Status(status).check("cannot set a message handler")?,
+            }
         }
         Ok(worker)
     }

@@ -7,11 +7,23 @@ use memory::engine::wire::{Codec, Reader, Writer, codec};
 use super::refusal::Refusal;
 use super::service::Service;
 
-/// The active-message id of all of them. Users have the ids below it.
+/// The active-message id of all of them.
 pub(crate) const CONTROL_ID: u16 = 4095;
 
 /// The kind of a user's tagged message, which shares that id.
 const TAGGED: u8 = 36;
+/// The kind of a user's active message that has that very id.
+const WRAPPED: u8 = 37;
+
+pub(crate) fn wrap_header(header: &[u8]) -> Vec<u8> {
+    [&[WRAPPED], header].concat()
+}
+
+/// The user's header, if this is a wrapped one.
+#[inline]
+pub(crate) fn unwrap_header(header: &[u8]) -> Option<&[u8]> {
+    header.strip_prefix(&[WRAPPED])
+}
 
 #[inline]
 pub(crate) fn tag_header(tag: u64) -> [u8; 9] {

@@ -215,6 +215,11 @@ impl Hello {
         HELLO.decode(bytes)
     }
 
+    /// Whether `bytes` are meant as a greeting, of any version.
+    pub fn is_in(bytes: &[u8]) -> bool {
+        bytes.get(4..8) == Some(&HELLO.tag)
+    }
+
     fn check(&self) -> Result<(), &str> {
         let is_possible = (1..1 << 62).contains(&self.window);
         is_possible

@@ -11,7 +11,9 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use control::{CONTROL_ID, Control, SegmentList, header_tag, tag_header};
+pub(crate) use control::{
+    CONTROL_ID, Control, SegmentList, header_tag, tag_header, unwrap_header, wrap_header,
+};
 pub use envelope::{Address, Descriptor};
 pub(crate) use envelope::{Grant, Hello, Process, RegionKey, Share};
 pub(crate) use refusal::Refusal;

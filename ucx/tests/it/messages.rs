@@ -1,7 +1,6 @@
 //! Active messages.
 
 use std::thread;
-use std::time::Duration;
 
 use support::{PATIENCE, pattern};
 use ucx::*;
@@ -244,21 +243,42 @@ fn a_large_message_that_is_never_received_fails_its_send() {
 }
 
 #[test]
-fn reserved_ids_and_oversized_headers_are_refused() {
-    let (sender, receiver) = pair(&worker(), &worker());
-    assert_eq!(
-        kind(sender.send(Message::MAX_ID + 1, vec![0]).wait()),
-        ErrorKind::InvalidInput
-    );
-    assert_eq!(
-        kind(receiver.receive(Message::MAX_ID + 1).wait()),
-        ErrorKind::InvalidInput
-    );
+fn an_oversized_header_is_refused() {
+    let (sender, _receiver) = pair(&worker(), &worker());
     let oversized = sender.send_with_header(7, &vec![0; 1 << 20], vec![0]);
     assert_eq!(kind(oversized.wait()), ErrorKind::LimitReached);
-    sender.send(Message::MAX_ID, vec![1]).wait().unwrap();
-    let last = receiver.receive(Message::MAX_ID).timeout(Duration::MAX);
-    assert_eq!(last.wait().unwrap().data(), [1]);
+}
+
+/// The control messages' id is 4,095, and these are the headers of a greeting, a goodbye, a ping, a
+/// tagged message and a wrapped one.
+#[test]
+fn every_id_is_the_users_whatever_the_header() {
+    let headers: [&[u8]; 6] = [&[], &[1], &[2, 1], &[3], &[36; 9], &[37]];
+    let receiving = worker();
+    let (ours, _accepted) = pair(&worker(), &receiving);
+    // SAFETY: the address is whole, and both contexts have the same settings.
+    let stranger = unsafe { worker().connect_to_raw(receiving.address().unwrap().as_raw()) };
+    for sender in [ours, stranger.wait().unwrap()] {
+        for id in [4094, 4095, 4096, Message::MAX_ID] {
+            for (header, len) in headers.into_iter().flat_map(|it| [(it, 9), (it, 2 << 20)]) {
+                let send = sender.send_with_header(id, header, pattern::bytes(1, len));
+                let message = receiving.receive(id).timeout(PATIENCE).wait().unwrap();
+                assert_eq!((message.id(), message.header()), (id, header));
+                assert!(message.data() == send.wait().unwrap());
+            }
+        }
+    }
+}
+
+#[test]
+fn messages_with_the_control_id_get_all_their_credit_back() {
+    let small = builder().receive_queue(1 << 10).build().unwrap();
+    let (sender, receiver) = pair(&worker(), &small);
+    for _ in 0..1100 {
+        let send = sender.send(4095, vec![1]);
+        receiver.receive(4095).timeout(PATIENCE).wait().unwrap();
+        send.wait().unwrap();
+    }
 }
 
 #[test]
