@@ -1,6 +1,9 @@
 //! Agents with the UCX backend's `num_threads` and `num_workers`.
 
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::FromRawFd;
 use std::{env, fs, thread};
 
 use nixl::{Access, AgentBuilder, Backend, Descriptor, ErrorKind, Metadata, Wait};
@@ -102,23 +105,15 @@ fn several_threads_move_the_right_bytes_and_keep_their_notifications_in_order() 
             let pull = peer.pull(write.into_buffer(), blocks).wait().unwrap();
             assert!(pull.to_vec() == far.lease(&ids).unwrap().to_vec());
         };
-        // NIXL would give each of these threads another worker for its notifications.
-        let turn = std::sync::Mutex::new(0_u32);
-        thread::scope(|scope| {
-            for index in 0..3 {
-                let (work, turn, peer) = (&work, &turn, &peer);
-                scope.spawn(move || {
-                    for _ in 0..100 {
-                        let mut number = turn.lock().unwrap();
-                        drop(peer.notify(number.to_le_bytes()));
-                        *number += 1;
-                    }
-                    work(index);
-                });
-            }
-        });
+        let work = &work;
+        thread::scope(|scope| (0..3).for_each(|index| drop(scope.spawn(move || work(index)))));
+        // With several shared workers, each thread's would wait on another socket.
+        let notify = |number: u32| peer.notify(number.to_le_bytes()).wait().unwrap();
+        let from_a_thread = |number| thread::scope(|scope| drop(scope.spawn(|| notify(number))));
+        let sent = server.with_raw(|_| (0..30).for_each(from_a_thread));
+        sent.unwrap();
         let mut notifications = server.notifications();
-        for number in 0..300_u32 {
+        for number in 0..30_u32 {
             let notification = notifications.receive().wait().unwrap();
             assert_eq!(notification.data(), number.to_le_bytes());
         }
@@ -156,6 +151,12 @@ fn a_killed_peer_fails_the_pools_transfers_and_leaves_nothing_behind() {
             eventually("the descriptors are back", || probe.descriptors() <= first);
         }
         assert!(agent.quarantined().is_empty());
+        // No thread has a request when this one ends.
+        let owner = Owner::start(transport(), 1);
+        owner.connect(&agent).0.close().wait().unwrap();
+        owner.finish();
+        let are_back = || Some(probe.descriptors()) <= descriptors;
+        eventually("the descriptors are back", are_back);
     });
 }
 
@@ -180,6 +181,22 @@ fn a_shutdown_or_an_exit_stops_the_pools_transfers_to_a_frozen_peer() {
     });
 }
 
+/// Shuts down the TCP connections to other processes whose `queue` has a chosen length, and counts them.
+fn cut_sockets(queue: libc::Ioctl, is_chosen: impl Fn(usize) -> bool) -> usize {
+    let describe = |fd: i32| {
+        // SAFETY: the descriptor is only asked about, never closed, and the request fills an `int`.
+        unsafe {
+            let (socket, mut bytes) = (ManuallyDrop::new(TcpStream::from_raw_fd(fd)), 0_i32);
+            let ends = (socket.local_addr().ok()?, socket.peer_addr().ok()?);
+            (libc::ioctl(fd, queue, &mut bytes) == 0).then_some((socket, ends, bytes as usize))
+        }
+    };
+    let sockets = Vec::from_iter((3..1024).filter_map(describe));
+    let is_own = |&(near, far): &_| sockets.iter().any(|(_, ends, _)| *ends == (far, near));
+    let chosen = (sockets.iter()).filter(|(_, ends, bytes)| is_chosen(*bytes) && !is_own(ends));
+    (chosen.filter(|(socket, ..)| socket.shutdown(Shutdown::Both).is_ok())).count()
+}
+
 /// The peer lives, and the first endpoint is sound.
 #[test]
 fn the_failure_of_a_pools_endpoint_alone_ends_the_connection_on_both_sides() {
@@ -192,16 +209,8 @@ fn the_failure_of_a_pools_endpoint_alone_ends_the_connection_on_both_sides() {
         owner.process.freeze();
         let write = client.start(Way::Write);
         // The first endpoint carries only heartbeats.
-        let is_backed_up = |&fd: &i32| {
-            let mut unsent: libc::c_int = 0;
-            // SAFETY: the request fills an `int`, or fails.
-            unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &mut unsent) };
-            unsent > BLOCK as i32
-        };
         eventually("a socket of the pool is cut", || {
-            // SAFETY: the call takes no pointer.
-            let cut = |fd| unsafe { libc::shutdown(fd, libc::SHUT_RDWR) };
-            (3..1024).find(is_backed_up).map(cut) == Some(0)
+            cut_sockets(libc::TIOCOUTQ, |unsent| unsent > BLOCK) > 0
         });
         let failure = write.wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost);
@@ -216,46 +225,78 @@ fn the_failure_of_a_pools_endpoint_alone_ends_the_connection_on_both_sides() {
     });
 }
 
-/// Its sockets, one for each thread, hold megabytes when it dies.
+/// Has a pool write to this process while that takes nothing, and revokes the export after `lose`.
+fn revoke_from_lost_writer(
+    tls: &str,
+    lose: fn(&mut support::Peer),
+    revive: fn(&mut support::Peer),
+) {
+    let agent = builder("owner", tls).build().unwrap();
+    let local = exposed(&agent, LARGE);
+    let export = local.export(Access::Write).unwrap();
+    let mut writer = support::peer("writer", &[("TLS", tls)], |parent| {
+        let agent = pooled("writer", &env::var("TLS").unwrap(), THREADS);
+        let agent = agent.build().unwrap();
+        let metadata = Metadata::from_bytes(&parent.recv()).unwrap();
+        let descriptor = Descriptor::from_bytes(&parent.recv()).unwrap();
+        let peer = agent.connect(&metadata).wait().unwrap();
+        let key = peer.import(&descriptor).wait().unwrap();
+        parent.send("ready");
+        parent.recv();
+        let write = peer.write(vec![1; LARGE * BLOCK], key.slice(0..LARGE * BLOCK).unwrap());
+        catch_up(&agent);
+        parent.send("posted");
+        if let Err(failure) = write.wait() {
+            failure.buffer().wait().unwrap();
+            parent.send("failed");
+        }
+        parent.recv();
+    });
+    writer.send(agent.metadata().unwrap().to_bytes());
+    writer.send(export.descriptor().to_bytes());
+    writer.expect("ready");
+    let revocation = agent.with_raw(|_| {
+        writer.send("write");
+        writer.expect("posted");
+        lose(&mut writer);
+        export.revoke()
+    });
+    revocation.unwrap().timeout(PATIENCE).wait().unwrap();
+    let mut lease = local.lease_all().unwrap();
+    lease.fill(0);
+    revive(&mut writer);
+    catch_up(&agent);
+    assert!(lease.to_vec() == vec![0; LARGE * BLOCK]);
+}
+
 #[test]
 fn no_write_of_a_killed_writers_pool_lands_after_a_revocation() {
     if !has_pool() {
         return;
     }
     for tls in [CMA, transport()] {
-        let agent = builder("owner", tls).build().unwrap();
-        let local = exposed(&agent, LARGE);
-        let export = local.export(Access::Write).unwrap();
-        let mut writer = support::peer("writer", &[("TLS", tls)], |parent| {
-            let agent = pooled("writer", &env::var("TLS").unwrap(), THREADS);
-            let agent = agent.build().unwrap();
-            let metadata = Metadata::from_bytes(&parent.recv()).unwrap();
-            let descriptor = Descriptor::from_bytes(&parent.recv()).unwrap();
-            let peer = agent.connect(&metadata).wait().unwrap();
-            let key = peer.import(&descriptor).wait().unwrap();
-            parent.send("ready");
-            parent.recv();
-            let write = peer.write(vec![1; LARGE * BLOCK], key.slice(0..LARGE * BLOCK).unwrap());
-            catch_up(&agent);
-            parent.send("written");
-            parent.recv();
-            drop(write);
-        });
-        writer.send(agent.metadata().unwrap().to_bytes());
-        writer.send(export.descriptor().to_bytes());
-        writer.expect("ready");
-        let revocation = agent.with_raw(|_| {
-            writer.send("write");
-            writer.expect("written");
-            writer.kill();
-            export.revoke()
-        });
-        revocation.unwrap().timeout(PATIENCE).wait().unwrap();
-        let mut lease = local.lease_all().unwrap();
-        lease.fill(0);
-        catch_up(&agent);
-        assert!(lease.to_vec() == vec![0; LARGE * BLOCK]);
+        revoke_from_lost_writer(tls, |writer| _ = writer.kill(), |_| {});
     }
+}
+
+#[test]
+fn no_write_of_a_pool_lands_after_a_revocation_that_only_the_first_endpoints_failure_allowed() {
+    if !has_pool() {
+        return;
+    }
+    support::on_loopback(&[], || {
+        let lose = |writer: &mut support::Peer| {
+            eventually("the bytes have come", || {
+                Probe::this().unread_bytes() > 2 * BLOCK
+            });
+            writer.freeze();
+            assert!(cut_sockets(libc::FIONREAD, |unread| unread < BLOCK) > 0);
+        };
+        revoke_from_lost_writer(TCP, lose, |writer| {
+            writer.resume();
+            writer.expect("failed");
+        });
+    });
 }
 
 #[test]
