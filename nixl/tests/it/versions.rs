@@ -102,9 +102,8 @@ fn that_peer_is_reached_on_another_device() {
         });
         // SAFETY: the process has one thread.
         unsafe { env::set_var("UCX_NET_DEVICES", "lo,near") };
-        // At the same speed, UCX would take loopback.
-        let agent = builder("rust", TCP).set("TCP_MAX_BW", "1MBs").build();
-        let (agent, mut tell) = (agent.unwrap(), python("OTHER", "lo,near"));
+        let agent = builder("rust", CMA).build().unwrap();
+        let mut tell = python("OTHER", "lo,near");
         let memory = tell(&format!("allocate {SIZE}")).parse().unwrap();
         let peer = connect(&agent, &tell("metadata")).unwrap();
         // SAFETY: the Python agent keeps its memory registered for as long as it lives.
