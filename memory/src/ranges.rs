@@ -54,6 +54,10 @@ pub trait RemoteMemory: Clone {
 /// The ranges between one lease and one key.
 #[derive(Debug)]
 pub struct Run<'a, K> {
+    /// The index of its first range.
+    pub index: usize,
+    /// The lease's position among the transfer's.
+    pub lease: usize,
     /// The key.
     pub key: &'a K,
     /// The lease, narrowed to its ranges.
@@ -127,7 +131,8 @@ impl<K: RemoteMemory> RangeList<K> {
 
     /// Checks the list against `leases`, and groups its pairs by lease and key. `admit` is asked
     /// once about each group.
-    pub(crate) fn runs(
+    #[doc(hidden)]
+    pub fn runs(
         &self,
         leases: &[RawBuffer],
         writes_remote: bool,
@@ -135,7 +140,7 @@ impl<K: RemoteMemory> RangeList<K> {
     ) -> Result<Vec<Run<'_, K>>> {
         let pools = self.keys.iter().map(|key| key.geometry().all());
         let pools = pools.collect::<Result<Vec<_>>>()?;
-        let mut groups = BTreeMap::<_, (Listed, Listed)>::new();
+        let mut groups = BTreeMap::<_, (usize, Listed, Listed)>::new();
         let mut destinations = Vec::with_capacity(self.len());
         let mut room = 2 * Listed::MAX;
         let mut add = |pair: &Pair| {
@@ -145,7 +150,8 @@ impl<K: RemoteMemory> RangeList<K> {
             if !groups.contains_key(&group) {
                 admit(key, lease)?;
             }
-            let (near, far) = groups.entry(group).or_default();
+            let first = || (pair.index, Listed::default(), Listed::default());
+            let (_, near, far) = groups.entry(group).or_insert_with(first);
             let mut count = || {
                 let text = "the list has more than 2^24 unbroken pieces: divide it";
                 let left = room.checked_sub(1).map(|left| room = left);
@@ -175,8 +181,10 @@ impl<K: RemoteMemory> RangeList<K> {
             add(pair).map_err(|error: Error| error.context(format!("range {}", pair.index)))?;
         }
         check_disjoint(destinations)?;
-        let run = |((buffer, key), (near, far)): ((usize, usize), _)| {
+        let run = |((buffer, key), (index, near, far)): ((usize, usize), _)| {
             Ok(Run {
+                index,
+                lease: buffer,
                 key: &self.keys[key],
                 local: leases[buffer].narrowed(near)?,
                 remote: Selection::listed(pools[key].layout(), Arc::new(far))?,

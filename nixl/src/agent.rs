@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use memory::cuda::{Gpu, MappingLifetime};
 use memory::engine::{Quarantine, check_locked_memory, lock, raw_pool};
-use memory::{Error, ErrorKind, Location, Place, Pool, Quarantined, Result, Visibility, Wait};
+use memory::{
+    BufferMut, Error, ErrorKind, Leased, Location, Place, Pool, Quarantined, RangeList, Result,
+    Visibility, Wait,
+};
 
 use crate::completions::Value;
 use crate::driver::{Driver, Running};
@@ -16,10 +19,12 @@ use crate::exit::Build;
 use crate::format::envelope::{MAX_NAME, Metadata, is_name, place};
 use crate::format::serdes::RawMetadata;
 use crate::info::{Backend, MemoryKind};
+use crate::native::Direction;
 use crate::notifications::Notifications;
 use crate::operation::{Completion, deadline};
 use crate::peer::Peer;
 use crate::queues::Op;
+use crate::ranges::RangeTransfer;
 use crate::registration::{Export, Registration};
 use crate::remote::RemoteKey;
 use crate::settings::Settings;
@@ -260,6 +265,33 @@ impl Agent {
     pub fn register_storage(&self, source: StorageSource) -> Result<Storage> {
         let engine = self.engine_for(source.spec.kind, source.backend.as_deref());
         Storage::register(engine, source)
+    }
+
+    /// Fills the list's ranges of `leases` from its ranges of this agent's files and objects, as one
+    /// transfer. An object is read once for each lease, from the first byte named to the last.
+    pub fn read_ranges<B: Leased + BufferMut>(
+        &self,
+        leases: Vec<B>,
+        list: &RangeList<Storage>,
+    ) -> RangeTransfer<B> {
+        Storage::start_ranges(self.engines(), Direction::Read, leases, list)
+    }
+
+    /// Writes the list's ranges of `leases` to its ranges of this agent's files and objects, as one
+    /// transfer. After a failure, any part of them may have been written. This does not sync a file.
+    pub fn write_ranges<B: Leased>(
+        &self,
+        leases: Vec<B>,
+        list: &RangeList<Storage>,
+    ) -> RangeTransfer<B> {
+        Storage::start_ranges(self.engines(), Direction::Write, leases, list)
+    }
+
+    fn engines(&self) -> [&Arc<Running>; 2] {
+        [
+            &self.running,
+            self.storage.as_ref().unwrap_or(&self.running),
+        ]
     }
 
     fn engine_for(&self, kind: MemoryKind, name: Option<&str>) -> &Arc<Running> {

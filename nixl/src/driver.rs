@@ -17,7 +17,7 @@ use crate::completions::{Outcome, Ticket, Value};
 use crate::connection_info::shut_down;
 use crate::engine::{Deferred, Engine};
 use crate::exit::{self, Seize};
-use crate::queues::{Command, Op, OpUpdate, Queues};
+use crate::queues::{Command, ListRun, Op, OpUpdate, Queues};
 use crate::settings::Settings;
 use crate::wakeup::Wakeup;
 
@@ -215,6 +215,11 @@ impl Driver {
                 ticket,
                 Err(order.key.connection.ended()),
                 Value::Buffer(Returned::Now(order.buffer)),
+            ),
+            Command::Start(ticket, Op::List(runs)) => (
+                ticket,
+                Err(runs[0].order.key.connection.ended()),
+                Value::Buffer(Returned::Now(ListRun::bundle(runs))),
             ),
             Command::Start(ticket, Op::Shutdown(_) | Op::Close(_)) => (ticket, Ok(()), Value::None),
             Command::Start(ticket, _) => (ticket, Err(shut_down()), Value::None),

@@ -10,15 +10,18 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use bytes::Bytes;
-use memory::engine::{RawBuffer, Returned, Selection, failure, from_raw, into_raw, lock};
+use memory::engine::{RawBuffer, Returned, Selection, Share, failure, from_raw, into_raw, lock};
 use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
 use crate::completions::{Outcome, Ticket, Value};
-use crate::connection_info::shut_down;
+use crate::connection_info::{ConnectionInfo, shut_down};
 use crate::driver::Driver;
 use crate::engine::SMALL;
 use crate::native::Direction;
-use crate::queues::{Command, Key, Op, OpUpdate, TransferKind, TransferRequest};
+use crate::queues::{Command, Key, ListRun, Op, OpUpdate, TransferKind, TransferRequest};
+
+/// The most runs in a list that its caller posts itself.
+const SMALL_RUNS: usize = 8;
 
 /// A READ, WRITE or pull that is under way. It resolves to the buffer that it took.
 ///
@@ -174,14 +177,14 @@ impl<B: Buffer> Transfer<B> {
         buffer: B,
         key: Arc<Key>,
         remote: Selection,
-        check: impl FnOnce(&Key, &RawBuffer) -> Result<()>,
+        check: impl FnOnce(&Key, &RawBuffer, &Selection) -> Result<()>,
     ) -> Self {
         let (mut claim, ticket) = Claim::open(driver);
         let connection = key.connection.id;
         let writes = matches!(how, TransferKind::Native(Direction::Write));
         claim.delivers = (writes && key.is_memory()).then_some(connection);
         let buffer = into_raw(buffer);
-        match check(&key, &buffer) {
+        match check(&key, &buffer, &remote) {
             Ok(()) => {
                 let is_small = remote.len() <= SMALL && key.is_memory();
                 claim.assists = is_small.then_some(connection);
@@ -190,10 +193,50 @@ impl<B: Buffer> Transfer<B> {
                     buffer,
                     key,
                     remote,
+                    is_small,
                 };
                 driver.submit(Command::Start(ticket, Op::Transfer(request)), is_small);
             }
             Err(error) => refuse(driver, ticket, error, Value::Buffer(Returned::Now(buffer))),
+        }
+        Self {
+            claim,
+            connection,
+            notifies: false,
+            buffer: PhantomData,
+        }
+    }
+}
+
+impl Transfer<Share> {
+    /// Starts the runs of a range list, with a peer or else with storage, as one transfer. It gives
+    /// their buffers back together. Each must be writable unless its run only reads it.
+    pub(crate) fn start_list(
+        driver: &Arc<Driver>,
+        peer: Option<&ConnectionInfo>,
+        direction: Direction,
+        runs: Result<Vec<ListRun>>,
+    ) -> Self {
+        let (mut claim, ticket) = Claim::open(driver);
+        let mut connection = peer.map_or(0, |peer| peer.id);
+        claim.delivers = peer.and((direction == Direction::Write).then_some(connection));
+        match runs {
+            Ok(mut runs) if !runs.is_empty() => {
+                let bytes = runs.iter().map(|run| run.order.remote.len());
+                let is_small = peer.is_some()
+                    && runs.len() <= SMALL_RUNS
+                    && bytes.fold(0, usize::saturating_add) <= SMALL;
+                runs.iter_mut().for_each(|it| it.order.is_small = is_small);
+                connection = runs[0].order.key.connection.id;
+                claim.assists = is_small.then_some(connection);
+                driver.submit(Command::Start(ticket, Op::List(runs)), is_small);
+            }
+            nothing => {
+                let ended = peer.and_then(|peer| peer.error.get().cloned());
+                let result = nothing.and(ended.map_or(Ok(()), Err));
+                let value = Value::Buffer(Returned::Now(RawBuffer::bundle(Vec::new())));
+                driver.complete(ticket, Outcome { result, value });
+            }
         }
         Self {
             claim,

@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use memory::engine::Selection;
-use memory::{
-    Buffer, BufferMut, Error, ErrorKind, ExposedBuffer, Failure, Layout, Location, Result,
-};
+use memory::{Buffer, BufferMut, Error, ErrorKind, ExposedBuffer, Layout, Location, Result};
 
 use crate::connection_info::ConnectionInfo;
 use crate::driver::Running;
@@ -16,7 +14,6 @@ use crate::format::serdes::RawMetadata;
 use crate::info::Transport;
 use crate::native::Direction;
 use crate::operation::{Completion, Lost, Transfer};
-use crate::prepared::Prepared;
 use crate::queues::{Key, Op, Token, TransferKind};
 use crate::remote::{RemoteBlocks, RemoteKey};
 
@@ -25,7 +22,7 @@ use crate::remote::{RemoteBlocks, RemoteKey};
 /// Its first error ends it, and every later call reports that error: connect again. Dropping the
 /// last clone of what a connect gave [closes](Self::close) it, for both sides, without waiting.
 ///
-/// A buffer is a lease of a registered pool, or a `Vec`, `Box` or `Bytes`, which is registered for
+/// A buffer is a lease of a registered pool, or any other [`Buffer`], which is registered for
 /// the one transfer. Its length must be that of the remote blocks. Transfers that are under way
 /// together land in no particular order.
 #[derive(Clone)]
@@ -173,7 +170,8 @@ impl Peer {
         self.start(TransferKind::Native(Direction::Read), buffer, blocks)
     }
 
-    /// WRITEs `buffer` to `blocks`, and resolves once the bytes have arrived.
+    /// WRITEs `buffer` to `blocks`, and resolves once the bytes have arrived. To name a block twice is
+    /// `InvalidInput`.
     ///
     /// A borrowed buffer could be freed in flight, so there is no such form:
     ///
@@ -200,25 +198,6 @@ impl Peer {
     /// ```
     pub fn pull<B: ExposedBuffer>(&self, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
         self.start(TransferKind::Pull, buffer, blocks)
-    }
-
-    /// Builds a READ of `blocks` into a lease once, to post many times. Where UCX would emulate it,
-    /// each post goes as [`read`](Self::read) does, and leaves no telemetry.
-    pub fn prepare_read<B: BufferMut>(
-        &self,
-        lease: B,
-        blocks: RemoteBlocks,
-    ) -> Result<Prepared<B>, Failure<B>> {
-        self.prepare(Direction::Read, lease, blocks)
-    }
-
-    /// Builds a WRITE of a lease to `blocks` once, to post many times.
-    pub fn prepare_write<B: Buffer>(
-        &self,
-        lease: B,
-        blocks: RemoteBlocks,
-    ) -> Result<Prepared<B>, Failure<B>> {
-        self.prepare(Direction::Write, lease, blocks)
     }
 
     /// Sends up to [`Notification::MAX_BYTES`](crate::Notification::MAX_BYTES) to the peer's
@@ -260,44 +239,37 @@ impl Peer {
         Completion::start(&self.0.running, start)
     }
 
+    pub(crate) fn parts(&self) -> (&Arc<Running>, &Arc<ConnectionInfo>) {
+        (&self.0.running, &self.0.connection)
+    }
+
     #[inline]
     fn start<B: Buffer>(&self, how: TransferKind, buffer: B, blocks: RemoteBlocks) -> Transfer<B> {
-        let direction = match how {
-            TransferKind::Native(direction) => direction,
-            _ => Direction::Read,
-        };
-        let (remote, RemoteBlocks { key, selection }) = (blocks.len(), blocks);
+        let (direction, RemoteBlocks { key, selection }) = (how.direction(), blocks);
         Transfer::start(
             &self.0.running,
             how,
             buffer,
             key,
             selection,
-            |key, local| self.check(direction, key, local.len(), remote),
+            |key, local, remote| self.check(direction, key, local.len(), remote),
         )
     }
 
-    fn prepare<B: Buffer>(
+    #[inline]
+    pub(crate) fn check(
         &self,
         direction: Direction,
-        lease: B,
-        blocks: RemoteBlocks,
-    ) -> Result<Prepared<B>, Failure<B>> {
-        let remote = blocks.len();
-        Prepared::new(&self.0.running, direction, lease, blocks, |key, local| {
-            self.check(direction, key, local, remote)
-        })
-    }
-
-    #[inline]
-    fn check(&self, direction: Direction, key: &Key, local: usize, remote: usize) -> Result<()> {
-        let connection = &self.0.connection;
-        if !Arc::ptr_eq(connection, &key.connection) {
-            let owner = &key.connection.name;
-            let text = format!("the key is of another connection, to {owner}: import it again");
-            return Err(connection.error(ErrorKind::Stale, text));
+        key: &Key,
+        local: usize,
+        remote: &Selection,
+    ) -> Result<()> {
+        key.check_connection(&self.0.connection)?;
+        key.check(direction, local, remote.len())?;
+        match direction {
+            Direction::Read => Ok(()),
+            Direction::Write => remote.check_distinct(),
         }
-        key.check(direction, local, remote)
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use memory::engine::{Geometry, Quarantine, RawBuffer, Selection, lock};
-use memory::{Access, ErrorKind, Layout, Location, Result};
+use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 
 use crate::completions::{CompletionTable, Ticket};
 use crate::connection_info::ConnectionInfo;
@@ -50,6 +50,8 @@ pub(crate) enum Command {
 
 pub(crate) enum Op {
     Transfer(TransferRequest),
+    /// The runs of a range list, which share the ticket. There is at least one.
+    List(Vec<ListRun>),
     Notify(Arc<ConnectionInfo>, Bytes),
     Connect(Metadata),
     ConnectPlain(RawMetadata),
@@ -57,7 +59,10 @@ pub(crate) enum Op {
     Lost(Arc<ConnectionInfo>),
     Close(Arc<ConnectionInfo>),
     Query(MemoryKind, Vec<Vec<u8>>),
-    Revoke { export: u64, plain: bool },
+    Revoke {
+        export: u64,
+        plain: bool,
+    },
     Shutdown(Instant),
 }
 
@@ -66,8 +71,17 @@ pub(crate) struct TransferRequest {
     pub(crate) buffer: RawBuffer,
     pub(crate) key: Arc<Key>,
     pub(crate) remote: Selection,
+    /// Whether the whole transfer, of which this may be one run, is at most `SMALL`.
+    pub(crate) is_small: bool,
 }
 
+pub(crate) struct ListRun {
+    /// The index of its first range.
+    pub(crate) index: usize,
+    pub(crate) order: TransferRequest,
+}
+
+#[derive(Clone)]
 pub(crate) enum TransferKind {
     Native(Direction),
     Prepared(Arc<Token>),
@@ -118,6 +132,8 @@ pub(crate) struct Key {
     pub(crate) cuda_ipc: Domains,
     /// Whether a READ that UCX would emulate is to be staged instead.
     pub(crate) guarded: bool,
+    /// The owner could not register the pool, so NIXL has no key, and every read is staged.
+    pub(crate) served: bool,
     pub(crate) access: Access,
     /// Each region's address and device number.
     pub(crate) regions: Box<[(usize, u64)]>,
@@ -184,10 +200,22 @@ impl Key {
             rdma: Domains::NONE,
             cuda_ipc: Domains::NONE,
             guarded: false,
+            served: false,
             access: Access::ReadWrite,
             regions,
             _token: None,
         }
+    }
+
+    /// Refuses a key of another connection.
+    #[inline]
+    pub(crate) fn check_connection(&self, connection: &Arc<ConnectionInfo>) -> Result<()> {
+        if Arc::ptr_eq(connection, &self.connection) {
+            return Ok(());
+        }
+        let owner = &self.connection.name;
+        let text = format!("the key is of another connection, to {owner}: import it again");
+        Err(connection.error(ErrorKind::Stale, text))
     }
 
     /// Checks a transfer's permission, and that its two sides are of one length.
@@ -224,6 +252,39 @@ impl Key {
 
     pub(crate) fn is_memory(&self) -> bool {
         matches!(self.kind, MemoryKind::Dram | MemoryKind::Vram)
+    }
+}
+
+impl TransferRequest {
+    /// Its error once the engine no longer has its connection.
+    pub(crate) fn ended(&self) -> Error {
+        match self.how {
+            TransferKind::Prepared(_) => self.key.connection.outlived(),
+            _ => self.key.connection.ended(),
+        }
+    }
+}
+
+impl TransferKind {
+    /// Which way the bytes go, unless a plan says that.
+    #[inline]
+    pub(crate) fn direction(&self) -> Direction {
+        match self {
+            Self::Native(direction) => *direction,
+            _ => Direction::Read,
+        }
+    }
+}
+
+impl ListRun {
+    /// Names the range at fault.
+    pub(crate) fn blame(index: usize) -> impl Fn(Error) -> Error {
+        move |error| error.context(format_args!("range {index}"))
+    }
+
+    /// The buffers of runs that are refused.
+    pub(crate) fn bundle(runs: Vec<Self>) -> RawBuffer {
+        RawBuffer::bundle(runs.into_iter().map(|run| run.order.buffer).collect())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memory::engine::Selection;
+use memory::engine::{Geometry, RemoteMemory, Selection};
 use memory::{Access, Layout, Location, Place, Result, Visibility, Window};
 
 use crate::info::{MemoryKind, Transport};
@@ -72,7 +72,8 @@ impl RemoteKey {
         self.transport().is_one_sided()
     }
 
-    /// The same key, with which every [`read`](crate::Peer::read) is a NIXL READ.
+    /// The same key, with which every [`read`](crate::Peer::read) is a NIXL READ, unless
+    /// the owner could not register the pool.
     ///
     /// # Safety
     ///
@@ -80,7 +81,7 @@ impl RemoteKey {
     /// owner. You accept that.
     #[must_use]
     pub unsafe fn allow_emulated_reads(mut self) -> Self {
-        Arc::make_mut(&mut self.key).guarded = false;
+        Arc::make_mut(&mut self.key).guarded = self.key.served;
         self
     }
 
@@ -105,6 +106,20 @@ impl RemoteKey {
     /// Each region's address and device number, as a native descriptor must give them.
     pub fn as_raw(&self) -> &[(usize, u64)] {
         &self.key.regions
+    }
+}
+
+impl RemoteMemory for RemoteKey {
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.key).addr()
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.key.geometry
+    }
+
+    fn locate(&self, region: usize) -> (u64, u64) {
+        (0, self.key.regions[region].0 as u64)
     }
 }
 

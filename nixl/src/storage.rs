@@ -1,13 +1,15 @@
 //! Files, objects and block devices, which a backend of this agent reads and writes.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use memory::engine::{RawBuffer, Selection};
-use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Location, Result};
+use memory::engine::{Geometry, RawBuffer, RemoteMemory, Run, Selection};
+use memory::{Access, Buffer, BufferMut, Error, ErrorKind, Leased, Location, RangeList, Result};
 
 use crate::driver::Running;
 use crate::engine::StoreSpec;
@@ -15,7 +17,8 @@ use crate::format::envelope::place;
 use crate::info::{Backend, MemoryKind};
 use crate::native::Direction;
 use crate::operation::Transfer;
-use crate::queues::{Key, TransferKind};
+use crate::queues::{Key, ListRun, TransferKind};
+use crate::ranges::{RangeTransfer, order, with_raw_leases};
 
 /// Storage for [`Agent::register_storage`](crate::Agent::register_storage).
 pub struct StorageSource {
@@ -45,6 +48,8 @@ pub struct Storage(Arc<StorageInner>);
 struct StorageInner {
     key: Arc<Key>,
     backend: Backend,
+    /// The same for two handles of one file or object.
+    identity: u64,
     running: Arc<Running>,
 }
 
@@ -111,8 +116,16 @@ impl Storage {
         } else if spec.kind == MemoryKind::Object {
             check_key(spec.name.as_bytes())?;
         }
+        let file = spec.file.as_ref().map(File::metadata).transpose();
+        let file = file.map_err(|error| Error::io("could not prepare the file", error))?;
         let (key, backend) = running.lock()?.register_storage(spec, backend.as_deref())?;
+        let mut identity = DefaultHasher::new();
+        match file {
+            Some(file) => (file.dev(), file.ino()).hash(&mut identity),
+            None => (backend.name(), &key.connection.name).hash(&mut identity),
+        }
         Ok(Self(Arc::new(StorageInner {
+            identity: identity.finish(),
             key: Arc::new(key),
             backend,
             running: running.clone(),
@@ -161,7 +174,7 @@ impl Storage {
         buffer: B,
         range: Range<usize>,
     ) -> Transfer<B> {
-        let (key, len) = (self.0.key.clone(), range.len());
+        let key = self.0.key.clone();
         let (selection, fits) = match key.geometry.slice(range) {
             Ok(selection) => (selection, Ok(())),
             Err(error) => (
@@ -170,14 +183,54 @@ impl Storage {
             ),
         };
         let how = TransferKind::Native(direction);
-        let check =
-            |_: &Key, local: &RawBuffer| fits.and_then(|()| self.check(direction, local, len));
+        let check = |_: &Key, local: &RawBuffer, remote: &Selection| {
+            fits.and_then(|()| self.check(direction, local, remote))
+        };
         Transfer::start(&self.0.running, how, buffer, key, selection, check)
     }
 
-    fn check(&self, direction: Direction, local: &RawBuffer, len: usize) -> Result<()> {
+    /// Starts a list on the one of an agent's `engines` that has its storage. A read's leases are
+    /// writable.
+    pub(crate) fn start_ranges<B: Leased>(
+        engines: [&Arc<Running>; 2],
+        direction: Direction,
+        leases: Vec<B>,
+        list: &RangeList<Self>,
+    ) -> RangeTransfer<B> {
+        let mut chosen = None;
+        let admit = |storage: &Self, _: &RawBuffer| {
+            let is_its = |engine: &&Arc<Running>| Arc::ptr_eq(engine, &storage.0.running);
+            let refuse = |kind, text| Err(storage.0.key.connection.error(kind, text));
+            match engines.into_iter().find(is_its) {
+                None => refuse(ErrorKind::Stale, "the storage is another agent's"),
+                Some(engine) if is_its(chosen.get_or_insert(engine)) => Ok(()),
+                Some(_) => refuse(
+                    ErrorKind::Unsupported,
+                    "its backend runs on another thread than that of an earlier range: divide the list",
+                ),
+            }
+        };
+        let checked = |run: Run<'_, Self>| {
+            let fits = run.key.check(direction, &run.local, &run.remote);
+            fits.map_err(ListRun::blame(run.index))?;
+            Ok(order(TransferKind::Native(direction), &run.key.0.key, run))
+        };
+        let (leases, runs) = with_raw_leases(leases, |leases| {
+            let runs = list.runs(leases, direction == Direction::Write, admit)?;
+            runs.into_iter().map(checked).collect()
+        });
+        RangeTransfer::start(chosen.unwrap_or(engines[0]), None, direction, leases, runs)
+    }
+
+    fn check(&self, direction: Direction, local: &RawBuffer, remote: &Selection) -> Result<()> {
         let key = &self.0.key;
-        key.check(direction, local.len(), len)?;
+        key.check(direction, local.len(), remote.len())?;
+        let is_whole = || {
+            remote
+                .segments(0..remote.len())
+                .map(|it| it.len)
+                .eq([self.len()])
+        };
         let memory = place(local.location()).0;
         if !self.0.backend.memory_kinds().contains(&memory) {
             let text = format!("the {} backend takes no {memory}", self.backend());
@@ -185,7 +238,7 @@ impl Storage {
         }
         match direction {
             _ if key.kind != MemoryKind::Object => Ok(()),
-            Direction::Write if len != self.len() || local.contiguous().is_none() => {
+            Direction::Write if !is_whole() || local.contiguous().is_none() => {
                 let text = "an object is written whole, from one unbroken range";
                 Err(key.connection.error(ErrorKind::InvalidInput, text))
             }
@@ -196,6 +249,20 @@ impl Storage {
             }
             _ => Ok(()),
         }
+    }
+}
+
+impl RemoteMemory for Storage {
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.0.key.geometry
+    }
+
+    fn locate(&self, _: usize) -> (u64, u64) {
+        (self.0.identity, 0)
     }
 }
 

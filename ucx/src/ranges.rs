@@ -62,9 +62,10 @@ impl Endpoint {
                 .route(self.connection, id, lease.pool())
                 .map(drop)
         };
-        let start = |Run { key, local, remote }: Run<'_, RemoteKey>| {
+        let start = |run: Run<'_, RemoteKey>| {
+            let remote = run.key.select(run.remote);
             // SAFETY: the caller's promise, and the ticket has the run's share.
-            unsafe { Transfer::new(self.start(direction, local, &key.select(remote))) }
+            unsafe { Transfer::new(self.start(direction, run.local, &remote)) }
         };
         // SAFETY: the caller's promise, and each transfer resolves to its share.
         let runs = unsafe { Runs::start(list, leases, is_put, admit, start) };

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -54,6 +55,12 @@ impl RawBuffer {
         Self(Kind::Chain(Box::new(Chain { links, ..chain })))
     }
 
+    /// A buffer of no bytes that keeps `links` until it is dropped.
+    pub fn bundle(links: Vec<RawBuffer>) -> Self {
+        let chain = Chain::default();
+        Self(Kind::Chain(Box::new(Chain { links, ..chain })))
+    }
+
     /// Takes memory that does not move with its owner.
     pub(crate) fn foreign(mut owner: impl Memory) -> Self {
         let bytes = owner.bytes();
@@ -66,8 +73,22 @@ impl RawBuffer {
 
     /// A clone of a lease that sees only `listed`, which are segments of its own.
     pub(crate) fn narrowed(&self, listed: Listed) -> Result<Self> {
+        let (_, own) = self.lease().expect("a range list takes only leases");
+        let selection = Selection::listed(own.layout(), Arc::new(listed))?;
+        // SAFETY: the segments are the lease's own.
+        Ok(unsafe { self.share(selection) })
+    }
+
+    /// A clone of a lease that sees only `selection`, and keeps the blocks leased.
+    ///
+    /// # Safety
+    /// Every byte of `selection` is one of the lease's.
+    ///
+    /// # Panics
+    /// If the buffer is no lease.
+    pub unsafe fn share(&self, selection: Selection) -> Self {
         match &self.0 {
-            Kind::Lease(lease) => lease.narrowed(listed).map(|it| Self(Kind::Lease(it))),
+            Kind::Lease(lease) => Self(Kind::Lease(lease.narrowed(selection))),
             _ => unreachable!("a range list takes only leases"),
         }
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::copy::Copier;
 use super::dependency::{Dependencies, Dependency};
 use super::hold::Hold;
-use super::listed::Listed;
 use super::raw_pool::RawPool;
 use super::segments::Segment;
 use super::selection::Selection;
@@ -73,11 +72,11 @@ impl RawLease {
         }))
     }
 
-    /// A clone that sees only `listed`, which are segments of this one's.
-    pub fn narrowed(&self, listed: Listed) -> Result<Self> {
+    /// A clone that sees only `selection`, which are bytes of this one's.
+    pub fn narrowed(&self, selection: Selection) -> Self {
         let mut clone = self.clone();
-        clone.0.selection = Selection::listed(self.selection().layout(), Arc::new(listed))?;
-        Ok(clone)
+        clone.0.selection = selection;
+        clone
     }
 
     #[inline]

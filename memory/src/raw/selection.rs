@@ -150,6 +150,13 @@ impl Selection {
             && (0..inner.runs).all(has_run)
     }
 
+    /// Whether the two have the same bytes of a pool, in the same order.
+    #[inline]
+    pub fn has_same_bytes(&self, other: &Self) -> bool {
+        let all = 0..self.len();
+        other.len() == all.end && self.segments(all.clone()).eq(other.segments(all))
+    }
+
     /// The layout that the selection was checked against.
     #[inline]
     pub fn layout(&self) -> &Layout {

@@ -3,7 +3,6 @@
 //! UCX registers all memory with an RDMA device as writable, which fails for a static or a read-only
 //! file map.
 
-use std::ops::Range;
 use std::ptr;
 
 use memory::Result;
@@ -33,19 +32,28 @@ impl Bounce {
         Ok(Self { buffer, span })
     }
 
-    /// Copies `bytes` of `source` to the start.
+    /// Copies the first `len` bytes of `source`, given as addresses and lengths, to the start.
     ///
     /// # Safety
     ///
     /// No request that names this is in flight. `source` is host memory that nothing writes.
-    pub(super) unsafe fn fill(&mut self, source: &RawBuffer, bytes: Range<usize>) {
-        assert!(bytes.len() <= self.span.len);
+    pub(super) unsafe fn fill(
+        &mut self,
+        source: impl Iterator<Item = (*mut u8, usize)>,
+        mut len: usize,
+    ) {
+        assert!(len <= self.span.len);
         let mut target = ptr::with_exposed_provenance_mut::<u8>(self.span.address);
-        for segment in source.segments(bytes) {
-            // SAFETY: the caller's promise, and the segments add up to no more than the span.
+        for (start, bytes) in source {
+            let bytes = bytes.min(len);
+            // SAFETY: the caller's promise, and the copies add up to no more than the span.
             unsafe {
-                ptr::copy_nonoverlapping(source.address(segment), target, segment.len);
-                target = target.add(segment.len);
+                ptr::copy_nonoverlapping(start, target, bytes);
+                target = target.add(bytes);
+            }
+            len -= bytes;
+            if len == 0 {
+                break;
             }
         }
     }

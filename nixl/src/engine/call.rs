@@ -1,17 +1,18 @@
 //! The caller's side of an operation: its deadline, its error, and the return of its buffer.
 
+use std::mem;
 use std::time::Instant;
 
 use bytes::Bytes;
-use memory::engine::{Held, Settler};
-use memory::{Error, ErrorKind};
+use memory::engine::{Held, RawBuffer, Settler};
+use memory::{Error, ErrorKind, Result};
 use proto::Operation;
 use rustc_hash::FxHashMap;
 
 use crate::completions::{Ticket, Value};
 use crate::queues::OpUpdate;
 
-/// The operations that something has happened to. One that only runs and succeeds is never here.
+/// Range lists, and the operations that something has happened to. Any other is never here.
 #[derive(Default)]
 pub(super) struct Calls(FxHashMap<Ticket, Call>);
 
@@ -22,6 +23,16 @@ pub(super) struct Call {
     pub(super) notice: Option<Bytes>,
     /// The caller has the error, and the buffer is in quarantine.
     pub(super) reported: Option<(Settler, Held)>,
+    list: Option<Box<List>>,
+}
+
+/// How far the runs of a range list have got.
+struct List {
+    runs: usize,
+    bytes: usize,
+    /// The buffers of those that have settled.
+    settled: Vec<RawBuffer>,
+    has_failed: bool,
 }
 
 /// A notification that waits for room in the peer's window.
@@ -32,7 +43,46 @@ pub(super) struct PendingNotif {
     pub(super) value: Value,
 }
 
+impl Call {
+    /// The size of the whole transfer, of which a run has `bytes`.
+    pub(super) fn bytes(&self, bytes: usize) -> usize {
+        self.list.as_ref().map_or(bytes, |list| list.bytes)
+    }
+
+    /// Takes in a run that has settled. Returns the transfer's result and buffer if it was the last.
+    pub(super) fn join(
+        &mut self,
+        result: Result<()>,
+        buffer: RawBuffer,
+    ) -> Option<(Result<()>, RawBuffer)> {
+        let Some(list) = &mut self.list else {
+            return Some((result, buffer));
+        };
+        if let Err(error) = result {
+            list.has_failed = true;
+            self.life.fail(error, Instant::now());
+        }
+        list.settled.push(buffer);
+        if list.settled.len() < list.runs {
+            return None;
+        }
+        let error = self.life.error().filter(|_| list.has_failed).cloned();
+        let buffer = RawBuffer::bundle(mem::take(&mut list.settled));
+        Some((error.map_or(Ok(()), Err), buffer))
+    }
+}
+
 impl Calls {
+    /// Has the operation end only once this many runs have.
+    pub(super) fn open_list(&mut self, ticket: Ticket, runs: usize, bytes: usize) {
+        self.0.entry(ticket).or_default().list = Some(Box::new(List {
+            runs,
+            bytes,
+            settled: Vec::with_capacity(runs),
+            has_failed: false,
+        }));
+    }
+
     #[inline]
     pub(super) fn get_mut(&mut self, ticket: Ticket) -> Option<&mut Call> {
         self.0.get_mut(&ticket)

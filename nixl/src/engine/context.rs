@@ -16,7 +16,7 @@ use crate::beacon::Beacon;
 use crate::completions::{Outcome, Ticket, Value};
 use crate::format::envelope::{AgentInfo, Metadata};
 use crate::inbox::Arrival;
-use crate::info::MemoryKind;
+use crate::info::{Domains, MemoryKind};
 use crate::native::{self, Desc, List, NotifMap, Options};
 use crate::queues::Queues;
 use crate::settings::{LIBFABRIC, Settings};
@@ -147,7 +147,7 @@ impl Context {
             && call.reported.is_none()
             && let Some(error) = call.life.error().cloned()
         {
-            let (settler, pending) = settlement();
+            let ((settler, pending), bytes) = (settlement(), call.bytes(bytes));
             call.reported = Some((settler, self.queues.quarantine.hold_silently(bytes)));
             self.log(move || Quarantine::log_held(bytes));
             self.resolve(ticket, Err(error), Value::Buffer(Returned::Later(pending)));
@@ -162,11 +162,15 @@ impl Context {
         result: Result<()>,
         buffer: RawBuffer,
     ) -> Option<PendingNotif> {
-        let call = self.calls.get_mut(ticket);
-        let (reported, notice) =
-            call.map_or((None, None), |it| (it.reported.take(), it.notice.take()));
-        if let Some((settler, _held)) = reported {
-            let bytes = buffer.len();
+        let Some(call) = self.calls.get_mut(ticket) else {
+            self.resolve(ticket, result, Value::Buffer(Returned::Now(buffer)));
+            return None;
+        };
+        // The slow pass stops and reports the other runs of a list.
+        self.dirty |= result.is_err();
+        let (result, buffer) = call.join(result, buffer)?;
+        let (notice, bytes) = (call.notice.take(), call.bytes(buffer.len()));
+        if let Some((settler, _held)) = call.reported.take() {
             self.calls.remove(ticket);
             self.log(move || Quarantine::log_settled(bytes));
             self.deferred.push(Deferred::Settle(settler, buffer));
@@ -213,7 +217,18 @@ impl Context {
 
     /// Fails an operation whose buffer never reached NIXL.
     pub(super) fn refuse(&mut self, ticket: Ticket, error: Error, buffer: RawBuffer) {
-        self.complete(ticket, Err(error), Value::Buffer(Returned::Now(buffer)));
+        self.settle(ticket, Err(error), buffer);
+    }
+
+    /// Whether registering memory may pin it for writing.
+    pub(super) fn pins(&self) -> bool {
+        self.network.as_ref().is_some_and(|network| network.pins)
+    }
+
+    /// Gives the pool one more handle.
+    pub(super) fn register(&mut self, pool: &RawPool) -> Result<Domains> {
+        let pins = self.pins();
+        self.registry.register(&self.native, pool, pins)
     }
 
     pub(super) fn deliver(&mut self, notification: Arrival) -> bool {

@@ -3,24 +3,27 @@
 //! `cma` copies inside the post call, so a request's size bounds how long the engine is locked. It
 //! also bounds how much can still land after a transfer has been stopped.
 
+mod backlog;
 mod storage;
 
 use std::mem;
 use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Segment, Segments, Selection};
-use memory::{Error, Location, Result};
+use memory::{Error, ErrorKind, Location, Result};
 
+pub(super) use self::backlog::Backlog;
+use self::backlog::FEW_REGIONS;
 use self::storage::Evidence;
 use super::bounce::Bounce;
 
 use super::context::{Context, InFlightBuffer};
 use super::device::OrphanedCopies;
+use super::registry::{self, Registry};
 use super::remote_agent::RemoteAgent;
 use crate::completions::Ticket;
 use crate::format::control::Verdict;
 use crate::format::envelope::place;
-use crate::host;
 use crate::info::{MemoryKind, Transport};
 use crate::native::{Desc, Direction, Request, Status};
 use crate::queues::{Key, Token};
@@ -44,6 +47,9 @@ pub(super) struct Job {
     /// The bytes and the requests posted so far.
     posted: usize,
     requests: usize,
+    backlog: Backlog,
+    /// It is posted whatever the turn's budget and the connection's load.
+    is_small: bool,
     flights: [Option<Flight>; WINDOW],
     /// A request has failed, so nothing is known to have ended before this probe has.
     fence: Option<u64>,
@@ -60,6 +66,8 @@ pub(super) enum Client {
         pull: u64,
         export: u64,
         source: (RawPool, Selection),
+        /// Only for bounce buffers: the export keeps the pool.
+        hold: RegistrationGuard,
         verdict: Option<Verdict>,
     },
 }
@@ -74,7 +82,10 @@ pub(super) enum RegistrationGuard {
         spans: Vec<Desc>,
     },
     /// It cannot be registered, so each slot of the window sends copies.
-    Copied(Box<[Option<Bounce>; WINDOW]>),
+    Copied {
+        pool: Option<u64>,
+        bounces: Box<[Option<Bounce>; WINDOW]>,
+    },
     /// It is in no pool, and waits far back in the queue. NIXL takes time for each registration that
     /// it has whenever it ends one, so this is made when the job's turn comes.
     Later,
@@ -87,7 +98,10 @@ pub(super) struct Plan {
     pub(super) direction: Direction,
     pub(super) pool: u64,
     pub(super) local: Selection,
+    /// With the bytes of each. There are none if either side is not registered.
     pub(super) requests: Vec<(Request, usize)>,
+    /// Whether one has several descriptors.
+    pub(super) is_scattered: bool,
 }
 
 struct Flight {
@@ -105,10 +119,15 @@ impl RegistrationGuard {
         remote_agent: &RemoteAgent,
     ) -> Result<Self> {
         if let Some((pool, _)) = buffer.lease() {
-            return cx
-                .registry
-                .acquire(pool.id())
-                .map(|_| Self::Pool(pool.id()));
+            if !cx.registry.acquire(pool.id())?.is_copied {
+                return Ok(Self::Pool(pool.id()));
+            }
+            if remote_agent.storage.is_none() {
+                return Ok(Self::copied(Some(pool.id())));
+            }
+            cx.release_pool(pool.id());
+            let text = "an RDMA device cannot pin the read-only pool, so this backend lacks it too";
+            return Err(Error::new(ErrorKind::Unsupported, text));
         }
         let first = cx.next_id();
         let span = |segment: Segment| Desc {
@@ -121,18 +140,26 @@ impl RegistrationGuard {
             return Ok(Self::None);
         };
         cx.serial = last.device;
-        let pins = cx.network.as_ref().is_some_and(|network| network.pins);
-        let may_copy = pins && direction == Direction::Write && remote_agent.storage.is_none();
-        // Asking first saves the errors that UCX and NIXL would print.
-        if may_copy && spans.iter().any(|span| host::is_read_only(span.address)) {
-            return Ok(Self::Copied(Box::default()));
-        }
+        let may_copy = cx.pins() && direction == Direction::Write && remote_agent.storage.is_none();
         // SAFETY: the job owns the buffer until it has released this guard.
-        match unsafe { cx.native.register(MemoryKind::Dram, &spans, &[], None) } {
-            Ok(()) => Ok(Self::Loose { first, spans }),
-            Err(_) if may_copy => Ok(Self::Copied(Box::default())),
-            Err(error) => Err(error),
+        match unsafe { registry::try_register(&cx.native, MemoryKind::Dram, &spans, may_copy) }? {
+            true => Ok(Self::Loose { first, spans }),
+            false => Ok(Self::copied(None)),
         }
+    }
+
+    /// For a pool that a plan or an export keeps.
+    #[inline]
+    pub(super) fn kept(registry: &Registry, pool: &RawPool) -> Self {
+        match registry.is_copied(pool) {
+            true => Self::copied(None),
+            false => Self::None,
+        }
+    }
+
+    fn copied(pool: Option<u64>) -> Self {
+        let bounces = Box::default();
+        Self::Copied { pool, bounces }
     }
 
     /// # Safety
@@ -146,7 +173,8 @@ impl RegistrationGuard {
             Self::Loose { spans, .. } => unsafe {
                 cx.native.deregister(MemoryKind::Dram, &spans, None)
             },
-            Self::Copied(bounces) => {
+            Self::Copied { pool, bounces } => {
+                pool.into_iter().for_each(|pool| cx.release_pool(pool));
                 for bounce in bounces.into_iter().flatten() {
                     // SAFETY: the caller's promise.
                     unsafe { bounce.release(cx) }
@@ -164,6 +192,7 @@ impl Job {
         direction: Direction,
         key: Arc<Key>,
         remote: Selection,
+        is_small: bool,
     ) -> Self {
         Self {
             client,
@@ -173,6 +202,8 @@ impl Job {
             plan: None,
             posted: 0,
             requests: 0,
+            backlog: Backlog::default(),
+            is_small,
             flights: [const { None }; WINDOW],
             fence: None,
             doubtful: false,
@@ -275,7 +306,7 @@ impl Job {
             && !self.is_stopped(cx)
             && remote_agent.failure_cause().is_none()
             && self.is_ready(cx)
-            && (self.len() <= SMALL || (cx.budget > 0 && remote_agent.load < CONNECTION_BYTES))
+            && (self.is_small || (cx.budget > 0 && remote_agent.load < CONNECTION_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
             self.post(cx, remote_agent, slot);
@@ -297,11 +328,11 @@ impl Job {
 
     fn post(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent, slot: usize) {
         let made = match &self.plan {
-            Some((_, plan)) => {
-                let bytes = plan.requests[self.requests].1;
-                Ok((Err(self.requests), bytes, self.len() > SMALL))
+            Some((_, plan)) if !plan.requests.is_empty() => {
+                let several = plan.is_scattered || self.len() > SMALL;
+                Ok((Err(self.requests), plan.requests[self.requests].1, several))
             }
-            None => self
+            _ => self
                 .next_request(cx, remote_agent)
                 .map(|(request, bytes, count)| (Ok(request), bytes, count > 1)),
         };
@@ -341,35 +372,39 @@ impl Job {
             key: &self.key,
             direction: self.direction,
             segments: self.remote.segments(range.clone()),
+            backlog: Some(&mut self.backlog),
         };
+        let slot = || self.flights.iter().position(Option::is_none);
         match &mut self.client {
+            Client::Peer {
+                source: (pool, selection),
+                hold: RegistrationGuard::Copied { bounces, .. },
+                ..
+            } => {
+                let segments = selection.segments(range.clone());
+                let source = segments.map(|it| (pool.address(it), it.len));
+                // SAFETY: the slot's last request has ended, and the pool is read-only.
+                unsafe { far.request_for_copy(cx, bounces, slot(), source, range.len()) }
+            }
             Client::Peer {
                 source: (pool, selection),
                 ..
             } => far.request_for_pool(cx, pool, selection.segments(range)),
-            Client::Caller(_, in_flight, RegistrationGuard::Copied(bounces)) => {
-                let len = range.len().min(CHUNK_BYTES);
-                let slot = self.flights.iter().position(Option::is_none);
-                let bounce = match &mut bounces[slot.expect("the request has a slot")] {
-                    Some(bounce) => bounce,
-                    unused => unused.insert(Bounce::new(cx, len)?),
-                };
-                let Bounce { buffer, span } = &*bounce;
-                let locate = |segment| (buffer.address(segment), span.device);
-                let made = far.request(cx, MemoryKind::Dram, buffer.segments(0..len), locate)?;
-                // SAFETY: the slot's last request has ended, and the buffer is in no pool.
-                unsafe { bounce.fill(in_flight.buffer(), range.start..range.start + made.1) };
-                Ok(made)
-            }
-            Client::Caller(_, in_flight, hold) => {
+            Client::Caller(_, in_flight, RegistrationGuard::Copied { bounces, .. }) => {
                 let buffer = in_flight.buffer();
-                let (kind, device) = place(buffer.location());
-                far.request(cx, kind, buffer.segments(range), |segment| match &*hold {
-                    RegistrationGuard::Loose { first, .. } => {
-                        (buffer.address(segment), *first + segment.region as u64)
-                    }
-                    _ => (buffer.address(segment), device),
-                })
+                let source =
+                    (buffer.segments(range.clone())).map(|it| (buffer.address(it), it.len));
+                // SAFETY: the slot's last request has ended, and the job owns the buffer.
+                unsafe { far.request_for_copy(cx, bounces, slot(), source, range.len()) }
+            }
+            Client::Caller(_, in_flight, RegistrationGuard::Loose { first, .. }) => {
+                let buffer = in_flight.buffer();
+                let locate = |it: Segment| (buffer.address(it), *first + it.region as u64);
+                far.request(cx, (MemoryKind::Dram, 1), buffer.segments(range), locate)
+            }
+            Client::Caller(_, in_flight, _) => {
+                let (pool, selection) = in_flight.buffer().lease().expect("any other is loose");
+                far.request_for_pool(cx, pool, selection.segments(range))
             }
         }
     }
@@ -425,25 +460,58 @@ pub(super) struct RemoteSide<'a> {
     pub(super) key: &'a Key,
     pub(super) direction: Direction,
     pub(super) segments: Segments<'a>,
+    /// `None` if the bytes must go in their order.
+    pub(super) backlog: Option<&'a mut Backlog>,
 }
 
 impl<'a> RemoteSide<'a> {
+    #[inline]
     pub(super) fn request_for_pool(
         self,
         cx: &mut Context,
         pool: &RawPool,
         near: Segments<'a>,
     ) -> Result<(Request, usize, usize)> {
-        let (kind, device) = place(pool.location());
-        self.request(cx, kind, near, |segment| (pool.address(segment), device))
+        let locate = |it: Segment| (pool.address(it), registry::device(pool, it.region));
+        let memory = (place(pool.location()).0, pool.regions().len());
+        self.request(cx, memory, near, locate)
     }
 
-    /// Makes a request for the next chunk, and counts its bytes and descriptors.
+    /// Makes a request that sends a copy of the start of `source`, which has `left` bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for `Bounce::fill`, on the bounce buffer of `slot`.
+    #[cold]
+    unsafe fn request_for_copy(
+        self,
+        cx: &mut Context,
+        bounces: &mut [Option<Bounce>; WINDOW],
+        slot: Option<usize>,
+        source: impl Iterator<Item = (*mut u8, usize)>,
+        left: usize,
+    ) -> Result<(Request, usize, usize)> {
+        let len = left.min(CHUNK_BYTES);
+        let bounce = match &mut bounces[slot.expect("the request has a slot")] {
+            Some(bounce) => bounce,
+            unused => unused.insert(Bounce::new(cx, len)?),
+        };
+        let (Bounce { buffer, span }, backlog) = (&*bounce, None);
+        let locate = |segment| (buffer.address(segment), span.device);
+        let far = RemoteSide { backlog, ..self };
+        let made = far.request(cx, (MemoryKind::Dram, 1), Segments::flat(0..len), locate)?;
+        // SAFETY: the caller's promise.
+        unsafe { bounce.fill(source, made.1) };
+        Ok(made)
+    }
+
+    /// Makes a request for the next chunk of local memory that has this kind and so many regions,
+    /// and counts its bytes and descriptors.
     #[inline]
     fn request(
         self,
         cx: &mut Context,
-        kind: MemoryKind,
+        (kind, regions): (MemoryKind, usize),
         near: Segments<'a>,
         locate: impl Fn(Segment) -> (*mut u8, u64),
     ) -> Result<(Request, usize, usize)> {
@@ -461,24 +529,46 @@ impl<'a> RemoteSide<'a> {
         let descriptors = queue.map_or(CHUNK_DESCRIPTORS, |queue| queue.descriptors);
         let (local, remote) = cx.lists.cleared(kind, self.key.kind);
         let (mut bytes, mut count) = (0, 0);
-        for (near, far) in near.pair(self.segments) {
-            let len = near.len.min(room - bytes);
-            let (address, device) = locate(near);
-            local.push(Desc {
-                address: address.expose_provenance(),
-                len,
-                device,
-            })?;
-            let (start, device) = self.key.regions[far.region];
-            remote.push(Desc {
-                address: start + far.offset,
-                len,
-                device,
-            })?;
-            bytes += len;
-            count += 1;
-            if bytes == room || count == descriptors {
-                break;
+        let describe = |(near, far): (Segment, Segment)| {
+            let ((here, near_device), (there, device)) =
+                (locate(near), self.key.regions[far.region]);
+            let near = Desc {
+                address: here.expose_provenance(),
+                len: near.len,
+                device: near_device,
+            };
+            let address = there + far.offset;
+            (
+                near,
+                Desc {
+                    address,
+                    device,
+                    ..near
+                },
+            )
+        };
+        let (pieces, remote_regions) = (near.pair(self.segments), self.key.regions.len());
+        match self.backlog {
+            Some(backlog) if regions.max(remote_regions) > FEW_REGIONS => {
+                let limits = (room, descriptors);
+                for (near, far) in backlog.take(pieces.map(describe), limits, remote_regions) {
+                    local.push(near).and(remote.push(far))?;
+                    bytes += near.len;
+                    count += 1;
+                }
+            }
+            _ => {
+                for piece in pieces {
+                    let (near, far) = describe(piece);
+                    let len = near.len.min(room - bytes);
+                    local.push(Desc { len, ..near })?;
+                    remote.push(Desc { len, ..far })?;
+                    bytes += len;
+                    count += 1;
+                    if bytes == room || count == descriptors {
+                        break;
+                    }
+                }
             }
         }
         if self.remote_agent.pooled.is_ready()

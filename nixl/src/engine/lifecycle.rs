@@ -131,6 +131,11 @@ impl Engine {
         for (ticket, in_flight) in connections.flat_map(Connection::into_remains) {
             // SAFETY: `into_remains` yields only what the agent's destruction has stopped.
             let buffer = unsafe { in_flight.settled() };
+            let joined = match calls.get_mut(ticket) {
+                Some(call) => call.join(Ok(()), buffer),
+                None => Some((Ok(()), buffer)),
+            };
+            let Some((_, buffer)) = joined else { continue };
             let reported = calls.remove(ticket).and_then(|call| call.reported);
             let settler = reported.map_or_else(|| settlement().0, |(settler, _)| settler);
             deferred.push(Deferred::Settle(settler, buffer));

@@ -11,6 +11,7 @@ mod device;
 mod job;
 mod lanes;
 mod lifecycle;
+mod list;
 mod queries;
 mod registry;
 mod remote_agent;
@@ -36,7 +37,7 @@ use crate::completions::{Outcome, Ticket, Value};
 use crate::connection_info::shut_down;
 use crate::info::Backend;
 use crate::native::NotifMap;
-use crate::queues::{Command, Op, OpUpdate, Resource, TransferKind};
+use crate::queues::{Command, Op, OpUpdate, Resource};
 
 pub(crate) use self::connection::Connected;
 pub(crate) use self::context::Deferred;
@@ -166,10 +167,7 @@ impl Engine {
             Command::Start(ticket, Op::Transfer(order)) => {
                 match self.connections.get_mut(&order.key.connection.id) {
                     Some(conn) => conn.start(cx, ticket, order),
-                    None if matches!(order.how, TransferKind::Prepared(_)) => {
-                        cx.refuse(ticket, order.key.connection.outlived(), order.buffer)
-                    }
-                    None => cx.refuse(ticket, order.key.connection.ended(), order.buffer),
+                    None => cx.refuse(ticket, order.ended(), order.buffer),
                 }
             }
             Command::Start(ticket, start) => self.start(ticket, start),
@@ -206,6 +204,7 @@ impl Engine {
                 self.stop(deadline);
                 return self.waits.push((ticket, None));
             }
+            Op::List(runs) => return self.start_list(ticket, runs),
             Op::Transfer(_) => unreachable!("`handle` starts transfers"),
             Op::Notify(ref connection, _)
             | Op::Import(ref connection, _)

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use memory::engine::{Exposure, RawBuffer, RawPool, random_id};
-use memory::{Access, Error, ErrorKind, Location, Result};
+use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 
 use crate::format::envelope::{Keys, place};
 use crate::format::serdes::RawMetadata;
-use crate::info::Domains;
+use crate::host;
+use crate::info::{Domains, MemoryKind};
 use crate::native::{self, Desc};
 
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub(super) struct Registered {
     /// Tells this registration from an earlier one of the same pool, whose keys were others.
     pub(super) serial: u64,
     domains: Domains,
+    /// NIXL could not register it, so its bytes are sent through bounce buffers.
+    pub(super) is_copied: bool,
     /// The user's handles. With none, new work is refused.
     handles: usize,
     /// Handles, operations, exports and views. With none, the pool is deregistered.
@@ -40,12 +43,19 @@ pub(super) struct Exported {
 }
 
 impl Registry {
-    pub(super) fn register(&mut self, native: &native::Agent, pool: &RawPool) -> Result<Domains> {
+    /// With `pins`, registering memory may pin it for writing.
+    pub(super) fn register(
+        &mut self,
+        native: &native::Agent,
+        pool: &RawPool,
+        pins: bool,
+    ) -> Result<Domains> {
         let registered = match self.pools.entry(pool.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
+                let (kind, may_copy) = (place(pool.location()).0, pins && !pool.is_writable());
                 // SAFETY: the entry keeps the pool allocated until `release` or the agent's end.
-                unsafe { native.register(place(pool.location()).0, &spans(pool), &[], None) }?;
+                let is_copied = !unsafe { try_register(native, kind, &spans(pool), may_copy) }?;
                 self.serial += 1;
                 entry.insert(Registered {
                     pool: pool.clone(),
@@ -54,6 +64,7 @@ impl Registry {
                         Location::Host => Domains::ALL,
                         _ => keys(native, "UCX", pool).map_or(Domains::NONE, |keys| keys.domains()),
                     },
+                    is_copied,
                     handles: 0,
                     users: 0,
                 })
@@ -76,6 +87,18 @@ impl Registry {
         }
     }
 
+    /// Whether NIXL could not register the pool.
+    #[inline]
+    pub(super) fn is_copied(&self, pool: &RawPool) -> bool {
+        !pool.is_writable() && self.pools.get(&pool.id()).is_some_and(|it| it.is_copied)
+    }
+
+    /// Refuses a pool that `acquire` would.
+    pub(super) fn check(&self, pool: u64) -> Result<()> {
+        let registered = self.pools.get(&pool).filter(|entry| entry.handles > 0);
+        registered.map(drop).ok_or_else(not_registered)
+    }
+
     /// The caller goes on to `release` the handle's use.
     pub(super) fn drop_handle(&mut self, pool: u64) {
         if let Some(registered) = self.pools.get_mut(&pool) {
@@ -87,10 +110,7 @@ impl Registry {
     #[inline]
     pub(super) fn acquire(&mut self, pool: u64) -> Result<&Registered> {
         let Some(registered) = self.pools.get_mut(&pool).filter(|entry| entry.handles > 0) else {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the lease's pool is not registered with this agent: register it, and keep the Registration",
-            ));
+            return Err(not_registered());
         };
         registered.users += 1;
         Ok(registered)
@@ -104,11 +124,14 @@ impl Registry {
         if registered.users > 0 {
             return None;
         }
-        let Registered { pool, serial, .. } = self.pools.remove(&pool)?;
-        // SAFETY: every operation and prepared transfer on the pool counted as a user.
-        unsafe { native.deregister(place(pool.location()).0, &spans(&pool), None) };
-        self.ended.push(serial);
-        Some(pool)
+        let ended = self.pools.remove(&pool)?;
+        if !ended.is_copied {
+            let kind = place(ended.pool.location()).0;
+            // SAFETY: every operation and prepared transfer on the pool counted as a user.
+            unsafe { native.deregister(kind, &spans(&ended.pool), None) };
+        }
+        self.ended.push(ended.serial);
+        Some(ended.pool)
     }
 
     pub(super) fn export(&mut self, pool: &RawPool, keys: Keys, access: Access) -> Result<u64> {
@@ -149,14 +172,55 @@ impl Registry {
     }
 }
 
+#[cold]
+fn not_registered() -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        "the lease's pool is not registered with this agent: register it, and keep the Registration",
+    )
+}
+
+/// Returns false if the spans cannot be registered, and the caller `may_copy` them instead.
+///
+/// # Safety
+///
+/// As for `native::Agent::register`.
+pub(super) unsafe fn try_register(
+    native: &native::Agent,
+    kind: MemoryKind,
+    spans: &[Desc],
+    may_copy: bool,
+) -> Result<bool> {
+    // Asking first saves the errors that UCX and NIXL would print.
+    if may_copy && spans.iter().any(|span| host::is_read_only(span.address)) {
+        return Ok(false);
+    }
+    // SAFETY: the caller's promise.
+    match unsafe { native.register(kind, spans, &[], None) } {
+        Err(_) if may_copy => Ok(false),
+        registered => registered.map(|()| true),
+    }
+}
+
+/// The device number that a region is registered under.
+///
+/// Read-only regions may repeat or overlap, as tied weights do. NIXL would confuse two
+/// registrations of the same bytes on one device, so each has a number that no counter reaches.
+#[inline]
+pub(super) fn device(pool: &RawPool, region: usize) -> u64 {
+    match pool.is_writable() {
+        true => place(pool.location()).1,
+        false => (1 << 62) + pool.id() * Layout::MAX_TENSORS as u64 + region as u64,
+    }
+}
+
 pub(super) fn spans(pool: &RawPool) -> Vec<Desc> {
-    let device = place(pool.location()).1;
-    let regions = pool.regions().iter();
+    let regions = pool.regions().iter().enumerate();
     regions
-        .map(|region| Desc {
+        .map(|(index, region)| Desc {
             address: region.start.as_ptr().expose_provenance(),
             len: region.len,
-            device,
+            device: device(pool, index),
         })
         .collect()
 }
@@ -167,9 +231,9 @@ pub(super) fn keys(native: &native::Agent, backend: &str, pool: &RawPool) -> Res
     let blob = RawMetadata::parse(&native.partial_metadata(place(pool.location()).0, &spans)?)?;
     let mut keys: BTreeMap<_, _> = (blob.entries.into_iter())
         .filter(|entry| &*entry.backend == backend)
-        .map(|entry| (entry.span.address, entry.key))
+        .map(|entry| (entry.span.rank(), entry.key))
         .collect();
-    let key_of = |span: &Desc| keys.remove_entry(&span.address);
+    let key_of = |span: &Desc| Some((span.address, keys.remove(&span.rank())?));
     let Some(regions) = spans.iter().map(key_of).collect() else {
         let text = format!("the {backend} backend has no key for this pool");
         return Err(Error::new(ErrorKind::Unsupported, text));

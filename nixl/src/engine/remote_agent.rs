@@ -55,7 +55,7 @@ pub(super) struct RemoteAgent {
     neighbour: Option<Neighbour>,
     /// Whether the settings of both sides allow `cma`.
     allows_cma: bool,
-    /// Each set of keys that is loaded, and the device number that stands for it.
+    /// Each set of keys that is loaded, and the device number that stands for the first.
     loaded: HashMap<Vec<Entry>, Option<u64>>,
     keys: usize,
     target: Option<(MemoryKind, Desc)>,
@@ -198,18 +198,18 @@ impl RemoteAgent {
         let entries = keys.entries(cx.info().map_or("", |info| &info.backend));
         let spans: Vec<_> = entries.iter().map(|entry| entry.span).collect();
         // SAFETY: `Keys` come from a peer of this crate, over the transport or under a checksum.
-        let device = unsafe { self.load(cx, entries) }?;
-        Ok(spans
-            .iter()
-            .map(|span| (span.address, device.unwrap_or(span.device)))
-            .collect())
+        let first = unsafe { self.load(cx, entries) }?;
+        let region = |(span, index): (&Desc, u64)| {
+            (span.address, first.map_or(span.device, |it| it + index))
+        };
+        Ok(spans.iter().zip(0..).map(region).collect())
     }
 
-    /// Loads keys, and returns the device number that they go by if it is not their own.
+    /// Loads keys, and returns the first of the device numbers that they go by, if not by their own.
     ///
     /// NIXL finds a key by device and address. Given a new key for a range that it knows, it forgets
     /// the whole peer, transfers in flight and all; given an overlapping one, it may use the old.
-    /// UCX and LIBFABRIC ignore a remote device number, so each set of keys gets its own.
+    /// UCX and LIBFABRIC ignore a remote device number, so each key gets its own.
     ///
     /// # Safety
     ///
@@ -219,8 +219,12 @@ impl RemoteAgent {
         cx: &mut Context,
         mut entries: Vec<Entry>,
     ) -> Result<Option<u64>> {
-        let mut seen = HashSet::new();
-        entries.retain(|entry| seen.insert((entry.kind, entry.span.address, entry.span.len)));
+        let is_ucx = cx.is_ucx();
+        let renumbers = is_ucx || cx.is_libfabric();
+        if !renumbers {
+            let mut seen = HashSet::new();
+            entries.retain(|entry| seen.insert((entry.kind, entry.span.address, entry.span.len)));
+        }
         if let Some(&device) = self.loaded.get(&entries) {
             return Ok(device);
         }
@@ -229,8 +233,8 @@ impl RemoteAgent {
                 format!("a connection loads at most {MAX_KEYS} regions in its life: connect again");
             return Err(self.connection.error(ErrorKind::LimitReached, message));
         }
-        let is_ucx = cx.is_ucx();
-        let device = (is_ucx || cx.is_libfabric()).then(|| cx.next_id());
+        let device = renumbers.then(|| cx.next_id());
+        cx.serial += entries.len() as u64;
         let clashes = |old: &Entry| {
             entries
                 .iter()
@@ -251,8 +255,8 @@ impl RemoteAgent {
             addresses: Vec::new(),
             entries: entries.clone(),
         };
-        for entry in &mut blob.entries {
-            entry.span.device = device.unwrap_or(entry.span.device);
+        for (entry, index) in blob.entries.iter_mut().zip(0..) {
+            entry.span.device = device.map_or(entry.span.device, |first| first + index);
         }
         // SAFETY: the caller's promise.
         if unsafe { cx.native.load(&blob.to_bytes()) }.is_err() {
@@ -278,13 +282,14 @@ impl RemoteAgent {
         len: usize,
     ) -> Option<(usize, u64)> {
         let end = address.checked_add(len)?;
-        let covers = |entry: &&Entry| {
+        let covers = |entry: &Entry| {
             entry.kind == kind
                 && entry.span.address <= address
                 && end <= entry.span.address + entry.span.len
         };
         let found = self.loaded.iter().filter_map(|(entries, device)| {
-            Some(device.unwrap_or(entries.iter().find(covers)?.span.device))
+            let index = entries.iter().position(covers)?;
+            Some(device.map_or(entries[index].span.device, |first| first + index as u64))
         });
         Some((address, found.max()?))
     }

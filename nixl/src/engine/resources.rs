@@ -14,7 +14,7 @@ use super::registry;
 use super::remote_agent::RemoteAgent;
 use super::store::Store;
 use crate::connection_info::{ConnectionInfo, shut_down};
-use crate::format::envelope::{Metadata, place};
+use crate::format::envelope::{Keys, Metadata, place};
 use crate::format::serdes::RawMetadata;
 use crate::info::{Backend, Cost, Domains, MemoryKind, Telemetry, Transport};
 use crate::native::{self, Desc, Direction, View, c_string};
@@ -73,14 +73,17 @@ impl Engine {
 
     pub(crate) fn register(&mut self, pool: &RawPool) -> Result<(Token, Domains)> {
         self.check_running()?;
-        let domains = self.cx.registry.register(&self.cx.native, pool)?;
+        let domains = self.cx.register(pool)?;
         let resource = Resource::Registration { pool: pool.id() };
         Ok((self.cx.queues.token(resource), domains))
     }
 
     pub(crate) fn export(&mut self, pool: &RawPool, access: Access) -> Result<u64> {
         self.check_running()?;
-        let mut keys = registry::keys(&self.cx.native, &self.metadata()?.0.backend, pool)?;
+        let mut keys = match self.cx.registry.is_copied(pool) {
+            true => Keys::served(pool),
+            false => registry::keys(&self.cx.native, &self.metadata()?.0.backend, pool)?,
+        };
         keys.mappable = super::device::is_mappable(&self.cx, pool);
         self.cx.registry.export(pool, keys, access)
     }
@@ -97,13 +100,17 @@ impl Engine {
             let text = "an export is revoked, or is another agent's";
             return Err(Error::new(ErrorKind::Stale, text));
         }
+        if (exports.iter()).any(|id| registry.exports[id].keys.are_served()) {
+            let text = "an RDMA device cannot pin a read-only pool, so no plain agent can reach it";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
         let mut entries = Vec::new();
         for (_, export) in (registry.exports.iter_mut()).filter(|(id, _)| exports.contains(id)) {
             export.life.lose_keys(None);
             entries.extend(export.keys.entries(&own.backend));
         }
-        entries.sort_by_key(|entry| (entry.kind.code(), entry.span.device, entry.span.address));
-        entries.dedup();
+        entries.sort_by_key(|entry| (entry.kind.code(), entry.span.rank()));
+        entries.dedup_by_key(|entry| (entry.kind, entry.span));
         Ok(RawMetadata {
             name: self.cx.settings.native_name(),
             addresses: vec![(own.backend.clone(), own.address.clone())],

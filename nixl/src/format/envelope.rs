@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memory::engine::Geometry;
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
+use memory::engine::{Geometry, RawPool};
 use memory::{Access, Layout, Location, Result};
 
 use super::serdes::Entry;
@@ -85,6 +85,9 @@ memory::serde_as_envelope!(Metadata, Descriptor);
 impl AgentInfo {
     fn check(&self) -> Result<(), &str> {
         check_name(&self.name).and(check_name(&self.backend))?;
+        if self.probe_buffer.are_served() {
+            return Err("its probe buffer has no key");
+        }
         self.address.first().map(drop).ok_or("its address is empty")
     }
 }
@@ -171,10 +174,13 @@ impl Codec<'_> for Keys {
     fn decode(reader: &mut Reader<'_>) -> Result<Self> {
         let (geometry, location) = (reader.get::<Geometry>()?, reader.get::<Location>()?);
         let mappable = location != Location::Host && reader.flag()?;
-        let mut regions = Vec::new();
+        let mut regions = Vec::<(_, Vec<_>)>::new();
         for index in 0..geometry.regions() {
             let (address, key) = (reader.usize()?, reader.bytes()?);
-            if key.is_empty() || address.checked_add(geometry.region_bytes(index)).is_none() {
+            let is_served = regions.first().map_or(key, |(_, first)| first).is_empty();
+            if key.is_empty() != is_served
+                || address.checked_add(geometry.region_bytes(index)).is_none()
+            {
                 return Err(reader.malformed("a region wraps round or has no key"));
             }
             regions.push((address, key.to_vec()));
@@ -199,6 +205,21 @@ impl Codec<'_> for Keys {
 }
 
 impl Keys {
+    /// For a pool that is not registered, and so can only be pulled from.
+    pub(crate) fn served(pool: &RawPool) -> Self {
+        let starts = pool.regions().iter().map(|it| it.start.addr().get());
+        Self {
+            geometry: pool.geometry().clone(),
+            location: pool.location(),
+            mappable: false,
+            regions: starts.map(|start| (start, Vec::new())).collect(),
+        }
+    }
+
+    pub(crate) fn are_served(&self) -> bool {
+        self.regions.iter().any(|(_, key)| key.is_empty())
+    }
+
     /// The UCX domains that every region is registered with.
     pub(crate) fn domains(&self) -> Domains {
         let regions = self.regions.iter().map(|(_, key)| Domains::of_key(key));

@@ -18,6 +18,13 @@ pub(crate) struct Desc {
     pub(crate) device: u64,
 }
 
+impl Desc {
+    /// Its place in the order in which NIXL keeps registrations.
+    pub(crate) fn rank(&self) -> (u64, usize, usize) {
+        (self.device, self.address, self.len)
+    }
+}
+
 /// What a backend knows of a file or an object, if there is one.
 pub(crate) type Answer = Option<BTreeMap<String, String>>;
 

@@ -219,10 +219,13 @@ impl Connection {
         keys: &Keys,
         token: Option<Token>,
     ) -> Result<Arc<Key>> {
-        let regions = if self.is_open() {
-            self.remote_agent.load_pool(cx, keys)
-        } else {
+        let served = keys.are_served();
+        let regions = if !self.is_open() {
             Err(self.info().ended())
+        } else if served {
+            Ok(keys.regions.iter().map(|&(start, _)| (start, 0)).collect())
+        } else {
+            self.remote_agent.load_pool(cx, keys)
         };
         self.check_endpoint(cx);
         let connection = self.info().clone();
@@ -230,6 +233,7 @@ impl Connection {
         let cuda_ipc = device::cuda_ipc_domains(cx, &self.remote_agent.lanes, keys);
         Ok(Arc::new(Key {
             transport: match cuda_ipc {
+                _ if served => Transport::Unknown,
                 Domains::NONE => self.remote_agent.transport_to(cx, keys),
                 _ => Transport::CudaIpc,
             },
@@ -243,7 +247,8 @@ impl Connection {
             geometry: keys.geometry.clone(),
             kind: place(keys.location).0,
             location: keys.location,
-            guarded: cx.is_ucx(),
+            guarded: cx.is_ucx() || served,
+            served,
             access,
             regions,
             _token: token.map(Arc::new),

@@ -12,13 +12,13 @@ use crate::completions::Ticket;
 
 use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device;
-use crate::engine::job::{Client, Job};
+use crate::engine::job::{Client, Job, RegistrationGuard, SMALL};
 use crate::engine::registry;
 use crate::format::control::{Message, Verdict};
 use crate::native::Direction;
 use crate::queues::Key;
 
-/// The most bytes in a request. A scattered block takes four on each side.
+/// The most bytes in a request. A scattered block takes four on each side, and a range twenty.
 const MAX_REQUEST: usize = 64 << 20;
 /// How often a pull looks at the CUDA events that it waits for.
 pub(super) const EVENT_POLL: Duration = Duration::from_micros(250);
@@ -72,6 +72,18 @@ impl Connection {
         remote: &Selection,
     ) -> Result<PullState> {
         self.admit(cx, key)?;
+        let (id, pool) = self.encode_pull(cx, buffer, key, remote)?;
+        self.send_pull(cx, id, pool).map(PullState::Sent)
+    }
+
+    /// Leaves a pull's selections in `cx`, and returns its key's number and its destination's pool.
+    pub(super) fn encode_pull<'a>(
+        &self,
+        cx: &mut Context,
+        buffer: &'a RawBuffer,
+        key: &Key,
+        remote: &Selection,
+    ) -> Result<(u64, &'a RawPool)> {
         let (Some(id), Some((pool, local))) = (key.id, buffer.lease()) else {
             return Err(self.info().error(
                 ErrorKind::Unsupported,
@@ -86,10 +98,10 @@ impl Connection {
             cx.selections = Vec::new();
             return Err(self.info().error(
                 ErrorKind::LimitReached,
-                "a pull names at most 8 million scattered blocks: split it",
+                "a pull names at most 8 million scattered blocks, or 1.6 million ranges: split it",
             ));
         }
-        self.send_pull(cx, id, pool).map(PullState::Sent)
+        Ok((id, pool))
     }
 
     /// Asks for the selections in `cx` to be written to `pool`, and returns the pull's number. The
@@ -233,13 +245,21 @@ impl Connection {
         if !export.life.grant() {
             return Err(Verdict::Stale);
         }
+        let (pool, is_small) = (export.exposure.pool().clone(), source.len() <= SMALL);
         let client = Client::Peer {
             pull,
             export: id,
-            source: (export.exposure.pool().clone(), source),
+            hold: RegistrationGuard::kept(&cx.registry, &pool),
+            source: (pool, source),
             verdict: None,
         };
-        let job = Job::new(client, Direction::Write, target.clone(), destination);
+        let job = Job::new(
+            client,
+            Direction::Write,
+            target.clone(),
+            destination,
+            is_small,
+        );
         self.jobs.push_back(job);
         Ok(())
     }

@@ -37,6 +37,8 @@ pub(super) struct Stage {
 
 pub(super) struct Read {
     pub(super) ticket: Ticket,
+    /// The runs of a list share their ticket, so chunks go by this.
+    id: u64,
     /// Host memory: the caller's, unless that is in `lease` or `upload`.
     buffer: RawBuffer,
     lease: Option<(Gpu, RawBuffer)>,
@@ -51,7 +53,7 @@ pub(super) struct Read {
 /// A pull that may still write its slot, even if its read has failed.
 struct Chunk {
     pull: u64,
-    read: Ticket,
+    read: u64,
     bytes: Range<usize>,
 }
 
@@ -77,12 +79,22 @@ impl Stage {
             return Ok(pool.clone());
         }
         let pool = raw_pool(&Pool::new(Layout::paged(1, SLOTS * SLOT_BYTES))?).clone();
-        cx.registry.register(&cx.native, &pool)?;
+        cx.register(&pool)?;
         Ok(self.pool.insert(pool).clone())
     }
 }
 
 impl Connection {
+    /// Whether a read into `buffer` is to go through scratch memory.
+    #[inline]
+    pub(super) fn stages(cx: &Context, buffer: &RawBuffer, key: &Key) -> bool {
+        key.guarded && {
+            let domains = cx.registry.domains(buffer);
+            !key.transport_with(buffer.location(), domains)
+                .is_one_sided()
+        }
+    }
+
     /// The read has been admitted, and its buffer is writable.
     pub(super) fn start_staged(
         &mut self,
@@ -104,6 +116,7 @@ impl Connection {
         };
         let read = Read {
             ticket,
+            id: cx.next_id(),
             buffer,
             lease,
             upload: None,
@@ -162,7 +175,7 @@ impl Connection {
         read.asked = bytes.end;
         self.stage.slots[slot] = Some(Chunk {
             pull,
-            read: read.ticket,
+            read: read.id,
             bytes,
         });
         Ok(true)
@@ -178,7 +191,7 @@ impl Connection {
         let (Some((slot, chunk)), Some(pool)) = (found, pool) else {
             return;
         };
-        if let Some(index) = reads.iter().position(|read| read.ticket == chunk.read) {
+        if let Some(index) = reads.iter().position(|read| read.id == chunk.read) {
             let read = &mut reads[index];
             match &result {
                 Ok(()) => {

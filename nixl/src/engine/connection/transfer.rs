@@ -10,7 +10,7 @@ use crate::completions::Ticket;
 
 use crate::engine::context::{Context, InFlightBuffer};
 use crate::engine::device::wake_when_ready;
-use crate::engine::job::{Client, Job, Plan, RegistrationGuard, RemoteSide};
+use crate::engine::job::{Backlog, Client, Job, Plan, RegistrationGuard, RemoteSide};
 use crate::format::control::{Message, Verdict};
 use crate::info::Cost;
 use crate::native::Direction;
@@ -29,11 +29,7 @@ impl Connection {
     ) {
         let (how, buffer, key, remote) = (order.how, order.buffer, order.key, order.remote);
         wake_when_ready(&cx.queues, &buffer);
-        let staged = key.guarded && {
-            let domains = cx.registry.domains(&buffer);
-            !key.transport_with(buffer.location(), domains)
-                .is_one_sided()
-        };
+        let staged = Self::stages(cx, &buffer, &key);
         let taken = match how {
             TransferKind::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
             TransferKind::Native(Direction::Read) if staged && buffer.lease().is_none() => self
@@ -51,7 +47,7 @@ impl Connection {
                 .map(|hold| (direction, hold, None)),
             TransferKind::Prepared(token) => self
                 .take_plan(cx, &key, &token, &buffer)
-                .map(|plan| (plan.direction, RegistrationGuard::None, Some((token, plan)))),
+                .map(|(plan, hold)| (plan.direction, hold, Some((token, plan)))),
         };
         let (direction, hold, plan) = match taken {
             Ok(taken) => taken,
@@ -65,7 +61,7 @@ impl Connection {
             return self.start_staged(cx, ticket, buffer, key, remote);
         }
         let client = Client::Caller(ticket, InFlightBuffer::new(buffer), hold);
-        let mut job = Job::new(client, direction, key, remote);
+        let mut job = Job::new(client, direction, key, remote, order.is_small);
         job.plan = plan;
         if self.jobs.len() < ACTIVE_JOBS {
             job.advance(cx, &mut self.remote_agent);
@@ -89,6 +85,37 @@ impl Connection {
         self.jobs.push_back(job);
     }
 
+    /// Finds what `start` would refuse, for one of a list of so many `runs`.
+    pub(in crate::engine) fn admit_run(
+        &self,
+        cx: &mut Context,
+        order: &TransferRequest,
+        runs: usize,
+    ) -> Result<()> {
+        let TransferRequest { buffer, key, .. } = order;
+        if let TransferKind::Prepared(token) = &order.how {
+            self.plan(cx, key, token)?;
+        } else {
+            self.admit(cx, key)?;
+            (buffer.pool()).map_or(Ok(()), |pool| cx.registry.check(pool.id()))?;
+        }
+        if self.operations() + runs > MAX_OPERATIONS {
+            let text = format!(
+                "with the list's {runs} pairs of a lease and a key, more than {MAX_OPERATIONS} operations would wait"
+            );
+            return Err(self.info().error(ErrorKind::LimitReached, text));
+        }
+        if let TransferKind::Pull = order.how {
+            self.encode_pull(cx, buffer, key, &order.remote)?;
+        }
+        buffer.is_ready().map(drop)
+    }
+
+    #[inline]
+    fn operations(&self) -> usize {
+        self.jobs.len() + self.pulls.len() + self.stage.reads.len()
+    }
+
     /// The gate before any native call on a caller's behalf.
     #[inline]
     pub(in crate::engine) fn admit(&self, cx: &Context, key: &Key) -> Result<()> {
@@ -101,7 +128,7 @@ impl Connection {
         {
             return Err(self.revoked());
         }
-        if self.jobs.len() + self.pulls.len() + self.stage.reads.len() >= MAX_OPERATIONS {
+        if self.operations() >= MAX_OPERATIONS {
             return Err(too_many(connection));
         }
         cx.queues.quarantine.admit()
@@ -191,7 +218,10 @@ impl Connection {
                 export,
                 verdict,
                 source,
+                hold,
             } => {
+                // SAFETY: the job has settled.
+                unsafe { hold.release(cx) };
                 let verdict = if succeeded {
                     Verdict::Arrived
                 } else {
@@ -214,24 +244,27 @@ impl Connection {
         remote: &Selection,
     ) -> Result<u64> {
         self.admit(cx, key)?;
-        cx.registry.acquire(pool.id())?;
+        let is_native = !cx.registry.acquire(pool.id())?.is_copied && !key.served;
         let mut plan = Plan {
             direction,
             pool: pool.id(),
             local: local.clone(),
             requests: Vec::new(),
+            is_scattered: false,
         };
-        let (mut done, mut result) = (0, Ok(()));
-        while done < local.len() && result.is_ok() {
+        let (mut done, mut result, mut backlog) = (0, Ok(()), Backlog::default());
+        while is_native && done < local.len() && result.is_ok() {
             let far = RemoteSide {
                 remote_agent: &self.remote_agent,
                 key,
                 direction,
                 segments: remote.segments(done..local.len()),
+                backlog: Some(&mut backlog),
             };
             result = far
                 .request_for_pool(cx, pool, local.segments(done..local.len()))
-                .map(|(request, bytes, _)| {
+                .map(|(request, bytes, count)| {
+                    plan.is_scattered |= count > 1;
                     plan.requests.push((request, bytes));
                     done += bytes;
                 });
@@ -249,21 +282,18 @@ impl Connection {
         key: &Key,
         token: &Token,
         buffer: &RawBuffer,
-    ) -> Result<Plan> {
+    ) -> Result<(Plan, RegistrationGuard)> {
         let plan = self.plan(cx, key, token)?;
-        let all = 0..plan.local.len();
-        let same = |(pool, local): (&RawPool, &Selection)| {
-            pool.id() == plan.pool
-                && local.len() == all.end
-                && local.segments(all.clone()).eq(plan.local.segments(all))
+        let same = |(pool, local): &(&RawPool, &Selection)| {
+            pool.id() == plan.pool && local.has_same_bytes(&plan.local)
         };
-        if !buffer.lease().is_some_and(same) {
+        let Some((pool, _)) = buffer.lease().filter(same) else {
             let text = "the buffer is not the one that the transfer was prepared for";
             return Err(self.info().error(ErrorKind::Mismatch, text));
-        }
-        self.plans
-            .remove(&plan_id(token))
-            .ok_or_else(|| self.info().outlived())
+        };
+        let plan = self.plans.remove(&plan_id(token));
+        let plan = plan.ok_or_else(|| self.info().outlived())?;
+        Ok((plan, RegistrationGuard::kept(&cx.registry, pool)))
     }
 
     pub(in crate::engine) fn plan(&self, cx: &Context, key: &Key, token: &Token) -> Result<&Plan> {

@@ -5,8 +5,9 @@
 //! target. An object moves in one request, since a second could find another version of it.
 
 use std::mem;
+use std::ops::Range;
 
-use memory::engine::{Copier, RawBuffer, RawPool, Selection, raw_pool};
+use memory::engine::{Copier, RawBuffer, RawPool, Segments, raw_pool};
 use memory::{Access, Error, ErrorKind, Layout, Pool, Result};
 
 use super::{CHUNK_BYTES, CONNECTION_BYTES, Client, Flight, Job, RemoteSide, SMALL, WINDOW};
@@ -27,13 +28,15 @@ const MARK: u8 = 0xD7;
 pub(super) struct Evidence {
     /// When a read-only file was last modified, as of the first request.
     modified: Option<(i64, u32)>,
+    /// From the first byte of the storage that the job names to the last, once that is needed.
+    span: Range<usize>,
     failures: u8,
     /// Whether a read has left `MARK` in place.
     kept_mark: bool,
     scratch: Option<Box<Scratch>>,
 }
 
-/// Where an object lands on its way to a scattered buffer.
+/// Where a span of an object lands, if either side of the read is scattered.
 enum Scratch {
     /// Registered, for the request in flight.
     Posted(RawPool),
@@ -93,8 +96,18 @@ impl Job {
         remote_agent: &RemoteAgent,
         store: &Store,
     ) -> Result<(Request, usize)> {
+        if self.evidence.span.is_empty() {
+            let ranges = self.remote.segments(0..self.len());
+            let ranges = ranges.map(|it| it.offset..it.offset + it.len);
+            let span = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+            self.evidence.span = span.unwrap_or_default();
+        }
         self.check_file(store)?;
-        let made = if self.reads_object() && self.buffer().contiguous().is_none() {
+        let is_scattered = || {
+            self.buffer().contiguous().is_none()
+                || self.remote.segments(0..self.len()).nth(1).is_some()
+        };
+        let made = if self.reads_object() && is_scattered() {
             self.scratch_request(cx, remote_agent)
         } else {
             self.next_request(cx, remote_agent)
@@ -112,21 +125,21 @@ impl Job {
         cx: &mut Context,
         remote_agent: &RemoteAgent,
     ) -> Result<(Request, usize, usize)> {
-        let (layout, all) = (Layout::paged(1, self.len()), 0..self.len());
-        let selection = Selection::all(&layout)?;
-        let pool = raw_pool(&Pool::new(layout)?).clone();
-        cx.registry.register(&cx.native, &pool)?;
+        let span = self.evidence.span.clone();
+        let pool = raw_pool(&Pool::new(Layout::paged(1, span.len()))?).clone();
+        cx.register(&pool)?;
         let far = RemoteSide {
             remote_agent,
             key: &self.key,
             direction: self.direction,
-            segments: self.remote.segments(all.clone()),
+            segments: Segments::flat(span.clone()),
+            backlog: None,
         };
-        let made = far
-            .request_for_pool(cx, &pool, selection.segments(all))
+        let (request, _, count) = far
+            .request_for_pool(cx, &pool, Segments::flat(0..span.len()))
             .inspect_err(|_| cx.release_pool(pool.id()))?;
         self.evidence.scratch = Some(Box::new(Scratch::Posted(pool)));
-        Ok(made)
+        Ok((request, self.len(), count))
     }
 
     fn land_stored(
@@ -187,7 +200,7 @@ impl Job {
             return Err(Error::new(ErrorKind::Stale, message));
         }
         let needed = match self.direction {
-            Direction::Read => self.end(),
+            Direction::Read => self.evidence.span.end,
             // Growing the file again would leave a hole, which later reads would take for data.
             Direction::Write => store.span.len,
         };
@@ -213,7 +226,8 @@ impl Job {
         match result {
             Ok(()) if is_whole => return Ok(()),
             Ok(()) if mem::replace(&mut self.evidence.kept_mark, true) => {
-                let message = format!("the object has fewer than {} bytes", self.end());
+                let end = self.evidence.span.end;
+                let message = format!("the object has fewer than {end} bytes");
                 return Err(Error::new(ErrorKind::OutOfRange, message));
             }
             Ok(()) => {}
@@ -233,12 +247,12 @@ impl Job {
         let range = self.posted..self.len().min(self.posted + CHUNK_BYTES);
         let (buffer, copier) = (self.buffer(), Copier::new(self.len()));
         let start = scratch.regions()[0].start.as_ptr();
-        let mut source = start.wrapping_add(range.start);
-        for segment in buffer.segments(range.clone()) {
-            // SAFETY: the scratch pool is as long as the buffer, which is writable host memory
-            // that the job owns.
-            unsafe { copier.copy(buffer.address(segment), source, segment.len) };
-            source = source.wrapping_add(segment.len);
+        let sources = self.remote.segments(range.clone());
+        for (near, far) in buffer.segments(range.clone()).pair(sources) {
+            let source = start.wrapping_add(far.offset - self.evidence.span.start);
+            // SAFETY: the scratch pool holds the span, which has every range. The buffer is
+            // writable host memory that the job owns.
+            unsafe { copier.copy(buffer.address(near), source, near.len) };
         }
         range.len()
     }
@@ -259,13 +273,7 @@ impl Job {
             }
             None => self.buffer().contiguous().expect("it needs no scratch"),
         };
-        start.wrapping_add(self.len() - 1)
-    }
-
-    /// Where the job's range of the storage ends.
-    fn end(&self) -> usize {
-        let last = self.remote.segments(0..self.len()).last();
-        last.map_or(0, |segment| segment.offset + segment.len)
+        start.wrapping_add(self.evidence.span.len() - 1)
     }
 
     fn buffer(&self) -> &RawBuffer {
