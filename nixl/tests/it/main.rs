@@ -17,6 +17,7 @@ mod peers;
 mod porting;
 mod process;
 mod python;
+mod ranges;
 mod rig;
 mod shortages;
 mod slow_links;

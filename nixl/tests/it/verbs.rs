@@ -78,7 +78,7 @@ fn tcp_on_a_host_with_an_rdma_device_is_tcp() {
 }
 
 /// The bytes, as a read-only map of a file.
-fn mapped(folder: &TempDir, bytes: &[u8]) -> Bytes {
+pub fn mapped(folder: &TempDir, bytes: &[u8]) -> Bytes {
     let path = folder.path().join("weights");
     fs::write(&path, bytes).unwrap();
     let file = File::open(path).unwrap();

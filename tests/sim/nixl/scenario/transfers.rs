@@ -1,4 +1,4 @@
-//! Reads, writes and pulls, prepared or not. One that succeeds has moved the right bytes.
+//! Reads, writes and pulls: plain, prepared or of lists. One that succeeds has moved the right bytes.
 
 use std::cell::RefCell;
 use std::fmt::Debug;
@@ -14,7 +14,10 @@ use super::connections::Connection;
 use super::exports::{Offer, READ_BLOCKS, content};
 use super::operations::{Wait, timeout};
 use super::pools::is_all;
-use crate::{Buffer, ErrorKind, Exposed, Failure, Lease, Posted, Prepared, Transfer, Transport};
+use crate::{
+    Buffer, ErrorKind, Exposed, Failure, Lease, Leased, Posted, Prepared, RangeList, RangeTransfer,
+    Transfer, Transport,
+};
 
 /// What a read's buffer holds beforehand.
 const UNREAD: u8 = 255;
@@ -38,7 +41,7 @@ pub(super) struct Plan {
     expected: Expected,
 }
 
-/// What `Transfer` and `Posted` have in common.
+/// What the futures of transfers have in common.
 trait Started: Future + Unpin + 'static {
     fn timeout(self, limit: Duration) -> Self;
     fn notify(self, bytes: &[u8]) -> Self;
@@ -46,8 +49,8 @@ trait Started: Future + Unpin + 'static {
 }
 
 macro_rules! started {
-    ($($type:ident),*) => {$(
-        impl<B: Buffer> Started for $type<B> {
+    ($($type:ident: $buffer:ident),*) => {$(
+        impl<B: $buffer> Started for $type<B> {
             fn timeout(self, limit: Duration) -> Self { $type::timeout(self, limit) }
             fn notify(self, bytes: &[u8]) -> Self { $type::notify(self, bytes) }
             fn cancel(&self) { $type::cancel(self) }
@@ -55,7 +58,7 @@ macro_rules! started {
     )*};
 }
 
-started!(Transfer, Posted);
+started!(Transfer: Buffer, Posted: Buffer, RangeTransfer: Leased);
 
 impl Expected {
     pub(super) fn is_written(&self, offers: &[Offer]) -> bool {
@@ -129,6 +132,30 @@ impl World {
             );
         }
         let owner = &mut self.processes[process];
+        if one_in(5) {
+            let (mut leases, mut list) = (Vec::new(), RangeList::new());
+            for (index, &id) in expected.blocks.iter().enumerate() {
+                let Some(mut lease) = owner.pool.lease(owner.agent.as_ref().unwrap(), 1) else {
+                    return;
+                };
+                lease.fill(written.unwrap_or(UNREAD));
+                list.push(
+                    (index, 0..lease.len()),
+                    (&key, key.block_range(id).unwrap()),
+                );
+                leases.push(lease);
+            }
+            let transfer = match written {
+                Some(_) => peer.write_ranges(leases, &list),
+                None if fastrand::bool() => peer.read_ranges(leases, &list),
+                None => peer.pull_ranges(leases, &list),
+            };
+            let then = |world: &mut World, expected: Expected, leases: Vec<Lease<Exposed>>| {
+                let bytes: Vec<_> = leases.iter().map(Lease::to_vec).collect();
+                expected.check(&world.offers, &bytes.concat());
+            };
+            return self.follow(connection, "range list", transfer, expected, then);
+        }
         let Some(mut lease) = owner
             .pool
             .lease(owner.agent.as_ref().unwrap(), len as usize)
@@ -210,7 +237,7 @@ impl World {
     }
 
     /// Waits for a transfer, and then for its buffer. Dropping that is what has it checked.
-    fn follow<T: Debug + 'static, B: Buffer + Debug>(
+    fn follow<T: Debug + 'static, B: Debug + 'static>(
         &mut self,
         connection: usize,
         what: &'static str,
@@ -255,7 +282,7 @@ impl World {
         operation.notification = notification;
     }
 
-    fn on_failure<B: Buffer + Debug>(
+    fn on_failure<B: Debug + 'static>(
         &mut self,
         connection: usize,
         offer: usize,
