@@ -16,6 +16,7 @@ mod order;
 mod pair;
 mod paths;
 mod plain_nixl;
+mod porting;
 mod reuse;
 mod simulated;
 mod users;

@@ -79,7 +79,8 @@ fn every_message_in_troubleshooting_is_in_the_source() {
 #[test]
 fn every_snippet_of_ours_is_compiled() {
     let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
-    let sources = files(&root().join("tests/it"), "rs").into_iter();
+    let sources = ["tests/it", "tests/gpu"].into_iter();
+    let sources = sources.flat_map(|folder| files(&root().join(folder), "rs"));
     let source = String::from_iter(sources.map(|file| fs::read_to_string(file).unwrap()));
     let (compiled, mut count) = (words(&source), 0);
     for page in files(&root().join("docs"), "md") {
@@ -88,7 +89,7 @@ fn every_snippet_of_ours_is_compiled() {
             let snippet = rest.split("```").next().unwrap();
             assert!(
                 compiled.contains(&words(snippet)),
-                "tests/it lacks this of {page:?}:\n{snippet}"
+                "the tests lack this of {page:?}:\n{snippet}"
             );
             count += 1;
         }

@@ -141,16 +141,6 @@ async fn gpu_order(
 }
 
 #[rustfmt::skip]
-async fn from_nixl_sys(agent: Agent, pool: Pool<Exposed>, metadata: Metadata, descriptor: Descriptor) -> Result<()> {
-    // nixl
-    let local = agent.register(&pool)?;
-    let peer = agent.connect(&metadata).await?;
-    let remote = peer.import(&descriptor).await?;
-    let lease = peer.read(local.lease(&[7, 2])?, remote.blocks(&[3, 4])?).await?;
-    Ok(())
-}
-
-#[rustfmt::skip]
 async fn memory_ranges(
     (worker, endpoint, descriptor): (ucx::Worker, ucx::Endpoint, ucx::Descriptor),
     weights: Vec<Vec<f32>>,
