@@ -29,6 +29,8 @@
 
 mod common;
 mod functions;
+#[doc(hidden)]
+pub mod handover;
 mod hooks;
 mod library;
 mod modules;

@@ -94,6 +94,8 @@ pub(crate) fn fingerprint(fd: RawFd) -> Option<u64> {
     // SAFETY: the stream is only asked for its addresses, and is not closed.
     let stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
     let ends = [stream.local_addr().ok()?, stream.peer_addr().ok()?];
+    // The two sides of an address translation see different ends.
+    let ends = nixl_sys::handover::ends(fd).unwrap_or(ends);
     // An IPv6 scope is one host's own number, and is left out.
     let [a, b] = ends.map(|end| (end.port(), end.ip()));
     let (low, high) = (a.min(b), a.max(b));

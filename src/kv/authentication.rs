@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::message::{Greeting, Proof};
 use super::stream::{Stream, receive, send};
-use super::token::{Nonces, Prover, Token, VARIABLE, nonce};
+use super::token::{Nonce, Nonces, Prover, Token, VARIABLE, nonce};
 use crate::{Error, ErrorKind, Result};
 
 /// What an exchange asks of its peers, whichever side dials.
@@ -54,11 +54,20 @@ impl Authentication {
         Ok(())
     }
 
-    pub async fn as_server(&self, socket: &mut impl Stream) -> Result<()> {
-        let server = nonce()?;
+    /// The server's first message, and the caller's answer.
+    pub async fn challenge(socket: &mut impl Stream) -> Result<(Nonce, Proof)> {
+        let (nonce, mac) = (nonce()?, Vec::new());
+        send(socket, &Greeting(Ok(Proof { nonce, mac }))).await?;
+        Ok((nonce, receive::<Greeting>(socket).await?.0?))
+    }
+
+    pub async fn as_server(
+        &self,
+        socket: &mut impl Stream,
+        server: Nonce,
+        theirs: Proof,
+    ) -> Result<()> {
         let greeting = |mac| Greeting(Ok(Proof { nonce: server, mac }));
-        send(socket, &greeting(Vec::new())).await?;
-        let theirs = receive::<Greeting>(socket).await?.0?;
         let nonces = Nonces {
             server,
             client: theirs.nonce,

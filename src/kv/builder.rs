@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 
 use super::authentication::Authentication;
+use super::data_sockets::Tickets;
 use super::descriptors::Descriptors;
 use super::engine::{AnyPool, DataPlanes, Engine};
 use super::exchange::Exchange;
@@ -198,6 +199,7 @@ impl ExchangeBuilder {
             pools: ids,
             planes,
             descriptors: Descriptors::default(),
+            tickets: Tickets::default(),
             requests: Requests::default(),
             notifications: NotificationQueue::new(),
             peers: WatchMap::default(),

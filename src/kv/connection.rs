@@ -25,16 +25,15 @@ pub(super) async fn dial(
 ) {
     let (addr, mut first, mut pause) = (entry.name(), Some(first), FIRST_PAUSE);
     loop {
-        let unfinished = || "the handshake did not finish".into();
-        let dialled = async {
-            match node.planes.test() {
-                Some(plane) => in_process::dial(&node, plane.dial(addr)?).await,
-                None => handshake::dial(&node, addr).await,
+        let attempt = match node.planes.test() {
+            Some(plane) => {
+                let unfinished = || "the handshake did not finish".into();
+                let dialled = async { in_process::dial(&node, plane.dial(addr)?).await };
+                node.within(node.settings.timeout, unfinished, dialled)
+                    .await
             }
+            None => handshake::dial(&node, addr).await,
         };
-        let attempt = node
-            .within(node.settings.timeout, unfinished, dialled)
-            .await;
         match (attempt.map_err(|error| error.with_peer(addr)), first.take()) {
             (Ok(task), first) => {
                 let _listed = list(entry.clone(), task.link());

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Result};
 /// Left for the application, and for the peers that are connected.
 const RESERVE: usize = 16;
 /// Set aside for each handshake until it has ended.
-const PER_HANDSHAKE: usize = 8;
+const PER_HANDSHAKE: usize = 10;
 
 #[derive(Default)]
 pub(super) struct Descriptors {
@@ -36,6 +36,13 @@ impl Descriptors {
         }
         self.handshakes.update(|running| *running += 1);
         Ok(OnDrop(|| self.handshakes.update(|running| *running -= 1)))
+    }
+
+    /// Whether a caller may keep its descriptor. This must not wait for the handshakes under way,
+    /// since the caller may be a socket that one of them waits for.
+    pub fn admit_caller(&self) -> bool {
+        let is_idle = self.handshakes.read(|&running| running == 0);
+        free() >= RESERVE + if is_idle { PER_HANDSHAKE } else { 0 }
     }
 }
 

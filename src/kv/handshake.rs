@@ -3,18 +3,32 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
+use futures_util::future::select_ok;
 use tokio::net::TcpStream;
+use tokio::sync::mpsc;
 
 use super::authentication::Authentication;
-use super::blocking;
-use super::engine::Channel;
+use super::engine::{Channel, DataPlane, Handover, Meeting};
 use super::identity::{Applicant, Identity};
 use super::link::{Link, LinkTask};
-use super::message::{Frame, Hello, Message, Welcome};
+use super::message::{Frame, Hello, Keys, Message, Welcome};
 use super::node::{Node, Settings};
 use super::stream::{broken, receive, send};
+use super::token::Nonce;
+use super::{blocking, data_sockets};
 use crate::{Error, ErrorKind, Result};
+
+/// How long each of a name's addresses is tried before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Who has connected to the exchange's port.
+pub(super) enum Caller {
+    Client(Hello),
+    /// A socket for the engine, and the handshake that waits for it.
+    DataSocket(mpsc::Sender<TcpStream>),
+}
 
 /// Asks the exchange that listens at `addr`, a `host:port`, who it is, without becoming its peer. The
 /// [token](super::ExchangeBuilder::token), if there is one, comes from `XFERGUARD_TOKEN`.
@@ -23,39 +37,105 @@ use crate::{Error, ErrorKind, Result};
 pub async fn inspect(addr: impl ToString) -> Result<Identity> {
     let authentication = Authentication::new(None, false)?;
     let addr = addr.to_string();
-    Ok(open(&addr, &authentication).await?.1.identity)
+    let mut socket = connect(&addr).await?;
+    Ok(introduction(&mut socket, &authentication).await?.identity)
 }
 
 /// [`inspect`], with this token.
 pub async fn inspect_with_token(addr: impl ToString, token: impl AsRef<[u8]>) -> Result<Identity> {
     let authentication = Authentication::new(Some(token.as_ref()), false)?;
     let addr = addr.to_string();
-    Ok(open(&addr, &authentication).await?.1.identity)
+    let mut socket = connect(&addr).await?;
+    Ok(introduction(&mut socket, &authentication).await?.identity)
 }
 
-async fn open(addr: &str, authentication: &Authentication) -> Result<(TcpStream, Hello)> {
+/// Takes the first of the name's addresses that answers, since one family may lead nowhere.
+async fn connect(addr: &str) -> Result<TcpStream> {
     let addrs = resolve(addr).await?;
-    let mut socket = TcpStream::connect(&addrs[..])
-        .await
-        .map_err(cannot_connect)?;
+    let attempts = (0..).zip(&addrs).map(|(turn, addr)| {
+        Box::pin(async move {
+            if turn > 0 {
+                tokio::time::sleep(HEAD_START * turn).await;
+            }
+            TcpStream::connect(addr).await
+        })
+    });
+    if addrs.is_empty() {
+        return Err(Error::new(ErrorKind::NotFound, "the name has no address"));
+    }
+    let (socket, _) = select_ok(attempts).await.map_err(cannot_connect)?;
     socket.set_nodelay(true).map_err(broken)?;
-    authentication.as_client(&mut socket).await?;
-    let hello = receive(&mut socket).await?;
-    Ok((socket, hello))
+    Ok(socket)
 }
 
+async fn introduction(socket: &mut TcpStream, authentication: &Authentication) -> Result<Hello> {
+    authentication.as_client(socket).await?;
+    receive(socket).await
+}
+
+/// Makes one attempt, within the exchange's deadline. A failure of the network says at which step.
 pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask> {
-    let (mut socket, server) = open(addr, &node.authentication).await?;
+    let mut step = None;
+    let unfinished = || "the handshake did not finish".into();
+    let dialled = dial_in_steps(node, addr, &mut step);
+    let attempt = node
+        .within(node.settings.timeout, unfinished, dialled)
+        .await;
+    attempt.map_err(|error| match (step, error.kind()) {
+        (Some(step), ErrorKind::TimedOut | ErrorKind::PeerLost | ErrorKind::Refused) => {
+            error.context(step)
+        }
+        _ => error,
+    })
+}
+
+async fn dial_in_steps(node: &Node, addr: &str, step: &mut Option<String>) -> Result<LinkTask> {
+    *step = Some(format!(
+        "nothing answers at {addr}, or a firewall drops the connection"
+    ));
+    let connected = connect(addr).await;
+    *step = None;
+    let mut socket = connected?;
+    let server = introduction(&mut socket, &node.authentication).await?;
     node.identity.check_peer(&server.identity)?;
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let local = socket.local_addr().map_err(broken)?;
-    let plane = node.planes.at(local.ip()).await?;
+    let meeting = meeting(node, &socket, &server, true, theirs.contact.ticket)?;
+    let plane = node.planes.at(&meeting).await?;
     let _descriptors = node.descriptors.reserve().await?;
-    send(&mut socket, &Welcome(Ok(plane.keys(None)?))).await?;
-    let joining = plane.join(None, socket.peer_addr().map_err(broken)?, theirs);
-    let channel = connect_engines(&mut socket, joining, true).await?;
+    let ours = plane.keys(&meeting)?;
+    let count = plane.sockets_needed(&meeting, &theirs.contact);
+    let path = node
+        .planes
+        .describe(&meeting, &ours.contact, &theirs.contact);
+    send(&mut socket, &Welcome(Ok(ours))).await?;
+    let Meeting { remote, ticket, .. } = meeting;
+    let sockets = async {
+        *step = Some(format!(
+            "a further connection to {remote}, for data, does not get through"
+        ));
+        let sockets = data_sockets::dial(remote, ticket, count).await?;
+        *step = Some(path);
+        Ok(sockets)
+    };
+    let channel = connect_engines(node, &mut socket, &plane, &meeting, theirs, sockets).await?;
     Ok(Link::begin(server, channel, socket, true))
+}
+
+fn meeting(
+    node: &Node,
+    socket: &TcpStream,
+    peer: &Hello,
+    is_client: bool,
+    ticket: Nonce,
+) -> Result<Meeting> {
+    Ok(Meeting {
+        local: socket.local_addr().map_err(broken)?.ip().to_canonical(),
+        remote: socket.peer_addr().map_err(broken)?,
+        shares_port: node.planes.shares_port() && peer.shares_port,
+        is_client,
+        ticket,
+    })
 }
 
 async fn resolve(addr: &str) -> Result<Vec<SocketAddr>> {
@@ -72,11 +152,15 @@ fn cannot_connect(error: std::io::Error) -> Error {
 }
 
 /// The part that comes before vetting.
-pub(super) async fn greet(node: &Node, socket: &mut TcpStream) -> Result<Hello> {
+pub(super) async fn greet(node: &Node, socket: &mut TcpStream) -> Result<Caller> {
     socket.set_nodelay(true).map_err(broken)?;
-    node.authentication.as_server(socket).await?;
+    let (nonce, answer) = Authentication::challenge(socket).await?;
+    if let Some(handshake) = node.tickets.find(&answer.nonce) {
+        return Ok(Caller::DataSocket(handshake));
+    }
+    node.authentication.as_server(socket, nonce, answer).await?;
     send(socket, &hello(node, &[])).await?;
-    receive(socket).await
+    receive(socket).await.map(Caller::Client)
 }
 
 pub(super) fn hello(node: &Node, credential: &[u8]) -> Hello {
@@ -84,6 +168,7 @@ pub(super) fn hello(node: &Node, credential: &[u8]) -> Hello {
         identity: node.identity.clone(),
         incarnation: node.incarnation,
         credential: credential.into(),
+        shares_port: node.planes.shares_port(),
     }
 }
 
@@ -99,15 +184,15 @@ pub(super) async fn admit(
         addr,
         credential: client.credential.clone(),
     };
-    let local = socket.local_addr().map_err(broken)?;
+    let ticket = node.tickets.issue()?;
+    let meeting = meeting(node, &socket, &client, false, ticket.number)?;
     let invitation = async {
         authorize(node, &applicant, has_room)?;
         let descriptors = node.descriptors.reserve().await?;
-        let plane = node.planes.at(local.ip()).await?;
-        let listener = plane.listen(local)?;
-        Ok::<_, Error>((plane.keys(listener.as_ref())?, plane, listener, descriptors))
+        let plane = node.planes.at(&meeting).await?;
+        Ok::<_, Error>((plane.keys(&meeting)?, plane, descriptors))
     };
-    let (ours, plane, listener, _descriptors) = match invitation.await {
+    let (ours, plane, _descriptors) = match invitation.await {
         Ok(invitation) => invitation,
         Err(error) => {
             send(&mut socket, &Welcome(Err(error.clone()))).await?;
@@ -116,7 +201,8 @@ pub(super) async fn admit(
     };
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
-    let channel = connect_engines(&mut socket, plane.join(listener, addr, theirs), false).await?;
+    let sockets = ticket.collect(plane.sockets_needed(&meeting, &theirs.contact));
+    let channel = connect_engines(node, &mut socket, &plane, &meeting, theirs, sockets).await?;
     Ok(Link::begin(client, channel, socket, false))
 }
 
@@ -139,14 +225,24 @@ pub(super) fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> R
 /// Connects the engines. Each side then says how that went, so neither waits on one that failed.
 /// A server that succeeds says so later, in [`Link::begin`].
 async fn connect_engines(
+    node: &Node,
     socket: &mut TcpStream,
-    joining: impl Future<Output = Result<Channel>>,
-    dialled: bool,
+    plane: &DataPlane,
+    meeting: &Meeting,
+    theirs: Keys,
+    sockets: impl Future<Output = Result<Vec<TcpStream>>>,
 ) -> Result<Channel> {
     let (mut reader, mut writer) = socket.split();
+    // The peer's engine may need this side's to dial until both have finished.
+    let mut handover = Handover::new(node.identity.engine);
     let ours = async {
+        let joining = async {
+            plane
+                .join(meeting, theirs, sockets.await?, &mut handover)
+                .await
+        };
         let channel = joining.await;
-        if channel.is_ok() && !dialled {
+        if channel.is_ok() && !meeting.is_client {
             return channel;
         }
         let message = Message::End(channel.as_ref().map(drop).map_err(Error::clone));

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use super::authentication::Authentication;
 use super::engine::{Channel, TestConnection};
 use super::handshake::{authorize, hello};
 use super::identity::Applicant;
@@ -27,7 +28,10 @@ pub(super) async fn admit(
     (mut stream, wire): TestConnection,
     has_room: bool,
 ) -> Result<LinkTask> {
-    node.authentication.as_server(&mut stream).await?;
+    let (nonce, answer) = Authentication::challenge(&mut stream).await?;
+    node.authentication
+        .as_server(&mut stream, nonce, answer)
+        .await?;
     send(&mut stream, &hello(node, &[])).await?;
     let client: Hello = receive(&mut stream).await?;
     let applicant = Applicant {

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 
 use super::descriptors::shortage;
 use super::engine::TestConnection;
+use super::handshake::Caller;
 use super::message::{Framed, Greeting};
 use super::node::Node;
 use super::{connection, handshake, in_process};
@@ -119,7 +120,7 @@ fn spare_descriptor() -> Option<File> {
 
 /// Whether there are descriptors for a handshake, if need be those of silent connections.
 async fn make_room(node: &Node, strangers: &mut VecDeque<Stranger>) -> bool {
-    while node.descriptors.reserve().await.is_err() {
+    while !node.descriptors.admit_caller() {
         let before = strangers.len();
         strangers.retain(|stranger| stranger.arrived.elapsed() < STRANGER_GRACE);
         if strangers.len() == before {
@@ -147,9 +148,14 @@ async fn serve(
 ) -> Result<()> {
     let unfinished = || "the client did not finish the handshake".into();
     let (timeout, greeted) = (node.settings.timeout, handshake::greet(node, &mut socket));
-    let client = tokio::select! {
-        client = node.within(HELLO_TIMEOUT.min(timeout), unfinished, greeted) => client?,
+    let caller = tokio::select! {
+        caller = node.within(HELLO_TIMEOUT.min(timeout), unfinished, greeted) => caller?,
         _ = evicted => return Err(Error::new(ErrorKind::LimitReached, "too many connections are silent")),
+    };
+    let client = match caller {
+        Caller::Client(client) => client,
+        // A handshake that has no use for it hangs up.
+        Caller::DataSocket(handshake) => return Ok(_ = handshake.try_send(socket)),
     };
     let seat = room.try_acquire();
     let admitted = handshake::admit(node, socket, addr, client, seat.is_ok());

@@ -47,6 +47,8 @@ pub(super) struct Hello {
     pub identity: Identity,
     pub incarnation: u64,
     pub credential: Vec<u8>,
+    /// Whether its engine can do without ports of its own.
+    pub shares_port: bool,
 }
 
 /// How to reach a side's engine and pool, or why it will not say.
@@ -55,9 +57,19 @@ pub(super) struct Welcome(pub Result<Keys>);
 
 #[derive(Debug)]
 pub(super) struct Keys {
-    pub contact: Vec<u8>,
+    pub contact: Contact,
     /// One for each group.
     pub descriptors: List<Vec<u8>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Contact {
+    /// The worker's address, or the agent's metadata.
+    pub address: Vec<u8>,
+    /// Where the engine's TCP transport listens, if the handshake is to make sockets for it.
+    pub tcp: String,
+    /// What the client shows on those sockets. The server chooses it.
+    pub ticket: Nonce,
 }
 
 /// One message of the call `ticket`. Ticket 0 stands for the connection itself.
@@ -154,8 +166,9 @@ pub(super) enum Placement {
 
 codec!(struct Greeting { 0 });
 codec!(struct Proof { nonce, mac });
-codec!(struct Hello { identity, incarnation, credential } checked by Self::check);
+codec!(struct Hello { identity, incarnation, credential, shares_port } checked by Self::check);
 codec!(struct Welcome { 0 });
+codec!(struct Contact { address, tcp, ticket });
 codec!(struct Keys { contact, descriptors });
 codec!(enum Message {
     0 => Ping,
@@ -418,10 +431,15 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             identity,
             incarnation: 4,
             credential: vec![8],
+            shares_port: true,
         }
         .to_bytes(),
         Welcome(Ok(Keys {
-            contact: vec![1],
+            contact: Contact {
+                address: vec![1],
+                tcp: "[::1]:7".into(),
+                ticket: [9; 32],
+            },
             descriptors: List(vec![vec![2]]),
         }))
         .to_bytes(),

@@ -34,6 +34,7 @@ mod blocking;
 mod builder;
 mod claims;
 mod connection;
+mod data_sockets;
 mod descriptors;
 mod element;
 mod engine;

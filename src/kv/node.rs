@@ -10,6 +10,7 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
 use super::authentication::Authentication;
+use super::data_sockets::Tickets;
 use super::descriptors::Descriptors;
 use super::engine::DataPlanes;
 use super::identity::{Applicant, Identity};
@@ -30,6 +31,7 @@ pub(super) struct Node {
     pub pools: Vec<u64>,
     pub planes: DataPlanes,
     pub descriptors: Descriptors,
+    pub tickets: Tickets,
     pub requests: Requests,
     pub notifications: NotificationQueue,
     pub peers: WatchMap<Links>,

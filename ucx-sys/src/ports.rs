@@ -2,17 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
+use std::io;
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::{io, mem};
 
 use crate::object;
-use crate::sockets::redirect;
+use crate::sockets::{inode, local_address, redirect, set_option};
 
 /// The listening sockets of a worker, which take only what comes over loopback.
 ///
 /// UCX listens on every device as soon as a worker is made, and parses whatever arrives there.
 #[derive(Debug, Default)]
-pub struct LocalPorts(Vec<(RawFd, libc::ino_t)>);
+pub struct LocalPorts {
+    sockets: Vec<(RawFd, libc::ino_t)>,
+    are_open: bool,
+}
 
 thread_local!(static COLLECTED: RefCell<Option<LocalPorts>> = const { RefCell::new(None) });
 thread_local!(static SCREENS: Cell<bool> = const { Cell::new(false) });
@@ -48,10 +52,23 @@ impl LocalPorts {
 
     /// Lets other hosts reach the ports from now on.
     pub fn open(&mut self) {
-        // UCX closes those of the transports that it finds no use for.
-        for (socket, _) in self.0.drain(..).filter(|&(fd, was)| inode(fd) == Some(was)) {
+        if std::mem::replace(&mut self.are_open, true) {
+            return;
+        }
+        for socket in self.live() {
             let _ = set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &0_i32);
         }
+    }
+
+    /// Where the worker listens.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.live().filter_map(local_address).collect()
+    }
+
+    /// UCX closes those of the transports that it finds no use for.
+    fn live(&self) -> impl Iterator<Item = RawFd> {
+        let live = (self.sockets.iter()).filter(|&&(fd, was)| inode(fd) == Some(was));
+        live.map(|&(fd, _)| fd)
     }
 }
 
@@ -64,7 +81,9 @@ extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
         if let Some(ports) = &mut *collected.borrow_mut()
             && restrict(socket).is_ok()
         {
-            ports.0.extend(inode(socket).map(|inode| (socket, inode)));
+            ports
+                .sockets
+                .extend(inode(socket).map(|inode| (socket, inode)));
         }
     });
     // SAFETY: the call takes no pointer.
@@ -92,21 +111,4 @@ fn restrict(socket: RawFd) -> io::Result<()> {
         filter: steps.as_mut_ptr(),
     };
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
-}
-
-fn set_option<T>(socket: RawFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
-    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as _);
-    // SAFETY: the value has the stated size, and the kernel checks any pointer in it.
-    match unsafe { libc::setsockopt(socket, level, name, value, len) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-fn inode(descriptor: RawFd) -> Option<libc::ino_t> {
-    // SAFETY: all zeros is a valid `stat`, which the call fills.
-    unsafe {
-        let mut status: libc::stat = mem::zeroed();
-        (libc::fstat(descriptor, &mut status) == 0).then_some(status.st_ino)
-    }
 }

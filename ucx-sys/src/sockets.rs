@@ -8,7 +8,10 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
-use std::sync::{Mutex, PoisonError};
+use std::mem::{self, ManuallyDrop};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{FromRawFd, RawFd};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{io, ptr, slice};
 
 use libc::{sockaddr, socklen_t};
@@ -121,7 +124,43 @@ fn is_stray(listener: c_int, caller: c_int) -> bool {
 /// # Safety
 /// `replacement` is a function of the same type, which can stand in for it.
 pub(crate) unsafe fn redirect(object: &Loaded, name: &CStr, replacement: *const ()) -> Option<()> {
+    for word in imports(object, name)? {
+        // SAFETY: the word holds the address of the function.
+        unsafe { object.overwrite(word, replacement.expose_provenance() as u64) }?;
+    }
+    Some(())
+}
+
+/// Like [`redirect`], and keeps in `inner` what the replacement is to call. That is the other sys
+/// crate's replacement, if both use this copy and the other came first.
+///
+/// # Safety
+/// `F` is the type of the function.
+pub(crate) unsafe fn wrap<F: Copy>(
+    object: &Loaded,
+    name: &'static CStr,
+    inner: &OnceLock<F>,
+    replacement: F,
+) -> Option<()> {
+    let word = *imports(object, name)?.first()?;
+    // SAFETY: the caller's promise. The word holds a function's address, or points back into the
+    // object if the dynamic linker has not bound it yet.
+    unsafe {
+        let current = ptr::with_exposed_provenance(word.read() as usize);
+        let is_bound = object::file_holding(current).as_ref() != Some(&object.file);
+        let current = match is_bound {
+            true => mem::transmute_copy(&current),
+            false => object.pin()?.function(name).ok()?,
+        };
+        inner.set(current).ok()?;
+        redirect(object, name, mem::transmute_copy(&replacement))
+    }
+}
+
+/// The words through which `object` calls the function `name`.
+fn imports(object: &Loaded, name: &CStr) -> Option<Vec<*mut u64>> {
     object.pin()?;
+    let mut words = Vec::new();
     // SAFETY: the object is pinned.
     let value = |tag| Some(unsafe { object.dynamic_entry(tag)?.read() } as usize);
     // Most dynamic linkers have added the base to these already.
@@ -140,11 +179,33 @@ pub(crate) unsafe fn redirect(object: &Loaded, name: &CStr, replacement: *const 
             for &[offset, info, _] in slice::from_raw_parts(table, size / size_of::<[u64; 3]>()) {
                 let symbol = &*symbols.add((info >> 32) as usize);
                 if CStr::from_ptr(names.add(symbol.st_name as usize)) == name {
-                    let word = ptr::with_exposed_provenance_mut(base + offset as usize);
-                    object.overwrite(word, replacement.expose_provenance() as u64)?;
+                    words.push(ptr::with_exposed_provenance_mut(base + offset as usize));
                 }
             }
         }
     }
-    Some(())
+    Some(words)
+}
+
+pub(crate) fn local_address(socket: RawFd) -> Option<SocketAddr> {
+    // SAFETY: the stream is only asked for its address, and is not closed.
+    let stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(socket) });
+    stream.local_addr().ok()
+}
+
+pub(crate) fn set_option<T>(socket: RawFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let (value, len) = (ptr::from_ref(value).cast(), size_of::<T>() as _);
+    // SAFETY: the value has the stated size, and the kernel checks any pointer in it.
+    match unsafe { libc::setsockopt(socket, level, name, value, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(crate) fn inode(descriptor: RawFd) -> Option<libc::ino_t> {
+    // SAFETY: all zeros is a valid `stat`, which the call fills.
+    unsafe {
+        let mut status: libc::stat = mem::zeroed();
+        (libc::fstat(descriptor, &mut status) == 0).then_some(status.st_ino)
+    }
 }

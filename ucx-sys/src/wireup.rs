@@ -56,6 +56,7 @@ pub(crate) fn mend(user: &object::Object) {
     holder(c"ucp_ep_create").and_then(mend_endpoints);
     holder(c"ucp_ep_create").and_then(mend_estimates);
     holder(c"uct_iface_open").and_then(mend_routes);
+    holder(c"uct_iface_open").and_then(crate::handover::mend);
 }
 
 fn mend_endpoints(ucp: &Loaded) -> Option<()> {

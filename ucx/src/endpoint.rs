@@ -116,6 +116,12 @@ impl Endpoint {
         }
     }
 
+    /// Has errors and logs call the peer `label`. For the exchange.
+    #[doc(hidden)]
+    pub fn set_label(&self, label: String) {
+        self.lock().set_label(self.connection, label);
+    }
+
     /// Locks its worker.
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_> {

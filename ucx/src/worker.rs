@@ -184,6 +184,14 @@ impl Worker {
         self.lock().own_address()
     }
 
+    /// Its address, and where its TCP transport listens. This opens no port. For the exchange.
+    #[doc(hidden)]
+    pub fn contact(&self) -> (Address, Vec<std::net::SocketAddr>) {
+        let state = self.lock();
+        let ports = state.native.as_ref().map(|native| native.tcp_addresses());
+        (state.address.clone(), ports.unwrap_or_default())
+    }
+
     /// The buffers of failed operations that are held because a transport may still use them.
     pub fn quarantined(&self) -> Quarantined {
         self.lock().quarantine.usage()

@@ -17,7 +17,8 @@ pub struct Route {
 /// The engine's connection to one peer, and a key to each of its groups' pools.
 #[derive(Clone)]
 pub(in crate::kv) enum Channel {
-    Ucx(ucx::Endpoint, Arc<[ucx::RemoteKey]>),
+    /// With the device that its TCP is really on, if that is not what UCX says.
+    Ucx(ucx::Endpoint, Arc<[ucx::RemoteKey]>, Option<String>),
     Nixl(nixl::Peer, Arc<[NixlKey]>),
     Test(Arc<TestWire>),
 }
@@ -46,11 +47,15 @@ impl Channel {
     /// That of the first group.
     pub fn route(&self) -> Route {
         let (path, transport) = match self {
-            Self::Ucx(_, keys) if keys[0].path() == Path::Direct => {
+            Self::Ucx(_, keys, _) if keys[0].path() == Path::Direct => {
                 (Path::Direct, "mapped memory".into())
             }
-            Self::Ucx(endpoint, keys) => {
-                let names = Vec::from_iter(endpoint.transports().iter().map(ToString::to_string));
+            Self::Ucx(endpoint, keys, device) => {
+                let name = |lane: &ucx::Transport| match device {
+                    Some(device) if lane.name() == "tcp" => format!("tcp/{device}"),
+                    _ => lane.to_string(),
+                };
+                let names = Vec::from_iter(endpoint.transports().iter().map(name));
                 (keys[0].path(), names.join(","))
             }
             Self::Nixl(_, keys) => (keys[0].1, keys[0].2.to_string()),
@@ -69,7 +74,7 @@ impl Channel {
         timeout: Duration,
     ) -> Result<Read<P>> {
         Ok(match self {
-            Self::Ucx(endpoint, keys) => {
+            Self::Ucx(endpoint, keys, _) => {
                 let blocks = keys[group].blocks(ids)?.window(window)?;
                 Either::Left(endpoint.get(piece, blocks).timeout(timeout))
             }
@@ -88,7 +93,7 @@ impl Channel {
 
     pub async fn lost(&self) -> Error {
         match self {
-            Self::Ucx(endpoint, _) => endpoint.lost().await,
+            Self::Ucx(endpoint, ..) => endpoint.lost().await,
             Self::Nixl(peer, ..) => peer.lost().await,
             Self::Test(wire) => wire.lost().await,
         }

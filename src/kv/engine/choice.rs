@@ -6,8 +6,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// What moves an exchange's blocks.
 ///
-/// An engine of the exchange's own opens ports only on the networks that the exchange listens on or
-/// dials into, unless `UCX_NET_DEVICES` names the devices.
+/// An engine of the exchange's own needs no port but the exchange's, unless `UCX_NET_DEVICES` names
+/// the devices.
 ///
 /// To tune it, or to share it with other exchanges and other traffic, make one
 /// [from](From) your own [`ucx::Worker`] or [`nixl::Agent`]. For tests, make one from a [`TestNetwork`].

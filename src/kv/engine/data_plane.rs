@@ -1,25 +1,23 @@
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
-use futures_util::stream::FuturesUnordered;
-use memory::engine::wire::Reader;
+use memory::engine::random_id;
 use nixl::Transport;
 use proto::Heartbeat;
+use tokio::net::TcpStream;
 use ucx::Path;
 
 use super::channel::{Channel, NixlKey};
 use super::choice::{Engine, Library};
-use super::network::Network;
+use super::handover::{Handover, LANE_SOCKETS, Listener};
+use super::network::{Network, device_of};
 use super::pool::{AnyPool, NixlExport, UcxExport};
-use crate::kv::message::Keys;
+use crate::kv::message::{Contact, Keys};
 use crate::kv::shape::agree;
+use crate::kv::token::Nonce;
 use crate::{Error, ErrorKind, Quarantined, Result};
-
-/// The most connections that one client's UCX port answers at once. Further ones wait.
-const MAX_CALLERS: usize = 16;
 
 /// Whether UCX warns of a listed device that it cannot use, such as an RDMA port that is down.
 const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
@@ -28,6 +26,19 @@ const WARNS_OF_DEVICES: &str = "WARN_INVALID_CONFIG";
 pub(in crate::kv) struct DataPlane {
     started: Started,
     engine: Engine,
+    /// Where its TCP transport listens, as far as a handshake needs to know.
+    ports: Vec<SocketAddr>,
+    listener: Option<Listener>,
+}
+
+/// What the control connection says of the way to a peer.
+pub(in crate::kv) struct Meeting {
+    pub local: IpAddr,
+    pub remote: SocketAddr,
+    /// Whether both engines do without ports of their own.
+    pub shares_port: bool,
+    pub is_client: bool,
+    pub ticket: Nonce,
 }
 
 enum Started {
@@ -42,67 +53,98 @@ impl DataPlane {
         name: &str,
         pools: &[Arc<dyn AnyPool>],
         heartbeat: Heartbeat,
+        listens: bool,
     ) -> Result<Self> {
         let unguarded = engine.unguarded;
+        let (mut ports, mut listener) = (Vec::new(), None);
         let started = match engine.library.clone() {
             Library::Ucx(worker) => {
                 let worker =
                     worker.map_or_else(|| own_worker(unguarded, network, heartbeat), Ok)?;
+                ports = worker.contact().1;
+                if listens && !ports.is_empty() {
+                    listener = Some(Listener::new(&worker)?);
+                }
                 let exports = pools.iter().map(|pool| pool.export_to_ucx(&worker));
                 let exports = exports.collect::<Result<_>>()?;
                 Started::Ucx(worker, exports)
             }
             Library::Nixl(agent) => {
-                let agent = agent.map_or_else(|| own_agent(name, network, heartbeat), Ok)?;
+                let own = || own_agent(name, network, heartbeat, &mut ports);
+                let agent = agent.map_or_else(own, Ok)?;
                 let exports = pools.iter().map(|pool| pool.export_to_nixl(&agent));
                 let exports = exports.collect::<Result<_>>()?;
                 Started::Nixl(agent, exports)
             }
             Library::Test(_) => unreachable!("a test network has its own handshake"),
         };
-        Ok(Self { started, engine })
-    }
-
-    /// For a server that a client has reached at `local`. UCX parses whatever reaches its port, so
-    /// each vetted client gets a port that is open only until it has arrived. NIXL needs none.
-    pub fn listen(&self, mut local: SocketAddr) -> Result<Option<ucx::Listener>> {
-        let Started::Ucx(worker, _) = &self.started else {
-            return Ok(None);
-        };
-        local.set_port(0);
-        let listener = worker.listen(for_ucx(local));
-        listener
-            .or_else(|error| worker.listen(over_ipv6(local, error)?))
-            .map(Some)
-    }
-
-    /// What the peer needs to connect and to read the pool.
-    pub fn keys(&self, listener: Option<&ucx::Listener>) -> Result<Keys> {
-        let port = listener.map(|listener| listener.local_addr().port().to_le_bytes().into());
-        Ok(match &self.started {
-            Started::Ucx(_, exports) => Keys {
-                contact: port.unwrap_or_default(),
-                descriptors: exports
-                    .iter()
-                    .map(|it| it.export.descriptor().to_bytes())
-                    .collect(),
-            },
-            Started::Nixl(agent, exports) => Keys {
-                contact: agent.metadata()?.to_bytes(),
-                descriptors: exports
-                    .iter()
-                    .map(|it| it.export.descriptor().to_bytes())
-                    .collect(),
-            },
+        Ok(Self {
+            started,
+            engine,
+            ports,
+            listener,
         })
     }
 
-    /// Connects to the engine of the peer at `addr`, and imports its pool.
+    /// The TCP port that is on the control connection's device, or else the likeliest.
+    fn port(&self, meeting: &Meeting) -> Option<SocketAddr> {
+        if meeting.shares_port {
+            return self.ports.first().copied();
+        }
+        let device = device_of(meeting.local);
+        let ports = self.ports.iter().copied();
+        let usable = ports.filter(|port| meeting.local.is_loopback() || !port.ip().is_loopback());
+        usable.min_by_key(|port| device_of(port.ip()) != device)
+    }
+
+    /// Both sides' TCP ports, unless one has none and so the engines connect by address alone.
+    fn ends(&self, meeting: &Meeting, theirs: &Contact) -> Option<[SocketAddr; 2]> {
+        Some([self.port(meeting)?, theirs.tcp.parse().ok()?])
+    }
+
+    /// What the peer needs to connect and to read the pool.
+    pub fn keys(&self, meeting: &Meeting) -> Result<Keys> {
+        let (address, descriptors) = match &self.started {
+            Started::Ucx(worker, exports) => {
+                let address = match meeting.shares_port || meeting.local.is_loopback() {
+                    true => worker.contact().0,
+                    // This lets other hosts reach its ports.
+                    false => worker.address()?,
+                };
+                let descriptors = exports.iter().map(|it| it.export.descriptor().to_bytes());
+                (address.to_bytes(), descriptors.collect())
+            }
+            Started::Nixl(agent, exports) => {
+                let descriptors = exports.iter().map(|it| it.export.descriptor().to_bytes());
+                (agent.metadata()?.to_bytes(), descriptors.collect())
+            }
+        };
+        let tcp = self.port(meeting).map(|port| port.to_string());
+        let contact = Contact {
+            address,
+            tcp: tcp.unwrap_or_default(),
+            ticket: meeting.ticket,
+        };
+        Ok(Keys {
+            contact,
+            descriptors,
+        })
+    }
+
+    /// Those of the lanes, and then one for a request to UCX's listener.
+    pub fn sockets_needed(&self, meeting: &Meeting, theirs: &Contact) -> usize {
+        let lanes = usize::from(meeting.shares_port) * 2 * LANE_SOCKETS;
+        let request = usize::from(matches!(self.started, Started::Ucx(..)));
+        self.ends(meeting, theirs).map_or(0, |_| lanes + request)
+    }
+
+    /// Connects to the peer's engine over `sockets`, and imports its pool.
     pub async fn join(
         &self,
-        listener: Option<ucx::Listener>,
-        mut addr: SocketAddr,
+        meeting: &Meeting,
         theirs: Keys,
+        mut sockets: Vec<TcpStream>,
+        handover: &mut Handover,
     ) -> Result<Channel> {
         let groups = match &self.started {
             Started::Ucx(_, exports) => exports.len(),
@@ -114,20 +156,52 @@ impl DataPlane {
             "the peer",
             theirs.descriptors.len(),
         )?;
-        match (&self.started, listener) {
-            (Started::Ucx(..), Some(listener)) => {
-                accept(&listener, for_ucx(addr).ip(), &theirs, self.engine.path).await
+        let ends = self.ends(meeting, &theirs.contact);
+        let request = sockets.pop_if(|_| matches!(self.started, Started::Ucx(..)));
+        if let Some(ends @ [here, there]) = ends {
+            // UCX would overrun its heap.
+            if here.is_ipv4() != there.is_ipv4() {
+                let text = format!(
+                    "one side's UCX is at {here} and the other's at {there}: give both the same \
+                     UCX_TCP_AF_PRIO, or unset UCX_NET_DEVICES"
+                );
+                return Err(Error::new(ErrorKind::Mismatch, text));
             }
-            (Started::Ucx(worker, _), None) => {
-                addr.set_port(Reader::new("server's UCX port", &theirs.contact).u16()?);
-                let endpoint = match worker.connect(for_ucx(addr)).await {
-                    Err(error) => worker.connect(over_ipv6(addr, error)?).await?,
-                    Ok(endpoint) => endpoint,
+            let number = u16::from_le_bytes([meeting.ticket[0], meeting.ticket[1]]);
+            handover
+                .lanes(ends, sockets, number, meeting.is_client)
+                .await?;
+        }
+        match &self.started {
+            Started::Ucx(worker, _) => {
+                let endpoint = match request.zip(ends) {
+                    Some((socket, ends)) => {
+                        let device = device_of(ends[0].ip()).unwrap_or_default();
+                        match self.listener.as_ref().filter(|_| !meeting.is_client) {
+                            Some(it) => it.accept(handover, socket, ends[1], &device).await?,
+                            None => handover.connect(worker, socket, ends, &device).await?,
+                        }
+                    }
+                    None => {
+                        let address = ucx::Address::from_bytes(&theirs.contact.address)?;
+                        worker.connect_to(&address).await?
+                    }
                 };
-                import(endpoint, &theirs, self.engine.path).await
+                endpoint.set_label(meeting.remote.to_string());
+                let imports = theirs.descriptors.iter().map(|descriptor| async {
+                    let import = endpoint.import(&ucx::Descriptor::from_bytes(descriptor)?);
+                    match self.engine.path {
+                        Some(path) => import.path(path).await,
+                        None => import.await,
+                    }
+                });
+                let keys = try_join_all(imports).await?;
+                // UCX takes a shared port's sockets for loopback's.
+                let device = meeting.shares_port.then(|| device_of(meeting.local));
+                Ok(Channel::Ucx(endpoint, keys.into(), device.flatten()))
             }
-            (Started::Nixl(agent, exports), _) => {
-                let metadata = nixl::Metadata::from_bytes(&theirs.contact)?;
+            Started::Nixl(agent, exports) => {
+                let metadata = nixl::Metadata::from_bytes(&theirs.contact.address)?;
                 let peer = agent.connect(&metadata).await?;
                 let mut keys = Vec::new();
                 for (ours, descriptor) in exports.iter().zip(&*theirs.descriptors) {
@@ -200,78 +274,37 @@ fn own_worker(unguarded: bool, network: &Network, heartbeat: Heartbeat) -> Resul
         context = context.set(WARNS_OF_DEVICES, "n");
     }
     let Heartbeat { interval, limit } = heartbeat;
+    // Requests come over the handshake's sockets, whatever the lanes are.
+    context = context.set("SOCKADDR_TLS_PRIORITY", "tcp");
+    let shares_port = matches!(network, Network::SharedPort { .. });
+    if shares_port {
+        context = context.set("TCP_AF_PRIO", "inet");
+    }
     let worker = context.build()?.worker().own_thread(true);
-    worker.heartbeat(interval, limit).build()
+    let build = || worker.heartbeat(interval, limit).build();
+    match shares_port {
+        true => ucx_sys::handover::with_alias(random_id() as u32, build).0,
+        false => build(),
+    }
 }
 
-fn own_agent(name: &str, network: &Network, heartbeat: Heartbeat) -> Result<nixl::Agent> {
+fn own_agent(
+    name: &str,
+    network: &Network,
+    heartbeat: Heartbeat,
+    ports: &mut Vec<SocketAddr>,
+) -> Result<nixl::Agent> {
     let mut agent = nixl::Agent::builder(name);
     if let Some(devices) = network.devices() {
         // No other parameter can hold commas. NIXL appends `:1` to it, which the last name absorbs.
         let backend = nixl::Backend::new("UCX").parameter("device_list", devices + ",none");
         agent = agent.backend(backend).set(WARNS_OF_DEVICES, "n");
     }
-    agent.heartbeat(heartbeat.interval, heartbeat.limit).build()
-}
-
-/// UCX knows a device by one address, so all of loopback is 127.0.0.1.
-fn for_ucx(mut addr: SocketAddr) -> SocketAddr {
-    addr.set_ip(match addr.ip().to_canonical() {
-        ip if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
-        ip => ip,
-    });
-    addr
-}
-
-/// What to try after `error`, which a worker whose TCP uses IPv6 gives for 127.0.0.1.
-fn over_ipv6(addr: SocketAddr, error: Error) -> Result<SocketAddr> {
-    if error.kind() != ErrorKind::Unsupported || !for_ucx(addr).ip().is_loopback() {
-        return Err(error);
-    }
-    Ok((Ipv6Addr::LOCALHOST, addr.port()).into())
-}
-
-/// Waits for the worker whose keys are `theirs`. Another from the same host can import nothing,
-/// having no descriptor, and loses its connection as soon as it has said who it is.
-async fn accept(
-    listener: &ucx::Listener,
-    client: IpAddr,
-    theirs: &Keys,
-    path: Option<Path>,
-) -> Result<Channel> {
-    let mut callers = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            incoming = listener.accept(), if callers.len() < MAX_CALLERS => {
-                let incoming = incoming?;
-                if for_ucx(incoming.peer_addr()).ip() == client {
-                    callers.push(async move {
-                        // If this is the client's, the client reports the failure.
-                        let endpoint = incoming.accept().await.ok()?;
-                        match import(endpoint, theirs, path).await {
-                            Err(error) if error.kind() == ErrorKind::Stale => None,
-                            outcome => Some(outcome),
-                        }
-                    });
-                }
-            }
-            Some(caller) = callers.next() => {
-                if let Some(outcome) = caller {
-                    return outcome;
-                }
-            }
-        }
-    }
-}
-
-async fn import(endpoint: ucx::Endpoint, theirs: &Keys, path: Option<Path>) -> Result<Channel> {
-    let imports = theirs.descriptors.iter().map(|descriptor| async {
-        let import = endpoint.import(&ucx::Descriptor::from_bytes(descriptor)?);
-        match path {
-            Some(path) => import.path(path).await,
-            None => import.await,
-        }
-    });
-    let keys = try_join_all(imports).await?;
-    Ok(Channel::Ucx(endpoint, keys.into()))
+    let build = || agent.heartbeat(heartbeat.interval, heartbeat.limit).build();
+    let Network::SharedPort { .. } = network else {
+        return build();
+    };
+    let (agent, port) = nixl_sys::handover::with_alias(random_id() as u32, build);
+    ports.extend(port);
+    agent
 }

@@ -1,7 +1,7 @@
-//! An exchange's engines: one for each network that it listens on or dials into.
+//! An exchange's engines. It mostly has one, whose TCP goes through the exchange's own port.
 //!
-//! UCX opens its ports when an engine starts, and cannot add a device later. So an engine starts
-//! only when an address says which devices it needs.
+//! A peer whose engine needs ports of its own gets another, on the network that they meet on. UCX
+//! opens its ports when an engine starts, and cannot add a device later.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -13,18 +13,20 @@ use memory::engine::lock;
 use proto::Heartbeat;
 
 use super::choice::{Engine, Library};
-use super::data_plane::DataPlane;
+use super::data_plane::{DataPlane, Meeting};
 use super::network::Network;
 use super::pool::AnyPool;
 use super::test_network::TestPlane;
 use crate::kv::blocking;
+use crate::kv::message::Contact;
 use crate::{Quarantined, Result};
 
 type Start = dyn Fn(&Network) -> Result<DataPlane> + Send + Sync;
 
 pub(in crate::kv) struct DataPlanes {
-    /// Whether the user has chosen the devices, so that one engine serves every address.
-    is_unrestricted: bool,
+    /// How the user has chosen the devices, if so. One engine then serves every address.
+    choice: Option<String>,
+    listens_beyond_loopback: bool,
     start: Arc<Start>,
     /// Held until an engine has started, even if its caller gives up.
     starting: Arc<tokio::sync::Mutex<()>>,
@@ -42,9 +44,11 @@ impl DataPlanes {
         heartbeat: Heartbeat,
         listen: Option<IpAddr>,
     ) -> Result<Self> {
-        let is_unrestricted = !engine.is_own()
-            || std::env::var_os("UCX_NET_DEVICES").is_some()
-            || listen.is_some_and(|ip| ip.to_canonical().is_unspecified());
+        let choice = match std::env::var_os("UCX_NET_DEVICES") {
+            _ if !engine.is_own() => Some("the program has made the engine".into()),
+            devices => devices.map(|list| format!("UCX_NET_DEVICES={} is set", list.display())),
+        };
+        let is_outside = listen.is_some_and(|ip| !ip.to_canonical().is_loopback());
         let test = if let Library::Test(network) = &engine.library {
             engine.check()?;
             Some(TestPlane::new(
@@ -60,9 +64,11 @@ impl DataPlanes {
         };
         let name = name.to_owned();
         let planes = Self {
-            is_unrestricted,
+            choice,
+            listens_beyond_loopback: is_outside,
             start: Arc::new(move |network| {
-                DataPlane::start(engine.clone(), network, &name, &pools, heartbeat)
+                let listens = listen.is_some();
+                DataPlane::start(engine.clone(), network, &name, &pools, heartbeat, listens)
             }),
             starting: Arc::default(),
             running: Arc::default(),
@@ -70,19 +76,45 @@ impl DataPlanes {
         };
         match listen {
             _ if planes.test.is_some() => {}
-            Some(local) => _ = planes.at(local).await?,
-            None if is_unrestricted => _ = planes.on(Network::Unrestricted).await?,
+            _ if !planes.shares_port() => _ = planes.on(Network::Unrestricted).await?,
+            Some(_) => _ = planes.on(Network::shared_port(is_outside)).await?,
             None => {}
         }
         Ok(planes)
     }
 
-    /// The engine for a connection whose end here has the address `local`.
-    pub async fn at(&self, local: IpAddr) -> Result<Arc<DataPlane>> {
-        match self.is_unrestricted {
-            true => self.on(Network::Unrestricted).await,
-            false => self.on(Network::of(local)?).await,
+    /// Whether its engine can do without ports of its own.
+    pub fn shares_port(&self) -> bool {
+        self.choice.is_none()
+    }
+
+    pub async fn at(&self, meeting: &Meeting) -> Result<Arc<DataPlane>> {
+        let is_outside = self.listens_beyond_loopback || !meeting.local.is_loopback();
+        let network = match (meeting.shares_port, self.shares_port()) {
+            (true, _) => Network::shared_port(is_outside),
+            (false, true) => Network::of(meeting.local)?,
+            (false, false) => Network::Unrestricted,
+        };
+        self.on(network).await
+    }
+
+    /// Which way the engines take and why, for the error if that fails.
+    pub fn describe(&self, meeting: &Meeting, ours: &Contact, theirs: &Contact) -> String {
+        let Meeting { local, remote, .. } = meeting;
+        let start = format!("{local} has reached {remote}, but the engines have not connected");
+        if meeting.shares_port {
+            return format!("{start}; if RDMA fails between the hosts, set UCX_TLS=^ib");
         }
+        let why = self.choice.as_deref();
+        let why = why.unwrap_or("the peer has set UCX_NET_DEVICES or made its engine");
+        let ports = match (&ours.tcp[..], &theirs.tcp[..]) {
+            ("", _) | (_, "") => String::new(),
+            (ours, theirs) => format!(" ({ours} here, {theirs} there)"),
+        };
+        format!(
+            "{start}; because {why}, they need a way between their own devices and ports{ports}, \
+             which UCX_TCP_PORT_RANGE confines"
+        )
     }
 
     pub fn test(&self) -> Option<&TestPlane> {

@@ -7,6 +7,11 @@ use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Network {
+    /// TCP on the sockets that handshakes make, which UCX takes for loopback's, and perhaps every
+    /// RDMA device.
+    SharedPort {
+        rdma: bool,
+    },
     /// Whatever the engine's own settings say, which is every device by default.
     Unrestricted,
     Loopback,
@@ -15,36 +20,46 @@ pub(super) enum Network {
 }
 
 impl Network {
+    /// For an exchange that is reached, or dials, from beyond loopback or not.
+    pub fn shared_port(beyond_loopback: bool) -> Self {
+        let rdma = beyond_loopback && !rdma_ports().is_empty();
+        Self::SharedPort { rdma }
+    }
+
     /// The network that this host's address `local` is on.
     pub fn of(local: IpAddr) -> Result<Self> {
-        let local = local.to_canonical();
         if local.is_loopback() {
             return Ok(Self::Loopback);
         }
-        let interfaces = if_addrs::get_if_addrs()
-            .map_err(|error| Error::io("cannot list the network interfaces", error))?;
-        let Some(interface) = interfaces.iter().find(|each| each.ip() == local) else {
+        device_of(local).map(Self::Interface).ok_or_else(|| {
             let text = format!("no interface has the address {local}: set UCX_NET_DEVICES");
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        };
-        // A further address may have a label, such as `eth0:1`.
-        let name = interface.name.split(':').next().unwrap_or_default();
-        Ok(Self::Interface(name.into()))
+            Error::new(ErrorKind::Unsupported, text)
+        })
     }
 
     /// The value of UCX's `NET_DEVICES`.
     pub fn devices(&self) -> Option<String> {
-        match self {
-            Self::Unrestricted => None,
-            Self::Loopback => Some("lo".into()),
-            Self::Interface(name) => {
-                let mut devices = rdma_ports();
-                devices.extend([name.clone(), "lo".into()]);
-                devices.dedup();
-                Some(devices.join(","))
-            }
-        }
+        let mut devices = match self {
+            Self::Unrestricted => return None,
+            Self::Loopback | Self::SharedPort { rdma: false } => Vec::new(),
+            Self::SharedPort { rdma: true } => rdma_ports(),
+            Self::Interface(name) => [rdma_ports(), vec![name.clone()]].concat(),
+        };
+        devices.push("lo".into());
+        devices.dedup();
+        Some(devices.join(","))
     }
+}
+
+/// The interface that has this host's address `local`.
+pub(super) fn device_of(local: IpAddr) -> Option<String> {
+    if local.is_loopback() {
+        return Some("lo".into());
+    }
+    let interfaces = if_addrs::get_if_addrs().ok()?;
+    let interface = interfaces.iter().find(|each| each.ip() == local)?;
+    // A further address may have a label, such as `eth0:1`.
+    interface.name.split(':').next().map(Into::into)
 }
 
 /// Named as UCX names them, such as `mlx5_0:1`.

@@ -159,7 +159,7 @@ fn a_listener_may_have_a_wildcard_or_ipv6_address() {
 }
 
 #[test]
-fn an_ipv6_network_needs_its_setting_with_ucx_and_none_with_nixl() {
+fn a_named_device_serves_ipv6_whichever_family_ucx_prefers() {
     fn body() {
         if std::net::TcpListener::bind("[::1]:0").is_err() {
             return support::skip("this host has no IPv6");
@@ -172,24 +172,10 @@ fn an_ipv6_network_needs_its_setting_with_ucx_and_none_with_nixl() {
             pull(&server, &client, &peer, "r").await;
             Ok::<_, xferguard::Error>(())
         };
-        let has = |name, value| std::env::var(name).is_ok_and(|found| found == value);
-        if has("UCX_TCP_AF_PRIO", "inet6") {
-            run(over("[::1]")).unwrap();
+        shell("ip address add fd00::1/128 dev lo nodad");
+        for addr in ["[::1]", "[fd00::1]"] {
+            run(over(addr)).unwrap();
         }
-
-        let mut ip = std::process::Command::new("ip");
-        ip.args("address add fd00::1/128 dev lo nodad".split(' '));
-        let Ok(status) = ip.env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin").status() else {
-            return support::skip("`ip` is not installed");
-        };
-        assert!(status.success());
-        let outcome = run(over("[fd00::1]"));
-        if has("ENGINE", "nixl") || has("UCX_TCP_AF_PRIO", "inet6") {
-            return outcome.unwrap();
-        }
-        let error = outcome.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.to_string().contains("UCX_TCP_AF_PRIO=inet6"));
     }
     let (ucx, tcp) = (("ENGINE", "ucx"), ("UCX_TLS", "tcp"));
     support::in_network_namespace(&[ucx, tcp], body);

@@ -23,11 +23,12 @@ fn on_a_host_with_two_cards() {
     );
 }
 
-fn open_addresses() -> Vec<String> {
-    let mut addresses: Vec<_> = listening().iter().map(|at| at.ip().to_string()).collect();
-    addresses.sort();
-    addresses.dedup();
-    addresses
+/// Where anything listens beyond loopback.
+fn open_ports() -> Vec<String> {
+    let outside = listening().into_iter().filter(|at| !at.ip().is_loopback());
+    let mut ports = Vec::from_iter(outside.map(|at| at.to_string()));
+    ports.sort();
+    ports
 }
 
 fn offering(parent: Channel) {
@@ -44,24 +45,25 @@ fn offering(parent: Channel) {
 }
 
 #[test]
-fn ports_open_only_on_the_networks_that_were_listened_on_or_dialled() {
+fn no_port_but_the_one_listened_on_is_open_beyond_loopback() {
     fn body() {
         on_a_host_with_two_cards();
         run(async {
             let exchange = build(builder("consumer")).await;
-            assert_eq!(open_addresses(), [""; 0]);
-            let mut producers = Vec::new();
-            for (ip, open) in [
-                ("127.0.0.1", &["127.0.0.1"][..]),
-                ("10.9.1.1", &["10.9.1.1", "127.0.0.1"]),
-                ("10.9.0.1", &["10.9.0.1", "10.9.1.1", "127.0.0.1"]),
-            ] {
+            assert_eq!(listening(), []);
+            let (mut producers, mut open) = (Vec::new(), Vec::new());
+            for ip in ["127.0.0.1", "0.0.0.0", "10.9.1.1"] {
                 let child = support::peer("producer", &[], offering);
                 child.send(ip);
-                let peer = exchange.connect(child.recv_string()).await.unwrap();
+                let addr = child.recv_string();
+                let peer = exchange
+                    .connect(addr.replace("0.0.0.0", "10.9.0.1"))
+                    .await
+                    .unwrap();
+                open.extend((ip != "127.0.0.1").then_some(addr));
                 let blocks = exchange.pull([&peer], "r", lease(&exchange, &[0])).await;
                 pattern::check(1, &blocks.unwrap().to_vec());
-                assert_eq!(open_addresses(), open);
+                assert_eq!(open_ports(), open);
                 producers.push(child);
             }
             drop(producers);

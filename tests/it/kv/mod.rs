@@ -9,6 +9,7 @@ mod hybrid;
 mod limits;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod networks;
 mod notifications;
 mod parallel;
 mod peers;

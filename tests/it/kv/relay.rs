@@ -28,8 +28,10 @@ impl Relay {
         let held = relay.held.subscribe();
         tokio::spawn(async move {
             let client = listener.accept().await.unwrap().0.into_split();
+            let data = pass_sockets(listener, server.clone());
             let server = TcpStream::connect(server).await.unwrap().into_split();
             tokio::join!(
+                data,
                 pass(client.0, server.1, up, held.clone()),
                 pass(server.0, client.1, down, held)
             )
@@ -50,6 +52,17 @@ impl Relay {
 /// Where `part` begins in `bytes`.
 pub fn find(bytes: &[u8], part: &[u8]) -> Option<usize> {
     bytes.windows(part.len()).position(|each| each == part)
+}
+
+/// Passes on the connections that follow, which are the engine's.
+async fn pass_sockets(listener: TcpListener, server: String) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        if let Ok(mut server) = TcpStream::connect(&server).await {
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
+        }
+    }
 }
 
 async fn pass(

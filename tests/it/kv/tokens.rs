@@ -6,6 +6,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use xferguard::kv::{inspect, inspect_with_token};
 use xferguard::{ErrorKind, ucx};
 
+use futures_util::future::select_all;
+
 use super::relay::{Relay, find};
 use super::*;
 
@@ -124,35 +126,25 @@ fn a_client_with_a_token_tells_a_server_without_it_nothing() {
 }
 
 #[test]
-fn a_stranger_at_a_clients_ucx_port_is_cut_off_and_the_client_gets_in() {
+fn a_stranger_at_the_workers_listener_is_refused_and_the_client_gets_in() {
     support::in_network_namespace(&[("ENGINE", "ucx"), (TOKEN, SECRET)], || {
         run(async {
             let (_child, addr) = guarded();
-            let (relay, exchange) = (Relay::to(addr).await, build(builder("consumer")).await);
+            let ports = listening().into_iter().filter(|at| at.to_string() != addr);
             let worker = ucx::Context::new().unwrap().worker().build().unwrap();
-            relay.hold(b"KVWE");
-            let stranger = async {
-                let port = || {
-                    let bytes = relay.from_server.lock().unwrap();
-                    // After the tag come the version, two lengths and the outcome.
-                    let at = find(&bytes, b"KVWE")? + 15;
-                    Some(u16::from_le_bytes([bytes[at], bytes[at + 1]]))
-                };
-                support::eventually_async("the port is open", || port().is_some()).await;
-                let port = port().unwrap();
-                let connecting = worker.connect(([127, 0, 0, 1], port).into());
-                support::eventually_async("the stranger is first", || {
-                    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
-                    sockets.contains(&format!(":{port:04X} 01 "))
-                })
-                .await;
-                relay.release();
-                if let Ok(endpoint) = connecting.await {
-                    endpoint.lost().await;
+            let strangers = Vec::from_iter(ports.map(|at| worker.connect(at)));
+            assert_eq!(strangers.len(), 2, "the listener, and the transport's port");
+            let (refused, exchange) = (select_all(strangers), build(builder("consumer")).await);
+            let mut refused = std::pin::pin!(refused);
+            // Only a handshake looks at who has called.
+            let peer = loop {
+                let peer = exchange.connect(&addr).await.unwrap();
+                if let Some((outcome, ..)) = refused.as_mut().now_or_never() {
+                    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Refused);
+                    break peer;
                 }
             };
-            let (peer, ()) = tokio::join!(exchange.connect(relay.addr), stranger);
-            pull(&exchange, &peer.unwrap()).await;
+            pull(&exchange, &peer).await;
         })
     });
 }

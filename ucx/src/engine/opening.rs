@@ -85,6 +85,12 @@ impl State {
         Ok(id)
     }
 
+    pub fn set_label(&mut self, id: Id, label: String) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.label = label;
+        }
+    }
+
     /// Resolves when the connection is open.
     pub fn opened(&mut self, id: Id) -> Ticket<()> {
         self.until(Topic::Connection(id), id, |state, id| {

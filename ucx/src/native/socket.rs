@@ -1,7 +1,7 @@
 //! Socket addresses in C's form.
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fs, io};
 
 use socket2::{SockAddr, SockAddrStorage, SockRef, Type};
@@ -32,12 +32,15 @@ pub(super) fn accepted_on(address: SocketAddr) -> io::Result<Vec<Option<SocketAd
         // SAFETY: the descriptor is only asked questions, so it may be other code's, or be closed.
         let fd = unsafe { BorrowedFd::borrow_raw(fd) };
         let socket = SockRef::from(&fd);
-        let local = socket.local_addr().ok()?.as_socket()?;
+        let given = ucx_sys::handover::ends(fd.as_raw_fd());
+        let local = given.map(|[local, _]| local);
+        let local = local.or_else(|| socket.local_addr().ok()?.as_socket())?;
         let is_accepted = local.port() == address.port()
             && (address.ip().is_unspecified() || local.ip() == address.ip())
             && socket.r#type().ok()? == Type::STREAM
             && !socket.is_listener().ok()?;
-        is_accepted.then(|| socket.peer_addr().ok()?.as_socket())
+        let peer = || socket.peer_addr().ok()?.as_socket();
+        is_accepted.then(|| peer().map(|peer| given.map_or(peer, |[_, given]| given)))
     };
     let entries = fs::read_dir("/proc/self/fd")?.flatten();
     let fds = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

@@ -140,6 +140,10 @@ impl Worker {
         self.ports.borrow_mut().open();
     }
 
+    pub fn tcp_addresses(&self) -> Vec<std::net::SocketAddr> {
+        self.ports.borrow().addresses()
+    }
+
     /// The packed address, and the largest header that an active message can have.
     pub fn query(&self) -> Result<(Vec<u8>, usize)> {
         let mut attr = ucp_worker_attr_t {

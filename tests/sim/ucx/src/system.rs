@@ -87,6 +87,11 @@ impl LocalPorts {
 
     /// Does nothing.
     pub fn open(&mut self) {}
+
+    /// None.
+    pub fn addresses(&self) -> Vec<std::net::SocketAddr> {
+        Vec::new()
+    }
 }
 
 impl SignalGuard {
