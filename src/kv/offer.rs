@@ -138,7 +138,17 @@ impl<P: Place> Offer<P> {
             request.until(unheld).await;
             has_passed
         };
-        let lost = async { Some(self.consumer.as_ref()?.lost().await) };
+        let lost = async {
+            let consumer = self.consumer.as_ref()?;
+            Some(match consumer.identity() {
+                // Only `link` refuses a name that replicas share.
+                Some(_) => match consumer.link().await {
+                    Ok(link) => link.lost().await,
+                    Err(error) => error,
+                },
+                None => consumer.lost().await,
+            })
+        };
         tokio::select! {
             biased;
             outcome = over => outcome,

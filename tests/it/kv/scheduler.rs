@@ -370,7 +370,12 @@ async fn a_reply_reaches_the_replica_that_asked_and_their_name_is_refused() {
     )
     .await;
     let told = at_once(named.notify("reply", [])).await;
-    for error in [pulled.unwrap_err().into(), told.unwrap_err()] {
+    let offered = at_once(offer(&prefill, "r", 1).await.while_connected(&named)).await;
+    for error in [
+        pulled.unwrap_err().into(),
+        told.unwrap_err(),
+        offered.unwrap_err(),
+    ] {
         assert_eq!(error.kind(), ErrorKind::Busy);
         assert!(error.to_string().contains("called \"decode\""), "{error}");
     }
