@@ -278,11 +278,11 @@ async fn the_chunks_and_groups_of_two_requests_never_blend() {
     let (prefill, decode, _peer) = two(&network).await;
     let rival = join(&network, "rival", &groups()).await;
     let _rival = dial(&decode, &rival).await.unwrap();
-    let receive = async || {
-        let leases = [decode.reserve(0, 2).await, decode.reserve(2, 1).await];
-        spawn(decode.exchange.receive("r", leases))
+    let receive = || {
+        let leases = [(0, 2), (2, 1)].map(|(group, count)| decode.pools[group].try_reserve(count));
+        spawn(decode.exchange.receive("r", leases.map(Result::unwrap)))
     };
-    let received = receive().await;
+    let received = receive();
     chunk(&prefill, 0, 1, 0..1).await.unwrap();
     assert_eq!(chunk(&rival, 0, 2, 1..2).await, Err(ErrorKind::Busy));
     assert_eq!(chunk(&rival, 2, 2, 0..1).await, Err(ErrorKind::Busy));
@@ -293,7 +293,7 @@ async fn the_chunks_and_groups_of_two_requests_never_blend() {
     decode.check(&state, 1, 0..1);
 
     // Nothing would tell a retry's second chunk from the first request's.
-    let (received, first) = (receive().await, prefill.computed(0, 1, 0..1).await);
+    let (received, first) = (receive(), prefill.computed(0, 1, 0..1).await);
     push(&prefill, first.clone(), 0).await.unwrap();
     assert_eq!(chunk(&prefill, 0, 2, 0..1).await, Err(ErrorKind::Mismatch));
     assert_eq!(
