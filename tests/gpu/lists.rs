@@ -4,17 +4,20 @@ use std::ops::Range;
 use std::time::Duration;
 
 use memory::cuda::cudarc::driver::{CudaContext, CudaSlice};
+use memory::engine::RemoteMemory;
 use memory::{Device, ErrorKind, Exposed, Layout, Lease, Location, Pool, RangeList, Wait, Window};
 use support::{Channel, PATIENCE, is_pending, pattern};
 
 use crate::allocators::{allocate, region};
-use crate::engines::{DIRECT, NATIVE, SERVED, on_each};
+use crate::engines::{DIRECT, EVERY_PATH, NIXL, STAGED, on_each};
 use crate::harness::{BusyStream, download, filled, gpu, is_simulated, on_gpu, simulator};
 use crate::pair::{Engine, Link, Owner, Transfer, is, original};
 
 const TENSORS: usize = 60;
 const LARGEST: usize = 70_000;
 
+/// A lease's position, its bytes and the key's.
+type Pair = (usize, Range<usize>, Range<usize>);
 type Leases = Vec<Lease<Exposed, Device>>;
 
 fn sizes() -> impl Iterator<Item = usize> {
@@ -53,26 +56,38 @@ impl Link {
         &self,
         write: bool,
         leases: Leases,
-        pairs: &[(usize, Range<usize>, Range<usize>)],
+        pairs: &[Pair],
         limit: Duration,
     ) -> Transfer<Leases> {
-        let Self::Ucx(endpoint, key) = self else {
-            unreachable!()
-        };
-        let mut list = RangeList::new();
-        for (lease, here, there) in pairs.iter().cloned() {
-            list.push((lease, here), (key, there));
+        match self {
+            Self::Ucx(endpoint, key) => Box::pin(match write {
+                true => endpoint
+                    .put_ranges(leases, &list(key, pairs))
+                    .timeout(limit),
+                false => endpoint
+                    .get_ranges(leases, &list(key, pairs))
+                    .timeout(limit),
+            }),
+            Self::Nixl(peer, key) => Box::pin(match (write, is("ENGINE", "nixl-pull")) {
+                (true, _) => peer.write_ranges(leases, &list(key, pairs)).timeout(limit),
+                (false, true) => peer.pull_ranges(leases, &list(key, pairs)).timeout(limit),
+                (false, false) => peer.read_ranges(leases, &list(key, pairs)).timeout(limit),
+            }),
         }
-        Box::pin(match write {
-            true => endpoint.put_ranges(leases, &list).timeout(limit),
-            false => endpoint.get_ranges(leases, &list).timeout(limit),
-        })
     }
+}
+
+fn list<K: RemoteMemory>(key: &K, pairs: &[Pair]) -> RangeList<K> {
+    let mut list = RangeList::new();
+    for (lease, here, there) in pairs.iter().cloned() {
+        list.push((lease, here), (key, there));
+    }
+    list
 }
 
 #[test]
 fn a_range_list_moves_a_tensor_set_each_way_after_its_leases_events() {
-    on_each(&[DIRECT, NATIVE, SERVED], &[], || {
+    on_each(&[&EVERY_PATH[..], &[STAGED]].concat(), &[], || {
         let mut owner = support::peer("owner", &[], own_tensors);
         let (engine, tensors, len) = (Engine::new(), tensor_set(), sizes().sum());
         let paged = gpu().pool::<Exposed>(Layout::paged(4, 4096)).unwrap();
@@ -139,10 +154,11 @@ fn a_range_list_moves_a_tensor_set_each_way_after_its_leases_events() {
 
 #[test]
 fn each_layer_of_a_block_travels_after_its_own_event() {
-    on_each(&[DIRECT], &[], || {
+    on_each(&[DIRECT, NIXL], &[], || {
         let layout = Layout::paged(4, 4096).with_regions(2);
         let (owner, engine) = (Owner::start(layout, &[]), Engine::new());
         let pool = gpu().pool::<Exposed>(layout).unwrap();
+        let _local = engine.register(&pool).unwrap();
         let link = engine.connect(&owner.contact).unwrap();
         let layer = |at| Window::all().parts(at..at + 1);
         let [mut first, second] = [0, 1].map(|at| pool.piece(&[0], layer(at)).unwrap());
