@@ -76,6 +76,11 @@ impl Connection {
         {
             self.refuse(cx, &error);
         }
+        // A socket that has closed already is not found, so the peer could never be proved gone.
+        // The connection must end before it exposes anything.
+        if self.remote_agent.has_unknown_sockets() {
+            self.check(cx);
+        }
         self.handshake.heard_ready = true;
         cx.dirty = true;
     }
