@@ -89,13 +89,16 @@ impl DataPlanes {
     }
 
     pub async fn at(&self, meeting: &Meeting) -> Result<Arc<DataPlane>> {
-        let is_outside = self.listens_beyond_loopback || !meeting.local.is_loopback();
         let network = match (meeting.shares_port, self.shares_port()) {
-            (true, _) => Network::shared_port(is_outside),
+            (true, _) => Network::shared_port(self.is_outside(meeting)),
             (false, true) => Network::of(meeting.local)?,
             (false, false) => Network::Unrestricted,
         };
         self.on(network).await
+    }
+
+    fn is_outside(&self, meeting: &Meeting) -> bool {
+        self.listens_beyond_loopback || !meeting.local.is_loopback()
     }
 
     /// Which way the engines take and why, for the error if that fails.
@@ -103,7 +106,10 @@ impl DataPlanes {
         let Meeting { local, remote, .. } = meeting;
         let start = format!("{local} has reached {remote}, but the engines have not connected");
         if meeting.shares_port {
-            return format!("{start}; if RDMA fails between the hosts, set UCX_TLS=^ib");
+            return match Network::shared_port(self.is_outside(meeting)) {
+                Network::SharedPort { rdma: false } => start,
+                _ => format!("{start}; if RDMA fails between the hosts, set UCX_TLS=^ib"),
+            };
         }
         let why = self.choice.as_deref();
         let why = why.unwrap_or("the peer has set UCX_NET_DEVICES or made its engine");
