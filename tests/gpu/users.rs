@@ -74,13 +74,13 @@ fn the_exchange_moves_each_groups_gpu_blocks_only_after_their_events() {
             let [key, later] = ["request", "later"].map(|name| format!("{name} {turn}"));
             let (offered, pulled, ()) = tokio::join!(
                 biased;
-                prefill.offer(&*key, [blocks.into_shared(), states.into_shared()]),
-                decode.pull([&producer], &*key, targets),
+                prefill.offer(&key, [blocks.into_shared(), states.into_shared()]),
+                decode.pull([&producer], &key, targets),
                 async {
                     // A later request goes all the way while the first waits.
                     let (offered, pulled) = tokio::join!(
-                        prefill.offer(&*later, from.lease(&[2]).unwrap().into_shared()),
-                        decode.pull([&producer], &*later, to.lease(&[3]).unwrap()),
+                        prefill.offer(&later, from.lease(&[2]).unwrap().into_shared()),
+                        decode.pull([&producer], &later, to.lease(&[3]).unwrap()),
                     );
                     assert!(offered.is_ok() && pulled.is_ok());
                     busy.finish();
