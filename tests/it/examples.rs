@@ -43,6 +43,24 @@ fn each_crates_client_reads_from_its_server() {
     }
 }
 
+#[test]
+fn replicas_load_named_tensors_from_a_safetensors_map() {
+    let header = r#"{"a":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},"b":{"dtype":"U8","shape":[900000],"data_offsets":[3,900003]}}"#;
+    let folder = support::TempDir::new();
+    let file = folder.path().join("model.safetensors");
+    let parts = [&header.len().to_le_bytes(), header.as_bytes(), &[1, 2, 3], &vec![2; 900_000]];
+    std::fs::write(&file, parts.concat()).unwrap();
+    let addr = support::any_port().to_string();
+    let mut server = example("weights", &["serve", &addr, file.to_str().unwrap()]);
+    let addr = server.wait_for_line("listening on ");
+    let addr = addr.rsplit(' ').next().unwrap();
+    for mut replica in [(); 3].map(|()| example("weights", &["load", addr, "b", "a"])) {
+        replica.wait_for_line("b: 900000 bytes that add up to 1800000");
+        replica.wait_for_line("a: 3 bytes that add up to 6");
+        replica.join();
+    }
+}
+
 /// In a network of its own, where nothing can take a restarted process's port.
 fn cluster(mode: &str) {
     for engine in ["ucx", "nixl"] {

@@ -11,6 +11,7 @@ mod limits;
 mod metrics;
 mod networks;
 mod notifications;
+mod offload;
 mod parallel;
 mod peers;
 mod pull;
