@@ -44,7 +44,7 @@ async fn serve(worker: &Worker, addr: &str, file: &File) -> Result<(), Box<dyn E
         tokio::spawn(async move {
             let replica = incoming.accept().await?;
             replica.send(DESCRIPTOR, descriptor).await?;
-            ucx::Result::Ok(replica.lost().await)
+            Ok::<_, ucx::Error>(replica.lost().await)
         });
     }
 }
@@ -52,11 +52,20 @@ async fn serve(worker: &Worker, addr: &str, file: &File) -> Result<(), Box<dyn E
 /// Reads the file's own header, and then all the tensors in one transfer, each into its own allocation.
 async fn load(server: &Endpoint, names: &[String]) -> Result<Vec<Vec<u8>>, Box<dyn Error>> {
     let descriptor = server.receive(DESCRIPTOR).timeout(LIMIT).await?;
-    let file = server.import(&Descriptor::from_bytes(descriptor.data())?).timeout(LIMIT).await?;
-    let len = server.get(vec![0; 8], file.slice(0..8)?).timeout(LIMIT).await?;
+    let file = server
+        .import(&Descriptor::from_bytes(descriptor.data())?)
+        .timeout(LIMIT)
+        .await?;
+    let len = server
+        .get(vec![0; 8], file.slice(0..8)?)
+        .timeout(LIMIT)
+        .await?;
     let data = usize::from_le_bytes(len[..].try_into()?).saturating_add(8);
     let header = file.slice(8..data)?;
-    let header = server.get(vec![0; header.len()], header).timeout(LIMIT).await?;
+    let header = server
+        .get(vec![0; header.len()], header)
+        .timeout(LIMIT)
+        .await?;
     let header: serde_json::Value = serde_json::from_slice(&header)?;
 
     let (mut tensors, mut list, mut at) = (Vec::new(), RangeList::new(), 0);
@@ -70,6 +79,9 @@ async fn load(server: &Endpoint, names: &[String]) -> Result<Vec<Vec<u8>>, Box<d
         at += len;
     }
     let pool: Pool = Pool::from_tensors(tensors)?;
-    server.get_ranges(vec![pool.lease_all()?], &list).timeout(LIMIT).await?;
+    server
+        .get_ranges(vec![pool.lease_all()?], &list)
+        .timeout(LIMIT)
+        .await?;
     Ok(pool.reclaim().await?)
 }

@@ -14,6 +14,8 @@ use crate::raw::raw_pool::RawPool;
 use crate::raw::selection::Selection;
 
 /// Remembers a [`SharedLease`] without holding its blocks, as a prefix cache does.
+///
+/// The pool reserves such blocks last: the least recently upgraded first, and a lease's from its end.
 pub struct WeakLease<V: Visibility = Private, P: Place = Host> {
     pool: RawPool,
     selection: Selection,
@@ -92,7 +94,7 @@ impl<V: Visibility, P: Place> SharedLease<V, P> {
             pool: self.raw.pool().clone(),
             selection: self.raw.selection().clone(),
             dependencies: self.raw.dependencies().clone(),
-            time: self.raw.pool().table().now(),
+            time: self.raw.pool().table().want(self.raw.selection().ids()),
             marker: PhantomData,
         }
     }
@@ -107,6 +109,7 @@ impl<V: Visibility, P: Place> WeakLease<V, P> {
         let mut table = self.pool.table();
         table.check_unchanged(self.selection.ids(), self.time)?;
         let mut lease = RawLease::acquire(&self.pool, &mut table, self.selection.clone(), false)?;
+        table.want(self.selection.ids());
         drop(table);
         lease.wait_for_all(&self.dependencies);
         Ok(SharedLease::new(lease))

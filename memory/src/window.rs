@@ -135,6 +135,10 @@ pub(crate) fn within(what: &str, range: Option<Range<usize>>, len: usize) -> Res
     match range {
         None => Ok(0..len),
         Some(range) if range.start <= range.end && range.end <= len => Ok(range),
+        Some(range) if range.start > range.end => Err(Error::new(
+            ErrorKind::OutOfRange,
+            format!("{what} {range:?} must not end before its start"),
+        )),
         Some(range) => Err(Error::new(
             ErrorKind::OutOfRange,
             format!("{what} {range:?} must lie within 0..{len}"),

@@ -48,7 +48,12 @@ fn replicas_load_named_tensors_from_a_safetensors_map() {
     let header = r#"{"a":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},"b":{"dtype":"U8","shape":[900000],"data_offsets":[3,900003]}}"#;
     let folder = support::TempDir::new();
     let file = folder.path().join("model.safetensors");
-    let parts = [&header.len().to_le_bytes(), header.as_bytes(), &[1, 2, 3], &vec![2; 900_000]];
+    let parts = [
+        &header.len().to_le_bytes(),
+        header.as_bytes(),
+        &[1, 2, 3],
+        &vec![2; 900_000],
+    ];
     std::fs::write(&file, parts.concat()).unwrap();
     let addr = support::any_port().to_string();
     let mut server = example("weights", &["serve", &addr, file.to_str().unwrap()]);

@@ -5,6 +5,7 @@ mod decode;
 mod model;
 mod prefill;
 
+use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Error, Result, bail};
@@ -84,7 +85,8 @@ async fn main() -> Result<()> {
     match *role {
         ["single"] => single(&model, &chat, &pool).await,
         ["prefill", name, address] => {
-            let builder = Exchange::builder("prefill", shape).listen(address.parse()?);
+            let builder =
+                Exchange::builder("prefill", shape).listen(address.parse::<SocketAddr>()?);
             let exchange = builder.build(engine(name)?, &pool).await?;
             eprintln!(
                 "listening on {}",

@@ -8,7 +8,6 @@ use super::raw_lease::RawLease;
 use super::raw_pool::RawPool;
 use super::table::Table;
 use crate::error::{Error, ErrorKind, Result};
-use crate::window::within;
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
@@ -152,7 +151,11 @@ impl RawPool {
     }
 
     fn check_demand(&self, count: usize) -> Result<()> {
-        within("blocks", Some(0..count), self.geometry().layout().blocks())?;
+        let blocks = self.geometry().layout().blocks();
+        if count > blocks {
+            let text = format!("{count} blocks are wanted, and the pool has only {blocks}");
+            return Err(Error::new(ErrorKind::OutOfRange, text));
+        }
         self.check_writable()
     }
 

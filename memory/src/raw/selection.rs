@@ -164,7 +164,7 @@ impl Selection {
     }
 
     /// The block ids, in order.
-    pub fn ids(&self) -> impl ExactSizeIterator<Item = u32> + Clone + '_ {
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = u32> + DoubleEndedIterator + Clone + '_ {
         (0..self.ids.len()).map(|index| self.ids.get(index))
     }
 

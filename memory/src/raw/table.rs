@@ -17,6 +17,8 @@ pub(crate) struct Table {
     holders: Vec<u32>,
     /// The `clock` when each block was last taken to write, plus 1 if the pool chose it.
     written: Vec<u64>,
+    /// The `clock` when a weak lease last wanted each block's contents, or 0. Made on first use.
+    wanted: Vec<u64>,
     /// Goes up by 2.
     clock: u64,
     /// The pieces among each block's holders.
@@ -44,6 +46,7 @@ impl Table {
         Ok(Self {
             holders: zeroed(blocks, "for the table of blocks")?,
             written: zeroed(blocks, "for the table of blocks")?,
+            wanted: Vec::new(),
             clock: 0,
             windows: BTreeMap::new(),
             free: blocks,
@@ -62,7 +65,13 @@ impl Table {
         self.holders.len() - self.free
     }
 
-    pub fn now(&self) -> u64 {
+    /// Notes that a weak lease wants these blocks' contents, the first most, and gives the time.
+    pub fn want(&mut self, ids: impl DoubleEndedIterator<Item = u32>) -> u64 {
+        self.wanted.resize(self.holders.len(), 0);
+        for id in ids.rev() {
+            self.clock += 2;
+            self.wanted[id as usize] = self.clock;
+        }
         self.clock
     }
 
@@ -208,12 +217,20 @@ impl Table {
         })
     }
 
-    /// `count` of the free blocks, of which there are that many.
+    /// `count` of the free blocks, of which there are that many. Those whose contents a weak lease
+    /// wants come last, and of them the least recently wanted first.
     pub fn find_free(&mut self, count: usize) -> Vec<u32> {
         let order = (self.cursor..self.holders.len()).chain(0..self.cursor);
         let free = order.filter(|&id| self.holders[id] == 0);
+        let is_wanted = |id: usize| self.wanted.get(id).is_some_and(|&at| at > self.written[id]);
         let mut ids = Vec::with_capacity(count);
-        ids.extend(free.take(count).map(|id| id as u32));
+        let unwanted = free.clone().filter(|&id| !is_wanted(id));
+        ids.extend(unwanted.take(count).map(|id| id as u32));
+        if let Some(last) = count.checked_sub(ids.len() + 1) {
+            let mut cached: Vec<_> = free.filter(|&id| is_wanted(id)).collect();
+            cached.select_nth_unstable_by_key(last, |&id| self.wanted[id]);
+            ids.extend(cached[..=last].iter().map(|&id| id as u32));
+        }
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
         ids
     }

@@ -138,8 +138,7 @@ fn a_reused_block_does_not_pass_for_the_old_prefix() {
     assert_eq!(prefix.upgrade().unwrap().to_vec(), [7; 64]);
     assert_eq!(pool.share(&[0]).unwrap().to_vec(), [7; 32]);
 
-    let other = pool.try_reserve(1).unwrap().into_shared();
-    assert_eq!(ids(&other), [0]);
+    let other = pool.try_reserve(6).unwrap().into_shared();
     assert_eq!(kind(prefix.upgrade()), Some(ErrorKind::Stale));
     assert_eq!(kind(pool.share(&[1, 0])), Some(ErrorKind::Stale));
     assert_eq!(
@@ -150,7 +149,19 @@ fn a_reused_block_does_not_pass_for_the_old_prefix() {
     let before = other.downgrade();
     drop(other.try_into_exclusive().unwrap());
     assert_eq!(kind(before.upgrade()), Some(ErrorKind::Stale));
+    drop(pool.lease(&[1]));
     let before = pool.share(&[1]).unwrap().downgrade();
     drop(pool.piece(&[1], Window::all().parts(0..1)).unwrap());
     assert_eq!(kind(before.upgrade()), Some(ErrorKind::Stale));
+}
+
+#[test]
+fn cached_blocks_are_reserved_last_and_the_coldest_first() {
+    let pool = pool();
+    let [hot, cold] = [[0, 1], [2, 3]].map(|ids| pool.share(&ids).unwrap().downgrade());
+    (0..9).for_each(|_| drop(pool.try_reserve(2).unwrap()));
+    drop((cold.upgrade().unwrap(), hot.upgrade().unwrap()));
+    let _uncached = pool.try_reserve(2).unwrap();
+    let taken = [(); 4].map(|()| pool.try_reserve(1).unwrap());
+    assert_eq!(taken.each_ref().map(ids), [[3], [2], [1], [0]]);
 }
