@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
+use std::iter::successors;
 use std::task::{Poll, Waker};
 
 use super::raw_lease::RawLease;
@@ -13,6 +14,11 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct Queue {
     /// By ticket, so oldest first.
     waiters: BTreeMap<u64, (Demand, Waker)>,
+    /// The count and ticket of each waiter that may pass the first.
+    passing: BTreeSet<(usize, u64)>,
+    /// The tickets of the leases that wait to grow, and the blocks that they hold in all.
+    growing: BTreeSet<u64>,
+    growing_holds: usize,
     /// By ticket, the blocks set aside for a waiter that has yet to be polled, or its refusal. The
     /// queue moves on without that poll, so a future that is forgotten or left idle stalls nobody.
     answers: BTreeMap<u64, Result<Vec<u32>>>,
@@ -44,15 +50,40 @@ impl Demand {
     }
 }
 
+impl Queue {
+    fn join(&mut self, ticket: u64, demand: Demand) {
+        self.waiters.insert(ticket, (demand, Waker::noop().clone()));
+        (self.passing).extend(demand.passes().then_some((demand.count, ticket)));
+        self.growing.extend(demand.holds.map(|_| ticket));
+        self.growing_holds += demand.holds.unwrap_or(0);
+    }
+
+    fn leave(&mut self, ticket: u64) -> Option<Waker> {
+        let (demand, waker) = self.waiters.remove(&ticket)?;
+        self.passing.remove(&(demand.count, ticket));
+        self.growing.remove(&ticket);
+        self.growing_holds -= demand.holds.unwrap_or(0);
+        Some(waker)
+    }
+
+    /// The count and ticket of the first waiter if it fits, or else of the oldest that passes and fits.
+    fn next_served(&self, free: usize) -> Option<(usize, u64)> {
+        let (&ticket, (first, _)) = self.waiters.first_key_value()?;
+        if first.count <= free {
+            return Some((first.count, ticket));
+        }
+        let oldest_from = |count| self.passing.range((count, 0)..).next().copied();
+        successors(oldest_from(0), |&(count, _)| oldest_from(count + 1))
+            .take_while(|&(count, _)| count <= free)
+            .min_by_key(|&(_, ticket)| ticket)
+    }
+}
+
 impl Table {
     /// Answers one waiter, if any can be, and returns its waker to wake unlocked.
     pub fn answer(&mut self) -> Option<Waker> {
-        let mut waiters = self.queue.waiters.iter().enumerate();
-        let served = waiters.find(|(place, (_, (demand, _)))| {
-            demand.count <= self.free() && (*place == 0 || demand.passes())
-        });
-        let (ticket, answer) = match served.map(|(_, (&ticket, (it, _)))| (ticket, it.count)) {
-            Some((ticket, count)) => {
+        let (ticket, answer) = match self.queue.next_served(self.free()) {
+            Some((count, ticket)) => {
                 let ids = self.find_free(count);
                 (ticket, self.hold(ids.iter().copied(), true).map(|()| ids))
             }
@@ -65,15 +96,13 @@ impl Table {
             }
         };
         self.queue.answers.insert(ticket, answer);
-        Some(self.queue.waiters.remove(&ticket)?.1)
+        self.queue.leave(ticket)
     }
 
     /// The latest lease that waits to grow, if only such leases hold blocks.
     fn deadlocked(&self) -> Option<u64> {
-        let waiters = self.queue.waiters.iter();
-        let mut growing = waiters.filter_map(|(&ticket, (it, _))| Some((ticket, it.holds?)));
-        let held: usize = growing.clone().map(|(_, holds)| holds).sum();
-        (held == self.held()).then_some(growing.next_back()?.0)
+        let latest = self.queue.growing.last().copied();
+        latest.filter(|_| self.queue.growing_holds == self.held())
     }
 
     /// The shared leases that should look again whether they are alone.
@@ -111,7 +140,7 @@ impl RawPool {
             let waker = context.waker().clone();
             let mut table = pool.table();
             if !std::mem::replace(&mut is_queued, true) {
-                (table.queue.waiters).insert(*ticket, (demand, Waker::noop().clone()));
+                table.queue.join(*ticket, demand);
                 pool.serve_waiters(table);
                 table = pool.table();
             }
@@ -184,7 +213,7 @@ impl Drop for Place {
         table.take_answer(self.ticket);
         let queue = &mut table.queue;
         let wakers = (
-            queue.waiters.remove(&self.ticket),
+            queue.leave(self.ticket),
             queue.upgrades.remove(&self.ticket),
         );
         for id in &self.upgrading {

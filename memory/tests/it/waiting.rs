@@ -61,6 +61,35 @@ fn leases_that_all_wait_to_grow_are_told_so() {
 }
 
 #[test]
+fn a_long_queue_takes_no_time_for_its_length_squared() {
+    without_hanging(|| {
+        let (pool, leases) = full(2);
+        let waiting: Vec<_> = (0..50_000)
+            .map(|_| Task::pending(pool.reserve(2)))
+            .collect();
+        drop(leases);
+        waiting.into_iter().for_each(|it| _ = it.finish().unwrap());
+    });
+}
+
+#[test]
+fn of_those_that_pass_the_oldest_that_fits_is_served() {
+    let (pool, mut leases) = full(6);
+    let _admission = Task::pending(pool.reserve(6));
+    let [three, two] = [3, 2].map(|count| {
+        let mut lease = leases.pop().unwrap();
+        Task::pending(async move { lease.grow(count).await.map(|()| lease) })
+    });
+    let one = Task::pending(pool.reserve(1));
+    let mut both = leases.pop().unwrap();
+    both.append(leases.pop().unwrap()).unwrap();
+    drop(both);
+    assert_eq!([three.is_woken(), one.is_woken()], [false; 2]);
+    assert_eq!(two.finish().unwrap().len(), 24);
+    assert!(three.is_woken() && !one.is_woken());
+}
+
+#[test]
 fn polling_again_keeps_the_place_and_renews_the_waker() {
     let (pool, leases) = full(1);
     let mut first = Task::pending(pool.reserve(1));
