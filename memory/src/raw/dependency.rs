@@ -29,8 +29,12 @@ impl Dependencies {
     }
 
     pub fn extend(&mut self, others: Option<&Self>) {
-        self.0
-            .extend(others.iter().flat_map(|it| it.0.iter().cloned()));
+        let Some(others) = others else { return };
+        self.0.extend(others.0.iter().cloned());
+        // The two parts of a lease that was cut have the same ones.
+        let address = |it: &Arc<dyn Dependency>| Arc::as_ptr(it).addr();
+        self.0.sort_unstable_by_key(address);
+        self.0.dedup_by_key(|it| address(it));
     }
 
     #[inline]
@@ -63,4 +67,24 @@ impl Dependencies {
             None => action(),
         }
     }
+}
+
+#[test]
+fn cutting_and_joining_a_lease_does_not_multiply_what_it_waits_for() {
+    struct Never;
+    impl Dependency for Never {
+        fn is_open(&self) -> Result<bool> {
+            Ok(false)
+        }
+
+        fn then(self: Arc<Self>, _: Action) {}
+    }
+    let pool = crate::Pool::new(crate::Layout::paged(2, 8)).unwrap();
+    let mut lease = pool.lease_all().unwrap();
+    lease.raw.add_dependency(Arc::new(Never));
+    for _ in 0..8 {
+        let tail = lease.split_off(1).unwrap();
+        lease.append(tail).unwrap();
+    }
+    assert_eq!(lease.raw.dependencies().0.len(), 1);
 }
