@@ -12,6 +12,7 @@ use crate::marker::{Host, Location, Place, Visibility};
 use crate::pool::{Pool, raw_pool};
 use crate::raw::geometry::Geometry;
 use crate::raw::raw_pool::RawPool;
+use crate::raw::table::Table;
 
 impl<V: Visibility> Pool<V, Host> {
     /// Makes a pool of memory allocated elsewhere, one value for each region, without a copy.
@@ -35,11 +36,11 @@ impl<V: Visibility> Pool<V, Host> {
     fn own<M: Memory>(layout: Option<Layout>, mut owners: Vec<M>) -> Result<Self, Failure<Vec<M>>> {
         let is_writable = owners.iter().all(Memory::is_writable);
         let regions: Vec<_> = owners.iter_mut().map(Memory::bytes).collect();
-        match geometry_of(layout, &regions) {
+        match blocks_of(layout, &regions) {
             // SAFETY: `Memory` vouches for each region, and moving the vector moves no value.
-            Ok(geometry) => Ok(Self::wrap(unsafe {
+            Ok(blocks) => Ok(Self::wrap(unsafe {
                 let owner = Box::new(owners);
-                RawPool::adopt(geometry, Location::Host, &regions, is_writable, owner)
+                RawPool::adopt(blocks, Location::Host, &regions, is_writable, owner)
             })),
             Err(error) => Err(Failure::new(error, owners)),
         }
@@ -62,14 +63,14 @@ impl<V: Visibility, P: Place> Pool<V, P> {
         regions: &[NonNull<[u8]>],
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let geometry = geometry_of(layout.into(), regions)?;
+        let blocks = blocks_of(layout.into(), regions)?;
         if P::ON_DEVICE == (location == Location::Host) {
             let text = format!("a pool of this type cannot hold {location:?} memory");
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        // SAFETY: the caller's promise, and the geometry is that of the regions.
+        // SAFETY: the caller's promise, and the blocks are those of the regions.
         Ok(Self::wrap(unsafe {
-            RawPool::adopt(geometry, location, regions, true, Box::new(owner))
+            RawPool::adopt(blocks, location, regions, true, Box::new(owner))
         }))
     }
 
@@ -98,8 +99,17 @@ impl<V: Visibility, P: Place> Pool<V, P> {
     }
 }
 
+/// Does all that can fail before a pool takes these regions, so that their owner can be given back.
+pub(crate) fn blocks_of(
+    layout: Option<Layout>,
+    regions: &[NonNull<[u8]>],
+) -> Result<(Geometry, Table)> {
+    let geometry = geometry_of(layout, regions)?;
+    Table::new(geometry.layout().blocks()).map(|table| (geometry, table))
+}
+
 /// Checks that these regions can hold `layout`, or with none, makes each a tensor.
-pub(crate) fn geometry_of(layout: Option<Layout>, regions: &[NonNull<[u8]>]) -> Result<Geometry> {
+fn geometry_of(layout: Option<Layout>, regions: &[NonNull<[u8]>]) -> Result<Geometry> {
     let sizes = regions.iter().map(|region| region.len());
     let Some(layout) = layout else {
         return Geometry::tensors(sizes);

@@ -10,14 +10,14 @@ use crate::marker::{Host, Place, Private, Visibility};
 use crate::raw::dependency::Dependencies;
 use crate::raw::queue::Demand;
 use crate::raw::raw_lease::RawLease;
-use crate::raw::raw_pool::RawPool;
+use crate::raw::raw_pool::WeakPool;
 use crate::raw::selection::Selection;
 
-/// Remembers a [`SharedLease`] without holding its blocks, as a prefix cache does.
+/// Remembers a [`SharedLease`] without holding its blocks or its pool, as a prefix cache does.
 ///
 /// The pool reserves such blocks last: the least recently upgraded first, and a lease's from its end.
 pub struct WeakLease<V: Visibility = Private, P: Place = Host> {
-    pool: RawPool,
+    pool: WeakPool,
     selection: Selection,
     dependencies: Dependencies,
     time: u64,
@@ -91,7 +91,7 @@ impl<V: Visibility, P: Place> SharedLease<V, P> {
     /// A handle through which the same contents can be shared again later, if they last.
     pub fn downgrade(&self) -> WeakLease<V, P> {
         WeakLease {
-            pool: self.raw.pool().clone(),
+            pool: self.raw.pool().downgrade(),
             selection: self.raw.selection().clone(),
             dependencies: self.raw.dependencies().clone(),
             time: self.raw.pool().table().want(self.raw.selection().ids()),
@@ -104,11 +104,14 @@ impl<V: Visibility, P: Place> WeakLease<V, P> {
     /// Shares the blocks again.
     ///
     /// # Errors
-    /// `Stale` if any has been taken to write since, and `Busy` if it is set aside for a waiter.
+    /// `Stale` if any has been taken to write since or the pool has gone, and `Busy` if it is set
+    /// aside for a waiter.
     pub fn upgrade(&self) -> Result<SharedLease<V, P>> {
-        let mut table = self.pool.table();
+        let gone = || Error::new(ErrorKind::Stale, "the pool has gone");
+        let pool = self.pool.upgrade().ok_or_else(gone)?;
+        let mut table = pool.table();
         table.check_unchanged(self.selection.ids(), self.time)?;
-        let mut lease = RawLease::acquire(&self.pool, &mut table, self.selection.clone(), false)?;
+        let mut lease = RawLease::acquire(&pool, &mut table, self.selection.clone(), false)?;
         table.want(self.selection.ids());
         drop(table);
         lease.wait_for_all(&self.dependencies);

@@ -8,7 +8,7 @@ use super::allocation::device_region;
 use super::driver::{Status, driver};
 use super::event::Event;
 use super::gpu::{Gpu, bind};
-use crate::adopt::geometry_of;
+use crate::adopt::blocks_of;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::layout::Layout;
@@ -32,13 +32,13 @@ impl Gpu {
             .iter_mut()
             .map(|slice| self.settle(slice))
             .collect::<Result<Vec<_>>>()
-            .and_then(|regions| Ok((geometry_of(layout.into(), &regions)?, regions)));
+            .and_then(|regions| Ok((blocks_of(layout.into(), &regions)?, regions)));
         let location = Location::Cuda(self.ordinal());
         match regions {
             // SAFETY: each slice owns its device memory, and the pool owns the slices.
-            Ok((geometry, regions)) => Ok(unsafe {
+            Ok((blocks, regions)) => Ok(unsafe {
                 pool_from_raw(RawPool::adopt(
-                    geometry,
+                    blocks,
                     location,
                     &regions,
                     true,

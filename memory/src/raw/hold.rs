@@ -55,7 +55,7 @@ impl Hold {
         }
         let mut table = self.0.pool.table();
         if table.writers > 0 {
-            let text = "a peer may write the pool, so it lends no slices: export it with Access::Read, or revoke the export first";
+            let text = "a peer may write the pool, so it lends no slices: export it with Access::Read, or revoke the export first. A writer that never acknowledged that, or has raw keys, counts for good";
             return Err(Error::new(ErrorKind::Busy, text));
         }
         table.lenders += usize::from(!self.0.lends.swap(true, SeqCst));

@@ -1,7 +1,7 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 use std::{fmt, mem};
 
@@ -23,6 +23,9 @@ use crate::raw::exit::unless_exiting;
 /// A pool without its type parameters. Its memory lives as long as any clone.
 #[derive(Clone)]
 pub struct RawPool(Arc<Inner>);
+
+/// Finds a pool again, without keeping its memory.
+pub(crate) struct WeakPool(Weak<Inner>);
 
 /// One allocation of a pool.
 #[derive(Clone, Copy, Debug)]
@@ -107,9 +110,9 @@ impl RawPool {
     }
 
     /// # Safety
-    /// As for `Pool::from_raw_parts`, and `geometry_of` gave the geometry for these regions.
+    /// As for `Pool::from_raw_parts`, and `blocks_of` gave the blocks for these regions.
     pub(crate) unsafe fn adopt(
-        geometry: Geometry,
+        (geometry, table): (Geometry, Table),
         location: Location,
         regions: &[NonNull<[u8]>],
         is_writable: bool,
@@ -119,8 +122,6 @@ impl RawPool {
             .iter()
             .filter(|it| !it.is_empty())
             .map(|it| it.cast());
-        let table = Table::new(geometry.layout().blocks());
-        let table = table.expect("there is memory for twelve bytes a block");
         Self::new(
             geometry,
             location,
@@ -171,6 +172,10 @@ impl RawPool {
             Ok(()) => Ok(pending),
             Err(_) => Err(Error::new(ErrorKind::Busy, "another handle has claimed it")),
         }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakPool {
+        WeakPool(Arc::downgrade(&self.0))
     }
 
     /// A number that no other pool of this process has, ever.
@@ -279,6 +284,12 @@ impl RawPool {
         let upgrades = table.take_upgrades();
         drop(table);
         upgrades.for_each(Waker::wake);
+    }
+}
+
+impl WeakPool {
+    pub fn upgrade(&self) -> Option<RawPool> {
+        self.0.upgrade().map(RawPool)
     }
 }
 

@@ -162,6 +162,15 @@ fn adopted_memory_comes_back_when_its_last_user_has_gone() {
 }
 
 #[test]
+fn a_weak_lease_does_not_keep_the_memory() {
+    let pool = tensors();
+    let prefix = pool.share(&[0]).unwrap().downgrade();
+    let back = Task::new(pool.reclaim::<Vec<Vec<u8>>>()).poll();
+    assert_eq!(back.expect("it waits").unwrap()[0], [1; 3]);
+    assert_eq!(prefix.upgrade().unwrap_err().kind(), ErrorKind::Stale);
+}
+
+#[test]
 fn memory_that_a_peer_may_still_reach_never_comes_back() {
     let pool = tensors();
     drop(raw_pool(&pool).expose());

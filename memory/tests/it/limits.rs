@@ -65,7 +65,11 @@ fn a_pool_beyond_the_address_space_limit_is_an_error_and_no_abort() {
         assert_eq!(kind(Pool::new(Layout::paged(1, 1 << 30))), out);
         assert_eq!(kind(Pool::exposed(Layout::paged(1, 1 << 30))), out);
         // Here the blocks fit, and the table of their holders does not.
-        assert_eq!(kind(Pool::new(Layout::paged(Layout::MAX_BLOCKS, 1))), out);
+        let tiny = Layout::paged(Layout::MAX_BLOCKS, 1);
+        assert_eq!(kind(Pool::new(tiny)), out);
+        let failure = <Pool>::from_memory(tiny, vec![vec![0; Layout::MAX_BLOCKS]]).unwrap_err();
+        assert_eq!(Some(failure.kind()), out);
+        assert_eq!(failure.try_buffer().unwrap().len(), 1);
     });
 }
 
