@@ -78,8 +78,10 @@ fn list(entry: Arc<Watched<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
 
 async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
     match purpose {
-        Purpose::Pull { last, picks } => serve::pull(&node, call, &key, &picks, last).await,
-        Purpose::Hold => serve::hold(&node, call, &key).await,
+        Purpose::Pull { last, hold, picks } => {
+            serve::pull(&node, call, &key, &picks, last, hold).await
+        }
+        Purpose::Hold(id) => serve::hold(&node, call, &key, id).await,
         Purpose::Watch => serve::watch(&node, call, &key).await,
         Purpose::Probe => call.confirm().await,
         Purpose::Push(push) => receive::answer(&node, &key, Delivery { call, push }).await,

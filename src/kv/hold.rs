@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use memory::engine::random_id;
 use tokio::sync::SetOnce;
 
 use super::fetch::Target;
@@ -51,7 +52,8 @@ impl Hold {
                 producers.join(", ")
             )
         };
-        let (producers, answers) = scope.run(unoffered, self.ask()).await?;
+        let id = random_id();
+        let (producers, answers) = scope.run(unoffered, self.ask(id)).await?;
         let (calls, terms): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
         let mut blocks = vec![0; node.identity.shapes.len()];
         for (known, &count) in terms.iter().flat_map(|it| it.blocks.iter().enumerate()) {
@@ -63,6 +65,7 @@ impl Hold {
             }
         }
         let holding = Arc::new(Holding {
+            id,
             offers: terms.iter().map(|terms| terms.offer).collect(),
             ended: Arc::default(),
             released: Arc::default(),
@@ -80,7 +83,7 @@ impl Hold {
         })
     }
 
-    async fn ask(&self) -> Result<(Vec<Peer>, Vec<(Call, Terms)>)> {
+    async fn ask(&self, id: u64) -> Result<(Vec<Peer>, Vec<(Call, Terms)>)> {
         let Scope { node, key, .. } = &self.scope;
         let (mut producers, mut links) = (Vec::new(), Vec::<Arc<Link>>::new());
         for producer in &self.producers {
@@ -98,7 +101,7 @@ impl Hold {
             let text = "none of the producers has any of this side's layers and heads";
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        let ask = async |link: Arc<Link>| link.ask(key, Purpose::Hold, Message::terms).await;
+        let ask = async |link: Arc<Link>| link.ask(key, Purpose::Hold(id), Message::terms).await;
         Ok((producers, try_join_all(links.into_iter().map(ask)).await?))
     }
 }

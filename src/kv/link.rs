@@ -151,7 +151,7 @@ impl Link {
     /// Starts a call, once there is room for one of its kind.
     async fn open(self: &Arc<Self>, key: &str, purpose: Purpose) -> Result<Call> {
         let permits = match purpose {
-            Purpose::Hold | Purpose::Watch => &self.hold_permits,
+            Purpose::Hold(_) | Purpose::Watch => &self.hold_permits,
             _ => &self.permits,
         };
         let permit = permits.clone().acquire_owned().await;

@@ -101,9 +101,12 @@ pub(super) enum Message {
 pub(super) enum Purpose {
     Pull {
         last: bool,
+        /// The hold that it is made through, or 0.
+        hold: u64,
         picks: List<Pick>,
     },
-    Hold,
+    /// With the caller's id for it.
+    Hold(u64),
     Push(Pushed),
     Notify(Vec<u8>),
     Abort,
@@ -180,8 +183,8 @@ codec!(enum Message {
     6 => Terms(terms),
 });
 codec!(enum Purpose {
-    0 => Pull { last, picks },
-    1 => Hold,
+    0 => Pull { last, hold, picks },
+    1 => Hold(id),
     2 => Push(push),
     3 => Notify(payload),
     4 => Abort,
@@ -397,9 +400,10 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Message::Ping,
         open(Purpose::Pull {
             last: true,
+            hold: 5,
             picks: picks.map(|(group, which)| Pick { group, which }).collect(),
         }),
-        open(Purpose::Hold),
+        open(Purpose::Hold(5)),
         push(Placement::Whole),
         push(Placement::At(7)),
         open(Purpose::Notify(vec![8])),

@@ -36,10 +36,20 @@ pub struct Pull<P: Place, B = Lease<Exposed, P>> {
 
 /// A hold, which lasts until its handle has gone and every pull through it has been counted.
 pub(super) struct Holding {
+    pub id: u64,
     /// The id of each producer's offer.
     pub offers: Vec<u64>,
     pub ended: Arc<SetOnce<Error>>,
     pub released: Arc<SetOnce<()>>,
+}
+
+impl Holding {
+    /// Refuses a grant of any other offer than those that are held.
+    fn check(&self, grant: &Grant) -> Result<()> {
+        let text = "the offer that was held has ended, and its key is another's";
+        (self.offers.contains(&grant.offer).then_some(()))
+            .ok_or_else(|| Error::new(ErrorKind::Stale, text))
+    }
 }
 
 impl Drop for Holding {
@@ -136,6 +146,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
                 is_counted = self.last && plan.producers.len() == 1 && plan.away.is_empty();
                 let purpose = Purpose::Pull {
                     last: is_counted,
+                    hold: self.holding.as_ref().map_or(0, |held| held.id),
                     picks: picks.clone(),
                 };
                 let key = &self.target.scope.key;
@@ -166,10 +177,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
 
     /// What to read of a grant.
     fn assign(&self, plan: &mut PullPlan<'_>, call: &Call, grant: Grant) -> Result<Vec<Fetch>> {
-        if (self.holding.as_ref()).is_some_and(|held| !held.offers.contains(&grant.offer)) {
-            let text = "the offer that was held has ended, and its key is another's";
-            return Err(Error::new(ErrorKind::Stale, text));
-        }
+        (self.holding.iter()).try_for_each(|held| held.check(&grant))?;
         let (portions, granted) = (self.target.checked()?, &grant.groups);
         agree(
             "the number of groups",
@@ -198,19 +206,23 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
     fn count(&self, link: &Arc<Link>) -> impl Future<Output = Result<()>> + use<P, B> {
         let scope = &self.target.scope;
         let (link, key, timeout) = (link.clone(), scope.key.clone(), scope.timeout);
+        let holding = self.holding.clone();
         let count = async move {
             let purpose = Purpose::Pull {
                 picks: List(Vec::new()),
                 last: true,
+                hold: holding.as_ref().map_or(0, |held| held.id),
             };
-            let (mut call, _) = link.ask(&key, purpose, Message::grant).await?;
+            let (mut call, grant) = link.ask(&key, purpose, Message::grant).await?;
+            if let Some(Err(error)) = holding.as_ref().map(|held| held.check(&grant)) {
+                return Err(call.refuse(error));
+            }
             call.send(Message::Done);
             call.confirmed().await
         };
         let (running, ended) = oneshot::channel::<()>();
-        let holding = self.holding.clone();
         scope.node.spawn(async move {
-            let _running = (running, holding);
+            let _running = running;
             _ = tokio::time::timeout(timeout, count).await;
         });
         async {

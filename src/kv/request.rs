@@ -54,7 +54,8 @@ pub(super) struct Offered {
 
 pub(super) struct Holder {
     pub incarnation: u64,
-    /// Set when a pull of its exchange has been counted.
+    pub id: u64,
+    /// Set when a pull through it has been counted, or one of its exchange's that names no hold.
     pub served: SetOnce<()>,
 }
 

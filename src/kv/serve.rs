@@ -17,11 +17,18 @@ use crate::{Error, ErrorKind, Result};
 const MAX_GONE: usize = 1 << 16;
 
 /// Answers a pull, which may have come before the offer.
-pub(super) async fn pull(node: &Node, mut call: Call, key: &str, picks: &[Pick], last: bool) {
+pub(super) async fn pull(
+    node: &Node,
+    mut call: Call,
+    key: &str,
+    picks: &[Pick],
+    last: bool,
+    hold: u64,
+) {
     let Ok(request) = node.requests.enter(key) else {
         return;
     };
-    let served = serve_pull(&request, &mut call, picks, last);
+    let served = serve_pull(&request, &mut call, picks, last, hold);
     match request.unless_aborted(served).await {
         Ok(id) => {
             // The producer may exit as soon as its last consumer is counted.
@@ -34,7 +41,13 @@ pub(super) async fn pull(node: &Node, mut call: Call, key: &str, picks: &[Pick],
 
 /// Succeeds if the offer was open from before the consumer began to read until after it finished.
 /// The pull is counted in the same step, so that the consumer's next one finds it counted.
-async fn serve_pull(request: &Request, call: &mut Call, picks: &[Pick], last: bool) -> Result<u64> {
+async fn serve_pull(
+    request: &Request,
+    call: &mut Call,
+    picks: &[Pick],
+    last: bool,
+    hold: u64,
+) -> Result<u64> {
     let contents = call.park(offered(request)).await?;
     call.send(Message::Grant(contents.grant(picks)?));
     tokio::select! {
@@ -48,11 +61,9 @@ async fn serve_pull(request: &Request, call: &mut Call, picks: &[Pick], last: bo
         if last {
             offer.consumers = offer.consumers.saturating_sub(1);
             offer.gone.remove(&consumer);
-            if let Some(at) = offer
-                .holders
-                .iter()
-                .position(|it| it.incarnation == consumer)
-            {
+            let is_its =
+                |it: &Arc<Holder>| it.incarnation == consumer && [0, it.id].contains(&hold);
+            if let Some(at) = offer.holders.iter().position(is_its) {
                 _ = offer.holders.remove(at).served.set(());
             }
         }
@@ -62,12 +73,12 @@ async fn serve_pull(request: &Request, call: &mut Call, picks: &[Pick], last: bo
 }
 
 /// Keeps the offer from expiring until the consumer has pulled it or gone.
-pub(super) async fn hold(node: &Node, mut call: Call, key: &str) {
+pub(super) async fn hold(node: &Node, mut call: Call, key: &str, id: u64) {
     let Ok(request) = node.requests.enter(key) else {
         return;
     };
     match request
-        .unless_aborted(serve_hold(&request, &mut call))
+        .unless_aborted(serve_hold(&request, &mut call, id))
         .await
     {
         Ok(()) => call.confirm().await,
@@ -75,10 +86,11 @@ pub(super) async fn hold(node: &Node, mut call: Call, key: &str) {
     }
 }
 
-async fn serve_hold(request: &Request, call: &mut Call) -> Result<()> {
+async fn serve_hold(request: &Request, call: &mut Call, id: u64) -> Result<()> {
     let (contents, link) = (call.park(offered(request)).await?, call.link().clone());
     let holder = Arc::new(Holder {
         incarnation: link.incarnation,
+        id,
         served: SetOnce::new(),
     });
     let held = request.update(|state| {

@@ -226,6 +226,42 @@ async fn a_hold_never_pulls_a_later_offer_under_its_key() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hold_is_not_counted_by_a_later_offer_of_a_producer_that_it_did_not_read() {
+    let network = TestNetwork::new();
+    let (prefill, decode, peer) = two(&network).await;
+    let spare = join(&network, "spare", &groups()).await;
+    let other = dial(&decode, &spare).await.unwrap();
+    let offered = spawn(offer(&prefill, "r", 1).await);
+    let first = begun(offer(&spare, "r", 1).await);
+    let held = decode.exchange.hold([&peer, &other], "r").await.unwrap();
+    let pull = begun(held.pull(decode.reserve(0, 4).await));
+    drop(first);
+    let second = spawn(begun(offer(&spare, "r", 2).await));
+    sleep(MOMENT).await;
+    decode.check(&pull.await.unwrap(), 1, 0..4);
+    offered.await.unwrap().unwrap();
+
+    let pull = (decode.exchange).pull([&other], "r", decode.reserve(0, 4).await);
+    decode.check(&pull.await.unwrap(), 2, 0..4);
+    second.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pull_ends_its_own_hold_and_no_other_of_the_same_exchange() {
+    let (prefill, decode, peer) = two(&TestNetwork::new()).await;
+    let offered = spawn(offer(&prefill, "r", 1).await.consumers(2));
+    let first = decode.exchange.hold([&peer], "r").await.unwrap();
+    let second = decode.exchange.hold([&peer], "r").await.unwrap();
+    for held in [second, first] {
+        let pulled = held.pull(decode.reserve(0, 4).await).await;
+        decode.check(&pulled.unwrap(), 1, 0..4);
+        drop(held);
+        sleep(2 * LEASE).await;
+    }
+    offered.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn held_offers_leave_room_for_the_pulls_that_end_them() {
     let (prefill, decode, peer) = two(&TestNetwork::new()).await;
     let (blocks, mut held) = (prefill.computed(0, 1, 0..1).await, Vec::new());
