@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -321,9 +322,15 @@ fn check_distinct(ids: &[u32]) -> Result<()> {
     if ids.is_sorted_by(|one, next| one < next) {
         return Ok(());
     }
-    let mut sorted = ids.to_vec();
+    // Kept between calls, so that steady writes allocate nothing.
+    thread_local!(static SORTED: Cell<Vec<u32>> = const { Cell::new(Vec::new()) });
+    let mut sorted = SORTED.try_with(Cell::take).unwrap_or_default();
+    ids.clone_into(&mut sorted);
     sorted.sort_unstable();
-    let Some(&[id, _]) = sorted.windows(2).find(|pair| pair[0] == pair[1]) else {
+    let twice = sorted.windows(2).find(|pair| pair[0] == pair[1]);
+    let twice = twice.map(|pair| pair[0]);
+    _ = SORTED.try_with(|kept| kept.set(sorted));
+    let Some(id) = twice else {
         return Ok(());
     };
     let indices: Vec<_> = (0..ids.len()).filter(|&at| ids[at] == id).take(2).collect();
