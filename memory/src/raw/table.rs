@@ -19,6 +19,8 @@ pub(crate) struct Table {
     written: Vec<u64>,
     /// The `clock` when a weak lease last wanted each block's contents, or 0. Made on first use.
     wanted: Vec<u64>,
+    /// The free blocks whose contents are wanted, by that time.
+    cached: BTreeMap<u64, u32>,
     /// Goes up by 2.
     clock: u64,
     /// The pieces among each block's holders.
@@ -47,6 +49,7 @@ impl Table {
             holders: zeroed(blocks, "for the table of blocks")?,
             written: zeroed(blocks, "for the table of blocks")?,
             wanted: Vec::new(),
+            cached: BTreeMap::new(),
             clock: 0,
             windows: BTreeMap::new(),
             free: blocks,
@@ -65,14 +68,24 @@ impl Table {
         self.holders.len() - self.free
     }
 
-    /// Notes that a weak lease wants these blocks' contents, the first most, and gives the time.
+    /// Notes that a weak lease wants these held blocks' contents, the first most, and gives the time.
     pub fn want(&mut self, ids: impl DoubleEndedIterator<Item = u32>) -> u64 {
-        self.wanted.resize(self.holders.len(), 0);
-        for id in ids.rev() {
+        if self.wanted.is_empty() {
+            // With no memory for this, blocks are reserved in any order.
+            self.wanted = zeroed(self.holders.len(), "").unwrap_or_default();
+        }
+        let is_kept = !self.wanted.is_empty();
+        for id in ids.rev().filter(|_| is_kept) {
             self.clock += 2;
             self.wanted[id as usize] = self.clock;
         }
         self.clock
+    }
+
+    /// When the block's contents were last wanted, if it still has them. It changes only while held.
+    fn wanted_at(&self, id: u32) -> Option<u64> {
+        let at = *self.wanted.get(id as usize)?;
+        (at > self.written[id as usize]).then_some(at)
     }
 
     /// Takes all of `ids` or none.
@@ -149,8 +162,12 @@ impl Table {
                     _ => leased(id),
                 });
             }
-            self.free -= usize::from(*holders == 0);
+            let was_free = *holders == 0;
             *holders += if exclusive { EXCLUSIVE + 1 } else { 1 };
+            if was_free {
+                self.free -= 1;
+                self.wanted_at(id).map(|at| self.cached.remove(&at));
+            }
         }
         Ok(())
     }
@@ -172,6 +189,7 @@ impl Table {
             if *holders & !EXCLUSIVE == 0 {
                 *holders = 0;
                 self.free += 1;
+                self.wanted_at(id).map(|at| self.cached.insert(at, id));
             }
         }
     }
@@ -221,16 +239,11 @@ impl Table {
     /// wants come last, and of them the least recently wanted first.
     pub fn find_free(&mut self, count: usize) -> Vec<u32> {
         let order = (self.cursor..self.holders.len()).chain(0..self.cursor);
-        let free = order.filter(|&id| self.holders[id] == 0);
-        let is_wanted = |id: usize| self.wanted.get(id).is_some_and(|&at| at > self.written[id]);
+        let is_spare = |&id: &u32| self.holders[id as usize] == 0 && self.wanted_at(id).is_none();
+        let spare = order.map(|id| id as u32).filter(is_spare);
+        let spare = spare.take(self.free - self.cached.len());
         let mut ids = Vec::with_capacity(count);
-        let unwanted = free.clone().filter(|&id| !is_wanted(id));
-        ids.extend(unwanted.take(count).map(|id| id as u32));
-        if let Some(last) = count.checked_sub(ids.len() + 1) {
-            let mut cached: Vec<_> = free.filter(|&id| is_wanted(id)).collect();
-            cached.select_nth_unstable_by_key(last, |&id| self.wanted[id]);
-            ids.extend(cached[..=last].iter().map(|&id| id as u32));
-        }
+        ids.extend(spare.chain(self.cached.values().copied()).take(count));
         self.cursor = ids.last().map_or(self.cursor, |&last| last as usize + 1);
         ids
     }
