@@ -3,7 +3,7 @@
 #![no_main]
 
 use memory::engine::wire::{Codec, Format, Reader, Writer};
-use memory::engine::{Segment, Selection, ShareHandle};
+use memory::engine::{Geometry, Segment, Selection, ShareHandle};
 use memory::{Access, Layout, Location, Result, Window};
 
 const FORMAT: Format = Format {
@@ -44,7 +44,7 @@ fn handle(mut reader: Reader<'_>) -> Result<()> {
 /// What is accepted lies inside the pool, and means the same after another trip over the wire.
 fn selection(mut reader: Reader<'_>) -> Result<()> {
     let layout = reader.get::<Layout>()?;
-    let selection = Selection::decode(&layout, &mut reader)?;
+    let selection = Selection::decode(&Geometry::uniform(layout), &mut reader)?;
     // Parts that touch are merged one by one, which takes as long as there are parts.
     if layout.parts().saturating_mul(selection.ids().len()) > PARTS {
         return Ok(());
@@ -62,7 +62,11 @@ fn selection(mut reader: Reader<'_>) -> Result<()> {
 
         let mut bytes = Vec::new();
         selection.encode(range.clone(), &mut Writer::new(&mut bytes));
-        let again = Selection::decode(&layout, &mut Reader::new(FORMAT.name, &bytes)).unwrap();
+        let again = Selection::decode(
+            &Geometry::uniform(layout),
+            &mut Reader::new(FORMAT.name, &bytes),
+        )
+        .unwrap();
         assert_eq!(again.len(), range.len());
         assert!(again.segments(0..again.len()).take(SEGMENTS).eq(segments));
     }

@@ -8,8 +8,7 @@ const LAYOUT: Layout = Layout::paged(1, 8);
 /// The same statements for each crate. `$connect` joins two of what `$new` makes.
 macro_rules! for_both {
     (|$new:ident, $connect:ident, $get:ident| $body:block) => {{
-        let context = ucx::Context::new().unwrap();
-        let $new = |_: &str| context.worker().build().unwrap();
+        let $new = |_: &str| ucx::Context::new().unwrap().worker().build().unwrap();
         let $connect = |from: &ucx::Worker, to: &ucx::Worker| from.connect_to(&to.address().unwrap());
         let $get = ucx::Endpoint::get::<Vec<u8>>;
         $body

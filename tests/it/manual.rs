@@ -22,7 +22,7 @@ fn has_heading(page: &Path, anchor: &str) -> bool {
     let text = fs::read_to_string(page).unwrap().to_lowercase();
     text.lines()
         .filter(|line| line.starts_with('#'))
-        .any(|line| line.replace(['#', '`'], "").trim().replace(' ', "-") == anchor)
+        .any(|line| line.replace(['#', '`', ','], "").trim().replace(' ', "-") == anchor)
 }
 
 #[test]

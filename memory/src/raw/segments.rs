@@ -67,16 +67,20 @@ impl Selection {
     ///
     /// # Panics
     /// If `range` is not within `0..self.len()`.
-    #[inline]
+    #[inline(always)]
     pub fn segments(&self, range: Range<usize>) -> Segments<'_> {
         assert!(range.start <= range.end && range.end <= self.len());
+        match self.flat {
+            Some(offset) => Segments::flat(offset + range.start..offset + range.end),
+            None => self.scattered(range),
+        }
+    }
+
+    fn scattered(&self, range: Range<usize>) -> Segments<'_> {
         let (start, shape) = (self.bytes.start + range.start, &self.shape);
-        let source = match (self.flat, &self.ids) {
+        let source = match &self.ids {
             _ if range.is_empty() => Source::Flat { offset: 0 },
-            (Some(offset), _) => Source::Flat {
-                offset: offset + range.start,
-            },
-            (None, Ids::Listed(listed)) => {
+            Ids::Listed(listed) => {
                 let (rest, skip) = listed.from(start);
                 Source::Listed { rest, skip }
             }

@@ -38,6 +38,7 @@ impl HostMapping {
 
     /// # Safety
     /// As for [`Direct::copy`](super::Direct::copy).
+    #[inline]
     pub unsafe fn copy(&self, batch: Batch<'_>, range: Range<usize>) {
         let copier = Copier::new(batch.remote.len());
         let pairs = batch.local.segments(range.clone());

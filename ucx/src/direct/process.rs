@@ -51,6 +51,7 @@ impl ProcessMemory {
 
     /// # Safety
     /// As for [`Direct::copy`](super::Direct::copy), of a get.
+    #[inline(never)]
     pub unsafe fn copy(&self, batch: Batch<'_>, mut range: Range<usize>) -> Result<()> {
         let (mut local, mut remote) = (Vec::new(), Vec::new());
         while !range.is_empty() {
