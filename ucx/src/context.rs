@@ -56,6 +56,10 @@ pub struct ContextBuilder {
     unguarded: bool,
 }
 
+// What a context's workers share is behind locks, and whole whenever one is released.
+impl std::panic::UnwindSafe for Context {}
+impl std::panic::RefUnwindSafe for Context {}
+
 /// One of UCX's transports on one device, such as `tcp/eth0` or `rc_mlx5/mlx5_0:1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Transport {

@@ -15,7 +15,9 @@ use crate::worker::Worker;
 /// # Cancel safety
 /// Dropping the future, or its timing out, stops only the waiting.
 #[must_use = "the operation has started, but its result would be lost"]
-pub struct FlushAll(Tickets);
+pub struct FlushAll {
+    tickets: Tickets,
+}
 
 impl Endpoint {
     /// Starts this endpoint's later gets, puts and atomics only when its earlier ones have ended,
@@ -42,14 +44,15 @@ impl Worker {
             .select(|each| each.life.has_opened() && each.life.error().is_none());
         let admitted = Ticket::ready(state.admit(), None);
         let flushes = open.into_iter().map(|id| state.flush(id)).collect();
-        FlushAll(Tickets::new(flushes, admitted))
+        let tickets = Tickets::new(flushes, admitted);
+        FlushAll { tickets }
     }
 }
 
 impl FlushAll {
     /// Fails with `TimedOut` unless it is done within `limit` from now.
     pub fn timeout(self, limit: Duration) -> Self {
-        self.0.set_timeout(limit);
+        self.tickets.set_timeout(limit);
         self
     }
 }
@@ -58,7 +61,7 @@ impl Future for FlushAll {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.0.poll(context)
+        self.tickets.poll(context)
     }
 }
 
