@@ -79,7 +79,8 @@ fn benchmark(arguments: &Arguments) -> Result {
         return Ok(());
     }
 
-    let programs = run::Programs::find()?;
+    // A guest with Soft-RoCE has one core.
+    let programs = run::Programs::find(groups.iter().any(|it| !it.name.contains("verbs")))?;
     let mut results = Vec::new();
     for group in groups {
         let measured = measure(&programs, group, arguments.effort.into())?;

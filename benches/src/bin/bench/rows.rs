@@ -10,8 +10,9 @@ const TURNS: usize = 35;
 const ENDLESS: &str = "samples=1000000000";
 const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=1000000000";
 const TCP: &str = "UCX_TLS=tcp";
-/// It needs an RDMA device, so it runs only if a filter asks for `verbs`.
-const VERBS: &str = "UCX_TLS=ib UCX_NET_DEVICES=all";
+/// It needs an RDMA device, so it runs only if a filter asks for `verbs`. Its tensors are
+/// smaller, for the sake of an emulated device.
+const VERBS: &str = "UCX_TLS=ib UCX_NET_DEVICES=all most=65536";
 /// Without the second setting, UCX keeps an endpoint that handles errors off shared memory.
 const SHARED: &str = "UCX_TLS=sm UCX_MM_ERROR_HANDLING=y";
 /// The fastest settings that were found for the peers over TCP.

@@ -31,10 +31,10 @@ pub struct Process(Child);
 
 impl Programs {
     /// Every contender gets the libraries that our crates load.
-    pub fn find() -> Result<Self> {
+    pub fn find(needs_two_cores: bool) -> Result<Self> {
         let folder = |file: &Path| file.parent().map(Path::to_owned).ok_or("no folder");
         let cores = allowed_cores()?;
-        if cores.len() < 2 {
+        if needs_two_cores && cores.len() < 2 {
             return Err("the benchmark needs two cores".into());
         }
         Ok(Self {
@@ -90,7 +90,12 @@ impl Programs {
         }
         command
             .args(&run.arguments)
-            .envs(libraries.map(|folder| ("LD_LIBRARY_PATH", folder)))
+            .envs(libraries.map(|folder| {
+                // benches/on-verbs gives the wheel a provider there.
+                let inherited = env::var("WHEEL_VERBS").map(|more| format!(":{more}"));
+                let folders = format!("{}{}", folder.display(), inherited.unwrap_or_default());
+                ("LD_LIBRARY_PATH", folders)
+            }))
             .envs([
                 ("UCX_NET_DEVICES", "lo"),
                 ("AWS_EC2_METADATA_DISABLED", "true"),
@@ -101,7 +106,7 @@ impl Programs {
             ])
             .envs(run.environment.iter().cloned())
             .stdout(Stdio::piped());
-        let core = run.pinned.then_some(self.cores[side]);
+        let core = run.pinned.then(|| self.cores[side]);
         // SAFETY: `confine` makes only system calls, which is allowed between fork and exec.
         unsafe { command.pre_exec(move || confine(core, limit)) };
         command
