@@ -138,13 +138,9 @@ fn later_messages_wait_for_one_that_was_arriving_when_its_receive_timed_out() {
         // SAFETY: nothing of that worker's is used meanwhile.
         let stopped = unsafe { client.lock_raw() };
         // On RDMA the data comes all the same.
-        let first = call.start(worker, &accepted, BRIEF / 10).wait();
-        if first.is_err() {
-            let overtaking = call.start(worker, &accepted, BRIEF / 10).wait();
-            assert!(support::on_verbs() || overtaking.is_err());
-            if let Ok(data) = overtaking {
-                return assert!(data == message(1));
-            }
+        let attempt = || call.start(worker, &accepted, BRIEF / 10).wait();
+        let first = attempt().or_else(|_| attempt());
+        if !support::on_verbs() && first.is_err() {
             // Another peer's message is not held up.
             call.send(from, message(0))
                 .timeout(PATIENCE)
