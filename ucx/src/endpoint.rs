@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use memory::{Error, ErrorKind, Result};
 
 use crate::context::Transport;
-use crate::engine::{Guard, Handle, Id, Shared, Ticket};
+use crate::engine::{Guard, Handle, Id, Pairing, Shared, Ticket};
 use crate::future::{Completion, operation};
 use crate::wire::Address;
 use crate::worker::Worker;
@@ -78,7 +78,13 @@ impl Worker {
     /// It fails with `PeerLost` if that worker has gone, or `Stale` if another has its place, and
     /// with `Unsupported` if it speaks another version of the protocol.
     pub fn connect_to(&self, address: &Address) -> Connect {
-        let connection = self.lock().connect_to(address);
+        self.connect_paired(address, Pairing::Any)
+    }
+
+    /// For the exchange, which can have several connections between two workers.
+    #[doc(hidden)]
+    pub fn connect_paired(&self, address: &Address, pairing: Pairing) -> Connect {
+        let connection = self.lock().connect_to(address, pairing);
         Connect::new(&self.handle, connection)
     }
 
@@ -120,6 +126,12 @@ impl Endpoint {
     #[doc(hidden)]
     pub fn set_label(&self, label: String) {
         self.lock().set_label(self.connection, label);
+    }
+
+    /// What both ends of a connection by address know it by. For the exchange.
+    #[doc(hidden)]
+    pub fn sequence(&self) -> Option<u32> {
+        Some(self.lock().connections.get(self.connection)?.sequence)
     }
 
     /// Locks its worker.

@@ -59,6 +59,8 @@ mod worker;
 pub use atomic::{Atomic, Fetch, Word};
 pub use context::{Context, ContextBuilder, Library, Transport, library};
 pub use endpoint::{Connect, Endpoint, Lost};
+#[doc(hidden)]
+pub use engine::Pairing;
 pub use engine::Path;
 pub use export::{Export, RawRegion};
 pub use future::{Completion, Transfer};

@@ -6,8 +6,9 @@ use futures_util::future::{join_all, try_join_all};
 use memory::engine::random_id;
 use nixl::Transport;
 use proto::Heartbeat;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use ucx::Path;
+use ucx::{Pairing, Path};
 
 use super::channel::{Channel, NixlKey};
 use super::choice::{Engine, Library};
@@ -16,6 +17,7 @@ use super::network::{Network, device_of};
 use super::pool::{AnyPool, NixlExport, UcxExport};
 use crate::kv::message::{Contact, Keys};
 use crate::kv::shape::agree;
+use crate::kv::stream::broken;
 use crate::kv::token::Nonce;
 use crate::{Error, ErrorKind, Quarantined, Result};
 
@@ -131,11 +133,11 @@ impl DataPlane {
         })
     }
 
-    /// Those of the lanes, and then one for a request to UCX's listener.
+    /// Those of the lanes, and then one over which two UCX workers find each other.
     pub fn sockets_needed(&self, meeting: &Meeting, theirs: &Contact) -> usize {
         let lanes = usize::from(meeting.shares_port) * 2 * LANE_SOCKETS;
         let request = usize::from(matches!(self.started, Started::Ucx(..)));
-        self.ends(meeting, theirs).map_or(0, |_| lanes + request)
+        self.ends(meeting, theirs).map_or(0, |_| lanes) + request
     }
 
     /// Connects to the peer's engine over `sockets`, and imports its pool.
@@ -174,18 +176,16 @@ impl DataPlane {
         }
         match &self.started {
             Started::Ucx(worker, _) => {
-                let endpoint = match request.zip(ends) {
-                    Some((socket, ends)) => {
+                let socket = request.expect("`sockets_needed` has counted it");
+                let endpoint = match ends {
+                    Some(ends) => {
                         let device = device_of(ends[0].ip()).unwrap_or_default();
                         match self.listener.as_ref().filter(|_| !meeting.is_client) {
                             Some(it) => it.accept(handover, socket, ends[1], &device).await?,
                             None => handover.connect(worker, socket, ends, &device).await?,
                         }
                     }
-                    None => {
-                        let address = ucx::Address::from_bytes(&theirs.contact.address)?;
-                        worker.connect_to(&address).await?
-                    }
+                    None => connect_by_address(worker, &theirs.contact, socket).await?,
                 };
                 endpoint.set_label(meeting.remote.to_string());
                 let imports = theirs.descriptors.iter().map(|descriptor| async {
@@ -259,6 +259,27 @@ impl DataPlane {
                 join_all(revoked).await.into_iter().collect()
             }
         }
+    }
+}
+
+/// UCX joins two endpoints that two workers make at once, though they are for different links. So
+/// of two workers the same one always dials, and tells the other which connection to take.
+async fn connect_by_address(
+    worker: &ucx::Worker,
+    theirs: &Contact,
+    mut socket: TcpStream,
+) -> Result<ucx::Endpoint> {
+    let address = ucx::Address::from_bytes(&theirs.address)?;
+    if worker.contact().0.incarnation() <= address.incarnation() {
+        let endpoint = worker.connect_paired(&address, Pairing::New).await?;
+        let sequence = endpoint.sequence().unwrap_or(u32::MAX);
+        socket.write_u32(sequence).await.map_err(broken)?;
+        return Ok(endpoint);
+    }
+    match socket.read_u32().await {
+        Ok(sequence) => (worker.connect_paired(&address, Pairing::Sequence(sequence))).await,
+        // The control connection brings the cause.
+        Err(_) => std::future::pending().await,
     }
 }
 

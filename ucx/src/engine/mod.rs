@@ -61,6 +61,7 @@ pub(crate) use driver::start;
 pub(crate) use fast_receive::ReceiveTicket;
 pub use key::Path;
 pub(crate) use message_queue::Received;
+pub use pairing::Pairing;
 pub(crate) use paths::Run;
 pub(crate) use receive::Peeked;
 pub(crate) use settings::Settings;

@@ -33,8 +33,19 @@ struct Answer {
     withdrawn: bool,
 }
 
+/// Which connection with a worker a caller wants.
+#[derive(Clone, Copy, Debug)]
+pub enum Pairing {
+    /// One that the peer has made, or else a new one.
+    Any,
+    /// A new one.
+    New,
+    /// The one that the peer has made, and knows by this count.
+    Sequence(u32),
+}
+
 impl State {
-    pub fn connect_to(&mut self, address: &Address) -> Result<Id> {
+    pub fn connect_to(&mut self, address: &Address, pairing: Pairing) -> Result<Id> {
         address.check_protocol()?;
         self.admit_connection(false)?;
         // If the peer came first, this side's end exists.
@@ -42,10 +53,19 @@ impl State {
             each.handle == Ownership::Unclaimed
                 && each.peer == Some(address.worker)
                 && each.life.phase() == Phase::Open
+                && match pairing {
+                    Pairing::Any => true,
+                    Pairing::New => false,
+                    Pairing::Sequence(sequence) => each.sequence == sequence,
+                }
         });
-        let id = match answered.map(|(id, _)| id) {
-            Some(id) => id,
-            None => {
+        let id = match (answered.map(|(id, _)| id), pairing) {
+            (Some(id), _) => id,
+            (None, Pairing::Sequence(_)) => {
+                let text = "the connection that the peer made has ended";
+                return Err(Error::new(ErrorKind::PeerLost, text));
+            }
+            (None, _) => {
                 let id = self.dial(address.worker, &address.native)?;
                 self.greet(id, 0);
                 id

@@ -128,6 +128,12 @@ impl Address {
         }
     }
 
+    /// The worker's incarnation. For the exchange.
+    #[doc(hidden)]
+    pub fn incarnation(&self) -> u64 {
+        self.worker
+    }
+
     fn check(&self) -> Result<(), &str> {
         self.native
             .first()
