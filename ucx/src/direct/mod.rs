@@ -1,8 +1,6 @@
 //! A peer's memory mapped into this process, and the means to copy to and from it.
 
 mod device;
-mod host;
-mod process;
 mod revocation;
 mod threads;
 mod words;
@@ -12,14 +10,12 @@ use std::sync::Arc;
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{DeviceMapping, DeviceShare, Extent};
-use memory::engine::{RawBuffer, RawPool, Selection};
+use memory::engine::{HostMapping, Process, ProcessMemory, RawBuffer, RawPool, Selection};
 use memory::{Access, Error, ErrorKind, Location, Result};
 
 pub(crate) use crate::native::Direction;
 use crate::wire::{Grant, Refusal, Share};
 use device::GpuMapping;
-use host::HostMapping;
-use process::ProcessMemory;
 use revocation::AccessToken;
 pub(crate) use revocation::{Mapper, RevocationTable};
 pub(crate) use threads::{CopyTask, Threads};
@@ -68,7 +64,7 @@ impl SharedPool {
             }
             (Location::Host, None) if access.can_write() => return None,
             (Location::Host, None) => {
-                let (process, word) = process::this_process();
+                let (process, word) = Process::this();
                 (Share::Process(process), word)
             }
             _ => match DeviceShare::new(pool) {
@@ -93,10 +89,20 @@ impl Direct {
         let (revocations, share) = grant.direct.as_ref().ok_or_else(not_offered)?;
         let writes_gpu = matches!(share, Share::Device(_)) && grant.descriptor.access.can_write();
         let access = Arc::new(AccessToken::open(revocations, holder, writes_gpu)?);
+        let (geometry, writes) = (
+            &grant.descriptor.geometry,
+            grant.descriptor.access.can_write(),
+        );
+        let starts = grant.regions.iter().map(|region| region.address);
         let mapping = match share {
-            Share::Host { memory, base } => Mapping::Host(HostMapping::open(grant, memory, *base)?),
-            Share::Process(_) if grant.descriptor.access.can_write() => return Err(not_offered()),
-            Share::Process(owner) => Mapping::Process(ProcessMemory::open(grant, *owner)?),
+            Share::Host { memory, base } => Mapping::Host(HostMapping::open(
+                (memory, *base),
+                geometry,
+                starts,
+                writes,
+            )?),
+            Share::Process(_) if writes => return Err(not_offered()),
+            Share::Process(owner) => Mapping::Process(ProcessMemory::open(*owner, starts)?),
             Share::Device(_) => {
                 Mapping::Gpu(GpuMapping::new(on_gpu.ok_or_else(not_offered)??, &access))
             }
@@ -156,9 +162,12 @@ impl Direct {
         // SAFETY: the caller's promise. A key to another process's memory permits only gets.
         unsafe {
             match &self.mapping {
-                Mapping::Host(mapping) => mapping.copy(batch, range),
+                Mapping::Host(mapping) => {
+                    let writes = matches!(batch.direction, Direction::Put);
+                    mapping.copy(batch.local, batch.remote, range, writes)
+                }
                 Mapping::Process(memory) => {
-                    let read = memory.copy(batch, range);
+                    let read = memory.copy(batch.local, batch.remote, range);
                     return self.check().and(read);
                 }
                 Mapping::Gpu(_) => unreachable!("the processor copies only what needs no GPU"),

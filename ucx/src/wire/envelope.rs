@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use memory::cuda::engine::DeviceHandle;
 use memory::engine::wire::{Format, Reader, codec};
-use memory::engine::{Geometry, ShareHandle};
+use memory::engine::{Geometry, Process, ShareHandle};
 use memory::{Access, Layout, Location, Result};
 
 /// The version of all that travels on a connection. Users store descriptors, so those have a
@@ -104,18 +104,9 @@ pub(crate) enum Share {
     Process(Process),
 }
 
-/// A process, which has the word `token` at `address`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Process {
-    pub pid: u32,
-    pub address: u64,
-    pub token: u64,
-}
-
 codec!(struct Address { worker, native; protocol: PROTOCOL } checked by Self::check);
 codec!(struct Descriptor { context, export, access, location, geometry });
 codec!(struct Hello { worker, context, connection, answers, sequence, window, segment, address } checked by Self::check);
-codec!(struct Process { pid, address, token });
 codec!(struct RegionKey { address, key });
 memory::serde_as_envelope!(Address, Descriptor);
 

@@ -15,6 +15,6 @@ pub(crate) use control::{
     CONTROL_ID, Control, SegmentList, header_tag, tag_header, unwrap_header, wrap_header,
 };
 pub use envelope::{Address, Descriptor};
-pub(crate) use envelope::{Grant, Hello, Process, RegionKey, Share};
+pub(crate) use envelope::{Grant, Hello, RegionKey, Share};
 pub(crate) use refusal::Refusal;
 pub(crate) use service::Service;

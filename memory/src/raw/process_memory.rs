@@ -6,31 +6,44 @@
 use std::io;
 use std::ops::Range;
 
-use memory::engine::random_id;
-use memory::{Error, ErrorKind, Result};
-
-use super::Batch;
-use crate::wire::{Grant, Process};
+use super::raw_buffer::RawBuffer;
+use super::selection::Selection;
+use super::wire::{codec, random_id};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The most pieces that the kernel takes in one call, and well under the most bytes.
 const PIECES: usize = libc::UIO_MAXIOV as usize;
 const CALL_BYTES: usize = 1 << 30;
 
-pub(super) struct ProcessMemory {
+/// A process, which has the word `token` at `address`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pid: u32,
+    address: u64,
+    token: u64,
+}
+
+codec!(struct Process { pid, address, token });
+
+/// A pool in another process, to be read.
+#[derive(Debug)]
+pub struct ProcessMemory {
     owner: Process,
     /// Where the owner has each region.
     regions: Vec<u64>,
 }
 
-/// Names this process for as long as the word lives.
-pub(super) fn this_process() -> (Process, Box<u64>) {
-    let word = Box::new(random_id());
-    let process = Process {
-        pid: std::process::id(),
-        address: (&raw const *word).expose_provenance() as u64,
-        token: *word,
-    };
-    (process, word)
+impl Process {
+    /// Names this process for as long as the word lives.
+    pub fn this() -> (Self, Box<u64>) {
+        let word = Box::new(random_id());
+        let process = Self {
+            pid: std::process::id(),
+            address: (&raw const *word).expose_provenance() as u64,
+            token: *word,
+        };
+        (process, word)
+    }
 }
 
 fn piece(address: usize, len: usize) -> libc::iovec {
@@ -42,26 +55,30 @@ fn piece(address: usize, len: usize) -> libc::iovec {
 
 impl ProcessMemory {
     /// Fails where the kernel does not let this process read the owner.
-    pub fn open(grant: &Grant, owner: Process) -> Result<Self> {
-        let regions = grant.regions.iter().map(|region| region.address).collect();
+    pub fn open(owner: Process, starts: impl Iterator<Item = u64>) -> Result<Self> {
+        let regions = starts.collect();
         let memory = Self { owner, regions };
         // SAFETY: there are no pieces to write.
         unsafe { memory.read(&mut Vec::new(), &mut Vec::new()) }.map(|()| memory)
     }
 
+    /// Copies the bytes `range` of `source`, which is of the pool's geometry, to those of `target`.
+    ///
     /// # Safety
-    /// As for [`Direct::copy`](super::Direct::copy), of a get.
+    /// The buffer is on the host, and writable.
     #[inline(never)]
-    pub unsafe fn copy(&self, batch: Batch<'_>, mut range: Range<usize>) -> Result<()> {
+    pub unsafe fn copy(
+        &self,
+        target: &RawBuffer,
+        source: &Selection,
+        mut range: Range<usize>,
+    ) -> Result<()> {
         let (mut local, mut remote) = (Vec::new(), Vec::new());
         while !range.is_empty() {
             let step = range.start..range.end.min(range.start + CALL_BYTES);
-            let pairs = (batch.local.segments(step.clone())).pair(batch.remote.segments(step));
+            let pairs = target.segments(step.clone()).pair(source.segments(step));
             for (here, there) in pairs.take(PIECES - 1) {
-                local.push(piece(
-                    batch.local.address(here).expose_provenance(),
-                    here.len,
-                ));
+                local.push(piece(target.address(here).expose_provenance(), here.len));
                 remote.push(piece(
                     self.regions[there.region] as usize + there.offset,
                     here.len,
@@ -115,7 +132,7 @@ impl ProcessMemory {
 
 #[test]
 fn another_process_with_the_owner_s_id_is_not_read_as_the_owner() {
-    let (owner, mut word) = this_process();
+    let (owner, mut word) = Process::this();
     let regions = Vec::new();
     let memory = ProcessMemory { owner, regions };
     // SAFETY: there are no pieces to write.
