@@ -10,6 +10,8 @@ use crate::side::Side;
 /// Draws of `count` random blocks on each side, from pools of `pool` blocks of `size` bytes.
 pub struct Draw {
     pub layout: Layout,
+    /// The pools are made of vectors, as a user's own memory is.
+    adopted: bool,
     count: usize,
     from: Vec<u32>,
     to: Vec<u32>,
@@ -21,10 +23,34 @@ impl Draw {
         let ids: Vec<u32> = (0..layout.blocks() as u32).collect();
         Ok(Self {
             layout,
+            adopted: side.has("adopted"),
             count: side.number("count")?,
             from: ids.clone(),
             to: ids,
         })
+    }
+
+    /// The owner's pool, which holds the pattern.
+    pub fn source(&self) -> Result<Pool<Exposed>> {
+        if !self.adopted {
+            return source(self.layout);
+        }
+        let pool = self.adopt()?;
+        fill(&mut pool.lease_all()?)?;
+        Ok(pool)
+    }
+
+    /// The initiator's pool.
+    pub fn destination(&self) -> Result<Pool> {
+        match self.adopted {
+            true => self.adopt(),
+            false => destination(self.layout),
+        }
+    }
+
+    fn adopt<V: Visibility>(&self) -> Result<Pool<V>> {
+        let region = vec![1_u8; self.layout.region_bytes()];
+        Ok(Pool::from_memory(self.layout, vec![region]).map_err(memory::Error::from)?)
     }
 
     pub fn from(&self) -> &[u32] {

@@ -13,7 +13,7 @@ use nvidia::{
     Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, NotificationMap,
     RegistrationHandle, XferDescList, XferOp, XferRequest,
 };
-use xferguard_benches::data::{self, Draw};
+use xferguard_benches::data::Draw;
 use xferguard_benches::side::Side;
 use xferguard_benches::tensors::Tensors;
 use xferguard_benches::{Result, gauge};
@@ -120,7 +120,7 @@ fn end() -> ! {
 }
 
 async fn own(side: &Side) -> Result {
-    let pool = data::source(Draw::new(side)?.layout)?;
+    let pool = Draw::new(side)?.source()?;
     let agent = agent(side, OWNER)?;
     let (region, _registered) = register(&agent, &pool)?;
     introduce(side, &agent, region)?;
@@ -154,7 +154,7 @@ async fn release_owner(side: &Side, agent: &Agent) -> Result {
 
 async fn pull(side: &Side) -> Result {
     let mut draw = Draw::new(side)?;
-    let pool = data::destination(draw.layout)?;
+    let pool = draw.destination()?;
     let agent = agent(side, "initiator")?;
     let (local, _registered) = register(&agent, &pool)?;
     let remote = introduce(side, &agent, local)?;
@@ -239,7 +239,7 @@ async fn tensors(side: &Side) -> Result {
 
 async fn latency(side: &Side) -> Result {
     let mut draw = Draw::new(side)?;
-    let pool = data::destination(draw.layout)?;
+    let pool = draw.destination()?;
     let agent = agent(side, "initiator")?;
     let (local, _registered) = register(&agent, &pool)?;
     let remote = introduce(side, &agent, local)?;

@@ -38,7 +38,7 @@ enum Twin {
 }
 
 fn main() -> Result<ExitCode> {
-    if env::args().nth(1).is_some() {
+    if env::args().any(|argument| argument == "run") {
         ucx_paths::run()?;
         nixl_paths::run()?;
         return Ok(ExitCode::SUCCESS);

@@ -5,8 +5,13 @@ use std::fmt;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {
     Ours,
+    /// `Ours` as the first release had it.
+    Baseline,
     C,
     Nvidia,
+    Socket,
+    /// Counts every fast path. The arguments name the one that is wanted.
+    Instructions,
     Perftest,
 }
 
@@ -33,6 +38,8 @@ pub enum Target {
 /// A target, held against the best of `peers`.
 pub struct Row {
     pub name: String,
+    /// What the table calls it, with any setting. Rows with one title share a line there.
+    pub title: String,
     pub ours: &'static str,
     pub peers: Vec<&'static str>,
     pub target: Target,
@@ -93,6 +100,9 @@ impl Program {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ours => "ours",
+            Self::Baseline => "baseline",
+            Self::Socket => "socket",
+            Self::Instructions => "instructions",
             Self::C => "c-peer",
             Self::Nvidia => "nvidia",
             Self::Perftest => "ucx_perftest",
@@ -132,22 +142,24 @@ impl Group {
         self
     }
 
-    /// Adds a target, named by the group and `suffix`.
-    pub fn row(
-        mut self,
-        suffix: &str,
-        ours: &'static str,
-        peers: &[&'static str],
-        target: Target,
-    ) -> Self {
+    /// Adds a target, whose title is the group's work and the contender `ours`.
+    pub fn row(mut self, ours: &'static str, peers: &[&'static str], target: Target) -> Self {
         self.rows.push(Row {
-            name: format!("{}/{suffix}", self.name)
-                .trim_end_matches('/')
-                .into(),
+            name: match self.rows.iter().any(|row| row.ours == ours) {
+                true => format!("{}/{ours}, against {}", self.name, peers[0]),
+                false => format!("{}/{ours}", self.name),
+            },
+            title: format!("{}: {ours}", self.work),
             ours,
             peers: peers.into(),
             target,
         });
+        self
+    }
+
+    /// Gives the last row another title.
+    pub fn titled(mut self, title: &str) -> Self {
+        self.rows.last_mut().expect("it has a row").title = title.into();
         self
     }
 

@@ -160,29 +160,45 @@ pub fn json(results: &[Measured]) -> Value {
     objects.collect()
 }
 
-/// A row that would repeat the next one's figures is left out.
-pub fn markdown(results: &[Measured]) -> String {
-    let mut text =
-        String::from("| Row | Ours (least–most) | Against | Its figure | Ratio | Target | Met |\n");
-    text += "|---|--:|---|--:|--:|---|---|\n";
-    let mut verdicts = results.iter().flat_map(Measured::verdicts).peekable();
-    while let Some(it) = verdicts.next() {
-        let subject =
-            |each: &Verdict<'_>| (each.group.name.clone(), each.ours.label, each.peer.label);
-        if verdicts
-            .peek()
-            .is_some_and(|next| subject(next) == subject(&it))
-        {
-            continue;
+/// The verdicts, gathered by title, each title's lowest ratio first.
+pub fn lines(results: &[Measured]) -> Vec<Vec<Verdict<'_>>> {
+    let mut lines: Vec<Vec<Verdict<'_>>> = Vec::new();
+    for verdict in results.iter().flat_map(Measured::verdicts) {
+        match (lines.iter_mut()).find(|line| line[0].row.title == verdict.row.title) {
+            Some(line) => line.push(verdict),
+            None => lines.push(vec![verdict]),
         }
+    }
+    for line in &mut lines {
+        line.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+    }
+    lines
+}
+
+pub fn markdown(results: &[Measured]) -> String {
+    let mut text = String::from("| Work | Ours | Against | Ratio | Target | Met |\n");
+    text += "|---|--:|---|--:|---|---|\n";
+    for line in lines(results) {
+        let (it, last) = (&line[0], &line[line.len() - 1]);
+        let (title, unit) = (&it.row.title, it.group.unit);
         let [ours, theirs, ratio] = [it.ours.median, it.peer.median, it.ratio].map(rounded);
-        let (name, peer, spread) = (&it.row.name, it.peer.label, it.ours.spread());
-        let (unit, target) = (it.group.unit, it.row.target.describe(it.group.unit));
-        let met = if it.met { "yes" } else { "**no**" };
-        _ = writeln!(
-            text,
-            "| `{name}` | {ours} {unit} ({spread}) | {peer} | {theirs} {unit} | {ratio}× | {target} | {met} |"
-        );
+        let peer = it.peer.label;
+        let figures = match line.len() {
+            1 if peer == it.ours.label => format!("{ours} {unit} | |"),
+            1 => format!("{ours} {unit} | {peer}: {theirs} {unit} | {ratio}×"),
+            _ => format!(
+                "| {} | {ratio} to {}×",
+                it.row.peers[0],
+                rounded(last.ratio)
+            ),
+        };
+        let met = match (line.iter().filter(|each| each.met).count(), line.len()) {
+            (met, all) if met == all => "yes".to_owned(),
+            (_, 1) => "**no**".to_owned(),
+            (met, all) => format!("**{met} of {all}**"),
+        };
+        let target = it.row.target.describe(unit);
+        _ = writeln!(text, "| {title} | {figures} | {target} | {met} |");
     }
     text
 }
@@ -206,7 +222,7 @@ mod tests {
             .fold(Group::new("group", "", unit, 3), |group, label| {
                 group.run(label, Program::C.with(""))
             })
-            .row("", "ours", &["low", "high"], target);
+            .row("ours", &["low", "high"], target);
         let figures = [[9.0, 1.0, 2.0].map(Some), low, [Some(8.0); 3]]
             .map(Vec::from)
             .into();
@@ -221,6 +237,22 @@ mod tests {
         assert_eq!(judge("GB/s", Target::Faster(0.97)), (0.25, "high", false));
         assert_eq!(judge("ms", Target::AtMost(0.4)), (0.5, "low", false));
         assert_eq!(judge("%", Target::Under(2.0)), (0.5, "low", false));
+    }
+
+    #[test]
+    fn rows_with_one_title_share_a_line_that_counts_their_misses() {
+        let results = [4.0, 1.0].map(|ours| Measured {
+            group: Group::new("group", "work", "ms", 1)
+                .run("ours", Program::Ours.with(""))
+                .run("C", Program::C.with(""))
+                .row("ours", &["C"], Target::Faster(1.0)),
+            figures: vec![vec![Some(ours)], vec![Some(2.0)]],
+        });
+        let line = "| work: ours | | C | 0.500 to 2.00× | at least 1× | **1 of 2** |";
+        assert_eq!(
+            markdown(&results).lines().skip(2).collect::<Vec<_>>(),
+            [line]
+        );
     }
 
     #[test]

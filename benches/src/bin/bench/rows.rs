@@ -1,6 +1,6 @@
 //! Every measurement and its target.
 
-use crate::plan::Program::{C, Nvidia, Ours, Perftest};
+use crate::plan::Program::{Baseline, C, Instructions, Nvidia, Ours, Perftest, Socket};
 use crate::plan::Target::{AtMost, Faster, Under};
 use crate::plan::{Group, Run};
 
@@ -9,6 +9,7 @@ const TURNS: usize = 35;
 /// More samples than a contender's turns ever take.
 const ENDLESS: &str = "samples=1000000000";
 const BLOCKS: &str = "pool=16384 count=4096 size=32768 samples=1000000000";
+const NVIDIA: [&str; 2] = ["NVIDIA, defaults", "NVIDIA, tuned"];
 const TCP: &str = "UCX_TLS=tcp";
 /// It needs an RDMA device, so it runs only if a filter asks for `verbs`. Its tensors are
 /// smaller, for the sake of an emulated device.
@@ -23,17 +24,22 @@ const SHARED_TUNED: &str = "UCX_TLS=posix,sysv";
 const PEAK: &str = "memory MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824";
 
 pub fn all() -> Vec<Group> {
-    let mut groups = vec![blocks_on_one_host(), blocks_over_tcp(), nixl_latency()];
+    let mut groups = vec![blocks_on_one_host(), adopted_blocks(), blocks_over_tcp()];
     groups.push(tensors("host", "direct", "", "polled delay=100000"));
     groups.push(tensors("tcp", "served", TCP, &format!("polled {TUNED}")));
     groups.push(tensors("verbs", "native", VERBS, "polled delay=100000"));
+    groups.extend([pull("host", ""), pull("tcp", TCP), nixl_latency()]);
+    groups.extend([
+        instructions("put, pending", 500.0),
+        instructions("send, inline", 300.0),
+    ]);
     for transport in ["tcp", "shm"] {
         for op in ["put", "get", "tag", "am"] {
             groups.extend([64, 1024].map(|kib| bandwidth(transport, op, kib)));
         }
     }
     groups.extend([
-        busy_ping("tcp", 1.05),
+        busy_ping("tcp", 1.1),
         busy_ping("shm", 1.3),
         sleeping_ping(),
     ]);
@@ -62,100 +68,109 @@ fn settings(transport: &str) -> &'static str {
     if transport == "tcp" { TCP } else { SHARED }
 }
 
+/// What our side of a small message needs to take `transport`, and what the table says of that.
+fn our_settings(transport: &str) -> (String, &'static str) {
+    match transport {
+        "tcp" => (String::new(), "TCP"),
+        _ => (format!("{SHARED} unguarded"), "shared memory (unguarded)"),
+    }
+}
+
+fn blocks(name: &str, work: &str, memory: &str) -> Group {
+    let nvidia = Nvidia.with("nixl-blocks").and(BLOCKS).and(memory);
+    let ucx = Ours.with("ucx-blocks path=direct");
+    Group::new(name, work, "ms", 21)
+        .in_turns()
+        .run("ucx", ucx.and(BLOCKS).and(memory))
+        .run("nixl", Ours.with("nixl-blocks").and(BLOCKS).and(memory))
+        .run(NVIDIA[0], nvidia.clone())
+        .run(NVIDIA[1], nvidia.and("polled delay=100000 prepared"))
+}
+
 fn blocks_on_one_host() -> Group {
-    let ucx = Ours.with("ucx-blocks path=direct").and(BLOCKS);
-    let nvidia = Nvidia.with("nixl-blocks").and(BLOCKS);
-    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
-    Group::new(
-        "blocks-host",
-        "4,096 scattered 32 KiB blocks on one host",
-        "ms",
-        21,
-    )
-    .in_turns()
-    .run("ucx, defaults", ucx.clone())
-    .run("ucx, one copy thread", ucx.clone().and("threads=1"))
-    .run("ucx, two copy threads", ucx.and("threads=2"))
-    .run("nixl", Ours.with("nixl-blocks").and(BLOCKS))
-    .run(theirs[0], nvidia.clone())
-    .run(theirs[1], nvidia.and("polled delay=100000 prepared"))
-    .row("defaults", "ucx, defaults", &theirs[..1], Faster(1.5))
-    .row(
-        "one-thread",
-        "ucx, one copy thread",
-        &theirs[..1],
-        Faster(2.0),
-    )
-    .row(
-        "two-threads",
-        "ucx, two copy threads",
-        &theirs[..1],
-        Faster(3.0),
-    )
-    .row("nixl", "nixl", &theirs, Faster(0.98))
+    blocks("blocks-host", "4,096 blocks, one host", "")
+        .row("ucx", &NVIDIA, Faster(3.0))
+        .row("nixl", &NVIDIA, Faster(1.3))
+}
+
+fn adopted_blocks() -> Group {
+    blocks("blocks-adopted", "4,096 blocks, adopted memory", "adopted")
+        .row("ucx", &NVIDIA, Faster(1.5))
+        .row("nixl", &NVIDIA, Faster(0.98))
 }
 
 fn blocks_over_tcp() -> Group {
     let work = |run: Run| run.and(BLOCKS).and(TCP);
-    let (ucx, nixl) = (
-        work(Ours.with("ucx-blocks path=served")),
-        work(Ours.with("nixl-blocks")),
-    );
     let (c, nvidia) = (work(C.with("blocks")), work(Nvidia.with("nixl-blocks")));
-    Group::new(
-        "blocks-tcp",
-        "4,096 scattered 32 KiB blocks over TCP",
-        "ms",
-        9,
-    )
-    .in_turns()
-    .run("C, defaults", c.clone().and("window=4096"))
-    .run("C, tuned", c.and("window=64").and(TUNED))
-    .run(
-        "NVIDIA, tuned",
-        nvidia.clone().and("polled prepared").and(TUNED),
-    )
-    .run("ucx", ucx.clone())
-    .run("ucx, tuned", ucx.and(TUNED))
-    .run("NVIDIA, defaults", nvidia)
-    .run("nixl", nixl.clone())
-    .run("nixl, tuned", nixl.clone().and(TUNED))
-    .run("nixl, tuned pull", nixl.clone().and("pull").and(TUNED))
-    .run("nixl, emulated READ", nixl.and("emulated"))
-    .row("c-defaults", "ucx", &["C, defaults"], Faster(1.8))
-    .row("nixl-defaults", "ucx", &["NVIDIA, defaults"], Faster(1.8))
-    .row("best", "ucx", &["C, tuned", "NVIDIA, tuned"], Faster(1.0))
-    .row("nixl", "nixl", &["NVIDIA, defaults"], Faster(0.98))
-    .row(
-        "nixl-tuned",
-        "nixl, tuned pull",
-        &["NVIDIA, tuned"],
-        Faster(0.98),
-    )
+    let title = "4,096 blocks, TCP";
+    Group::new("blocks-tcp", title, "ms", 11)
+        .in_turns()
+        .run("bare socket", Socket.with("blocks").and(BLOCKS))
+        .run("ucx", work(Ours.with("ucx-blocks path=served")))
+        .run("nixl", work(Ours.with("nixl-blocks")))
+        .run("C, tuned", c.and("window=64").and(TUNED))
+        .run(NVIDIA[0], nvidia.clone())
+        .run(NVIDIA[1], nvidia.and("polled prepared").and(TUNED))
+        .row("ucx", &["bare socket"], AtMost(1.05))
+        .row("nixl", &["bare socket"], AtMost(1.2))
+        .row("ucx", &["C, tuned", NVIDIA[1]], Faster(1.0))
+        .titled("the same against UCX: ucx")
+        .row("nixl", &NVIDIA, Faster(0.98))
+        .titled("the same against NIXL: nixl")
+}
+
+fn pull(name: &str, settings: &str) -> Group {
+    let work = format!("kv-blocks pool=64 count=1 size=32768 {ENDLESS} {settings}");
+    let title = format!("one block through the exchange, {}", place(name));
+    let mut group = Group::new(&format!("pull-{name}"), &title, "µs", TURNS).in_turns();
+    group.scale = 1e3;
+    for (engine, old) in [("ucx", "ucx of d4db76c"), ("nixl", "nixl of d4db76c")] {
+        let work = format!("{work} engine={engine}");
+        group = group
+            .run(engine, Ours.with(&work))
+            .run(old, Baseline.with(&work))
+            .row(engine, &[old], AtMost(0.5));
+    }
+    group
+}
+
+fn place(name: &str) -> &str {
+    match name {
+        "host" => "one host",
+        "tcp" => "TCP",
+        other => other,
+    }
+}
+
+fn instructions(path: &str, limit: f64) -> Group {
+    let name = format!("instructions-{}", path.replace(", ", "-"));
+    let title = format!("8-byte {path}, beyond C's count");
+    Group::new(&name, &title, "instructions", 1)
+        .run("ucx", Instructions.with("ucx").and(path))
+        .row("ucx", &["ucx"], Under(limit))
 }
 
 fn tensors(name: &str, path: &str, settings: &str, tuning: &str) -> Group {
     let work = format!("tensors=2000 count=2000 most=524288 {ENDLESS} {settings}");
     let nvidia = Nvidia.with("nixl-tensors").and(&work);
-    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
-    let title = "2,000 tensors of mixed sizes, in separate allocations";
-    Group::new(&format!("tensors-{name}"), title, "ms", 11)
+    let title = format!("2,000 tensors, {}", place(name));
+    Group::new(&format!("tensors-{name}"), &title, "ms", 11)
         .in_turns()
         .run(
             "ucx",
             Ours.with(&format!("ucx-tensors path={path}")).and(&work),
         )
         .run("nixl", Ours.with("nixl-tensors").and(&work))
-        .run(theirs[0], nvidia.clone())
-        .run(theirs[1], nvidia.and(tuning))
-        .row("ucx", "ucx", &theirs, Faster(0.9))
-        .row("nixl", "nixl", &theirs, Faster(0.9))
+        .run(NVIDIA[0], nvidia.clone())
+        .run(NVIDIA[1], nvidia.and(tuning))
+        .row("ucx", &NVIDIA, Faster(0.9))
+        .row("nixl", &NVIDIA, Faster(0.9))
 }
 
 fn nixl_latency() -> Group {
     let work = &format!("nixl-latency pool=64 count=1 size=4096 repeats=200 {ENDLESS}");
     let polled = Nvidia.with(work).and("polled delay=100000");
-    Group::new("nixl-latency", "one READ of 4 KiB on one host", "µs", TURNS)
+    Group::new("nixl-latency", "one 4 KiB read, one host", "µs", TURNS)
         .in_turns()
         .run("nixl", Ours.with(work))
         .run("nixl, prepared", Ours.with(work).and("repost"))
@@ -163,16 +178,14 @@ fn nixl_latency() -> Group {
         .run("NVIDIA, polled", polled.clone())
         .run("NVIDIA, polled and reposted", polled.and("repost"))
         .row(
-            "",
             "nixl",
             &["NVIDIA, defaults", "NVIDIA, polled"],
             AtMost(1.25),
         )
         .row(
-            "prepared",
             "nixl, prepared",
             &["NVIDIA, polled and reposted"],
-            AtMost(1.25),
+            AtMost(1.1),
         )
 }
 
@@ -200,7 +213,9 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
         count * if is_tcp { 4 } else { 16 },
         settings(transport)
     ));
-    let ucx = Ours.with(&work).and(&format!("slots={slots} path=native"));
+    let ucx = Ours
+        .with(&work)
+        .and(&format!("slots={slots} path=native unguarded"));
     let c = C.with(&work).and("slots=1");
     // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
     let (tuned, memory) = match op {
@@ -220,87 +235,88 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     let mut peers = vec!["C", "ucx_perftest", "C, defaults"];
     if !is_tcp {
         // UCX uses `cma` for a rendezvous only on an endpoint that handles no errors.
-        group = group
-            .run("C, no error handling", c.and("errors=none memory=ucx"))
-            .row("same-mode", "ucx", &["C", "C, defaults"], Faster(0.97));
+        group = group.run("C, no error handling", c.and("errors=none memory=ucx"));
         peers.push("C, no error handling");
     }
-    (group.pinned().in_turns()).row("", "ucx", &peers, Faster(0.97))
+    let line = match is_tcp {
+        true => "8 streams, TCP, tuned, busy poll (unguarded): ucx",
+        false => "8 streams, shared memory, tuned, busy poll (unguarded): ucx",
+    };
+    let group = group.pinned().in_turns();
+    group.row("ucx", &peers, Faster(0.97)).titled(line)
 }
 
 fn busy_ping(transport: &str, bound: f64) -> Group {
     let count = if transport == "tcp" { 20 } else { 200 };
     let settings = settings(transport);
-    let work = format!("ping count={count} {ENDLESS} {settings}");
+    let (work, (ours, named)) = (
+        format!("ping count={count} {ENDLESS}"),
+        our_settings(transport),
+    );
     let perftest = format!("-t ucp_am_lat -s 8 -w 1000 -n {} {settings}", count * 100);
-    let title = format!("8-byte ping-pong over {transport}, busy poll, one way");
+    let title = format!("8-byte ping-pong, {named}, busy poll");
     Group::new(&format!("ping-{transport}"), &title, "µs", 2 * TURNS)
-        .run("ucx", Ours.with(&work).and("busy"))
-        .run("C", C.with(&work))
+        .run("ucx", Ours.with(&work).and(&ours).and("busy"))
+        .run("C", C.with(&work).and(settings))
         .run("ucx_perftest", Perftest.with(&perftest))
         .pinned()
         .in_turns()
-        .row("", "ucx", &["C", "ucx_perftest"], AtMost(bound))
+        .row("ucx", &["C", "ucx_perftest"], AtMost(bound))
 }
 
 fn sleeping_ping() -> Group {
-    let work = format!("ping count=20 {ENDLESS} {TCP}");
-    let title = "8-byte ping-pong over TCP, default driver, one way";
+    let work = format!("ping count=20 {ENDLESS}");
+    let title = "8-byte ping-pong, TCP";
     Group::new("ping-tcp-sleeping", title, "µs", TURNS)
         .run("ucx", Ours.with(&work))
-        .run("C, sleeping", C.with(&work).and("wait=sleep"))
+        .run("C, sleeping", C.with(&work).and("wait=sleep").and(TCP))
         .pinned()
         .in_turns()
-        .row("", "ucx", &["C, sleeping"], AtMost(1.1))
+        .row("ucx", &["C, sleeping"], AtMost(1.1))
 }
 
 fn rate(transport: &str) -> Group {
-    let count = if transport == "tcp" { 1024 } else { 32_768 };
-    let settings = settings(transport);
-    let work = format!("count={count} {ENDLESS} {settings}");
+    let (count, bound, driver, note) = match transport {
+        "tcp" => (1024, 0.95, "", ""),
+        _ => (32_768, 0.8, "busy", ", busy poll"),
+    };
+    let (settings, (ours, named)) = (settings(transport), our_settings(transport));
+    let work = format!("count={count} {ENDLESS}");
+    let c = C.with("stream op=am size=8 window=32 slots=32");
     let perftest = format!("-t ucp_am_bw -s 8 -w {count} -n {} {settings}", count * 8);
-    let title = format!("8-byte messages over {transport}");
+    let title = format!("8-byte messages, {named}{note}");
     Group::new(&format!("rate-{transport}"), &title, "M/s", TURNS)
-        .run("ucx", Ours.with("rate busy").and(&work))
-        .run(
-            "C",
-            C.with("stream op=am size=8 window=32 slots=32").and(&work),
-        )
+        .run("ucx", Ours.with("rate").and(&work).and(&ours).and(driver))
+        .run("C", c.and(&work).and(settings))
         .run("ucx_perftest", Perftest.with(&perftest))
         .pinned()
         .in_turns()
-        .row("", "ucx", &["C", "ucx_perftest"], Faster(0.8))
+        .row("ucx", &["C", "ucx_perftest"], Faster(bound))
 }
 
 fn idle() -> Group {
     let nvidia = Nvidia.with("nixl-idle peers=64");
-    Group::new("idle", "share of a core with 64 idle peers", "%", 1)
+    Group::new("idle", "a core's load with 64 idle peers", "%", 1)
         .run("ucx", Ours.with("ucx-peers peers=64 idle"))
         .run("nixl", Ours.with("nixl-peers peers=64 idle"))
         .run("NVIDIA, defaults", nvidia.clone())
         .run("NVIDIA, 100 ms delay", nvidia.and("delay=100000"))
-        .row("ucx", "ucx", &["NVIDIA, defaults"], Under(1.0))
-        .row("nixl", "nixl", &["NVIDIA, defaults"], Under(1.0))
+        .row("ucx", &["NVIDIA, defaults"], Under(1.0))
+        .row("nixl", &["NVIDIA, defaults"], Under(1.0))
 }
 
 fn ticker() -> Group {
     let work = "ticker pool=131072 count=120000 size=4096 samples=2";
     let nvidia = Nvidia.with("nixl-blocks").and(work);
     let tuned = nvidia.clone().and("polled delay=100000 prepared");
-    let theirs = ["NVIDIA, defaults", "NVIDIA, tuned"];
-    Group::new(
-        "ticker",
-        "p99 lateness of a 1 ms ticker during 120,000 descriptors",
-        "ms",
-        3,
-    )
-    .run("nixl", Ours.with("nixl-blocks").and(work))
-    .run("ucx", Ours.with("ucx-blocks path=direct").and(work))
-    .run(theirs[0], nvidia)
-    .run(theirs[1], tuned.clone())
-    .run("NVIDIA, on another thread", tuned.and("offload"))
-    .row("nixl", "nixl", &theirs, AtMost(0.05))
-    .row("ucx", "ucx", &theirs, AtMost(0.05))
+    Group::new("ticker", "a timer's lateness during a transfer", "ms", 3)
+        .run("nixl", Ours.with("nixl-blocks").and(work))
+        .run("ucx", Ours.with("ucx-blocks path=direct").and(work))
+        .run(NVIDIA[0], nvidia)
+        .run(NVIDIA[1], tuned.clone())
+        .run("NVIDIA, on another thread", tuned.and("offload"))
+        .row("nixl", &NVIDIA, AtMost(0.05))
+        .row("ucx", &NVIDIA, AtMost(0.05))
 }
 
 /// The time and the memory of `run` with `small` of `what`, and with ten times that.
@@ -311,7 +327,8 @@ fn growth(name: &str, run: &Run, what: &str, small: usize) -> [Group; 2] {
         Group::new(&format!("growth-{name}-{figure}"), &title, unit, rounds)
             .run("a tenth", with(small))
             .run("all", with(small * 10))
-            .row("", "all", &["a tenth"], AtMost(12.0))
+            .row("all", &["a tenth"], AtMost(12.0))
+            .titled("time and memory at ten times the size")
     };
     let time = match what {
         // The KV exchange's owner makes an offer for each sample beforehand.

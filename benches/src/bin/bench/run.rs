@@ -51,6 +51,13 @@ impl Programs {
             let [server, client] = [0, 1].map(|side| self.command(run, side, LIMIT));
             return perftest::measure(server, client);
         }
+        if run.program == Program::Instructions {
+            let output = Process::start(self.command(run, 0, 5 * LIMIT))?.finish()?;
+            let path = run.arguments.join(" ");
+            let line = output.lines().find_map(|line| line.strip_prefix(&path));
+            let count = line.and_then(|rest| rest.split_whitespace().next());
+            return median_of(count.unwrap_or_default());
+        }
         let [owner, initiator] = self.start(run, LIMIT, Stdio::piped())?;
         let output = initiator.finish()?;
         owner.finish()?;
@@ -76,7 +83,9 @@ impl Programs {
     fn command(&self, run: &Run, side: usize, limit: Duration) -> Command {
         let name = run.program.name();
         let (program, libraries) = match run.program {
-            Program::Ours => (self.folder.join(name), None),
+            Program::Ours | Program::Baseline | Program::Socket | Program::Instructions => {
+                (self.folder.join(name), None)
+            }
             Program::C => (xferguard::C_PEER.into(), None),
             Program::Nvidia => (self.folder.join(name), Some(&self.nixl)),
             Program::Perftest => (self.ucx.join("../bin").join(name), Some(&self.ucx)),

@@ -1,6 +1,6 @@
 //! Our side of every measurement, in safe Rust on a single-threaded runtime. Heartbeats, deadlines
-//! and every other guard are as the crates set them. One `unsafe` call allows the rows that set
-//! `MM_ERROR_HANDLING` or force the native path over TCP.
+//! and every other guard are as the crates set them. The option `unguarded` makes the one `unsafe`
+//! call that allows `MM_ERROR_HANDLING` and the native path over TCP.
 
 #![deny(unsafe_code)]
 

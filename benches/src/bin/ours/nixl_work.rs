@@ -31,13 +31,13 @@ async fn join(agent: &Agent, metadata: &[u8], descriptor: &[u8]) -> Result<(Peer
 
 /// Reads as the crate chooses to, unless an option asks for a `pull` or for UCX's `emulated` READ.
 pub async fn blocks(side: &Side) -> Result {
-    let layout = Draw::new(side)?.layout;
+    let pools = Draw::new(side)?;
     if side.is_owner() {
-        return own(side, data::source(layout)?, 1).await;
+        return own(side, pools.source()?, 1).await;
     }
     let agent = Agent::builder("initiator").build()?;
     if side.has("pull") {
-        let pool = agent.register(&Pool::exposed(layout)?)?;
+        let pool = agent.register(&Pool::exposed(pools.layout)?)?;
         let (peer, key) = join(&agent, &side.receive()?, &side.receive()?).await?;
         blocks::sample(side, &pool, async |draw| {
             peer.pull(pool.lease(draw.to())?, key.blocks(draw.from())?)
@@ -47,7 +47,7 @@ pub async fn blocks(side: &Side) -> Result {
         .await?;
         return leave(side).await;
     }
-    let pool = agent.register(&data::destination(layout)?)?;
+    let pool = agent.register(&pools.destination()?)?;
     let (peer, mut key) = join(&agent, &side.receive()?, &side.receive()?).await?;
     #[allow(unsafe_code)]
     if side.has("emulated") {

@@ -25,7 +25,7 @@ struct Stream<'a> {
 }
 
 pub async fn run(side: &Side) -> Result {
-    let context = ucx_work::context()?;
+    let context = ucx_work::context(side)?;
     let worker = ucx_work::worker_in(&context, side)?;
     let stream = Stream {
         side,

@@ -14,13 +14,16 @@ pub const DATA: u16 = 0;
 pub const SIGNAL: u16 = 1;
 
 #[allow(unsafe_code)]
-pub fn context() -> Result<Context> {
+pub fn context(side: &Side) -> Result<Context> {
+    if !side.has("unguarded") {
+        return Ok(Context::new()?);
+    }
     // SAFETY: no process of a benchmark dies before its peer has finished.
     Ok(unsafe { Context::builder().allow_unguarded() }.build()?)
 }
 
 fn worker(side: &Side) -> Result<Worker> {
-    worker_in(&context()?, side)
+    worker_in(&context(side)?, side)
 }
 
 pub fn worker_in(context: &Context, side: &Side) -> Result<Worker> {
@@ -58,10 +61,10 @@ pub async fn import(side: &Side, endpoint: &Endpoint) -> Result<RemoteKey> {
 }
 
 pub async fn blocks(side: &Side) -> Result {
-    let (worker, layout) = (worker(side)?, Draw::new(side)?.layout);
+    let (worker, pools) = (worker(side)?, Draw::new(side)?);
     let endpoint = connect(side, &worker).await?;
     if side.is_owner() {
-        let pool = worker.register(&data::source(layout)?)?;
+        let pool = worker.register(&pools.source()?)?;
         let export = pool.export(Access::Read)?;
         side.send(&export.descriptor().to_bytes())?;
         if side.has("busy") {
@@ -69,7 +72,7 @@ pub async fn blocks(side: &Side) -> Result {
         }
         return leave(side).await;
     }
-    let pool = worker.register(&data::destination(layout)?)?;
+    let pool = worker.register(&pools.destination()?)?;
     let key = import(side, &endpoint).await?;
     blocks::sample(side, &pool, async |draw| {
         endpoint
@@ -160,7 +163,7 @@ fn expect(message: &ucx::Message, counter: u64) -> Result {
 pub async fn peers(side: &Side) -> Result {
     let layout = Layout::paged(1, 4096);
     if side.is_owner() {
-        let (context, source, mut kept) = (context()?, data::source(layout)?, Vec::new());
+        let (context, source, mut kept) = (context(side)?, data::source(layout)?, Vec::new());
         for _ in 0..side.number("peers")? {
             let worker = context.worker().build()?;
             let export = worker.register(&source)?.export(Access::Read)?;
