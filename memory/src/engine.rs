@@ -14,6 +14,7 @@ pub use crate::raw::copy::Copier;
 pub use crate::raw::geometry::Geometry;
 pub use crate::raw::headroom::{check_descriptors, check_threads};
 pub use crate::raw::host_mapping::HostMapping;
+pub use crate::raw::loopback::hide_mismatched_loopback;
 pub use crate::raw::pinning::check_locked_memory;
 pub use crate::raw::process_memory::{Process, ProcessMemory};
 pub use crate::raw::quarantine::{Held, Quarantine};

@@ -28,9 +28,11 @@
 //! of the same output is used.
 
 mod common;
+mod config;
 mod functions;
 #[doc(hidden)]
 pub mod handover;
+mod home;
 mod hooks;
 mod library;
 mod modules;

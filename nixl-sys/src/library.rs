@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use crate::bindings::Functions;
 use crate::object::{self, Object, file_holding};
@@ -83,12 +83,17 @@ impl Library {
     pub fn rdma_devices(&self) -> Result<Vec<String>, RdmaUnusable> {
         let install = "use a NIXL built for this host's rdma-core; beyond mlx5, the wheel takes \
                        only providers named *-rdmav34.so";
-        let mut loaded = object::loaded().into_iter();
-        let plugin = loaded.find(|each| each.is_named("libplugin_UCX."));
-        match plugin.and_then(|plugin| plugin.pin()) {
-            Some(plugin) => rdma::usable(&plugin, install),
-            None => Ok(Vec::new()),
-        }
+        (self.ucx()).map_or(Ok(Vec::new()), |plugin| rdma::usable(plugin, install))
+    }
+
+    /// The plugin that is bound to NIXL's UCX, once an agent has loaded it.
+    pub(crate) fn ucx(&self) -> Option<&Object> {
+        static PLUGIN: OnceLock<Object> = OnceLock::new();
+        PLUGIN.get().or_else(|| {
+            let mut loaded = object::loaded().into_iter();
+            let plugin = loaded.find(|each| each.is_named("libplugin_UCX."))?.pin()?;
+            Some(PLUGIN.get_or_init(|| plugin))
+        })
     }
 
     fn open(path: &Path) -> Result<Self, Rejection> {
@@ -123,6 +128,7 @@ impl Library {
         }
         let functions = Functions::resolve(&object).map_err(lacks)?;
         isolate_system_libnl();
+        crate::home::mend();
         if let Some((site, wheel)) = path.parent().and_then(wheel) {
             providers::load(&site.join(format!("{wheel}.libs")));
         }

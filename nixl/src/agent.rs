@@ -74,7 +74,7 @@ impl AgentBuilder {
     /// `set("TLS", "tcp")`. NIXL lets the environment override it, and passes no value with a comma.
     #[doc(alias = "engine_config")]
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.0.ucx.insert(key.into(), value.into());
+        self.0.ucx.given.insert(key.into(), value.into());
         self
     }
 
@@ -127,7 +127,9 @@ impl AgentBuilder {
     }
 
     /// Loads NIXL, creates the agent and its backends, and starts its thread. This blocks for some
-    /// milliseconds. It gives `LimitReached` if RDMA would run into the limit on locked memory.
+    /// milliseconds. It gives `LimitReached` if RDMA would run into the limit on locked memory. A
+    /// setting that cannot be read is `InvalidInput`, and settings with which no peer could be served
+    /// are `Unsupported`. The error names them.
     #[doc(
         alias = "nixl_capi_create_configured_agent",
         alias = "nixl_capi_create_agent"
@@ -141,10 +143,6 @@ impl AgentBuilder {
         }
         self.0.complete()?;
         let _build = Build::begin()?;
-        let uses_verbs = self.0.uses_verbs();
-        if uses_verbs {
-            check_locked_memory(0)?;
-        }
         let wanted = self.0.backends.clone();
         let quarantine = Quarantine::new(self.0.quarantine);
         let start = |settings| {
@@ -169,7 +167,7 @@ impl AgentBuilder {
             metadata: engine.metadata(),
             address: engine.native().raw.expose_provenance(),
             backend_addresses,
-            uses_verbs,
+            uses_verbs: engine.uses_verbs(),
         });
         drop(engine);
         let agent = Agent {

@@ -5,7 +5,13 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use memory::engine::check_descriptors;
+use memory::engine::config::Variables;
+use memory::{Error, ErrorKind, Result};
 pub use nixl_sys::Version;
+
+use crate::exit::Build;
+use crate::native;
 
 /// The NIXL that is loaded, from [`library`](crate::library).
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +26,20 @@ impl Library {
     /// The version, if the installation states one. NIXL's C API does not.
     pub fn version(&self) -> Option<Version> {
         self.0.version()
+    }
+
+    /// What its UCX finds in the environment and in its files. Only an agent can load that UCX, so
+    /// this briefly makes one called `name`, with no backend. For the exchange.
+    #[doc(hidden)]
+    pub fn ucx_variables(&self, name: &str) -> Result<Variables> {
+        check_descriptors()?;
+        let _build = Build::begin()?;
+        let agent = native::Agent::new(self.0, &native::c_string(name)?, false, false)?;
+        agent.plugin("UCX").map_err(|error| {
+            let text = format!("NIXL has no plugin UCX that it can load: {error}");
+            native::blame(Error::new(ErrorKind::NotFound, text))
+        })?;
+        Ok(Variables::read(|name| self.0.ucx_variable(name)))
     }
 }
 

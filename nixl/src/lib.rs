@@ -52,6 +52,7 @@ mod registration;
 mod remote;
 mod settings;
 mod storage;
+mod ucx_options;
 mod view;
 #[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/wakeup.rs")]
 mod wakeup;

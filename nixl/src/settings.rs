@@ -1,19 +1,15 @@
-//! An agent's settings, and the UCX configuration that follows from them.
+//! An agent's settings.
 
-use std::collections::BTreeMap;
-use std::env;
 use std::time::Duration;
 
 use memory::cuda::MappingLifetime;
-use memory::cuda::engine::{allows_cuda_ipc, ucx_defaults};
-use memory::engine::config::{allows, parse_size};
 use memory::engine::{Quarantine, random_id};
 use memory::{Error, ErrorKind, Result};
 use proto::Heartbeat;
 
-use crate::host;
 use crate::info::Backend;
-use crate::native::Handles;
+use crate::native::{Handles, Lib};
+use crate::ucx_options::UcxOptions;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -21,7 +17,7 @@ pub(crate) struct Settings {
     /// Chosen by `complete`.
     pub(crate) incarnation: u64,
     pub(crate) backends: Vec<Backend>,
-    pub(crate) ucx: BTreeMap<String, String>,
+    pub(crate) ucx: UcxOptions,
     pub(crate) heartbeat: Heartbeat,
     pub(crate) drain: Duration,
     pub(crate) quarantine: usize,
@@ -37,11 +33,6 @@ pub(crate) struct Settings {
 /// This backend's handshake carries the sender's own name, and is answered once for each name. So a
 /// peer must be loaded under just that name, which no other incarnation may have had, and never unloaded.
 pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
-
-/// What `UCX_TLS` may call a transport that has RDMA.
-const RDMA: [&str; 10] = [
-    "ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd",
-];
 
 /// NIXL gives its thread pool the requests that have this many descriptors, and splits larger ones.
 pub(crate) const POOL_DESCRIPTORS: usize = 257;
@@ -59,7 +50,7 @@ impl Settings {
             name,
             incarnation: 0,
             backends: Vec::new(),
-            ucx: BTreeMap::new(),
+            ucx: UcxOptions::default(),
             heartbeat: Heartbeat::DEFAULT,
             drain: Duration::from_secs(10),
             quarantine: Quarantine::DEFAULT_LIMIT,
@@ -80,7 +71,8 @@ impl Settings {
         backends: Vec<Backend>,
     ) -> Result<()> {
         let has_lifetime = self.mapping_lifetime == Some(MappingLifetime::Transfer);
-        if !self.backends.is_empty() || !self.ucx.is_empty() || self.telemetry || has_lifetime {
+        if !self.backends.is_empty() || !self.ucx.given.is_empty() || self.telemetry || has_lifetime
+        {
             let text = "an adopted agent has its backends, UCX options, telemetry and mapping lifetime already: set none";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
@@ -132,46 +124,29 @@ impl Settings {
                 .parameter("num_threads", self.pool_threads.to_string())
                 .parameter("num_workers", (self.pool_threads + 1).to_string());
         }
-        let config = backend.parameters().get("engine_config");
-        let given = config.into_iter().flat_map(|text| text.split(','));
-        let given = given.filter_map(|pair| pair.split_once('='));
-        if self.adopted.is_some() {
-            self.ucx = given
-                .map(|(key, value)| (key.into(), value.into()))
-                .collect();
+        self.ucx.add(backend.parameters().get("engine_config"))
+    }
+
+    /// Gives the UCX backend its options, once NIXL has loaded that plugin.
+    pub(crate) fn configure_ucx(&mut self, lib: Lib) -> Result<()> {
+        let Some(backend) = self.backends.iter_mut().find(|it| it.name() == "UCX") else {
             return Ok(());
+        };
+        self.ucx.read(lib);
+        if self.adopted.is_none() {
+            let config = self.ucx.complete(self.mapping_lifetime)?;
+            *backend = backend.clone().parameter("engine_config", config);
         }
-        // 64 KiB is the most that a peer on UCX's defaults can receive. A blocking connect to a
-        // host that is cut off would stall every other peer for minutes.
-        let tcp = [("TCP_TX_SEG_SIZE", "64k"), ("TCP_CONN_NB", "y")];
-        // UCX warns of a setting that no transport in use has taken.
-        let uses_tcp = allows(lookup(&self.ucx, "TLS").as_deref(), &["tcp"]);
-        // It would also warn of `UCX_PREFIX`, on standard output.
-        let quiet = env::var_os("UCX_PREFIX").map(|_| ("WARN_UNUSED_ENV_VARS", "n"));
-        let defaults = tcp.into_iter().filter(|_| uses_tcp).chain(quiet);
-        for (key, value) in given.chain(defaults) {
-            self.ucx.entry(key.into()).or_insert_with(|| value.into());
-        }
-        keep_thresholds(&mut self.ucx);
-        // NIXL does not tell its UCX's version.
-        for (key, value) in ucx_defaults(self.mapping_lifetime, true, |key| lookup(&self.ucx, key))?
-        {
-            self.ucx.entry(key.into()).or_insert_with(|| value.into());
-        }
-        let mut pairs = Vec::new();
-        for (key, value) in &self.ucx {
-            if key.contains([',', '=']) || value.contains(',') {
-                return Err(Error::new(
-                    ErrorKind::InvalidInput,
-                    format!(
-                        "NIXL cannot pass {key}={value} to UCX, since it splits at commas: set UCX_{key} in the environment"
-                    ),
-                ));
-            }
-            pairs.push(format!("{key}={value}"));
-        }
-        *backend = backend.clone().parameter("engine_config", pairs.join(","));
         Ok(())
+    }
+
+    pub(crate) fn has_ucx(&self) -> bool {
+        self.backends.iter().any(|backend| backend.name() == "UCX")
+    }
+
+    /// Whether UCX will pin memory for an RDMA device.
+    pub(crate) fn uses_verbs(&self) -> bool {
+        self.has_ucx() && self.ucx.uses_verbs()
     }
 
     /// What NIXL calls this agent.
@@ -200,70 +175,6 @@ impl Settings {
             ..self.clone()
         })
     }
-
-    /// Whether UCX both reads and writes through CUDA IPC where it can.
-    pub(crate) fn offers_cuda_ipc(&self) -> bool {
-        allows_cuda_ipc(lookup(&self.ucx, "TLS").as_deref())
-            && lookup(&self.ucx, "CUDA_IPC_ENABLE_GET_ZCOPY").is_some_and(|gets| gets == "on")
-    }
-
-    /// `TCP_RX_SEG_SIZE` in bytes. UCX takes it for granted that a peer's is the same.
-    pub(crate) fn tcp_segment(&self) -> Result<u32> {
-        let text = lookup(&self.ucx, "TCP_RX_SEG_SIZE").unwrap_or("64k".into());
-        parse_size(&text).ok_or_else(|| {
-            let message = format!("TCP_RX_SEG_SIZE must be a size such as 256k, not {text:?}");
-            Error::new(ErrorKind::InvalidInput, message)
-        })
-    }
-
-    /// Whether UCX will pin memory for an RDMA device. NIXL cannot be asked before it has tried.
-    pub(crate) fn uses_verbs(&self) -> bool {
-        let transports = lookup(&self.ucx, "TLS").unwrap_or("all".into());
-        let names = match transports.starts_with('^') {
-            true => vec!["ib"],
-            false => [&RDMA[..], &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5"]].concat(),
-        };
-        // An RDMA device is named with its port, as in `mlx5_0:1`.
-        let names_one = |list: String| list == "all" || list.contains([':', '^']);
-        self.backends.iter().any(|backend| backend.name() == "UCX")
-            && host::has_rdma()
-            && allows(Some(&transports), &names)
-            && lookup(&self.ucx, "NET_DEVICES").is_none_or(names_one)
-    }
-
-    pub(crate) fn offers_cma(&self) -> bool {
-        allows(lookup(&self.ucx, "TLS").as_deref(), &["cma", "sm", "shm"])
-    }
-
-    /// The setting, if any, with which UCX would emulate a put over TCP.
-    pub(crate) fn emulates_puts(&self) -> Option<String> {
-        let safe: [(&str, &[&str]); 3] = [
-            ("RNDV_THRESH", &["inf"]),
-            ("ZCOPY_THRESH", &["auto"]),
-            ("TCP_PUT_ENABLE", &["y", "yes", "on", "1"]),
-        ];
-        safe.into_iter().find_map(|(key, values)| {
-            let kept = self.ucx.get(&key.replace("THRESH", "THRES?"));
-            let kept = kept.filter(|_| key.ends_with("THRESH")).cloned();
-            let value = kept.or_else(|| lookup(&self.ucx, key))?;
-            let is_safe = values.contains(&&*value.trim().to_ascii_lowercase());
-            (!is_safe).then(|| format!("UCX_{key}={value}"))
-        })
-    }
-
-    /// Whether UCX is sure to use a one-sided lane where it has one, and not to emulate.
-    pub(crate) fn has_default_protocols(&self) -> bool {
-        let doubts = [
-            "MM_ERROR_HANDLING",
-            "POSIX_ERROR_HANDLING",
-            "SYSV_ERROR_HANDLING",
-            "PROTO_ENABLE",
-            "PROTOS",
-            "ZCOPY_THRESH",
-            "BCOPY_THRESH",
-        ];
-        doubts.iter().all(|key| lookup(&self.ucx, key).is_none())
-    }
 }
 
 /// One lock serialises the calls of an agent, so a second worker is of use only with a thread of its
@@ -284,25 +195,4 @@ fn pool_threads(ucx: &Backend) -> Result<usize> {
 /// What NIXL calls an agent that uses [`LIBFABRIC`], on every host.
 pub(crate) fn unique_name(name: &str, incarnation: u64) -> String {
     format!("{}#{incarnation:016x}", name.escape_default())
-}
-
-/// With other thresholds UCX emulates puts over TCP, and aborts the target if the writer dies.
-/// So without RDMA, NIXL's defaults outrank an environment meant for other users of UCX.
-fn keep_thresholds(ucx: &mut BTreeMap<String, String>) {
-    if host::has_rdma() && allows(lookup(ucx, "TLS").as_deref(), &RDMA) {
-        return;
-    }
-    for (key, value) in [("RNDV_THRESH", "inf"), ("ZCOPY_THRESH", "auto")] {
-        if env::var_os(format!("UCX_{key}")).is_some() && !ucx.contains_key(key) {
-            // NIXL yields to the variable of a key's very name, and UCX takes keys as patterns.
-            ucx.insert(key.replace("THRESH", "THRES?"), value.into());
-        }
-    }
-}
-
-/// In NIXL the environment wins.
-fn lookup(ucx: &BTreeMap<String, String>, key: &str) -> Option<String> {
-    env::var(format!("UCX_{key}"))
-        .ok()
-        .or_else(|| ucx.get(key).cloned())
 }

@@ -11,14 +11,13 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
-use super::engine::{Channel, Route, Way};
+use super::engine::{Channel, Route};
 use super::heartbeat::{Heard, Silence};
 use super::identity::Identity;
 use super::limits::{MAX_PEER_HOLDS, MAX_PEER_OPERATIONS};
-use super::list::List;
-use super::message::{Frame, Hello, Message, Moved, Purpose};
+use super::message::{Frame, Hello, Message, Purpose};
 use super::stream::Stream;
 use super::{stream, timer};
 use crate::{Error, ErrorKind, Result};
@@ -27,9 +26,6 @@ pub(super) struct Link {
     pub peer: Identity,
     pub incarnation: u64,
     pub route: Route,
-    /// That of each group.
-    pub ways: Vec<Way>,
-    pub connected: Instant,
     pub silence: Silence,
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
     live: Mutex<Option<Live>>,
@@ -74,7 +70,6 @@ struct Outgoing {
     sent: Option<oneshot::Sender<()>>,
 }
 
-const MAX_PARKED: usize = MAX_PEER_OPERATIONS / 2;
 /// How long to go on reading after the engine reports a loss: a confirmation may be on its way.
 const DRAIN_GRACE: Duration = Duration::from_millis(200);
 /// The first and longest pause before a call is repeated after a `Retry`.
@@ -105,13 +100,10 @@ impl Link {
             // client does next finds this link here, and not the one before it.
             _ = sender.send(Outgoing::new(0, Message::End(Ok(()))));
         }
-        let groups = 0..peer.identity.shapes.len();
         let link = Self {
             peer: peer.identity,
             incarnation: peer.incarnation,
             route: channel.route(),
-            ways: groups.map(|group| channel.way(group)).collect(),
-            connected: Instant::now(),
             silence: Silence::default(),
             live: Mutex::new(Some(Live {
                 channel,
@@ -122,7 +114,7 @@ impl Link {
             lost: SetOnce::new(),
             permits: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
             hold_permits: Arc::new(Semaphore::new(MAX_PEER_HOLDS)),
-            wait_permits: Semaphore::new(MAX_PARKED),
+            wait_permits: Semaphore::new(MAX_PEER_OPERATIONS / 2),
             runtime: Handle::current(),
         };
         LinkTask {
@@ -184,20 +176,6 @@ impl Link {
 
     pub fn is_lost(&self) -> bool {
         self.lost.initialized()
-    }
-
-    /// How many of the peer's calls are [parked](Call::park).
-    pub fn parked(&self) -> usize {
-        MAX_PARKED - self.wait_permits.available_permits()
-    }
-
-    /// Names the peer for a timeout's message, and says if calls to it wait their turn.
-    pub fn describe(&self) -> String {
-        let is_full = [&self.permits, &self.hold_permits].map(|it| it.available_permits() == 0);
-        match is_full {
-            [false, false] => self.peer.describe(),
-            _ => format!("{} (at its limit of operations)", self.peer.describe()),
-        }
     }
 
     fn call(self: &Arc<Self>, ticket: u64, permit: OwnedSemaphorePermit) -> Result<Call> {
@@ -262,7 +240,7 @@ impl Call {
     }
 
     /// Waits for the peer to have read the blocks.
-    pub async fn done(&mut self) -> Result<List<Moved>> {
+    pub async fn done(&mut self) -> Result<()> {
         let link = self.link.clone();
         let _moving = link.silence.excuse();
         self.expect(Message::done).await

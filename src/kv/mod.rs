@@ -61,14 +61,12 @@ mod operation;
 mod peer;
 mod plan;
 mod portion;
-mod progress;
 mod pull;
 mod push;
 mod receive;
 mod request;
 mod serve;
 mod shape;
-mod snapshot;
 mod stream;
 mod timer;
 mod token;
@@ -93,7 +91,6 @@ pub use pull::Pull;
 pub use push::Push;
 pub use receive::Receive;
 pub use shape::{Order, Shape};
-pub use snapshot::{OperationKind, OperationStatus, PeerStatus, PoolStatus, Snapshot};
 pub use ucx::Path;
 
 #[cfg(fuzzing)]

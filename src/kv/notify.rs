@@ -7,7 +7,6 @@ use super::message::{Message, Purpose};
 use super::notification_queue::Notification;
 use super::operation::{Scope, operation};
 use super::peer::Peer;
-use super::snapshot::OperationKind;
 use crate::Result;
 
 /// A notification or an abort on its way. It resolves when the peer has it.
@@ -44,7 +43,7 @@ impl Peer {
         Signal {
             peer: self.clone(),
             purpose,
-            scope: Scope::new(&self.node, OperationKind::Signal, key),
+            scope: Scope::new(&self.node, key),
         }
     }
 }
@@ -57,17 +56,13 @@ impl Signal {
     }
 
     async fn run(self) -> Result<()> {
-        let (scope @ Scope { node, key, .. }, peer) = (&self.scope, &self.peer);
+        let (Scope { node, key, .. }, peer) = (&self.scope, &self.peer);
         self.purpose.check(key)?;
-        let _listed = scope.list(0);
         let work = async {
             if matches!(self.purpose, Purpose::Abort) {
                 node.requests.abort(key)?;
             }
-            let link = scope.link(peer).await?;
-            let to = link.clone();
-            let _waiting =
-                (scope.progress).wait(move || format!("the answer of {}", to.describe()));
+            let link = peer.link().await?;
             link.ask(key, self.purpose, Message::end).await.map(drop)
         };
         let unfinished = || format!("{} did not take a message about {key:?}", peer.describe());
@@ -83,11 +78,9 @@ impl Notifications {
     }
 
     async fn run(self) -> Result<Vec<Notification>> {
-        let (scope @ Scope { node, key, .. }, count) = (&self.scope, self.count);
+        let (Scope { node, key, .. }, count) = (&self.scope, self.count);
         let what = "the number of notifications";
         at_most(what, count, MAX_EARLY_NOTIFICATIONS)?;
-        let describe = node.notifications.describe(key, count);
-        let _listed = (scope.list(0), scope.progress.wait(describe));
         let work = async { Ok(node.notifications.take(key, count).await) };
         let unfinished = || format!("{count} notifications for {key:?} did not arrive");
         self.scope.run(unfinished, work).await

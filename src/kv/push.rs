@@ -1,6 +1,5 @@
 //! The producer's side of a push.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use super::extent::KvExtent;
@@ -46,8 +45,7 @@ impl<B: Leased> Push<B> {
     async fn run(self) -> Result<B, Failure<B>> {
         let Self { plan, blocks } = self;
         let (count, ready) = (blocks.ids().len(), blocks.ready());
-        let outcome = observe::transfer(&plan.scope, count, pin!(plan.run(ready))).await;
-        match outcome {
+        match observe::transfer("push", &plan.scope.key, count, plan.run(ready)).await {
             Ok(()) => Ok(blocks),
             Err(error) => Err(Failure::new(error, blocks)),
         }
@@ -55,8 +53,8 @@ impl<B: Leased> Push<B> {
 }
 
 impl PushPlan {
-    async fn run(&self, ready: impl Future<Output = Result<()>>) -> Result<()> {
-        let (scope @ Scope { node, key, .. }, consumer) = (&self.scope, &self.consumer);
+    async fn run(&self, ready: impl Future<Output = Result<()>>) -> Result<usize> {
+        let (Scope { node, key, .. }, consumer) = (&self.scope, &self.consumer);
         let portion = &self.portions.checked(node)?[0];
         let (group, blocks) = (portion.group, self.ids.clone());
         let held = self.held.clone()?;
@@ -68,14 +66,12 @@ impl PushPlan {
         })?;
         consumer.check_belongs_to(node)?;
         let work = async {
-            scope.ready(ready).await?;
-            let link = scope.link(consumer).await?;
+            ready.await?;
+            let link = consumer.link().await?;
             let extent = portion
                 .extent
                 .shared_with(&link.peer.shapes[group].extent())?;
-            let (to, part) = (link.clone(), extent.clone());
-            let describe = move || format!("{} to receive {part}", to.describe());
-            let _waiting = scope.progress.wait(describe);
+            let bytes = blocks.len() * node.identity.shapes[group].bytes(&extent);
             let purpose = Purpose::Push(Pushed {
                 group,
                 placement: portion.at.map_or(Placement::Whole, Placement::At),
@@ -83,10 +79,9 @@ impl PushPlan {
                 extent,
             });
             let _moving = link.silence.excuse();
-            let (call, reads) = link.ask(key, purpose, Message::done).await?;
+            let (call, ()) = link.ask(key, purpose, Message::done).await?;
             call.confirm().await;
-            observe::moved(scope.kind, &scope.progress, &reads);
-            Ok(())
+            Ok(bytes)
         };
         let unfinished = || format!("{} did not take request {key:?}", consumer.describe());
         self.scope.run(unfinished, work).await

@@ -23,6 +23,7 @@
 //! 1.22 or no libclang, a snapshot of the same output is used.
 
 mod common;
+mod config;
 mod functions;
 #[doc(hidden)]
 pub mod handover;
@@ -32,6 +33,7 @@ mod macros;
 mod modules;
 mod object;
 mod ports;
+mod prefixes;
 mod python;
 mod rdma;
 mod search;

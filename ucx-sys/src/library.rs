@@ -117,6 +117,10 @@ impl Library {
         unsafe { (self.ucp_init_version)(UCP_API_MAJOR, minor, params, config, context) }
     }
 
+    pub(crate) fn ucx(&self) -> Option<&Object> {
+        Some(&self.object)
+    }
+
     fn api_minor(&self) -> u32 {
         UCP_API_MINOR.min(self.version.minor)
     }
@@ -145,6 +149,9 @@ impl Library {
             )));
         }
         crate::wireup::mend(&object);
+        if version.minor < 17 {
+            crate::prefixes::mend(&object);
+        }
         Ok(Self {
             functions,
             object,

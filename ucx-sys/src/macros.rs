@@ -27,8 +27,7 @@ pub type ucs_log_func_t = Option<
 >;
 
 unsafe extern "C" {
-    /// The C library's `vsnprintf`. It uses `ap` up, so a log handler that calls it must return
-    /// `UCS_LOG_FUNC_RC_STOP`.
+    /// The C library's `vsnprintf`. It uses `ap` up, and UCX gives each log handler its own.
     pub fn vsnprintf(buffer: *mut c_char, size: usize, format: *const c_char, ap: va_list)
     -> c_int;
 }

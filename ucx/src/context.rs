@@ -1,12 +1,12 @@
 //! The loaded library, and a configured instance of it.
 
+use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Once};
-use std::{env, fmt};
 
 use memory::cuda::MappingLifetime;
 use memory::cuda::engine::ucx_defaults;
-use memory::engine::config::{is_off, parse_size};
+use memory::engine::config::{self, Variables, is_off, is_on, parse_size};
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::{Version, ucp_context_h, ucp_params_t};
 
@@ -19,6 +19,8 @@ const EAGER_LIMIT: usize = 1 << 20;
 /// A host has up to 32 EFA devices, more than UCX opens and than its older addresses can list.
 const EFA_DEFAULTS: [(&str, &str); 2] = [("ADDRESS_VERSION", "v2"), ("MAX_COMPONENT_MDS", "32")];
 const SHARED_MEMORY: [&str; 5] = ["posix", "sysv", "cma", "knem", "xpmem"];
+/// What the names of the other transports that reach no other host start with.
+const LOCAL: [&str; 6] = ["self", "cuda_", "gdr_", "rocm_", "ze_", "gaudi_"];
 
 /// Loads UCX if that has not been done, and says which one it is.
 ///
@@ -46,7 +48,8 @@ pub struct Context {
     transports: Arc<[Transport]>,
 }
 
-/// Configures a [`Context`]. The `UCX_` variables of the environment apply to what it leaves unset.
+/// Configures a [`Context`]. The environment's `UCX_` variables and UCX's `ucx.conf` files apply to
+/// what it leaves unset.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 #[doc(alias = "ucp_config_t")]
@@ -54,6 +57,8 @@ pub struct ContextBuilder {
     settings: Vec<(String, String)>,
     mapping_lifetime: Option<MappingLifetime>,
     unguarded: bool,
+    /// Read when it builds or adopts.
+    variables: Variables,
 }
 
 // What a context's workers share is behind locks, and whole whenever one is released.
@@ -77,6 +82,12 @@ impl Library {
     #[doc(alias = "ucp_get_version")]
     pub fn version(&self) -> Version {
         self.0.version()
+    }
+
+    /// What it finds in the environment and in its files. For the exchange.
+    #[doc(hidden)]
+    pub fn variables(&self) -> Variables {
+        native::variables(self.0)
     }
 }
 
@@ -140,8 +151,9 @@ impl ContextBuilder {
         self
     }
 
-    /// Allows two things that are otherwise `Unsupported`: gets and puts on a forced
-    /// [`Path::Native`](crate::Path::Native) that UCX emulates, and `MM_ERROR_HANDLING=y`.
+    /// Allows what is otherwise `Unsupported`: gets and puts on a forced
+    /// [`Path::Native`](crate::Path::Native) that UCX emulates, `MM_ERROR_HANDLING=y`, and a context
+    /// with neither TCP nor RDMA, which needs that setting or an unguarded connection.
     ///
     /// # Safety
     /// You accept that this process's death during such a transfer can abort the owner, and that a
@@ -155,7 +167,7 @@ impl ContextBuilder {
     ///
     /// # Errors
     /// `LibraryMissing`; `InvalidInput` for a setting that UCX refuses; `Unsupported` if the
-    /// settings leave no transport, or would let UCX hang.
+    /// settings leave no way to a peer, or would let UCX hang. The error names the settings.
     #[doc(alias = "ucp_init")]
     pub fn build(self) -> Result<Context> {
         native::check_descriptors()?;
@@ -165,7 +177,9 @@ impl ContextBuilder {
     }
 
     /// `is_efa` picks out the transport that needs EFA's settings.
-    pub(crate) fn build_for_efa_if(self, is_efa: fn(&str) -> bool) -> Result<Context> {
+    pub(crate) fn build_for_efa_if(mut self, is_efa: fn(&str) -> bool) -> Result<Context> {
+        let ucx = native::library()?;
+        self.variables = native::variables(ucx);
         // A peer on UCX's defaults receives segments of 64 KiB, and nothing tells a sender
         // otherwise. So that is what is sent, in place of 8 KiB.
         let segment = self.segment()?;
@@ -179,20 +193,14 @@ impl ContextBuilder {
             ("TCP_CONN_NB", "y"),
             ("TCP_CM_REUSEADDR", "y"),
         ];
-        let version = native::library()?.version();
+        let version = ucx.version();
         let is_per_process = (version.major, version.minor, version.patch) > (1, 22, 0);
-        let setting = |name: &str| self.value(name);
+        let setting = |name: &str| self.value(name).map(Into::into);
         defaults.extend(ucx_defaults(
             self.mapping_lifetime,
             is_per_process,
             setting,
         )?);
-        let uncached = defaults.iter().any(|(name, _)| *name == "CUDA_IPC_CACHE");
-        if uncached && version.minor < 17 && env::var_os("UCX_CUDA_IPC_CACHE").is_none() {
-            let text = "UCX before 1.17 takes MappingLifetime::Transfer only from the environment: \
-                        set UCX_CUDA_IPC_CACHE=n";
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        }
         let start = |defaults: &[(&str, &str)], wakes| {
             let unset: Vec<_> = defaults
                 .iter()
@@ -219,7 +227,22 @@ impl ContextBuilder {
             defaults.push(("SOCKADDR_TLS_PRIORITY", "tcp"));
             native = start(&defaults, true)?;
         }
+        (self.check_usable(&found, version)).map_err(|cause| native.blame(cause))?;
         Ok(self.finish(native, segment))
+    }
+
+    /// Refuses what UCX accepts, though no connection could then work.
+    fn check_usable(&self, transports: &[(String, String)], version: Version) -> Result<()> {
+        let is_local = |(name, _): &(String, String)| {
+            SHARED_MEMORY.contains(&&**name) || LOCAL.iter().any(|it| name.starts_with(it))
+        };
+        if !self.unguarded && transports.iter().all(is_local) {
+            return Err(Error::new(ErrorKind::Unsupported, config::NO_TRANSPORT));
+        }
+        let has_protocols = (self.value("PROTO_ENABLE")).map_or(version.minor >= 16, is_on);
+        let protocols = self.value("PROTOS").filter(|_| has_protocols);
+        config::check_protocols(protocols, &config::MESSAGE_PROTOCOLS)?;
+        config::check_protocols(protocols, &["am/rndv", "rndv/rtr", "rndv/am/bcopy"])
     }
 
     /// Takes up a context that the program made itself, in place of starting UCX. The program's own
@@ -240,14 +263,15 @@ impl ContextBuilder {
     /// `request_size` of at least 8, no `request_cleanup`, and the features `AM`, `RMA`, `TAG`,
     /// `STREAM`, `AMO32` and `AMO64`. Otherwise as for [`build`](Self::build).
     pub unsafe fn adopt(
-        self,
+        mut self,
         raw: ucp_context_h,
         params: &ucp_params_t,
         owner: impl Send + Sync + 'static,
     ) -> Result<Context> {
+        self.variables = native::variables(native::library()?);
         let segment = self.segment()?;
         self.check_hazards()?;
-        let caches = !self.value("CUDA_IPC_CACHE").is_some_and(|it| is_off(&it));
+        let caches = !self.value("CUDA_IPC_CACHE").is_some_and(is_off);
         if self.mapping_lifetime == Some(MappingLifetime::Transfer) && caches {
             let text = "for MappingLifetime::Transfer, an adopted context needs CUDA_IPC_CACHE=n";
             return Err(Error::new(ErrorKind::InvalidInput, text));
@@ -258,22 +282,24 @@ impl ContextBuilder {
     }
 
     fn segment(&self) -> Result<usize> {
-        (self.value(RECEIVE_SEGMENT)).map_or(Ok(64 << 10), |text| parse_segment(&text))
+        (self.value(RECEIVE_SEGMENT)).map_or(Ok(64 << 10), parse_segment)
     }
 
     fn finish(&self, native: native::Context, segment: usize) -> Context {
         let transports = native.transports();
         let has_tcp = transports.iter().any(|(name, _)| name == "tcp");
+        let mut families = config::items(self.value("TCP_AF_PRIO").unwrap_or("inet")).take(2);
+        let is_auto = config::threshold_is(self.value("RNDV_THRESH").unwrap_or("auto"), "auto");
         Context {
-            ipv6: has_tcp.then(|| self.value("TCP_AF_PRIO").as_deref() == Some("inet6")),
+            ipv6: has_tcp.then(|| families.all(|it| it.eq_ignore_ascii_case("inet6"))),
             transports: transports.iter().map(Transport::new).collect(),
             native: Arc::new(native),
             siblings: Siblings::new(),
             segment,
             unguarded: self.unguarded,
-            eager_limit: match self.value("RNDV_THRESH").as_deref() {
-                None | Some("auto") => EAGER_LIMIT,
-                Some(_) => usize::MAX,
+            eager_limit: match is_auto {
+                [false, false] => usize::MAX,
+                _ => EAGER_LIMIT,
             },
         }
     }
@@ -285,28 +311,38 @@ impl ContextBuilder {
         if self.settings.iter().any(is_bare) {
             return refuse("peers would not learn of RX_SEG_SIZE: set TCP_RX_SEG_SIZE");
         }
-        // UCX takes the setting under each of these prefixes, and under none.
-        let is_on = |prefix| {
-            let value = self.value(&format!("{prefix}ERROR_HANDLING"));
-            value.is_some_and(|value| !is_off(&value))
+        // A transport's own variable outranks the common one, and the program's last outranks both.
+        let handles_errors = |own: &str| {
+            let names = [own, "MM_ERROR_HANDLING"];
+            let value = self.given(&names).or(self.variables.get(own));
+            value.or(self.variables.get(names[1])).is_some_and(is_on)
         };
-        if !self.unguarded && ["MM_", "POSIX_", "SYSV_", ""].into_iter().any(is_on) {
+        let own = [
+            "POSIX_ERROR_HANDLING",
+            "SYSV_ERROR_HANDLING",
+            "XPMEM_ERROR_HANDLING",
+        ];
+        if !self.unguarded && own.into_iter().any(handles_errors) {
             return refuse(
                 "with MM_ERROR_HANDLING, a peer that is killed while sending can block the worker: \
                  turn it off, or accept that with ContextBuilder::allow_unguarded",
             );
         }
-        let hook_mode = env::var("UCX_MEM_MMAP_HOOK_MODE");
-        if hook_mode.is_ok_and(|mode| mode.trim().eq_ignore_ascii_case("reloc")) {
+        let hook_mode = self.variables.get("MEM_MMAP_HOOK_MODE");
+        if hook_mode.is_some_and(|mode| mode.eq_ignore_ascii_case("reloc")) {
             return refuse("UCX can hang with UCX_MEM_MMAP_HOOK_MODE=reloc: unset it, or use none");
         }
         Ok(())
     }
 
-    fn value(&self, name: &str) -> Option<String> {
-        let set = self.settings.iter().rev().find(|(other, _)| other == name);
-        set.map(|(_, value)| value.clone())
-            .or_else(|| env::var(format!("UCX_{name}")).ok())
+    fn value(&self, name: &str) -> Option<&str> {
+        self.given(&[name]).or(self.variables.get(name))
+    }
+
+    /// The last value that the program has given under any of `names`.
+    fn given(&self, names: &[&str]) -> Option<&str> {
+        let set = self.settings.iter().rfind(|it| names.contains(&&*it.0));
+        set.map(|(_, value)| &**value)
     }
 }
 

@@ -83,5 +83,5 @@ pub fn ucx_defaults(
 
 /// Whether this value of UCX's `TLS` admits CUDA IPC.
 pub fn allows_cuda_ipc(tls: Option<&str>) -> bool {
-    allows(tls, &["cuda", "cuda_ipc"])
+    allows(tls, "cuda_ipc")
 }

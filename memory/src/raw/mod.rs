@@ -14,6 +14,7 @@ pub(crate) mod headroom;
 pub(crate) mod hold;
 pub(crate) mod host_mapping;
 pub(crate) mod listed;
+pub(crate) mod loopback;
 pub(crate) mod mapping;
 pub(crate) mod pinning;
 pub(crate) mod process_memory;

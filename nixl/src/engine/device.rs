@@ -36,13 +36,13 @@ pub(super) fn wake_when_ready(queues: &Arc<Queues>, buffer: &RawBuffer) {
 /// Whether this agent's UCX lets a peer on this host map `pool`.
 pub(super) fn is_mappable(cx: &Context, pool: &RawPool) -> bool {
     pool.location() != Location::Host
-        && cx.settings.offers_cuda_ipc()
+        && cx.settings.ucx.offers_cuda_ipc()
         && DeviceShare::new(pool).is_ok()
 }
 
 /// The domains here from which CUDA IPC reaches a peer's pool.
 pub(super) fn cuda_ipc_domains(cx: &Context, lanes: &Lanes, keys: &Keys) -> Domains {
-    match keys.mappable && cx.settings.offers_cuda_ipc() {
+    match keys.mappable && cx.settings.ucx.offers_cuda_ipc() {
         true => lanes.cuda_ipc_domains(keys),
         false => Domains::NONE,
     }

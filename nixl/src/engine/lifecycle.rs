@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memory::cuda::engine::Drain;
-use memory::engine::{raw_pool, settlement};
+use memory::engine::{check_locked_memory, raw_pool, settlement};
 use memory::{Error, ErrorKind, Layout, Pool, Result};
 
 use super::Engine;
@@ -24,17 +24,21 @@ use crate::info::{Backend, MemoryKind};
 use crate::native::{self, Handles, NotifMap, c_string};
 use crate::queues::Queues;
 use crate::settings::Settings;
+use crate::ucx_options::UcxOptions;
 
 const PROBE_BYTES: usize = 4096;
 
 impl Engine {
-    pub(crate) fn new(settings: Settings, queues: Arc<Queues>) -> Result<Self> {
+    pub(crate) fn new(mut settings: Settings, queues: Arc<Queues>) -> Result<Self> {
         let lib = native::load()?;
         let storage_queues = settings.backends.iter().map(Queue::of);
         let storage_queues = storage_queues.collect::<Result<_>>()?;
-        let (native, backends) = match &settings.adopted {
-            Some(handles) => (adopt(lib, handles)?, settings.backends.clone()),
-            None => build(lib, &settings)?,
+        let (native, backends) = match settings.adopted.clone() {
+            Some(handles) => {
+                configure_ucx(lib, &mut settings)?;
+                (adopt(lib, &handles)?, settings.backends.clone())
+            }
+            None => build(lib, &mut settings)?,
         };
         let sets = native.socket_sets.iter();
         let watched = sets.filter(|&&set| queues.wakeup.watch(set)).count();
@@ -84,6 +88,10 @@ impl Engine {
             hears_traffic: !silent,
             backends,
         })
+    }
+
+    pub(crate) fn uses_verbs(&self) -> bool {
+        self.cx.settings.uses_verbs()
     }
 
     /// Destroys the native agent. Returns what is to be done after unlocking, and the outcome for
@@ -162,7 +170,15 @@ impl Engine {
     }
 }
 
-fn build(lib: native::Lib, settings: &Settings) -> Result<(native::Agent, Vec<Backend>)> {
+fn configure_ucx(lib: native::Lib, settings: &mut Settings) -> Result<()> {
+    settings.configure_ucx(lib)?;
+    match settings.uses_verbs() {
+        true => check_locked_memory(0),
+        false => Ok(()),
+    }
+}
+
+fn build(lib: native::Lib, settings: &mut Settings) -> Result<(native::Agent, Vec<Backend>)> {
     let (name, threads) = (c_string(&settings.native_name())?, settings.pool_threads);
     // Only 1.5 has this function.
     if threads > 0 && lib.nixl_capi_release_mem_view.is_none() {
@@ -170,7 +186,12 @@ fn build(lib: native::Lib, settings: &Settings) -> Result<(native::Agent, Vec<Ba
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
     let mut native = native::Agent::new(lib, &name, settings.telemetry, threads > 0)?;
-    let created = settings.backends.iter().map(|it| create(&mut native, it));
+    if settings.has_ucx() {
+        // This loads NIXL's UCX. If it fails, so does the backend.
+        _ = native.plugin("UCX");
+    }
+    configure_ucx(lib, settings)?;
+    let created = (settings.backends.iter()).map(|it| create(&mut native, it, &settings.ucx));
     let backends = created.collect::<Result<_>>()?;
     if native.pool.len() != threads {
         let text = "the workers of this NIXL's UCX plugin cannot be watched: leave num_threads and num_workers unset";
@@ -192,18 +213,26 @@ fn adopt(lib: native::Lib, handles: &Handles) -> Result<native::Agent> {
     Ok(native)
 }
 
-fn create(native: &mut native::Agent, backend: &Backend) -> Result<Backend> {
-    let name = backend.name();
-    let created = native.create_backend(name, backend.parameters());
-    created.map_err(|error| {
-        let plugins = native.plugins().unwrap_or_default();
-        if plugins.iter().any(|plugin| plugin == name) {
-            error.context(format_args!("could not create the {name} backend"))
-        } else {
-            let text = format!("NIXL has no plugin {name}, only {}", plugins.join(", "));
-            Error::new(ErrorKind::NotFound, text)
-        }
-    })
+fn create(native: &mut native::Agent, backend: &Backend, ucx: &UcxOptions) -> Result<Backend> {
+    let (name, lib) = (backend.name(), native.lib);
+    let (created, complaints) =
+        lib.ucx_complaints(|| native.create_backend(name, backend.parameters()));
+    let error = match created {
+        Ok(backend) => return ucx.check_taken(&complaints).map(|()| backend),
+        Err(error) => error,
+    };
+    let plugins = native.plugins().unwrap_or_default();
+    if !plugins.iter().any(|plugin| plugin == name) {
+        let text = match plugins.join(", ") {
+            others if others.is_empty() => format!("NIXL has no plugin {name}, nor any other"),
+            others => format!("NIXL has no plugin {name}, only {others}"),
+        };
+        return Err(native::blame(Error::new(ErrorKind::NotFound, text)));
+    }
+    match name {
+        "UCX" => Err(ucx.explain(error, &complaints)),
+        _ => Err(error.context(format_args!("could not create the {name} backend"))),
+    }
 }
 
 /// The first backend that reaches other agents carries everything to them.
@@ -227,9 +256,9 @@ fn network(native: &native::Agent, settings: &Settings) -> Result<Option<Network
         protocol: PROTOCOL,
         name: settings.name.clone(),
         incarnation: settings.incarnation,
-        process: Identity::this(settings.offers_cma()),
+        process: Identity::this(settings.ucx.offers_cma()),
         heartbeat: u32::try_from(settings.heartbeat.interval.as_millis()).unwrap_or(u32::MAX),
-        tcp_segment: settings.tcp_segment()?,
+        tcp_segment: settings.ucx.tcp_segment()?,
         backend: backend.clone(),
         address: address.clone(),
         probe_buffer: registry::keys(native, backend, &pool)?,

@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use memory::engine::hide_mismatched_loopback;
 use memory::{ErrorKind, Result};
 
 use super::context::{Context, Network};
@@ -18,7 +19,6 @@ use super::store::Store;
 use super::thread_pool::PoolEndpoints;
 use crate::beacon::BeaconView;
 use crate::connection_info::ConnectionInfo;
-use crate::format::address::hide_mismatched_loopback;
 use crate::format::control::{End, Frame, Message};
 use crate::format::envelope::{AgentInfo, Keys};
 use crate::format::serdes::{Entry, RawMetadata};
@@ -576,7 +576,7 @@ impl RemoteAgent {
 
     pub(super) fn transport_to(&self, cx: &Context, keys: &Keys) -> Transport {
         match self.lanes.transport(keys) {
-            lane if lane.is_one_sided() && !cx.settings.has_default_protocols() => {
+            lane if lane.is_one_sided() && !cx.settings.ucx.has_default_protocols() => {
                 Transport::Unknown
             }
             lane => lane,

@@ -1,6 +1,5 @@
 //! Everything that crosses between processes. No parser here calls NIXL.
 
-pub(crate) mod address;
 pub(crate) mod control;
 pub(crate) mod envelope;
 #[cfg(any(fuzzing, test))]

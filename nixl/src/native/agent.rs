@@ -12,7 +12,7 @@ use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
 use super::lists::{Answer, Answers, Kinds, Params, Regions, Strings};
-use super::{Desc, Lib, NotifMap, Options, c_string, call, fetch, raw};
+use super::{Desc, Lib, NotifMap, Options, blame, c_string, call, fetch, raw};
 use crate::exit;
 use crate::info::{Backend, MemoryKind};
 
@@ -82,7 +82,8 @@ impl Agent {
         exit::after_loading("library");
         let _signals = sys::SignalGuard::new();
         // SAFETY: both pointers are valid for the call.
-        let raw = unsafe { fetch!(lib.nixl_capi_create_configured_agent(name.as_ptr(), &config)) }?;
+        let raw = unsafe { fetch!(lib.nixl_capi_create_configured_agent(name.as_ptr(), &config)) };
+        let raw = raw.map_err(|error| blame(error).context("could not create the agent"))?;
         exit::after_loading("agent");
         let mut agent = Self::borrow(lib, &Handles(raw.expose_provenance(), Vec::new()));
         agent.is_owned = true;

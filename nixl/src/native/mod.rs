@@ -8,9 +8,11 @@ mod lists;
 mod request;
 
 use std::ffi::{CStr, CString, c_char};
-use std::ptr;
+use std::path::PathBuf;
+use std::{env, ptr};
 
 use memory::NativeStatus::Nixl;
+use memory::engine::config::{environment, is_harmless};
 use memory::{Error, ErrorKind, Result};
 use nixl_sys as sys;
 
@@ -69,6 +71,28 @@ fn failure(status: sys::nixl_capi_status_t, function: &str) -> Error {
         _ => (ErrorKind::Native, "a backend error; its log has the cause"),
     };
     Error::new(kind, format!("{function} reported {cause}")).with_status(Nixl(status))
+}
+
+/// Names NIXL's own settings, if it has any, in an error that they can cause. Its C API drops the
+/// exception that says which it could not use.
+pub(crate) fn blame(error: Error) -> Error {
+    let variables = environment("NIXL_");
+    let named = variables.iter().filter(|(name, _)| !is_harmless(name));
+    let mut settings = Vec::from_iter(named.map(|(name, value)| format!("NIXL_{name}={value}")));
+    if !variables.contains_key("CONFIG_FILE") {
+        let own = env::var_os("HOME").map(|home| PathBuf::from(home).join(".nixl.cfg"));
+        let mut files = own.into_iter().chain(["/etc/nixl.cfg".into()]);
+        let file = files.find(|file| file.exists());
+        settings.extend(file.map(|file| format!("the file {}", file.display())));
+    }
+    match (settings.join(", "), error.status()) {
+        (settings, _) if settings.is_empty() => error,
+        (settings, None) => error.context(format_args!("with {settings}")),
+        (settings, Some(status)) => {
+            let text = format!("NIXL does not start with {settings}, and gives no cause");
+            Error::new(ErrorKind::InvalidInput, text).with_status(status)
+        }
+    }
 }
 
 #[cold]

@@ -19,6 +19,7 @@ mod process;
 mod python;
 mod ranges;
 mod rig;
+mod settings;
 mod shortages;
 mod slow_links;
 mod staged;

@@ -294,7 +294,9 @@ fn settings_with_which_a_peer_could_be_aborted_or_overrun_are_refused() {
             ("ZCOPY_THRESH", "inf"),
             ("TCP_PUT_ENABLE", "n"),
         ] {
-            let writer = builder("writer", TCP).set(key, value).build().unwrap();
+            let writer = |transports| builder("writer", transports).set(key, value).build();
+            assert_eq!(kind(writer(TCP)), ErrorKind::Unsupported);
+            let writer = writer(CMA).unwrap();
             let error = writer.connect(&metadata).wait().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unsupported);
             assert!(error.to_string().contains(key), "{error}");

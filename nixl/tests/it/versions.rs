@@ -57,7 +57,7 @@ fn connect(agent: &Agent, metadata: &str) -> nixl::Result<Peer> {
 #[track_caller]
 fn assert_names_the_older_side(error: &nixl::Error) {
     let cause = match nixl::library().unwrap().version().unwrap().minor {
-        ..4 => "this agent's UCX is 1.21 or older",
+        ..4 => "this side's UCX is 1.21 or older",
         _ => "the peer's UCX is 1.21 or older",
     };
     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");

@@ -1,3 +1,4 @@
+use memory::engine::config::Variables;
 use ucx::Path;
 
 use super::test_network::TestNetwork;
@@ -87,6 +88,19 @@ impl Engine {
                 ErrorKind::Unsupported,
                 "a test network has only the served path",
             )),
+        }
+    }
+
+    /// What the UCX of an engine of the exchange's own will find in the environment and in its files.
+    pub(super) fn variables(&self, name: &str) -> Result<Variables> {
+        let environment = Variables::read(|_| None);
+        match self.library {
+            Library::Ucx(None) => Ok(ucx::library()?.variables()),
+            // With that set the engine starts at once, and its files change nothing here.
+            Library::Nixl(None) if environment.get("NET_DEVICES").is_none() => {
+                nixl::library()?.ucx_variables(name)
+            }
+            _ => Ok(environment),
         }
     }
 

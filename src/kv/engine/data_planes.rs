@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use memory::engine::config::Variables;
 use memory::engine::lock;
 use proto::Heartbeat;
 
@@ -44,10 +45,7 @@ impl DataPlanes {
         heartbeat: Heartbeat,
         listen: Option<IpAddr>,
     ) -> Result<Self> {
-        let choice = match std::env::var_os("UCX_NET_DEVICES") {
-            _ if !engine.is_own() => Some("the program has made the engine".into()),
-            devices => devices.map(|list| format!("UCX_NET_DEVICES={} is set", list.display())),
-        };
+        let mut variables = Variables::default();
         let is_outside = listen.is_some_and(|ip| !ip.to_canonical().is_loopback());
         let test = if let Library::Test(network) = &engine.library {
             engine.check()?;
@@ -58,10 +56,18 @@ impl DataPlanes {
                 heartbeat.limit,
             )?)
         } else {
-            let checked = engine.clone();
-            blocking::spawn("load the engine", move || checked.check()).await?;
+            let (engine, name) = (engine.clone(), name.to_owned());
+            let load = move || engine.check().and_then(|()| engine.variables(&name));
+            variables = blocking::spawn("load the engine", load).await?;
             None
         };
+        let choice = match variables.get("NET_DEVICES") {
+            _ if !engine.is_own() => Some("the program has made the engine".into()),
+            devices => devices.map(|list| format!("UCX_NET_DEVICES={list} is set")),
+        };
+        if choice.is_none() && listen.is_none() && !variables.is_empty() {
+            try_settings(&engine, name, heartbeat).await?;
+        }
         let name = name.to_owned();
         let planes = Self {
             choice,
@@ -160,4 +166,21 @@ impl DataPlanes {
     fn all(&self) -> Vec<Arc<DataPlane>> {
         lock(&self.running).values().cloned().collect()
     }
+}
+
+/// Starts and ends an engine with no pools, so that settings with which a client could reach nobody
+/// are refused before it dials.
+async fn try_settings(engine: &Engine, name: &str, heartbeat: Heartbeat) -> Result<()> {
+    let (engine, name) = (engine.clone(), name.to_owned());
+    let start =
+        move |network| DataPlane::start(engine.clone(), &network, &name, &[], heartbeat, false);
+    let either = move || match Network::shared_port(true) {
+        // RDMA may be short of locked memory, which a client on loopback does not need.
+        network @ Network::SharedPort { rdma: true } => {
+            start(network).or_else(|_| start(Network::shared_port(false)))
+        }
+        network => start(network),
+    };
+    let plane = blocking::spawn("start the engine", either).await?;
+    plane.shutdown(Duration::MAX).await
 }

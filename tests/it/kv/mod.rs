@@ -7,6 +7,7 @@ mod forgery;
 mod handshake;
 mod hybrid;
 mod limits;
+#[cfg(feature = "metrics")]
 mod metrics;
 mod networks;
 mod notifications;
@@ -19,11 +20,11 @@ mod ranks;
 mod relay;
 mod repeats;
 mod scheduler;
+mod settings;
 mod shortage;
 mod slow;
 mod stages;
 mod tokens;
-mod waits;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;

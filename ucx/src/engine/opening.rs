@@ -144,7 +144,18 @@ impl State {
             _ => ErrorKind::PeerLost,
         };
         let is_request = matches!(target, Target::Request(_));
+        let mut packed = Vec::new();
+        let (target, mismatch) =
+            target.without_mismatched_loopback(&self.address.native, &mut packed);
         let explain = |status: Status| match status {
+            _ if mismatch.is_some() => {
+                let text = format!(
+                    "{}: a connection over loopback would crash the older one, and they share no \
+                     other device. Use the same UCX on both sides, or allow both another device",
+                    mismatch.unwrap_or_default()
+                );
+                status.error(ErrorKind::Unsupported, text)
+            }
             Status::UNSUPPORTED if is_request => {
                 let text = "the client is in another error mode; accept_plain_unguarded is for \
                             NONE, and the other calls are for PEER";

@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
+use memory::engine::config::{Variables, check_taken};
 use memory::engine::{before_device_free, lock};
 use memory::{Error, ErrorKind, Result};
 use ucx_sys::*;
@@ -24,6 +25,8 @@ const FEATURES: [(u32, &str); 6] = [
     (UCP_FEATURE_AMO64, "UCP_FEATURE_AMO64"),
 ];
 
+const CANNOT_START: &str = "cannot start UCX";
+
 /// Each request holds the token of its operation.
 const REQUEST_SIZE: usize = size_of::<u64>();
 
@@ -36,6 +39,12 @@ pub(crate) fn library() -> Result<&'static Library> {
     Ok(ucx)
 }
 
+/// What UCX finds in the environment and in its files.
+pub(crate) fn variables(ucx: &Library) -> Variables {
+    let _calls = Calls::begin();
+    Variables::read(|name| ucx.ucx_variable(name))
+}
+
 /// A `ucp_context_h`.
 pub(crate) struct Context {
     pub ucx: &'static Library,
@@ -44,6 +53,9 @@ pub(crate) struct Context {
     pub wakes: bool,
     /// What ends an adopted context. Its `Drop` is user code.
     pub owner: Option<Arc<dyn Send + Sync>>,
+    /// What the program has set, and what UCX complained of as it started.
+    settings: Vec<(String, String)>,
+    complaints: Vec<String>,
     /// The handle of each live allocation, by its address.
     pub(super) allocations: Mutex<HashMap<usize, usize>>,
     /// The `Mapped` of each pool, by its id. The workers share it.
@@ -72,8 +84,8 @@ impl Context {
         let _signals = SignalGuard::new();
         let mut raw = ptr::null_mut();
         // SAFETY: both names may be null.
-        Status(unsafe { (ucx.ucp_config_read)(ptr::null(), ptr::null(), &mut raw) })
-            .check("cannot read the UCX_ variables of the environment")?;
+        let read = || unsafe { (ucx.ucp_config_read)(ptr::null(), ptr::null(), &mut raw) };
+        check(ucx, CANNOT_START, &[], ucx.ucx_complaints(read))?;
         let config = Config(ucx, raw);
         for (name, value) in defaults {
             if let Err(error) = config.set(name, value) {
@@ -97,9 +109,26 @@ impl Context {
         };
         let mut raw = ptr::null_mut();
         // SAFETY: the parameters and the configuration are live.
-        Status(unsafe { ucx.ucp_init(&params, config.1, &mut raw) })
-            .check("cannot start UCX; check its TLS and NET_DEVICES settings")?;
-        Ok(Self::wrap(ucx, raw, wakes, None))
+        let init = || unsafe { ucx.ucp_init(&params, config.1, &mut raw) };
+        let complaints = check(ucx, CANNOT_START, settings, ucx.ucx_complaints(init))?;
+        let mut context = Self::wrap(ucx, raw, wakes, None);
+        (context.settings, context.complaints) = (settings.into(), complaints);
+        check_taken(settings, &context.complaints)?;
+        Ok(context)
+    }
+
+    /// Puts the settings in force before a `cause` for which the context is of no use.
+    pub fn blame(&self, cause: Error) -> Error {
+        cause.context(variables(self.ucx).blame(CANNOT_START, &self.settings, &self.complaints))
+    }
+
+    /// The result of making a worker, which is when UCX reads its transports' settings.
+    pub(super) fn check_worker(&self, outcome: (ucs_status_t, Vec<String>)) -> Result<Vec<String>> {
+        check(self.ucx, "cannot create a worker", &self.settings, outcome)
+    }
+
+    pub(super) fn check_taken(&self, complaints: &[String]) -> Result<()> {
+        check_taken(&self.settings, complaints)
     }
 
     /// UCX reports a context's thread mode, but neither its features nor its room in a request.
@@ -161,6 +190,8 @@ impl Context {
             raw,
             wakes,
             owner,
+            settings: Vec::new(),
+            complaints: Vec::new(),
             allocations: Mutex::default(),
             mappings: Mutex::default(),
             creation: Mutex::default(),
@@ -199,25 +230,32 @@ impl Drop for Context {
     }
 }
 
+/// Names the settings in force if a call that reads them has failed.
+fn check(
+    ucx: &Library,
+    what: &str,
+    settings: &[(String, String)],
+    (status, complaints): (ucs_status_t, Vec<String>),
+) -> Result<Vec<String>> {
+    if status != UCS_OK {
+        Status(status).check(variables(ucx).blame(what, settings, &complaints))?;
+    }
+    Ok(complaints)
+}
+
 impl Config {
     fn set(&self, name: &str, value: &str) -> Result<()> {
-        let what = || format!("cannot set UCX's {name} to {value:?}");
-        let Ok(value) = CString::new(value) else {
-            return Err(Error::new(ErrorKind::InvalidInput, what()));
+        let what = format!("cannot set UCX's {name} to {value:?}");
+        // UCX would take the name as a pattern, and so change settings behind the crate's back.
+        let plain = Some(name).filter(|name| !name.contains(['*', '?', '[', '\\']));
+        let (Some(Ok(name)), Ok(value)) = (plain.map(CString::new), CString::new(value)) else {
+            return Err(Error::new(ErrorKind::InvalidInput, what));
         };
-        // Old releases match a transport's setting by its name without the transport's prefix.
-        let bare = name
-            .strip_prefix("TCP_")
-            .filter(|_| self.0.version().minor < 17);
-        let full = Some(name).filter(|_| bare.is_none() || self.0.version().minor > 13);
-        for name in [full, bare].into_iter().flatten() {
-            let name =
-                CString::new(name).map_err(|_| Error::new(ErrorKind::InvalidInput, what()))?;
-            // SAFETY: the configuration is live and both strings end in a NUL.
-            Status(unsafe { (self.0.ucp_config_modify)(self.1, name.as_ptr(), value.as_ptr()) })
-                .check(what())?;
-        }
-        Ok(())
+        // SAFETY: the configuration is live and both strings end in a NUL.
+        let modify =
+            || unsafe { (self.0.ucp_config_modify)(self.1, name.as_ptr(), value.as_ptr()) };
+        let (status, complaints) = self.0.ucx_complaints(modify);
+        Status(status).check(Variables::default().blame(&what, &[], &complaints))
     }
 }
 

@@ -33,6 +33,25 @@ pub(crate) enum Target<'a> {
     Unguarded(&'a [u8]),
 }
 
+impl<'a> Target<'a> {
+    /// The same, but that UCX cannot choose a loopback device on which it disagrees with the peer's
+    /// release. `own` is this worker's address, and `copy` gets the peer's. Also says why, if so.
+    pub fn without_mismatched_loopback(
+        self,
+        own: &[u8],
+        copy: &'a mut Vec<u8>,
+    ) -> (Self, Option<&'static str>) {
+        let (address, wrap): (_, fn(&'a [u8]) -> Self) = match self {
+            Self::Address(address) => (address, Self::Address),
+            Self::Unguarded(address) => (address, Self::Unguarded),
+            other => return (other, None),
+        };
+        copy.extend_from_slice(address);
+        let mismatch = memory::engine::hide_mismatched_loopback(own, copy);
+        (wrap(copy), mismatch)
+    }
+}
+
 /// Transports that read and write a peer's memory with no help from its processor. On the others
 /// UCX emulates that, checks nothing, and aborts the owner if the initiator dies.
 const RDMA: [&str; 4] = ["rc", "dc", "gga", "srd"];

@@ -12,6 +12,7 @@ use std::{mem, process, thread};
 use memory::engine::lock;
 
 use super::events::Pause;
+use super::log;
 
 /// The longest that an exit waits, in case the exiting thread is itself inside UCX.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -80,15 +81,16 @@ extern "C" fn park_others() {
     if PROCESS.load(SeqCst) != process::id() {
         return;
     }
-    super::log::flush();
+    // This thread's thread-locals are gone, and a subscriber that uses one would panic.
+    if log::is_pending()
+        && let Ok(flush) = thread::Builder::new().spawn(log::flush)
+    {
+        wait_until(Instant::now() + PATIENCE, &|| flush.is_finished());
+    }
     EXITS.set(true);
     EXITING.store(true, SeqCst);
     let deadline = Instant::now() + PATIENCE;
-    let wait = |done: &dyn Fn() -> bool| {
-        while !done() && Instant::now() < deadline {
-            thread::sleep(Duration::from_micros(100));
-        }
-    };
+    let wait = |done: &dyn Fn() -> bool| wait_until(deadline, done);
     let locks: Vec<_> = lock(&LOCKS).iter().filter_map(Weak::upgrade).collect();
     for each in &locks {
         wait(&|| each.is_free());
@@ -96,4 +98,10 @@ extern "C" fn park_others() {
     wait(&|| CALLS.load(SeqCst) == 0);
     mem::forget((!locks.is_empty()).then(Pause::new));
     mem::forget(locks);
+}
+
+fn wait_until(deadline: Instant, done: &dyn Fn() -> bool) {
+    while !done() && Instant::now() < deadline {
+        thread::sleep(Duration::from_micros(100));
+    }
 }

@@ -85,8 +85,8 @@ pub(super) fn install(ucx: &Library) {
         // SAFETY: the handler has the declared type and lives as long as the process.
         unsafe { (ucx.ucs_log_push_handler)(Some(forward)) };
         // UCX would take this variable of ours for a misspelt setting.
-        let is_set = |name| env::var_os(name).is_some();
-        if is_set("UCX_PREFIX") && !is_set("UCX_WARN_UNUSED_ENV_VARS") {
+        if env::var_os("UCX_PREFIX").is_some() && ucx.ucx_variable("WARN_UNUSED_ENV_VARS").is_none()
+        {
             let name = c"WARN_UNUSED_ENV_VARS";
             // SAFETY: both are C strings, and no context exists yet to read the option.
             unsafe { (ucx.ucs_global_opts_set_value)(name.as_ptr(), c"n".as_ptr()) };

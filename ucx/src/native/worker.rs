@@ -93,8 +93,8 @@ impl Worker {
         let _creation = lock(&context.creation);
         // SAFETY: the context is live, and the worker holds it.
         let create = || unsafe { (ucx.ucp_worker_create)(context.raw, &params, &mut raw) };
-        let (status, ports) = LocalPorts::of(create);
-        Status(status).check("cannot create a worker")?;
+        let (outcome, ports) = LocalPorts::of(|| ucx.ucx_complaints(create));
+        let complaints = context.check_worker(outcome)?;
         let inbox = Rc::<Inbox>::default();
         let mut routes = Vec::<Route>::with_capacity(1);
         let route = routes.as_mut_ptr();
@@ -111,6 +111,7 @@ impl Worker {
             #[cfg(test)]
             fault: None.into(),
         };
+        context.check_taken(&complaints)?;
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
             | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
             | UCP_AM_HANDLER_PARAM_FIELD_CB

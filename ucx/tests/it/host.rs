@@ -239,3 +239,20 @@ fn a_missing_library_is_a_typed_error() {
 fn the_library_says_its_version() {
     assert!(library().unwrap().version() >= Version::new(1, 13, 0));
 }
+
+#[test]
+fn what_is_logged_last_reaches_the_subscriber_at_exit_with_no_panic() {
+    let mut child = support::peer("logger", &[("UCX_LOG_LEVEL", "debug")], |_| {
+        // This one keeps a buffer for each thread.
+        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+        subscriber.init();
+        make_ucx_complain();
+        // SAFETY: both are C strings. UCX logs the value, and no call of the crate follows.
+        unsafe { sys::ucs_global_opts_set_value(c"LOG_LEVEL".as_ptr(), c"last words".as_ptr()) };
+    });
+    child.join();
+    let output = child.output();
+    assert!(!output.contains("panicked"), "{output}");
+    let is_last = |line: &str| line.contains("ucx::native") && line.contains("last words");
+    assert!(output.lines().any(is_last), "{output}");
+}

@@ -29,4 +29,5 @@ mod tags;
 mod transfers;
 mod unawaited_sends;
 mod verbs;
+mod versions;
 mod workers;

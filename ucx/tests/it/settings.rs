@@ -126,3 +126,148 @@ fn what_lets_a_peers_death_abort_or_block_ucx_needs_an_unsafe_call() {
         assert!(endpoint.error().is_none());
     });
 }
+
+/// Runs `body` with these lines in a `ucx.conf`.
+fn with_file(lines: &str, env: support::Env, body: fn()) {
+    let folder = support::TempDir::new();
+    std::fs::write(folder.path().join("ucx.conf"), lines).unwrap();
+    let folder = [("UCX_CONFIG_DIR", folder.path().to_str().unwrap())];
+    support::on_loopback(&[&folder, env].concat(), body);
+}
+
+/// The error has the kind and the words that `EXPECTED` lists.
+fn is_refused() {
+    let error = Context::new().and_then(|context| context.worker().build());
+    let error = format!("{:?}", error.unwrap_err());
+    for words in std::env::var("EXPECTED").unwrap().split('|') {
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn settings_that_reach_nobody_are_refused_by_name() {
+    for (name, value, expected) in [
+        ("UCX_NET_DEVICES", "mlx5_9:1", "Unsupported|no transport"),
+        ("UCX_NET_DEVICES", "", "Unsupported|no transport"),
+        ("UCX_TLS", "rc,sm,self", "Unsupported|no transport"),
+        ("UCX_TLS", "^tcp", "Unsupported|no transport"),
+        ("UCX_TLS", "sm, tcp", "Unsupported|no transport"),
+        ("UCX_TLS", "TCP", "Unsupported"),
+        ("UCX_TCP_AF_PRIO", "ipv4", "invalid address family"),
+        ("UCX_RNDV_THRESH", "soon", "InvalidInput|Invalid value"),
+        ("UCX_TCP_MAX_IOV", "many", "InvalidInput|Invalid value"),
+        ("UCX_TCP_TX_SEG_SIZE", "1m", "InvalidInput|segment size"),
+        ("UCX_PROTOS", "^am/*", "Unsupported|leaves out am/"),
+    ] {
+        let expected = format!("{name}={value}|{expected}");
+        let env = [
+            (name, value),
+            ("UCX_PROTO_ENABLE", "y"),
+            ("EXPECTED", &expected),
+        ];
+        support::on_loopback(&env, is_refused);
+    }
+}
+
+#[test]
+fn a_hazard_in_a_file_is_refused_unless_the_environment_outranks_it() {
+    for (line, expected) in [
+        ("UCX_MM_ERROR_HANDLING = Yes", "MM_ERROR_HANDLING"),
+        ("UCX_MEM_MMAP_HOOK_MODE=Reloc", "can hang"),
+        ("UCX_TCP_RX_SEG_SIZE=8K", "from 64k"),
+        ("UCX_TLS=sm", "UCX_TLS=sm from a ucx.conf"),
+    ] {
+        with_file(line, &[("EXPECTED", expected)], is_refused);
+    }
+    // UCX has no variable of the second name.
+    let env = [("UCX_MM_ERROR_HANDLING", "NO"), ("UCX_ERROR_HANDLING", "y")];
+    with_file("UCX_MM_ERROR_HANDLING=y", &env, || {
+        Context::new().unwrap();
+    });
+}
+
+#[test]
+fn a_file_outranks_the_crates_defaults_and_peers_hear_of_its_segment() {
+    let lines = "UCX_TCP_TX_SEG_SIZE=1K\nUCX_TCP_RX_SEG_SIZE=256kB\nUCX_TLS=tcp";
+    with_file(lines, &[], || {
+        let filed = worker();
+        assert!(filed.max_header() <= 1024);
+        let with_segment = |size: &str| {
+            let context = context_builder().set("TCP_RX_SEG_SIZE", size);
+            context.build().unwrap().worker().build().unwrap()
+        };
+        for size in ["262144", " +256K", "256kbytes"] {
+            pair(&with_segment(size), &filed);
+        }
+        let (smaller, address) = (with_segment("64k"), filed.address().unwrap());
+        let connect = smaller.connect_to(&address).timeout(PATIENCE);
+        assert_eq!(kind(connect.wait()), ErrorKind::Mismatch);
+    });
+}
+
+#[test]
+fn a_transports_setting_is_taken_by_its_full_name_or_refused() {
+    support::on_loopback(&[], || {
+        let context = context_builder().set("SELF_NUM_DEVICES", "3");
+        let context = context.build().unwrap();
+        let own = context.transports().iter().filter(|it| it.name() == "self");
+        assert_eq!(own.count(), 3);
+        for (name, value) in [
+            // It is in a table that several transports share.
+            ("POSIX_FIFO_SIZE", "3"),
+            ("TCP_MAX_IOV", "many"),
+            ("TCP_R?_SEG_SIZE", "1m"),
+        ] {
+            let context = context_builder().set(name, value).build();
+            let error = context.and_then(|it| it.worker().build()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
+            assert!(error.to_string().contains(name), "{error}");
+        }
+    });
+}
+
+/// `nixl` must know the transports before its UCX starts.
+#[test]
+fn a_list_of_transports_is_read_as_this_ucx_reads_it() {
+    support::on_loopback(&[], || {
+        let found = |list: &str| context_builder().set("TLS", list).build().unwrap();
+        let has =
+            |context: &Context, name: &str| context.transports().iter().any(|it| it.name() == name);
+        let all = found("all");
+        for list in [
+            "^all",
+            "^tcp",
+            "^sm",
+            "^mm",
+            "^shm,tcp",
+            "^ib",
+            "shm",
+            "mm",
+            "self,all",
+            ",tcp,,cma",
+            "\\tcp",
+            "self,\\sm",
+            "self,TCP",
+            "self, tcp",
+            "^self, tcp",
+        ] {
+            let context = found(list);
+            for name in ["tcp", "cma"].into_iter().filter(|name| has(&all, name)) {
+                let allows = memory::engine::config::allows(Some(list), name);
+                assert_eq!(allows, has(&context, name), "{name} in {list}");
+            }
+        }
+    });
+}
+
+#[test]
+fn the_address_family_is_read_in_any_spelling() {
+    support::on_loopback(&[("UCX_TCP_AF_PRIO", "INET6,")], || {
+        // Some releases pass over the IPv6 loopback address.
+        let context = context();
+        let has_tcp = context.transports().iter().any(|it| it.name() == "tcp");
+        let listener = context.worker().build().unwrap().listen(any_port());
+        let refusal = listener.err().map(|error| error.kind());
+        assert_eq!(refusal, has_tcp.then_some(ErrorKind::Unsupported));
+    });
+}

@@ -149,7 +149,7 @@ impl Connection {
     /// The target answers an emulated put, and aborts if the writer has died meanwhile.
     fn check_puts(&mut self, cx: &mut Context) {
         if self.info().transport() == Transport::Tcp
-            && let Some(setting) = cx.settings.emulates_puts()
+            && let Some(setting) = cx.settings.ucx.emulates_puts()
         {
             let cause = format!(
                 "with {setting}, this process's death during a write over TCP would abort the peer: leave it unset"
@@ -238,7 +238,7 @@ impl Connection {
                 _ => Transport::CudaIpc,
             },
             cuda_ipc,
-            rdma: match cx.settings.has_default_protocols() {
+            rdma: match cx.settings.ucx.has_default_protocols() {
                 true => self.remote_agent.lanes.rdma_domains(keys),
                 false => Domains::NONE,
             },

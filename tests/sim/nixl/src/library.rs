@@ -95,6 +95,16 @@ impl Library {
         None
     }
 
+    /// There are no files.
+    pub fn ucx_variable(&self, _name: &str) -> Option<String> {
+        None
+    }
+
+    /// Nothing is logged.
+    pub fn ucx_complaints<T>(&self, call: impl FnOnce() -> T) -> (T, Vec<String>) {
+        (call(), Vec::new())
+    }
+
     /// It names no devices.
     pub fn rdma_devices(&self) -> Result<Vec<String>, RdmaUnusable> {
         Ok(Vec::new())

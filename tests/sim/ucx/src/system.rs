@@ -47,6 +47,16 @@ impl Library {
         Version::new(1, 22, 0)
     }
 
+    /// There are no files.
+    pub fn ucx_variable(&self, _name: &str) -> Option<String> {
+        None
+    }
+
+    /// Nothing is logged.
+    pub fn ucx_complaints<T>(&self, call: impl FnOnce() -> T) -> (T, Vec<String>) {
+        (call(), Vec::new())
+    }
+
     /// None.
     pub fn rdma_devices(&self) -> Result<Vec<String>, RdmaUnusable> {
         Ok(Vec::new())

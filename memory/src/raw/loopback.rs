@@ -1,4 +1,4 @@
-//! The one part of a UCX worker address on which releases of NIXL disagree.
+//! The one part of a UCX worker address on which releases disagree.
 //!
 //! A loopback device's address names the host and the network namespace. UCX 1.22, which came with
 //! NIXL 1.4, cut the namespace from 8 bytes to 4. The newer side still finds the older one reachable
@@ -16,7 +16,7 @@ const OLD: &[u8] = b"\0\0\0\0\xcf\x19";
 
 /// If `peer` has the loopback device of `own` in the other form, changes it to one of another host,
 /// so that UCX chooses among the other devices. Returns why.
-pub(crate) fn hide_mismatched_loopback(own: &[u8], peer: &mut [u8]) -> Option<&'static str> {
+pub fn hide_mismatched_loopback(own: &[u8], peer: &mut [u8]) -> Option<&'static str> {
     let forms = [(NEW, OLD, PEER_IS_OLDER), (OLD, NEW, PEER_IS_NEWER)];
     forms.into_iter().find_map(|(ours, theirs, cause)| {
         let device = own.windows(COMMON_BYTES + ours.len()).find(|it| {
@@ -30,6 +30,6 @@ pub(crate) fn hide_mismatched_loopback(own: &[u8], peer: &mut [u8]) -> Option<&'
 }
 
 const PEER_IS_OLDER: &str =
-    "the peer's UCX is 1.21 or older, as in NIXL 1.3, and this agent's is newer";
+    "the peer's UCX is 1.21 or older, as in NIXL 1.3, and this side's is newer";
 const PEER_IS_NEWER: &str =
-    "this agent's UCX is 1.21 or older, as in NIXL 1.3, and the peer's is newer";
+    "this side's UCX is 1.21 or older, as in NIXL 1.3, and the peer's is newer";
