@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use crate::object;
-use crate::sockets::{inode, local_address, redirect, set_option};
+use crate::sockets::{LOCAL_ONLY, inode, local_address, redirect, set_option};
 
 /// The listening sockets of a worker, which take only what comes over loopback.
 ///
@@ -57,6 +57,7 @@ impl LocalPorts {
         }
         for socket in self.live() {
             let _ = set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &0_i32);
+            mark_local(socket, false);
         }
     }
 
@@ -78,9 +79,11 @@ extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
         let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, &SILENCE);
     }
     let _ = COLLECTED.try_with(|collected| {
-        if let Some(ports) = &mut *collected.borrow_mut()
-            && restrict(socket).is_ok()
-        {
+        if let Some(ports) = &mut *collected.borrow_mut() {
+            // Recent kernels let only a privileged process filter a TCP socket.
+            if restrict(socket).is_err() {
+                mark_local(socket, true);
+            }
             ports
                 .sockets
                 .extend(inode(socket).map(|inode| (socket, inode)));
@@ -88,6 +91,19 @@ extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
     });
     // SAFETY: the call takes no pointer.
     unsafe { libc::listen(socket, backlog) }
+}
+
+/// Has the redirected `accept` hang up on other hosts, or no longer.
+fn mark_local(socket: RawFd, is_local: bool) {
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        let others = libc::fcntl(socket, libc::F_GETFL) & !LOCAL_ONLY;
+        libc::fcntl(
+            socket,
+            libc::F_SETFL,
+            others | if is_local { LOCAL_ONLY } else { 0 },
+        );
+    }
 }
 
 /// Has the kernel drop every packet for `socket` that comes from another kind of device.

@@ -9,7 +9,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
 use std::mem::{self, ManuallyDrop};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::{FromRawFd, RawFd};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{io, ptr, slice};
@@ -27,6 +27,10 @@ const RELOCATIONS: [(u64, u64); 2] = [(7, 8), (23, 2)];
 const REQUEST_HEADER: usize = 16;
 /// UCX's default for `TCP_CM_PRIV_DATA_LEN` is 2048.
 const LONGEST_REQUEST: usize = 8192;
+
+/// A flag that means nothing to a socket, and marks a listener that is for this host alone. Either
+/// sys crate's `accept` may be the one in use, so the mark cannot be in a table.
+pub(crate) const LOCAL_ONLY: c_int = libc::O_APPEND;
 
 /// A descriptor that is given up for a moment when there is no other.
 static RESERVE: Mutex<Option<File>> = Mutex::new(None);
@@ -70,7 +74,9 @@ unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut sock
     keep_reserve();
     let accepted = accept();
     let errno = match io::Error::last_os_error().raw_os_error() {
-        _ if accepted >= 0 && !is_stray(listener, accepted) => return accepted,
+        _ if accepted >= 0 && !is_stray(listener, accepted) && !is_outsider(listener, accepted) => {
+            return accepted;
+        }
         _ if accepted >= 0 => {
             // SAFETY: the descriptor is new.
             unsafe { libc::close(accepted) };
@@ -93,6 +99,21 @@ unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut sock
     // SAFETY: this is the calling thread's `errno`.
     unsafe { *libc::__errno_location() = errno };
     -1
+}
+
+/// Whether the listener is for this host alone, and the caller has an address of another.
+fn is_outsider(listener: c_int, caller: c_int) -> bool {
+    // SAFETY: the call takes no pointer.
+    if unsafe { libc::fcntl(listener, libc::F_GETFL) } & LOCAL_ONLY == 0 {
+        return false;
+    }
+    // SAFETY: the stream is only asked for its addresses, and is not closed.
+    let stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(caller) });
+    let (Ok(local), Ok(mut peer)) = (stream.local_addr(), stream.peer_addr()) else {
+        return true;
+    };
+    peer.set_port(0);
+    !(peer.ip().is_loopback() || peer.ip() == local.ip() || UdpSocket::bind(peer).is_ok())
 }
 
 /// Whether a screened listener's caller has sent what no connection request starts with.

@@ -150,3 +150,33 @@ fn other_hosts_reach_no_port_of_a_worker_that_has_only_used_loopback() {
         }
     });
 }
+
+#[test]
+fn a_worker_that_may_not_filter_hangs_up_on_other_hosts_until_it_gives_its_address() {
+    support::in_network_namespace(&[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "rail0")], || {
+        let mut far = support::peer("far", &[], |parent| {
+            support::become_far_host(&parent);
+            let port = parent.recv_string().parse().unwrap();
+            // An earlier kernel lets anyone filter, and then nothing answers.
+            if let Ok(mut socket) = std::net::TcpStream::connect_timeout(&port, 10 * BRIEF) {
+                assert_eq!(std::io::Read::read(&mut socket, &mut [0]).unwrap(), 0);
+            }
+            parent.send("kept out");
+            let address = Address::from_bytes(&parent.recv()).unwrap();
+            let worker = Context::new().unwrap().worker().build().unwrap();
+            worker.connect_to(&address).wait().unwrap();
+        });
+        let _devices = support::link_to_far_host(&far);
+        let (mut header, none) = ([0x2008_0522_u32, 0], [[0_u32; 3]; 2]);
+        // SAFETY: these are the layouts of the call's third version. It drops every capability.
+        assert_eq!(
+            unsafe { libc::syscall(libc::SYS_capset, &mut header, &none) },
+            0
+        );
+        let worker = Context::new().unwrap().worker().build().unwrap();
+        far.send(worker.contact().1[0].to_string());
+        far.expect("kept out");
+        far.send(worker.address().unwrap().to_bytes());
+        far.join();
+    });
+}
