@@ -102,17 +102,26 @@ fn adopted_blocks() -> Group {
 fn blocks_over_tcp() -> Group {
     let work = |run: Run| run.and(BLOCKS).and(TCP);
     let (c, nvidia) = (work(C.with("blocks")), work(Nvidia.with("nixl-blocks")));
-    let title = "4,096 blocks, TCP";
+    let (title, sockets) = (
+        "4,096 blocks, TCP",
+        ["bare socket", "bare socket, a core each"],
+    );
     Group::new("blocks-tcp", title, "ms", 11)
         .in_turns()
+        // The kernel tends to put both ends of a blocking socket on one core, with one cache.
+        .run(
+            "bare socket, a core each",
+            Socket.with("blocks").and(BLOCKS),
+        )
+        .pinned()
         .run("bare socket", Socket.with("blocks").and(BLOCKS))
         .run("ucx", work(Ours.with("ucx-blocks path=served")))
         .run("nixl", work(Ours.with("nixl-blocks")))
         .run("C, tuned", c.and("window=64").and(TUNED))
         .run(NVIDIA[0], nvidia.clone())
         .run(NVIDIA[1], nvidia.and("polled prepared").and(TUNED))
-        .row("ucx", &["bare socket"], AtMost(1.05))
-        .row("nixl", &["bare socket"], AtMost(1.2))
+        .row("ucx", &sockets, AtMost(1.05))
+        .row("nixl", &sockets, AtMost(1.2))
         .row("ucx", &["C, tuned", NVIDIA[1]], Faster(1.0))
         .titled("the same against UCX: ucx")
         .row("nixl", &NVIDIA, Faster(0.98))
