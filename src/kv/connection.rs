@@ -11,7 +11,7 @@ use super::message::Purpose;
 use super::node::{Links, Node};
 use super::request::Delivery;
 use super::watch_map::{OnDrop, Watched};
-use super::{handshake, in_process, observe, receive, serve};
+use super::{handshake, in_process, observe, receive, sample, serve};
 use crate::{ErrorKind, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -32,7 +32,7 @@ pub(super) async fn dial(
                 node.within(node.settings.timeout, unfinished, dialled)
                     .await
             }
-            None => handshake::dial(&node, addr).await,
+            None => (handshake::dial(&node, addr).await).map_err(|(_, error)| error),
         };
         match (attempt.map_err(|error| error.with_peer(addr)), first.take()) {
             (Ok(task), first) => {
@@ -84,6 +84,7 @@ async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
         Purpose::Hold(id) => serve::hold(&node, call, &key, id).await,
         Purpose::Watch => serve::watch(&node, call, &key).await,
         Purpose::Probe => call.confirm().await,
+        Purpose::Sample => sample::lend(call).await,
         Purpose::Push(push) => receive::answer(&node, &key, Delivery { call, push }).await,
         Purpose::Notify(payload) => {
             let lifetime = node.settings.lease;

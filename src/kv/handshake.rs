@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use futures_util::future::select_ok;
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{SetOnce, mpsc};
 
 use super::authentication::Authentication;
 use super::engine::{Channel, DataPlane, Handover, Meeting};
 use super::identity::{Applicant, Identity};
 use super::link::{Link, LinkTask};
-use super::message::{Frame, Hello, Keys, Message, Welcome};
+use super::message::{Frame, Hello, Keys, Message, Padding, Welcome};
 use super::node::{Node, Settings};
 use super::stream::{broken, receive, send};
 use super::token::Nonce;
@@ -22,6 +22,30 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long each of a name's addresses is tried before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// More than a jumbo frame holds.
+const PADDING_BYTES: usize = 10 << 10;
+
+/// What a client's handshake does, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Looks up the name, and connects to the port.
+    Port,
+    /// Proves the token, and compares identities.
+    Identity,
+    /// Sends and receives packets of the full size.
+    LargePackets,
+    /// Waits for the server's vetting and its keys.
+    Admission,
+    /// Starts this side's engine.
+    OwnEngine,
+    /// Makes the engines' sockets.
+    DataSockets,
+    /// Connects the engines, and imports the pools.
+    Engines,
+}
+
+/// The step under way, and what it means if the network fails during it.
+type Progress = (Step, Option<String>);
 
 /// Who has connected to the exchange's port.
 pub(super) enum Caller {
@@ -35,9 +59,13 @@ pub(super) enum Caller {
 ///
 /// This needs a tokio runtime, whose `timeout` gives it a deadline. Cancel safe.
 pub async fn inspect(addr: impl ToString) -> Result<Identity> {
-    let authentication = Authentication::new(None, false)?;
     let addr = addr.to_string();
-    let mut socket = connect(&addr).await?;
+    inspect_over(connect(&addr).await?).await
+}
+
+/// [`inspect`], over a new connection to the exchange's port.
+pub async fn inspect_over(mut socket: TcpStream) -> Result<Identity> {
+    let authentication = Authentication::new(None, false)?;
     Ok(introduction(&mut socket, &authentication).await?.identity)
 }
 
@@ -50,7 +78,7 @@ pub async fn inspect_with_token(addr: impl ToString, token: impl AsRef<[u8]>) ->
 }
 
 /// Takes the first of the name's addresses that answers, since one family may lead nowhere.
-async fn connect(addr: &str) -> Result<TcpStream> {
+pub async fn connect(addr: &str) -> Result<TcpStream> {
     let addrs = resolve(addr).await?;
     let attempts = (0..).zip(&addrs).map(|(turn, addr)| {
         Box::pin(async move {
@@ -74,32 +102,46 @@ async fn introduction(socket: &mut TcpStream, authentication: &Authentication) -
 }
 
 /// Makes one attempt, within the exchange's deadline. A failure of the network says at which step.
-pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask> {
-    let mut step = None;
+pub(super) async fn dial(node: &Node, addr: &str) -> Result<LinkTask, (Step, Error)> {
+    let mut progress = (Step::Port, None);
     let unfinished = || "the handshake did not finish".into();
-    let dialled = dial_in_steps(node, addr, &mut step);
+    let dialled = dial_in_steps(node, addr, &mut progress);
     let attempt = node
         .within(node.settings.timeout, unfinished, dialled)
         .await;
-    attempt.map_err(|error| match (step, error.kind()) {
-        (Some(step), ErrorKind::TimedOut | ErrorKind::PeerLost | ErrorKind::Refused) => {
-            error.context(step)
+    let (step, symptom) = progress;
+    attempt.map_err(|error| match (symptom, error.kind()) {
+        (Some(symptom), ErrorKind::TimedOut | ErrorKind::PeerLost | ErrorKind::Refused) => {
+            (step, error.context(symptom))
         }
-        _ => error,
+        _ => (step, error),
     })
 }
 
-async fn dial_in_steps(node: &Node, addr: &str, step: &mut Option<String>) -> Result<LinkTask> {
-    *step = Some(format!(
-        "nothing answers at {addr}, or a firewall drops the connection"
-    ));
+async fn dial_in_steps(node: &Node, addr: &str, progress: &mut Progress) -> Result<LinkTask> {
+    let symptom = format!("nothing answers at {addr}, or a firewall drops the connection");
+    *progress = (Step::Port, Some(symptom));
     let connected = connect(addr).await;
-    *step = None;
+    progress.1 = None;
     let mut socket = connected?;
+
+    *progress = (Step::Identity, None);
     let server = introduction(&mut socket, &node.authentication).await?;
     node.identity.check_peer(&server.identity)?;
+
+    // Were this not tried now, the connection would be made and every pull would time out.
+    let symptom = format!(
+        "{addr} answers small packets and not large ones, as when a link on the way has a smaller MTU"
+    );
+    *progress = (Step::LargePackets, Some(symptom));
     send(&mut socket, &hello(node, &node.settings.credential)).await?;
+    send(&mut socket, &Padding(vec![0; PADDING_BYTES])).await?;
+    receive::<Padding>(&mut socket).await?;
+
+    *progress = (Step::Admission, None);
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
+
+    *progress = (Step::OwnEngine, None);
     let meeting = meeting(node, &socket, &server, true, theirs.contact.ticket)?;
     let plane = node.planes.at(&meeting).await?;
     let _descriptors = node.descriptors.reserve().await?;
@@ -111,11 +153,10 @@ async fn dial_in_steps(node: &Node, addr: &str, step: &mut Option<String>) -> Re
     send(&mut socket, &Welcome(Ok(ours))).await?;
     let Meeting { remote, ticket, .. } = meeting;
     let sockets = async {
-        *step = Some(format!(
-            "a further connection to {remote}, for data, does not get through"
-        ));
+        let symptom = format!("a further connection to {remote}, for data, does not get through");
+        *progress = (Step::DataSockets, Some(symptom));
         let sockets = data_sockets::dial(remote, ticket, count).await?;
-        *step = Some(path);
+        *progress = (Step::Engines, Some(path));
         Ok(sockets)
     };
     let channel = connect_engines(node, &mut socket, &plane, &meeting, theirs, sockets).await?;
@@ -138,7 +179,8 @@ fn meeting(
     })
 }
 
-async fn resolve(addr: &str) -> Result<Vec<SocketAddr>> {
+/// The addresses of a `host:port`.
+pub async fn resolve(addr: &str) -> Result<Vec<SocketAddr>> {
     if let Ok(addr) = addr.parse() {
         return Ok(vec![addr]);
     }
@@ -160,7 +202,10 @@ pub(super) async fn greet(node: &Node, socket: &mut TcpStream) -> Result<Caller>
     }
     node.authentication.as_server(socket, nonce, answer).await?;
     send(socket, &hello(node, &[])).await?;
-    receive(socket).await.map(Caller::Client)
+    let client = receive(socket).await?;
+    let padding: Padding = receive(socket).await?;
+    send(socket, &padding).await?;
+    Ok(Caller::Client(client))
 }
 
 pub(super) fn hello(node: &Node, credential: &[u8]) -> Hello {
@@ -235,11 +280,12 @@ async fn connect_engines(
     let (mut reader, mut writer) = socket.split();
     // The peer's engine may need this side's to dial until both have finished.
     let mut handover = Handover::new(node.identity.engine);
+    let has_sockets = SetOnce::new();
     let ours = async {
         let joining = async {
-            plane
-                .join(meeting, theirs, sockets.await?, &mut handover)
-                .await
+            let sockets = sockets.await?;
+            _ = has_sockets.set(());
+            plane.join(meeting, theirs, sockets, &mut handover).await
         };
         let channel = joining.await;
         if channel.is_ok() && !meeting.is_client {
@@ -251,6 +297,11 @@ async fn connect_engines(
     };
     let theirs = async {
         match receive::<Frame>(&mut reader).await?.message {
+            // The server has answered every socket by now, so they are not what has failed.
+            Message::End(outcome) if meeting.is_client => {
+                has_sockets.wait().await;
+                outcome
+            }
             Message::End(outcome) => outcome,
             _ => Err(Error::new(
                 ErrorKind::Malformed,

@@ -51,6 +51,10 @@ pub(super) struct Hello {
     pub shares_port: bool,
 }
 
+/// Bytes that mean nothing, to show that packets of the full size get through.
+#[derive(Debug)]
+pub(super) struct Padding(pub Vec<u8>);
+
 /// How to reach a side's engine and pool, or why it will not say.
 #[derive(Debug)]
 pub(super) struct Welcome(pub Result<Keys>);
@@ -114,6 +118,8 @@ pub(super) enum Purpose {
     Watch,
     /// Asks for a sign of life.
     Probe,
+    /// Asks for known bytes to read.
+    Sample,
 }
 
 /// The blocks that a pull wants of one group.
@@ -170,6 +176,7 @@ pub(super) enum Placement {
 codec!(struct Greeting { 0 });
 codec!(struct Proof { nonce, mac });
 codec!(struct Hello { identity, incarnation, credential, shares_port } checked by Self::check);
+codec!(struct Padding { 0 });
 codec!(struct Welcome { 0 });
 codec!(struct Contact { address, tcp, ticket });
 codec!(struct Keys { contact, descriptors });
@@ -190,6 +197,7 @@ codec!(enum Purpose {
     4 => Abort,
     5 => Watch,
     6 => Probe,
+    7 => Sample,
 });
 codec!(struct Pick { group, which });
 codec!(enum Which {
@@ -222,6 +230,10 @@ impl Framed for Greeting {
 
 impl Framed for Hello {
     const FORMAT: Format = format(b"KVID", "peer's identity", 32 << 10);
+}
+
+impl Framed for Padding {
+    const FORMAT: Format = format(b"KVPD", "padding", 32 << 10);
 }
 
 impl Framed for Welcome {
@@ -343,6 +355,7 @@ pub fn fuzz(bytes: &[u8]) {
     }
     survives::<Greeting>(bytes);
     survives::<Hello>(bytes);
+    survives::<Padding>(bytes);
     survives::<Welcome>(bytes);
     survives::<Frame>(bytes);
 }
@@ -410,6 +423,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         open(Purpose::Abort),
         open(Purpose::Watch),
         open(Purpose::Probe),
+        open(Purpose::Sample),
         Message::Grant(Grant {
             offer: 6,
             groups: List(vec![Granted { blocks, extent }]),
@@ -438,6 +452,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             shares_port: true,
         }
         .to_bytes(),
+        Padding(vec![0; 2]).to_bytes(),
         Welcome(Ok(Keys {
             contact: Contact {
                 address: vec![1],
@@ -471,6 +486,7 @@ mod tests {
         match bytes.get(4..8) {
             Some(b"KVHI") => Greeting::from_bytes(bytes).map(|it| it.to_bytes()),
             Some(b"KVID") => Hello::from_bytes(bytes).map(|it| it.to_bytes()),
+            Some(b"KVPD") => Padding::from_bytes(bytes).map(|it| it.to_bytes()),
             Some(b"KVWE") => Welcome::from_bytes(bytes).map(|it| it.to_bytes()),
             _ => Frame::from_bytes(bytes).map(|it| it.to_bytes()),
         }

@@ -61,10 +61,13 @@ mod operation;
 mod peer;
 mod plan;
 mod portion;
+#[doc(hidden)]
+pub mod probe;
 mod pull;
 mod push;
 mod receive;
 mod request;
+mod sample;
 mod serve;
 mod shape;
 mod stream;

@@ -33,6 +33,21 @@ fn with_no_gpu_visible_asking_for_one_is_a_typed_error() {
 }
 
 #[test]
+fn a_driver_that_cannot_be_loaded_is_a_typed_error() {
+    let folder = support::TempDir::new();
+    // This hides the real one, where there is one.
+    std::fs::write(folder.path().join("libcuda.so.1"), "").unwrap();
+    support::isolated(
+        &[("LD_LIBRARY_PATH", folder.path().to_str().unwrap())],
+        || {
+            let error = Gpu::new(0).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::LibraryMissing);
+            support::provokes_row("cannot load the CUDA driver", error);
+        },
+    );
+}
+
+#[test]
 fn an_old_driver_or_an_unknown_status_is_a_typed_error() {
     on_simulator(&[("SIMULATOR_VERSION", "11080")], || {
         refused(ErrorKind::LibraryMissing, "CUDA 11.8")

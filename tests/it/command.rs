@@ -6,20 +6,21 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde_json::Value;
-use support::{Env, Process, TempDir, eventually, pattern};
+use support::{Env, Process, TempDir, eventually, pattern, provokes_row};
 
-const ENGINES: [&str; 2] = ["ucx", "nixl"];
+pub const ENGINES: [&str; 2] = ["ucx", "nixl"];
 /// The network alone, with no shared memory.
-static NETWORK: LazyLock<[(&str, &str); 1]> = LazyLock::new(|| [("UCX_TLS", support::transport())]);
+pub static NETWORK: LazyLock<[(&str, &str); 1]> =
+    LazyLock::new(|| [("UCX_TLS", support::transport())]);
 
-struct Server {
-    process: Process,
-    addr: String,
+pub struct Server {
+    pub process: Process,
+    pub addr: String,
     engine: &'static str,
     env: Env<'static>,
 }
 
-fn xferguard(env: Env, args: &str) -> Command {
+pub fn xferguard(env: Env, args: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_xferguard"));
     command
         .envs(env.iter().copied())
@@ -27,7 +28,7 @@ fn xferguard(env: Env, args: &str) -> Command {
     command
 }
 
-fn json(output: &Output) -> Value {
+pub fn json(output: &Output) -> Value {
     serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
 }
 
@@ -42,7 +43,7 @@ fn assert_fails(mut command: Command, cause: &str) {
 }
 
 impl Server {
-    fn start(engine: &'static str, env: Env<'static>, args: &str) -> Self {
+    pub fn start(engine: &'static str, env: Env<'static>, args: &str) -> Self {
         let mut process = Process::spawn(
             "serve",
             xferguard(
@@ -74,7 +75,7 @@ impl Server {
         )
     }
 
-    fn report(&self, args: &str) -> Value {
+    pub fn report(&self, args: &str) -> Value {
         let output = self.pull(&format!("--json {args}")).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         json(&output)
@@ -276,6 +277,8 @@ fn a_failure_is_one_line_and_exit_1_and_bad_usage_is_exit_2() {
     );
     for usage in [
         "",
+        "doctor --peer nowhere",
+        "doctor --engine ucx",
         "pull 127.0.0.1:0",
         "pull nowhere --engine ucx",
         "pull 127.0.0.1:0 --engine ucx --blocks 0",
@@ -370,36 +373,6 @@ fn an_idle_server_sleeps() {
 }
 
 #[test]
-fn doctor_reports_the_libraries_or_how_to_get_them() {
-    let output = xferguard(&[], "doctor --json").output().unwrap();
-    let report = json(&output);
-    assert!(output.status.success(), "{report}");
-    assert!(fs::exists(report["ucx"]["path"].as_str().unwrap()).unwrap());
-    assert!(
-        report["ucx"]["transports"]
-            .to_string()
-            .contains(support::transport())
-    );
-    assert!(
-        report["nixl"]["plugins"]
-            .as_array()
-            .unwrap()
-            .contains(&"UCX".into())
-    );
-
-    let empty = TempDir::new();
-    let output = xferguard(&[("NIXL_PREFIX", empty.path().to_str().unwrap())], "doctor")
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert_eq!(output.status.code(), Some(1));
-    assert!(
-        text.contains(empty.path().to_str().unwrap()) && text.contains("pip install"),
-        "{text}"
-    );
-}
-
-#[test]
 fn ucx_neither_warns_of_the_prefix_nor_logs_into_the_json() {
     let prefix = support::native("ucx");
     let prefixed = [
@@ -423,4 +396,59 @@ fn ucx_neither_warns_of_the_prefix_nor_logs_into_the_json() {
             assert_eq!(log.contains("unused env"), warns, "{engine}: {log}");
         }
     }
+}
+
+#[test]
+fn a_transport_that_this_host_lacks_keeps_a_server_from_starting() {
+    let [ucx, nixl] = ENGINES.map(|engine| {
+        let serve = format!("serve --engine {engine} --listen 127.0.0.1:0 --blocks 1");
+        let mut server = Process::spawn("serve", xferguard(&[("UCX_TLS", "pigeon")], &serve));
+        assert_eq!(server.wait().code(), Some(1));
+        server.output()
+    });
+    provokes_row("cannot start UCX", ucx);
+    provokes_row("could not create the", nixl);
+}
+
+#[test]
+fn a_pull_on_one_host_says_that_it_is_not_direct() {
+    support::on_loopback(&[], || {
+        let server = Server::start("ucx", &NETWORK[..], "--blocks 1");
+        let output = server.pull("").output().unwrap().stdout;
+        provokes_row("path served", String::from_utf8(output).unwrap());
+    });
+}
+
+#[test]
+fn nixl_logs_the_death_of_a_peer() {
+    support::on_loopback(&[("NIXL_LOG_LEVEL", "WARN")], || {
+        let mut logs = String::new();
+        // NIXL says nothing if the exchange has let go of the peer first.
+        for _ in 0..20 {
+            let server = Server::start("nixl", &NETWORK[..], "--blocks 256");
+            let mut client = server.busy_client("");
+            client.kill();
+            server.report("");
+            logs += &server.process.output();
+            if logs.contains("disconnected") {
+                break;
+            }
+        }
+        provokes_row("was disconnected after transfer request creation", logs);
+    });
+}
+
+#[test]
+fn nixl_overflows_its_stack_in_a_program_that_links_libucp() {
+    support::on_loopback(&[], || {
+        let libucp = support::native("ucx/libucx/lib/libucp.so.0");
+        let linked = [("LD_PRELOAD", libucp.to_str().unwrap())];
+        let serve = xferguard(
+            &linked,
+            "serve --engine nixl --listen 127.0.0.1:0 --blocks 1",
+        );
+        let mut server = Process::spawn("serve", serve);
+        server.wait();
+        provokes_row("has overflowed its stack", server.output());
+    });
 }

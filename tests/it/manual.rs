@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-fn root() -> &'static Path {
+pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+pub fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap();
     let paths = entries.map(|entry| entry.unwrap().path());
     let found = paths.flat_map(|path| match path.extension() {
@@ -45,34 +45,6 @@ fn every_link_leads_to_a_file_and_a_heading() {
                 page.display()
             );
         }
-    }
-}
-
-#[test]
-fn every_message_in_troubleshooting_is_in_the_source() {
-    let source: String = [".", "memory", "ucx", "ucx-sys", "nixl", "nixl-sys"]
-        .iter()
-        .flat_map(|package| files(&root().join(package).join("src"), "rs"))
-        .filter(|file| {
-            let path = file.strip_prefix(root()).unwrap();
-            !path.to_str().unwrap().contains("tests")
-        })
-        .map(|file| {
-            let text = fs::read_to_string(file).unwrap();
-            let code = text.split("\nmod tests {").next().unwrap().lines();
-            String::from_iter(code.filter(|line| !line.trim_start().starts_with("//")))
-        })
-        .collect();
-    let page = fs::read_to_string(root().join("docs/troubleshooting.md")).unwrap();
-    let messages: Vec<_> = page
-        .lines()
-        .filter(|line| line.starts_with("| `"))
-        .map(|line| line.split('|').nth(1).unwrap())
-        .flat_map(|cell| cell.split('`').skip(1).step_by(2))
-        .collect();
-    assert!(messages.len() > 20);
-    for message in messages {
-        assert!(source.contains(message), "nothing says {message:?}");
     }
 }
 

@@ -73,6 +73,7 @@ fn a_c_peer_that_refuses_rendezvous_is_sent_eager_messages() -> Result<()> {
     let error = Error::from(refused.wait().unwrap_err());
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("eager_only"), "{error}");
+    support::provokes_row("the peer refused a rendezvous", error);
     round_trip(&endpoint, 0, &[], 8)
 }
 
@@ -82,7 +83,7 @@ fn a_client_in_error_mode_none_needs_the_unguarded_accept() -> Result<()> {
     let (mut c, incoming) = echo(&worker, "errors=none")?;
     let error = incoming.accept_plain().wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(error.to_string().contains("error mode"), "{error}");
+    support::provokes_row("the client is in another error mode", error);
     c.0.wait_for_line("the connection failed");
 
     let (_c, incoming) = echo(&worker, "errors=none")?;
@@ -129,6 +130,7 @@ fn a_message_that_another_peer_can_have_sent_is_left_for_the_worker() -> Result<
     let is_refused = |receive: Receive| -> Result<()> {
         let error = receive.timeout(PATIENCE).wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
+        support::provokes_row("came without UCP_AM_SEND_FLAG_REPLY", error);
         assert!(worker.receive(0).wait()?.sender().is_none());
         Ok(())
     };

@@ -34,6 +34,7 @@ fn serve_refuses_to_start_with_too_little_locked_memory() {
             let text = server.output();
             assert_eq!(text.lines().count(), 1);
             assert!(text.contains("RLIMIT_MEMLOCK") && text.contains("ulimit -l unlimited"));
+            support::provokes_row("RDMA needs", text);
         }
     }
     if !support::needs_verbs() {
@@ -95,6 +96,7 @@ fn doctor_and_the_log_say_why_a_library_has_no_rdma() {
                 text.contains("has no verbs module") && text.contains(remedy),
                 "{text}"
             );
+            support::provokes_row("this host has RDMA devices", text);
         }
     }
 }

@@ -176,4 +176,5 @@ fn memory_that_a_peer_may_still_reach_never_comes_back() {
     drop(raw_pool(&pool).expose());
     let failure = pool.reclaim::<Vec<Vec<u8>>>().wait().unwrap_err();
     assert_eq!(failure.kind(), ErrorKind::PeerLost);
+    support::provokes_row("a peer never acknowledged its revocation", failure);
 }

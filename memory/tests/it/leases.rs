@@ -169,6 +169,16 @@ proptest! {
 }
 
 #[test]
+fn a_block_that_is_in_use_is_refused_with_what_may_hold_it() {
+    let pool = Pool::new(Layout::paged(1, 8)).unwrap();
+    let (_held, error) = (pool.lease(&[0]).unwrap(), pool.lease(&[0]).unwrap_err());
+    support::provokes_row(
+        "a transfer in flight or in quarantine holds its lease too",
+        error,
+    );
+}
+
+#[test]
 fn access_beyond_a_lease_is_refused_and_changes_nothing() {
     let pool = Pool::new(Layout::paged(4, 8)).unwrap();
     let mut lease = pool.lease(&[2, 0]).unwrap();

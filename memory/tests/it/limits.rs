@@ -38,6 +38,8 @@ fn impossible_pools_are_typed_errors() {
         assert_eq!(kind(Pool::new(layout)), Some(expected), "{layout:?}");
         assert_eq!(kind(Pool::exposed(layout)), Some(expected), "{layout:?}");
     }
+    let error = Pool::new(Layout::paged(1 << 16, 1 << 30)).unwrap_err();
+    support::provokes_row("this machine or container has", error);
     assert_eq!(kind(SharedMemory::create(0)), Some(ErrorKind::InvalidInput));
     assert_eq!(
         kind(SharedMemory::create(usize::MAX)),
@@ -138,6 +140,7 @@ fn a_full_quarantine_refuses_work_until_something_settles() {
         (2, 100)
     );
     assert_eq!(kind(quarantine.admit()), Some(ErrorKind::LimitReached));
+    support::provokes_row("the quarantine is full", quarantine.admit().unwrap_err());
     drop(second);
     quarantine.admit().unwrap();
     drop(first);

@@ -129,7 +129,11 @@ fn a_library_that_lacks_a_function_of_the_oldest_nixl_is_refused() {
 fn a_stub_is_refused() {
     let prefix = fake_nixl(true);
     isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
-        assert_unsuitable("stub")
+        assert_unsuitable("stub");
+        support::provokes_row(
+            "it is NVIDIA's stub, whose functions abort",
+            load().unwrap_err(),
+        );
     });
 }
 
@@ -156,7 +160,8 @@ fn a_library_that_states_too_old_a_version_is_refused() {
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("nixl.pc"), "Version: 0.10.1\n").unwrap();
     isolated(&[("NIXL_PREFIX", text(prefix.path()))], || {
-        assert_unsuitable("it is NIXL 0.10.1; 1.0.1 or later")
+        assert_unsuitable("it is NIXL 0.10.1; 1.0.1 or later");
+        support::provokes_row("or later is needed", load().unwrap_err());
     });
 }
 
@@ -205,6 +210,7 @@ fn a_prefix_that_names_another_nixl_than_the_loaded_one_is_a_clash() {
     beside(&old.join(CORE), text(&native("nixl")), || {
         load_the_core();
         assert_unsuitable("already loaded NIXL 1.3.2 from");
+        support::provokes_row("this process has already loaded", load().unwrap_err());
         assert_eq!(copies_of("libnixl_capi"), 0);
     });
 }

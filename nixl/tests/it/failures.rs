@@ -77,15 +77,16 @@ fn a_prepared_transfer_is_stale_after_its_peer_restarts_and_a_new_connection_wor
         assert_eq!(kind(prepared.estimate()), ErrorKind::Stale);
         let failure = prepared.post().wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Stale);
-        assert_eq!(
-            kind(peer.import(&owner.descriptors[0]).wait()),
-            ErrorKind::Stale
-        );
+        support::provokes_row("prepare it again on a new one", &failure);
+        let error = peer.import(&owner.descriptors[0]).wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Stale);
+        support::provokes_row("not of this incarnation of the peer", error);
         let failure = peer
             .read(failure.try_buffer().unwrap(), client.all())
             .wait()
             .unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Stale);
+        support::provokes_row("import it again", &failure);
         let again = peer.prepare_read(
             failure.try_buffer().unwrap(),
             remote.blocks(&[1, 0]).unwrap(),

@@ -38,6 +38,7 @@ fn heartbeats_find_a_frozen_peer_and_it_can_be_connected_again_when_it_resumes()
         owner.process.freeze();
         let failure = client.start(way).wait().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::PeerLost);
+        support::provokes_row("frozen or cut off", &failure);
         assert_eq!(client.agent.quarantined().operations(), 1);
         let connecting = client.agent.connect(&owner.metadata);
         owner.process.resume();

@@ -193,10 +193,10 @@ fn bad_settings_are_refused() {
         refusal(builder("a", CMA).heartbeat(Duration::from_nanos(1), BRIEF)),
         ErrorKind::InvalidInput
     );
-    assert_eq!(
-        refusal(builder("a", CMA).backend(Backend::new("NO_SUCH"))),
-        ErrorKind::NotFound
-    );
+    let unknown = builder("a", CMA).backend(Backend::new("NO_SUCH"));
+    let error = unknown.build().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NotFound);
+    support::provokes_row("NIXL has no plugin", error);
     let careless = Backend::new("UCX").parameter("ucx_error_handling_mode", "none");
     assert_eq!(
         refusal(builder("a", CMA).backend(careless)),

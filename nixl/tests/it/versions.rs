@@ -62,6 +62,10 @@ fn assert_names_the_older_side(error: &nixl::Error) {
     };
     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
     assert!(error.to_string().contains(cause), "{error}");
+    support::provokes_row(
+        "a connection over loopback would crash the older one",
+        error,
+    );
 }
 
 #[test]
@@ -147,7 +151,7 @@ fn what_needs_a_later_nixl_says_so_and_names_this_one() {
             let text = error.to_string();
             assert_eq!(error.kind(), ErrorKind::Unsupported, "{text}");
             assert!(text.contains(&format!("NIXL {version}")), "{text}");
-            assert!(text.contains("needs NIXL 1.5 or later"), "{text}");
+            support::provokes_row("this needs NIXL 1.5 or later", text);
         }
     });
 }

@@ -2,6 +2,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::ArgPredicate;
 use clap::{Args, Parser, ValueEnum, value_parser};
 use xferguard::kv::{Engine, Path};
 
@@ -12,7 +13,7 @@ use xferguard::kv::{Engine, Path};
 #[derive(Debug, Parser)]
 #[command(name = "xferguard", version)]
 pub enum Command {
-    /// Show which native libraries are found, what they can do, and how to mend what is missing
+    /// Test this host's libraries and settings, or the way to a server, and say what to change
     Doctor(Doctor),
     /// Serve a file, or generated blocks, until SIGINT or SIGTERM
     Serve(Serve),
@@ -22,6 +23,16 @@ pub enum Command {
 
 #[derive(Debug, Args)]
 pub struct Doctor {
+    /// Test the way to this server or exchange, as HOST:PORT
+    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
+    pub peer: Option<String>,
+    /// Fail unless the peer has this engine
+    #[arg(long, requires = "peer")]
+    pub engine: Option<EngineName>,
+    /// The limit on each step; 10 by default with --peer
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "30")]
+    #[arg(default_value_if("peer", ArgPredicate::IsPresent, "10"))]
+    pub timeout: Duration,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,

@@ -1,7 +1,12 @@
-use serde_json::{Value, json};
-use xferguard::{Error, ErrorKind, Result, cuda};
+use std::env;
+use std::time::Duration;
 
-use crate::args::Doctor;
+use serde_json::{Value, json};
+use xferguard::kv::{Exchange, Shape};
+use xferguard::{Error, ErrorKind, Pool, Result, cuda};
+
+use crate::args::{Doctor, EngineName, PathName};
+use crate::diagnosis::{Diagnosis, Fault};
 use crate::output::print;
 
 /// What no wrapper can prevent. docs/safety.md has the causes.
@@ -16,10 +21,53 @@ const INSTALL_UCX: &str = "pip install libucx-cu12 in the active environment, or
 const INSTALL_NIXL: &str =
     "pip install --no-deps nixl-cu12 in the active environment, or set NIXL_PREFIX";
 
-pub fn run(args: &Doctor) -> Result<()> {
+pub async fn run(args: &Doctor) -> Result<()> {
+    match &args.peer {
+        Some(addr) => peer(addr, args).await,
+        None => this_host(args).await,
+    }
+}
+
+async fn peer(addr: &str, args: &Doctor) -> Result<()> {
+    let (mut steps, mut printed) = (Vec::new(), Ok(()));
+    let mut note = |step: &str, ok: bool, detail: String| {
+        if !args.json && printed.is_ok() {
+            let verdict = if ok { "ok" } else { "FAILED" };
+            printed = print(format_args!("{step:<23}{verdict:<8}{detail}"));
+        }
+        steps.push(json!({"step": step, "ok": ok, "detail": detail}));
+    };
+    let mut diagnosis = Diagnosis {
+        timeout: args.timeout,
+        engine: args.engine,
+        passed: |step, detail| note(step, true, detail),
+    };
+    let (mut report, outcome) = match diagnosis.run(addr).await {
+        Ok(figures) => (figures, Ok(())),
+        Err(Fault {
+            step,
+            error,
+            remedy,
+        }) => {
+            note(step, false, error.to_string());
+            let report = json!({"failed_step": step, "error": error.to_string(), "remedy": remedy});
+            let text = format!("{addr} fails at the step {step:?}: {error}; {remedy}");
+            (report, Err(Error::new(error.kind(), text)))
+        }
+    };
+    if args.json {
+        report["peer"] = addr.into();
+        report["ok"] = outcome.is_ok().into();
+        report["steps"] = steps.into();
+        printed = print(report);
+    }
+    outcome.and(printed)
+}
+
+async fn this_host(args: &Doctor) -> Result<()> {
     let sections = [
-        ("ucx", section(ucx_facts, INSTALL_UCX)),
-        ("nixl", section(nixl_facts, INSTALL_NIXL)),
+        ("ucx", section(EngineName::Ucx, args.timeout).await),
+        ("nixl", section(EngineName::Nixl, args.timeout).await),
         ("gpu", gpu_section()),
     ];
     if args.json {
@@ -50,20 +98,62 @@ pub fn run(args: &Doctor) -> Result<()> {
     Ok(())
 }
 
-/// The facts that `gather` found before it ended, and how it ended.
-fn section(gather: fn(&mut Value) -> Result<()>, install: &str) -> Value {
+/// The facts that were found before the checks ended, and how they ended.
+async fn section(engine: EngineName, timeout: Duration) -> Value {
     let mut facts = json!({"ok": true});
-    if let Err(error) = gather(&mut facts) {
+    let (gathered, install) = match engine {
+        EngineName::Ucx => (ucx_facts(&mut facts), INSTALL_UCX),
+        EngineName::Nixl => (nixl_facts(&mut facts), INSTALL_NIXL),
+    };
+    let checked = async {
+        gathered?;
+        let failed = |error: Error| error.context("a transfer within this host fails");
+        facts["transfer"] = transfer(engine, timeout).await.map_err(failed)?.into();
+        Ok::<_, Error>(())
+    };
+    if let Err(error) = checked.await {
         facts["ok"] = false.into();
         facts["error"] = error.to_string().into();
         facts["remedy"] = match error.kind() {
             ErrorKind::LibraryMissing => format!("{install}; in a checkout, run scripts/setup"),
             ErrorKind::LimitReached => "raise the limit that the error names".into(),
-            _ => "check the UCX_ and NIXL_ variables, and run again with RUST_LOG=debug".into(),
+            _ => format!("check {}, and run again with RUST_LOG=debug", settings()),
         }
         .into();
     }
     facts
+}
+
+/// Moves a sample between two exchanges of this process, and says how it went.
+async fn transfer(engine: EngineName, timeout: Duration) -> Result<String> {
+    let shape = Shape::opaque(4096);
+    let pool = Pool::exposed(shape.layout(1))?;
+    let server = Exchange::builder("doctor", shape).timeout(timeout);
+    let server = server.listen(([127, 0, 0, 1], 0));
+    let server = server.build(engine.engine(PathName::Auto), &pool).await?;
+    let addr = server.local_addr().map(|addr| addr.to_string());
+    let mut diagnosis = Diagnosis {
+        timeout,
+        engine: None,
+        passed: |_, _| {},
+    };
+    let figures = diagnosis.run(&addr.unwrap_or_default()).await;
+    _ = server.shutdown(Duration::from_secs(1)).await;
+    let figures = figures.map_err(|fault| fault.error)?;
+    let [bytes, path, transport] = ["bytes", "path", "transport"].map(|it| text(&figures[it]));
+    Ok(format!(
+        "{bytes} bytes verified, path {path} over {transport}"
+    ))
+}
+
+/// The variables that may be at fault.
+fn settings() -> String {
+    let all = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    let native = |it: &String| ["UCX_", "NIXL_"].iter().any(|start| it.starts_with(start));
+    match Vec::from_iter(all.filter(|it| native(it) && !it.contains("_LOG_"))) {
+        set if set.is_empty() => "UCX's and NIXL's configuration files".into(),
+        set => set.join(" and "),
+    }
 }
 
 fn ucx_facts(facts: &mut Value) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod args;
 mod catalog;
+mod diagnosis;
 mod doctor;
 mod output;
 mod place;
@@ -30,6 +31,14 @@ fn main() {
         }
     }
     let command = Command::parse();
+    // An exchange on loopback would leave out the RDMA devices, which the settings may rest on.
+    if matches!(&command, Command::Doctor(args) if args.peer.is_none())
+        && std::env::var_os("UCX_NET_DEVICES").is_none()
+        && std::fs::read_dir("/sys/class/infiniband").is_ok_and(|devices| devices.count() > 0)
+    {
+        // SAFETY: as above.
+        unsafe { std::env::set_var("UCX_NET_DEVICES", "all") };
+    }
     match Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime.block_on(run(command)),
         Err(error) => fail(Error::io("cannot start", error)),
@@ -43,7 +52,7 @@ async fn run(command: Command) {
         _ => LevelFilter::OFF,
     });
     let result = match command {
-        Command::Doctor(args) => doctor::run(&args),
+        Command::Doctor(args) => doctor::run(&args).await,
         Command::Serve(args) => serve::run(&args).await,
         Command::Pull(args) => pull::run(&args).await,
     };

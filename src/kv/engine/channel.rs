@@ -19,7 +19,7 @@ pub struct Route {
 pub(in crate::kv) enum Channel {
     /// With the device that its TCP is really on, if that is not what UCX says.
     Ucx(ucx::Endpoint, Arc<[ucx::RemoteKey]>, Option<String>),
-    Nixl(nixl::Peer, Arc<[NixlKey]>),
+    Nixl((nixl::Agent, nixl::Peer), Arc<[NixlKey]>),
     Test(Arc<TestWire>),
 }
 
@@ -78,7 +78,7 @@ impl Channel {
                 let blocks = keys[group].blocks(ids)?.window(window)?;
                 Either::Left(endpoint.get(piece, blocks).timeout(timeout))
             }
-            Self::Nixl(peer, keys) => {
+            Self::Nixl((_, peer), keys) => {
                 let (key, path, _) = &keys[group];
                 let blocks = key.blocks(ids)?.window(window)?;
                 let transfer = match path {
@@ -94,7 +94,7 @@ impl Channel {
     pub async fn lost(&self) -> Error {
         match self {
             Self::Ucx(endpoint, ..) => endpoint.lost().await,
-            Self::Nixl(peer, ..) => peer.lost().await,
+            Self::Nixl((_, peer), _) => peer.lost().await,
             Self::Test(wire) => wire.lost().await,
         }
     }

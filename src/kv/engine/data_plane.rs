@@ -210,7 +210,7 @@ impl DataPlane {
                         .await?;
                     keys.push(self.nixl_key((ours.transport_to)(&key), key)?);
                 }
-                Ok(Channel::Nixl(peer, keys.into()))
+                Ok(Channel::Nixl((agent.clone(), peer), keys.into()))
             }
         }
     }

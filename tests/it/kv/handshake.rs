@@ -41,6 +41,7 @@ fn a_shape_or_engine_that_differs_is_refused_by_the_name_of_the_field() {
                     error.to_string().starts_with(&format!("{field} differs")),
                     "{error}"
                 );
+                support::provokes_row("differs:", error);
             }
         })
     });
@@ -122,10 +123,9 @@ fn a_server_vets_clients_and_limits_their_number() {
                     .await
             };
             for credential in ["", "wrong", "panic"] {
-                assert_eq!(
-                    connect(credential).await.unwrap_err().kind(),
-                    ErrorKind::Refused
-                );
+                let error = connect(credential).await.unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Refused);
+                support::provokes_row("the client did not pass vetting", error);
             }
             let _admitted = connect("secret").await.unwrap();
             assert_eq!(
@@ -194,15 +194,13 @@ fn connecting_to_something_else_is_a_typed_error() {
                 socket.write_all(b"SSH-2.0-some-other-server\r\n").unwrap();
                 (listener, socket)
             });
-            assert_eq!(
-                exchange.connect(addr).await.unwrap_err().kind(),
-                ErrorKind::Malformed
-            );
+            let error = exchange.connect(addr).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Malformed);
+            support::provokes_row("not an xferguard envelope", error);
             let listener = server.join().unwrap();
-            assert_eq!(
-                hasty.connect(addr).await.unwrap_err().kind(),
-                ErrorKind::TimedOut
-            );
+            let error = hasty.connect(addr).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::TimedOut);
+            support::provokes_row("the handshake did not finish", error);
             drop(listener);
             assert_eq!(
                 exchange.connect(addr).await.unwrap_err().kind(),

@@ -3,9 +3,13 @@
 //! The server, the client and the router are network namespaces. A layout is a script that runs on
 //! the router, in which `server` and `client` run a command on those hosts.
 
-use std::{env, fs};
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::time::Instant;
+use std::{env, fs, thread};
 
-use support::Env;
+use serde_json::Value;
+use support::{Env, provokes_row};
 
 use super::*;
 
@@ -38,6 +42,7 @@ only() { rule $1 filter input "iifname != lo tcp flags == syn tcp dport != { $2 
 
 const ANY: &str = "0.0.0.0:7000";
 const SERVER: &str = "10.9.0.1:7000";
+const PROXY: &str = "192.168.7.1:80";
 const OWN_PORTS: Env = &[("UCX_NET_DEVICES", "eth0")];
 
 struct Cluster {
@@ -102,12 +107,49 @@ impl Cluster {
         self.transfer(addr)
     }
 
-    fn fails(&self, addr: &str, names: &[&str]) {
+    fn fails(&self, addr: &str, names: &[&str]) -> String {
         let error = self.connect(addr);
-        for name in names {
+        for name in [addr].iter().chain(names) {
             assert!(error.contains(name), "{error:?} does not name {name}");
         }
+        error
     }
+
+    /// The report of `xferguard doctor --peer` on the client's host.
+    fn doctor(&self, addr: &str) -> Value {
+        self.client.send(format!("doctor {addr}"));
+        serde_json::from_slice(&self.client.recv()).unwrap()
+    }
+
+    /// Returns the error and the remedy.
+    fn doctor_fails(&self, addr: &str, step: &str, names: &[&str]) -> String {
+        let report = self.doctor(addr);
+        let text = format!("{} {}", report["error"], report["remedy"]);
+        let is_named = names.iter().all(|name| text.contains(name));
+        assert!(report["failed_step"] == step && is_named, "{report}");
+        text
+    }
+}
+
+/// Passes on the connections to [`PROXY`], and shows `tamper` what passes.
+fn start_proxy(tamper: fn(&mut [u8])) {
+    let listener = TcpListener::bind(PROXY).unwrap();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let server = TcpStream::connect(SERVER).unwrap();
+            let back = (server.try_clone().unwrap(), client.try_clone().unwrap());
+            for (mut from, mut to) in [(client, server), back] {
+                thread::spawn(move || {
+                    let mut bytes = [0; 8192];
+                    while let Ok(len @ 1..) = from.read(&mut bytes) {
+                        tamper(&mut bytes[..len]);
+                        _ = to.write_all(&bytes[..len]);
+                    }
+                    _ = to.shutdown(Shutdown::Both);
+                });
+            }
+        }
+    });
 }
 
 /// A host of its own, which does as its parent says.
@@ -151,10 +193,20 @@ fn host(parent: Channel) {
                     let builder = builder.timeout(seconds("DEADLINE"));
                     exchanges.push(build(builder.heartbeat(BRIEF, seconds("SILENCE"))).await);
                 }
-                ("connect", Some(exchange), _) => match exchange.connect(argument).await {
-                    Ok(peer) => peers.push(peer),
-                    Err(error) => answer = error.to_string(),
-                },
+                ("connect", Some(exchange), _) => {
+                    let (started, deadline) = (Instant::now(), seconds("DEADLINE"));
+                    match exchange.connect(argument).await {
+                        Ok(peer) => peers.push(peer),
+                        Err(error) => answer = error.to_string(),
+                    }
+                    let is_the_deadline = answer.contains(&format!("within {deadline:?}"));
+                    assert!(is_the_deadline || started.elapsed() < deadline, "{answer}");
+                }
+                ("doctor", ..) => {
+                    let timeout = seconds("DEADLINE").as_secs();
+                    let options = format!("--peer {argument} --timeout {timeout}");
+                    answer = crate::doctor::report(&[], &options).to_string();
+                }
                 ("serve", Some(exchange), _) => {
                     let offer = exchange.offer(&pulled, filled(exchange, &ids, 1));
                     let receive = exchange.receive(&pushed, lease(exchange, &others));
@@ -238,20 +290,9 @@ layouts! {
     /// As Docker's proxy, a service mesh or `ssh -L` has it, with no route between the hosts.
     fn a_proxy() {
         let cluster = Cluster::new("routed; echo 0 >/proc/sys/net/ipv4/ip_forward");
-        let listener = std::net::TcpListener::bind("192.168.7.1:80").unwrap();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let server = std::net::TcpStream::connect(SERVER).unwrap();
-                let back = (server.try_clone().unwrap(), client.try_clone().unwrap());
-                for (mut from, mut to) in [(client, server), back] {
-                    std::thread::spawn(move || {
-                        _ = std::io::copy(&mut from, &mut to);
-                        _ = to.shutdown(std::net::Shutdown::Both);
-                    });
-                }
-            }
-        });
-        cluster.start(ANY).works("192.168.7.1:80");
+        start_proxy(|_| {});
+        cluster.start(ANY).works(PROXY);
+        assert_eq!(cluster.doctor(PROXY)["verified"], true);
     }
 
     fn second_addresses_and_labels() {
@@ -334,7 +375,10 @@ layouts! {
 
     fn a_network_that_comes_up_late() {
         let cluster = Cluster::new("");
-        cluster.start(ANY).fails(SERVER, &[SERVER, "unreachable"]);
+        cluster.start(ANY).fails(SERVER, &["unreachable"]);
+        cluster.doctor_fails(SERVER, "control port", &["unreachable", "routes"]);
+        cluster.fails("prefill.invalid:7000", &["lookup"]);
+        cluster.doctor_fails("prefill.invalid:7000", "name", &["name server"]);
         cluster.change("direct");
         cluster.works(SERVER);
     }
@@ -377,9 +421,12 @@ layouts! {
 
     fn a_closed_or_filtered_port_is_named() {
         let cluster = Cluster::with([&[], &[("DEADLINE", "1")]], "direct; only server 1");
-        cluster.start(ANY).fails(SERVER, &[SERVER, "firewall"]);
+        let error = cluster.start(ANY).fails(SERVER, &["firewall"]);
+        provokes_row("or a firewall drops the connection", error);
+        cluster.doctor_fails(SERVER, "control port", &["within 1s", "firewall"]);
         let cluster = Cluster::new("direct");
-        cluster.start("127.0.0.1:7000").fails(SERVER, &[SERVER, "refused"]);
+        cluster.start("127.0.0.1:7000").fails(SERVER, &["refused"]);
+        cluster.doctor_fails(SERVER, "control port", &["refused", "nothing listens"]);
     }
 
     fn a_limit_of_one_connection_is_named() {
@@ -387,25 +434,87 @@ layouts! {
             "direct
              rule server filter input 'tcp flags == syn tcp dport 7000 numgen inc mod 1000 != 0 reject with tcp reset'",
         );
-        cluster.start(ANY).fails(SERVER, &["further connection to 10.9.0.1:7000"]);
+        let error = cluster.start(ANY).fails(SERVER, &["further connection to 10.9.0.1:7000"]);
+        provokes_row("for data, does not get through", error);
+        cluster.change(
+            "server nft flush ruleset
+             rule server filter input 'tcp flags == syn numgen inc mod 1000 > 1 reject with tcp reset'",
+        );
+        cluster.doctor_fails(SERVER, "data connection", &["six connections"]);
+    }
+
+    fn a_service_that_never_picks_the_same_server_again_is_named() {
+        let cluster = Cluster::new(
+            "routed
+             rule router nat prerouting 'tcp dport 80 numgen inc mod 10000 0 dnat ip to 10.9.0.1:7000'
+             rule router nat prerouting 'tcp dport 80 dnat ip to 10.9.0.1:7001'",
+        );
+        cluster.start("0.0.0.0:7001").start(ANY);
+        let error = cluster.fails("10.96.0.10:80", &["10.96.0.10:80", "load balancer"]);
+        provokes_row("reached other servers", error);
+    }
+
+    /// The router has a smaller MTU towards one host, and its ICMP messages about that are lost.
+    fn a_black_hole_for_large_packets_is_named() {
+        let layout = "routed; rule router filter output 'icmp type destination-unreachable drop'";
+        let cluster = Cluster::with([&[], &[("DEADLINE", "1")]], layout);
+        cluster.start(ANY);
+        for (to_client, to_server) in [(1400, 1500), (1500, 1400)] {
+            cluster.change(&format!(
+                "ip route replace 192.168.7.0/24 dev lan mtu lock {to_client}
+                 ip route replace 10.9.0.0/24 dev out mtu lock {to_server}"
+            ));
+            // On a loaded machine, the deadline may pass at an earlier step.
+            let mut error = String::new();
+            support::eventually("the MTU is blamed", || {
+                error = cluster.fails(SERVER, &[]);
+                error.contains("MTU")
+            });
+            provokes_row("answers small packets and not large ones", error);
+            support::eventually("doctor blames the MTU", || {
+                let report = cluster.doctor(SERVER);
+                report["failed_step"] == "data connection"
+                    && report["remedy"].to_string().contains("lower the MTU")
+            });
+        }
+    }
+
+    fn doctor_names_a_network_that_cuts_or_changes_data() {
+        let cluster = Cluster::new("routed");
+        start_proxy(|bytes| {
+            for index in [1000_u64, 2000, 3000] {
+                let word = index.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+                relay::find(bytes, &word).inspect(|&at| bytes[at] ^= 1);
+            }
+        });
+        let error = cluster.start(ANY).doctor_fails(PROXY, "verified transfer", &[]);
+        provokes_row("are not those that were sent", error);
+        cluster.change("rule router filter forward 'ct bytes > 100000 reject with tcp reset'");
+        cluster.doctor_fails(SERVER, "verified transfer", &["data stops"]);
     }
 
     fn named_devices_behind_a_firewall_are_named() {
         let env: Env = &[OWN_PORTS[0], ("SILENCE", "2")];
         let cluster = Cluster::with([env; 2], "direct; only server 7000; only client 1");
-        cluster.start(ANY).fails(SERVER, &[SERVER, "UCX_NET_DEVICES=eth0", "UCX_TCP_PORT_RANGE"]);
+        cluster.start(ANY).fails(SERVER, &["UCX_NET_DEVICES=eth0", "UCX_TCP_PORT_RANGE"]);
+        cluster.doctor_fails(SERVER, "data connection", &["UCX_NET_DEVICES=eth0"]);
     }
 
     fn a_named_device_that_leads_elsewhere_is_named() {
         let env: Env = &[("UCX_NET_DEVICES", "lo"), ("SILENCE", "2")];
         let cluster = Cluster::with([env, &env[1..]], "direct");
-        cluster.start(ANY).fails(SERVER, &[SERVER, "the peer has set UCX_NET_DEVICES"]);
+        let error = cluster.start(ANY).fails(SERVER, &["the peer has set UCX_NET_DEVICES"]);
+        provokes_row("but the engines have not connected", error);
     }
 
     fn named_devices_of_two_families_are_named() {
         let v4: Env = &[OWN_PORTS[0], ("SILENCE", "2")];
         let v6: Env = &[v4[0], v4[1], ("UCX_TCP_AF_PRIO", "inet6")];
         let cluster = Cluster::with([v6, v4], "direct; address server eth0 fd00:9::1/64");
-        cluster.start(ANY).fails(SERVER, &[SERVER, "UCX_NET_DEVICES"]);
+        let error = cluster.start(ANY).fails(SERVER, &["UCX_NET_DEVICES"]);
+        match env::var("ENGINE").unwrap().as_str() {
+            "ucx" => provokes_row("one side's UCX is at", error),
+            _ => provokes_row("the two share no transport", error),
+        }
     }
 }

@@ -170,6 +170,10 @@ fn an_expired_offer_frees_its_blocks_and_a_late_pull_is_stale() {
                 .await
                 .unwrap_err();
             assert_eq!(failure.kind(), ErrorKind::Stale);
+            support::provokes_row(
+                "its offer was completed or withdrawn, or its lease expired",
+                failure,
+            );
         })
     });
 }

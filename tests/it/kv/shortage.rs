@@ -66,7 +66,7 @@ fn a_server_out_of_descriptors_refuses_newcomers_keeps_its_peers_and_recovers() 
                 child.expect("ready");
                 let error = new.connect(&addr).await.unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::LimitReached, "{error}");
-                assert!(error.to_string().contains("descriptors"), "{error}");
+                support::provokes_row("too few file descriptors are free", error);
                 pull(&old, &peer).await;
             }
             child.send([u8::MAX]);

@@ -55,6 +55,8 @@ fn a_listener_beyond_loopback_needs_a_token_a_vet_or_to_allow_anyone() {
                 assert_eq!(error.kind(), ErrorKind::InvalidInput);
                 assert!(error.to_string().contains(cause), "{error}");
             }
+            let error = at("0.0.0.0:0").build(engine(), &pool).await.unwrap_err();
+            support::provokes_row("could read the whole pool", error);
             let everywhere = || at("0.0.0.0:0");
             for (server, client) in [
                 (at("127.0.0.2:0"), builder("client")),
@@ -76,7 +78,11 @@ fn a_client_without_the_token_learns_nothing_and_one_with_it_never_sends_it() {
     with_no_token(|| {
         run(async {
             let (_child, addr) = guarded();
-            assert_eq!(inspect(&addr).await.unwrap_err().kind(), ErrorKind::Refused);
+            let error = inspect(&addr).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Refused);
+            support::provokes_row("the server needs a token", error);
+            let error = inspect_with_token(&addr, "wrong").await.unwrap_err();
+            support::provokes_row("the client's token is not the server's", error);
             let identity = inspect_with_token(&addr, SECRET).await.unwrap();
             assert_eq!(identity.label(), b"label");
             for (stranger, cause) in [
@@ -120,6 +126,7 @@ fn a_client_with_a_token_tells_a_server_without_it_nothing() {
             let client = build(builder("client").token(SECRET)).await;
             let error = client.connect(relay.addr).await.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Refused);
+            support::provokes_row("the server does not have this side's token", error);
             assert_eq!(find(&relay.from_client.lock().unwrap(), b"KVID"), None);
         })
     });
@@ -161,6 +168,7 @@ fn a_peer_of_version_1_is_refused_by_both_versions() {
     server.join().unwrap();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     let text = error.to_string();
+    support::provokes_row("upgrade xferguard", &text);
     assert!(
         text.contains("version 1") && text.contains("version 2"),
         "{text}"

@@ -229,6 +229,7 @@ fn parts_of_two_installations_are_refused() {
             // SAFETY: this is a copy of the real library, and it stays loaded.
             std::mem::forget(unsafe { libloading::Library::new(ucs) }.unwrap());
             assert_unsuitable("another installation");
+            support::provokes_row("which belongs to another installation", load().unwrap_err());
         },
     );
 }

@@ -31,6 +31,11 @@ fn connecting_where_nobody_listens_is_refused_every_time() {
                 ErrorKind::Refused
             );
         }
+        let error = worker.connect(closed).wait().unwrap_err();
+        support::provokes_row(
+            "nobody is listening there, or the connection was not accepted",
+            error,
+        );
         worker.shutdown(PATIENCE).wait().unwrap();
     });
 }
@@ -117,10 +122,9 @@ fn a_dropped_accept_leaves_its_request_for_the_next() {
 fn an_unanswered_connection_times_out() {
     let hasty = builder().heartbeat(BRIEF / 2, BRIEF * 2).build().unwrap();
     let listener = worker().listen(any_port()).unwrap();
-    assert_eq!(
-        kind(hasty.connect(listener.local_addr()).wait()),
-        ErrorKind::TimedOut
-    );
+    let error = hasty.connect(listener.local_addr()).wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
+    support::provokes_row("the peer did not answer the connection", error);
     let connect = worker().connect(listener.local_addr()).timeout(BRIEF);
     assert_eq!(kind(connect.wait()), ErrorKind::TimedOut);
     // Answering clients that have given up is harmless.

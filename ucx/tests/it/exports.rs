@@ -267,6 +267,26 @@ fn no_death_of_a_client_aborts_a_server_on_the_automatic_path() {
 }
 
 #[test]
+fn the_death_of_a_client_in_an_emulated_get_aborts_its_server() {
+    support::on_loopback(&[], || {
+        // Nearly always at the first attempt, but a reply may leave before the connection is reset.
+        let last_words = (0..20).find_map(|_| {
+            let mut owner = Owner::start(&[("BLOCKS", "512")]);
+            let mut holder = holder(&owner.contact, Link::Socket, Some(Path::Native));
+            owner.process.freeze();
+            holder.send("get start");
+            holder.expect("started");
+            holder.kill();
+            owner.process.send("revoke");
+            owner.process.resume();
+            _ = owner.process.recv_timeout(PATIENCE);
+            Some(owner.process.output()).filter(|output| output.contains("Fatal"))
+        });
+        support::provokes_row("Fatal: unexpected error", last_words.unwrap_or_default());
+    });
+}
+
+#[test]
 fn a_frozen_reader_stalls_no_other() {
     let owner = Owner::start(LARGE);
     for link in LINKS {

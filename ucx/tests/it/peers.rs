@@ -119,10 +119,9 @@ fn handles_of_a_restarted_peer_are_stale_and_a_new_connection_works() {
         assert_eq!(kind(old_endpoint.estimate(64)), ErrorKind::PeerLost);
         let new = Owner::start(&[("BLOCKS", "4")]);
         let (endpoint, new_key) = new.contact.open(&worker, link, path);
-        assert_eq!(
-            kind(endpoint.import(&old.contact.descriptor).wait()),
-            ErrorKind::Stale
-        );
+        let error = endpoint.import(&old.contact.descriptor).wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Stale);
+        support::provokes_row("an earlier life of this peer", error);
         let failure = endpoint
             .get(vec![0; 64], old_key.slice(0..64).unwrap())
             .wait()
@@ -214,10 +213,9 @@ fn heartbeats_find_a_frozen_peer_and_spare_a_quiet_one() {
     let (to_quiet, to_frozen) = (connect(&quiet), connect(&frozen));
     frozen.process.freeze();
     for endpoint in to_frozen {
-        assert_eq!(
-            endpoint.lost().timeout(PATIENCE).wait().kind(),
-            ErrorKind::PeerLost
-        );
+        let error = endpoint.lost().timeout(PATIENCE).wait();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        support::provokes_row("has not answered heartbeats", error);
     }
     // These are older, so they have been quiet for longer than the limit too.
     for endpoint in to_quiet {

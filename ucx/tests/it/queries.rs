@@ -59,6 +59,7 @@ fn a_required_transport_that_was_not_chosen_fails_the_connection() {
     let error = connect().require_transport("dc").wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains(&support::devices()), "{error}");
+    support::provokes_row("the connection would use", error);
     assert_eq!(
         kind(connect().require_transport(&transport()[..1]).wait()),
         ErrorKind::Unsupported

@@ -63,3 +63,16 @@ fn a_panicking_subscriber_does_not_stop_the_worker() {
         make_news(&worker);
     });
 }
+
+#[test]
+fn a_dropped_operation_that_lasts_is_logged() {
+    let mut process = support::peer("sender", &[], |parent| {
+        tracing_subscriber::fmt().with_writer(io::stderr).init();
+        let worker = builder().drain_timeout(2 * PATIENCE).build().unwrap();
+        let (near, _far) = pair(&worker, &worker);
+        drop(near.send(7, vec![0; 8 << 20]));
+        parent.recv();
+    });
+    process.wait_for_line("draining");
+    support::provokes_row("is still draining", process.output());
+}

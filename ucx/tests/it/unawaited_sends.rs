@@ -76,7 +76,8 @@ fn a_put_that_fails_with_nobody_to_see_it_fails_the_flush_and_the_close() {
         drop(put());
         assert_eq!(kind(endpoint.flush().wait()), ErrorKind::PeerLost);
         let error = endpoint.close().wait().unwrap_err();
-        assert!(error.to_string().contains("revoked"), "{error}");
+        support::provokes_row("a message or put on it was lost", &error);
+        support::provokes_row("the owner has revoked", error);
     }
 }
 
