@@ -1,6 +1,7 @@
 //! Mends how a copy of UCX chooses lanes and protocols for a peer.
 //!
 //! - It reads the routing table once in a process, so a peer that had no route then stays unreachable.
+//! - 1.20 takes a loopback device's host id for an IP address, and finds no route to that.
 //! - When a peer that it cannot reach connects by address, it fails an endpoint that has no
 //!   configuration yet, and crashes on reading that.
 //! - It opens files to rate a TCP device at an endpoint's first operation of each kind. With no free
@@ -24,12 +25,14 @@ const FAIL: [(&CStr, Range<usize>); 2] = [
 ];
 /// The last release whose `ucp_ep` is known to be laid out so.
 const LAST_KNOWN_MINOR: c_uint = 23;
-/// The TCP transport's check of a route, in 1.23, in 1.21 and 1.22, and in 1.20.
+/// The TCP transport's check of a route, in 1.23, in 1.20.1 to 1.22, and in 1.20.0.
 const HAS_ROUTE: [&CStr; 3] = [
     c"ucs_netlink_route_matches",
     c"ucs_netlink_is_best_route",
     c"ucs_netlink_route_exists",
 ];
+/// The index of the loopback device, in every network namespace.
+const LOOPBACK: c_int = 1;
 
 struct Endpoints {
     fail: unsafe extern "C" fn(*mut c_void, u64, i8),
@@ -55,7 +58,7 @@ pub(crate) fn mend(user: &object::Object) {
     };
     holder(c"ucp_ep_create").and_then(mend_endpoints);
     holder(c"ucp_ep_create").and_then(mend_estimates);
-    holder(c"uct_iface_open").and_then(mend_routes);
+    holder(c"uct_iface_open").and_then(|uct| mend_routes(uct, user));
     holder(c"uct_iface_open").and_then(crate::handover::mend);
 }
 
@@ -88,14 +91,17 @@ fn mend_estimates(ucp: &Loaded) -> Option<()> {
     }
 }
 
-fn mend_routes(uct: &Loaded) -> Option<()> {
+fn mend_routes(uct: &Loaded, user: &object::Object) -> Option<()> {
     let symbols = uct.pin()?;
     // SAFETY: each takes a device's index, an address, and at most one more integer.
     unsafe {
         let mut found = HAS_ROUTE.into_iter();
         let (name, original) = found.find_map(|name| Some((name, symbols.function(name).ok()?)))?;
         CACHED_ROUTES.set(original).ok()?;
-        redirect(uct, name, has_route as *const ())
+        match user.ucx_version().ok()?.minor {
+            20 => redirect(uct, name, is_loopback_or_has_route as *const ()),
+            _ => redirect(uct, name, has_route as *const ()),
+        }
     }
 }
 
@@ -129,6 +135,16 @@ unsafe extern "C" fn has_route(device: c_int, peer: *const libc::sockaddr, rule:
         let is_cached = CACHED_ROUTES.wait()(device, peer, rule) != 0;
         c_int::from(is_cached || route_now(peer) == Some(device))
     }
+}
+
+/// UCX has already checked that a loopback peer is on this host and in this namespace.
+unsafe extern "C" fn is_loopback_or_has_route(
+    device: c_int,
+    peer: *const libc::sockaddr,
+    rule: usize,
+) -> c_int {
+    // SAFETY: these are UCX's own arguments.
+    c_int::from(device == LOOPBACK || unsafe { has_route(device, peer, rule) } != 0)
 }
 
 /// The index of the device through which the kernel now sends to `peer`.
