@@ -59,6 +59,7 @@ impl Value {
     }
 
     /// The buffer, or one that never comes if the engine could not give it back.
+    #[inline]
     pub(crate) fn into_buffer(self) -> Returned {
         match self {
             Self::Buffer(returned) => returned,
@@ -68,6 +69,7 @@ impl Value {
 }
 
 impl CompletionTable {
+    #[inline]
     pub(crate) fn open(&mut self) -> Ticket {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
@@ -82,6 +84,7 @@ impl CompletionTable {
     }
 
     /// Returns the task to wake, or the outcome if nobody wants it.
+    #[inline]
     pub(crate) fn complete(
         &mut self,
         ticket: Ticket,
@@ -92,7 +95,9 @@ impl CompletionTable {
                 slot.outcome = Some(outcome);
                 Ok(slot.waker.take())
             }
-            Some(&mut Slot { delivers, .. }) => {
+            Some(slot) => {
+                let delivers = slot.delivers;
+                slot.outcome = None;
                 self.record_unseen(delivers, &outcome);
                 self.close(ticket);
                 Err(outcome)
@@ -101,6 +106,7 @@ impl CompletionTable {
         }
     }
 
+    #[cold]
     fn record_unseen(&mut self, delivers: Option<u64>, outcome: &Outcome) {
         use ErrorKind::{Cancelled, Closed, PeerLost, Stale};
         // These are what the user or the peer has asked for, or the connection's own end.
@@ -122,15 +128,15 @@ impl CompletionTable {
     }
 
     /// Takes the outcome, or else swaps `waker` with the stored one.
+    #[inline]
     pub(crate) fn take(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let slot = self.get(ticket)?;
         if slot.held || slot.outcome.is_none() {
             mem::swap(&mut slot.waker, waker);
             return None;
         }
-        let outcome = slot.outcome.take();
         self.close(ticket);
-        outcome
+        self.slots[ticket.index as usize].outcome.take()
     }
 
     /// Like `take`, for a future that is being dropped.
@@ -175,16 +181,19 @@ impl CompletionTable {
         unfinished.filter_map(fail).collect()
     }
 
+    #[inline]
     fn get(&mut self, ticket: Ticket) -> Option<&mut Slot> {
         Some(&mut self.slots[ticket.index as usize])
             .filter(|slot| slot.generation == ticket.generation)
     }
 
+    /// The caller sees to its outcome.
+    #[inline]
     fn close(&mut self, ticket: Ticket) {
-        self.slots[ticket.index as usize] = Slot {
-            generation: ticket.generation.wrapping_add(1),
-            ..Slot::default()
-        };
+        let slot = &mut self.slots[ticket.index as usize];
+        slot.generation = ticket.generation.wrapping_add(1);
+        (slot.open, slot.abandoned, slot.held) = (false, false, false);
+        (slot.waker, slot.delivers) = (None, None);
         self.free.push(ticket.index);
     }
 }

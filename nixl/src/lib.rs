@@ -45,6 +45,8 @@ mod native;
 mod notifications;
 mod operation;
 mod peer;
+#[cfg_attr(sim, path = "../../tests/sim/nixl/scenario/system/peer_memory.rs")]
+mod peer_memory;
 mod prepared;
 mod queues;
 mod ranges;

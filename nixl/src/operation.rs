@@ -282,6 +282,32 @@ impl<B> Transfer<B> {
     }
 }
 
+/// Gives a future those three methods of its field `transfer`.
+macro_rules! forward_to_transfer {
+    ($future:ident) => {
+        impl<B> $future<B> {
+            /// See [`Transfer::timeout`].
+            pub fn timeout(mut self, limit: std::time::Duration) -> Self {
+                self.transfer = self.transfer.timeout(limit);
+                self
+            }
+
+            /// Sends the peer one notification once every byte has arrived. See [`Transfer::notify`].
+            pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
+                self.transfer = self.transfer.notify(bytes);
+                self
+            }
+
+            /// See [`Transfer::cancel`].
+            pub fn cancel(&self) {
+                self.transfer.cancel();
+            }
+        }
+    };
+}
+
+pub(crate) use forward_to_transfer;
+
 impl<B: Buffer> Future for Transfer<B> {
     type Output = Result<B, Failure<B>>;
 

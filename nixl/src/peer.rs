@@ -141,10 +141,11 @@ impl Peer {
 
     /// Reads `blocks` into `buffer`.
     ///
-    /// That is a NIXL READ, except where UCX would emulate one, as over TCP, and abort the owner if
-    /// this process died meanwhile. There an owner of this crate is asked to write the bytes to
-    /// scratch memory, from which they are copied; a GPU buffer is `Unsupported`.
-    /// [`pull`](Self::pull) needs no copy, and [`RemoteKey::allow_emulated_reads`] takes the risk.
+    /// That is a NIXL READ, with two exceptions for an owner of this crate. Host memory that `cma`
+    /// reaches is copied without NIXL. And UCX may emulate a READ, as over TCP, and abort the owner if
+    /// this process dies meanwhile. There the owner is asked to write the bytes to scratch memory,
+    /// from which they are copied. [`pull`](Self::pull) needs no copy for large pieces, and
+    /// [`RemoteKey::allow_emulated_reads`] takes the risk.
     ///
     /// The buffer is out of reach until the transfer gives it back, and must be writable:
     ///
@@ -185,8 +186,9 @@ impl Peer {
         self.start(TransferKind::Native(Direction::Write), buffer, blocks)
     }
 
-    /// Asks the owner to check the request and WRITE `blocks` into `buffer`. Over TCP this is the
-    /// fastest way to read, and the owner survives this process's death.
+    /// Asks the owner to check the request and WRITE `blocks` into `buffer`. The owner survives
+    /// this process's death. Over TCP this is the fastest way to read, and a buffer of small, scattered
+    /// pieces is filled as by [`read`](Self::read).
     ///
     /// After a failure the buffer comes back once the owner has stopped, or is proved dead. The owner
     /// writes the buffer's pool, so that must be an exposed one:

@@ -3,7 +3,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use memory::engine::{RawBuffer, RawPool, Run, Selection, from_raw, into_raw};
 use memory::{Buffer, BufferMut, Error, ErrorKind, Failure, Leased, RangeList, Result};
@@ -12,7 +11,7 @@ use crate::connection_info::ConnectionInfo;
 use crate::driver::Running;
 use crate::info::{Cost, Telemetry};
 use crate::native::Direction;
-use crate::operation::Transfer;
+use crate::operation::{Transfer, forward_to_transfer};
 use crate::peer::Peer;
 use crate::queues::{ListRun, Token, TransferKind, TransferRequest};
 use crate::ranges::{RangeTransfer, order, runs_with_peer, with_raw_leases};
@@ -92,8 +91,8 @@ pub struct PostedRanges<B> {
 }
 
 impl Peer {
-    /// Builds a READ of `blocks` into a lease once, to post many times. Where UCX would emulate it,
-    /// each post goes as [`read`](Self::read) does, and leaves no telemetry.
+    /// Builds a READ of `blocks` into a lease once, to post many times. Each post goes as
+    /// [`read`](Self::read) does, and where UCX would emulate the READ it leaves no telemetry.
     pub fn prepare_read<B: BufferMut>(
         &self,
         lease: B,
@@ -217,24 +216,7 @@ impl<B> Prepared<B> {
     }
 }
 
-impl<B> Posted<B> {
-    /// See [`Transfer::timeout`].
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.transfer = self.transfer.timeout(limit);
-        self
-    }
-
-    /// See [`Transfer::notify`].
-    pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.transfer = self.transfer.notify(bytes);
-        self
-    }
-
-    /// See [`Transfer::cancel`].
-    pub fn cancel(&self) {
-        self.transfer.cancel();
-    }
-}
+forward_to_transfer!(Posted);
 
 impl<B: Buffer> Future for Posted<B> {
     type Output = Result<Prepared<B>, Failure<B>>;
@@ -366,24 +348,7 @@ fn lease_of(lease: &RawBuffer) -> (&RawPool, &Selection) {
     lease.lease().expect("a range list takes only leases")
 }
 
-impl<B> PostedRanges<B> {
-    /// See [`Transfer::timeout`].
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.transfer = self.transfer.timeout(limit);
-        self
-    }
-
-    /// See [`Transfer::notify`].
-    pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.transfer = self.transfer.notify(bytes);
-        self
-    }
-
-    /// See [`Transfer::cancel`].
-    pub fn cancel(&self) {
-        self.transfer.cancel();
-    }
-}
+forward_to_transfer!(PostedRanges);
 
 impl<B: Leased> Future for PostedRanges<B> {
     type Output = Result<PreparedRanges<B>, Failure<Vec<B>>>;

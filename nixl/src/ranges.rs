@@ -3,7 +3,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use memory::engine::{RawBuffer, Run, Share, from_raw, into_raw};
 use memory::{BufferMut, ExposedBuffer, Failure, Leased, RangeList, Result};
@@ -11,7 +10,7 @@ use memory::{BufferMut, ExposedBuffer, Failure, Leased, RangeList, Result};
 use crate::connection_info::ConnectionInfo;
 use crate::driver::Driver;
 use crate::native::Direction;
-use crate::operation::Transfer;
+use crate::operation::{Transfer, forward_to_transfer};
 use crate::peer::Peer;
 use crate::queues::{Key, ListRun, TransferKind, TransferRequest};
 use crate::remote::RemoteKey;
@@ -89,24 +88,9 @@ impl<B> RangeTransfer<B> {
             leases: Some(leases),
         }
     }
-
-    /// See [`Transfer::timeout`].
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.transfer = self.transfer.timeout(limit);
-        self
-    }
-
-    /// Sends the peer one notification once every range has arrived. See [`Transfer::notify`].
-    pub fn notify(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.transfer = self.transfer.notify(bytes);
-        self
-    }
-
-    /// See [`Transfer::cancel`].
-    pub fn cancel(&self) {
-        self.transfer.cancel();
-    }
 }
+
+forward_to_transfer!(RangeTransfer);
 
 impl<B: Leased> Future for RangeTransfer<B> {
     type Output = Result<Vec<B>, Failure<Vec<B>>>;

@@ -9,6 +9,7 @@ use memory::engine::{Quarantine, RawBuffer, RawPool, Returned, Settler, lock, se
 use memory::{Error, ErrorKind, Result};
 use proto::Expiry;
 
+use super::bounce::Bounces;
 use super::call::{Calls, PendingNotif};
 use super::registry::Registry;
 use super::store::Queue;
@@ -31,6 +32,9 @@ pub(super) struct Context {
     pub(super) settings: Settings,
     /// `None` if no backend reaches other agents.
     pub(super) network: Option<Network>,
+    /// Whether a read that `cma` would make may go round NIXL.
+    pub(super) reads_directly: bool,
+    pub(super) bounces: Bounces,
     pub(super) calls: Calls,
     pub(super) registry: Registry,
     pub(super) lists: Lists,

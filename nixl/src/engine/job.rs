@@ -1,4 +1,4 @@
-//! One READ or WRITE, posted as a window of native requests.
+//! One READ or WRITE, posted as a window of native requests, or a direct read, copied chunk by chunk.
 //!
 //! `cma` copies inside the post call, so a request's size bounds how long the engine is locked. It
 //! also bounds how much can still land after a transfer has been stopped.
@@ -21,6 +21,7 @@ use super::context::{Context, InFlightBuffer};
 use super::device::OrphanedCopies;
 use super::registry::{self, Registry};
 use super::remote_agent::RemoteAgent;
+use super::thread_pool::fill_for_pool;
 use crate::completions::Ticket;
 use crate::format::control::Verdict;
 use crate::format::envelope::place;
@@ -33,6 +34,8 @@ pub(crate) const SMALL: usize = 64 << 10;
 const WINDOW: usize = 4;
 pub(super) const CHUNK_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_DESCRIPTORS: usize = 256;
+/// A direct read takes less time for each.
+const DIRECT_PIECES: usize = 1000;
 /// Only `fill_for_pool` may make a request that NIXL gives to its threads.
 const _: () = assert!(CHUNK_DESCRIPTORS < crate::settings::POOL_DESCRIPTORS);
 /// A connection's large transfers wait while this much is in flight, so heartbeats get through.
@@ -43,13 +46,15 @@ pub(super) struct Job {
     direction: Direction,
     pub(super) key: Arc<Key>,
     remote: Selection,
-    pub(super) plan: Option<(Arc<Token>, Plan)>,
+    pub(super) plan: Option<(Arc<Token>, Box<Plan>)>,
     /// The bytes and the requests posted so far.
     posted: usize,
     requests: usize,
     backlog: Backlog,
     /// It is posted whatever the turn's budget and the connection's load.
     is_small: bool,
+    /// It is a read of one of the connection's `memories`, and makes no requests.
+    pub(super) is_direct: bool,
     flights: [Option<Flight>; WINDOW],
     /// A request has failed, so nothing is known to have ended before this probe has.
     fence: Option<u64>,
@@ -81,7 +86,7 @@ pub(super) enum RegistrationGuard {
         first: u64,
         spans: Vec<Desc>,
     },
-    /// It cannot be registered, so each slot of the window sends copies.
+    /// It cannot be registered, or is being gathered, so each slot of the window sends copies.
     Copied {
         pool: Option<u64>,
         bounces: Box<[Option<Bounce>; WINDOW]>,
@@ -102,6 +107,16 @@ pub(super) struct Plan {
     pub(super) requests: Vec<(Request, usize)>,
     /// Whether one has several descriptors.
     pub(super) is_scattered: bool,
+}
+
+impl Plan {
+    /// Whether `local` has the bytes of its pool that it was made for.
+    #[inline]
+    pub(super) fn is_for(&self, local: &Selection) -> bool {
+        let flat = |it: &Selection| Some((it.flat_offset()?, it.len()));
+        flat(local).is_some_and(|it| Some(it) == flat(&self.local))
+            || local.has_same_bytes(&self.local)
+    }
 }
 
 struct Flight {
@@ -157,7 +172,7 @@ impl RegistrationGuard {
         }
     }
 
-    fn copied(pool: Option<u64>) -> Self {
+    pub(super) fn copied(pool: Option<u64>) -> Self {
         let bounces = Box::default();
         Self::Copied { pool, bounces }
     }
@@ -177,7 +192,7 @@ impl RegistrationGuard {
                 pool.into_iter().for_each(|pool| cx.release_pool(pool));
                 for bounce in bounces.into_iter().flatten() {
                     // SAFETY: the caller's promise.
-                    unsafe { bounce.release(cx) }
+                    unsafe { cx.bounces.put(&cx.native, bounce) }
                 }
             }
             Self::Later | Self::None => {}
@@ -204,6 +219,7 @@ impl Job {
             requests: 0,
             backlog: Backlog::default(),
             is_small,
+            is_direct: false,
             flights: [const { None }; WINDOW],
             fence: None,
             doubtful: false,
@@ -296,7 +312,8 @@ impl Job {
             self.advance_storage(cx, remote_agent, store, &mut load);
             return remote_agent.load = load;
         }
-        for slot in 0..WINDOW {
+        // No more slots than requests have been used.
+        for slot in 0..WINDOW.min(self.requests) {
             if let Some(flight) = self.flights[slot].take() {
                 let status = cx.native.status(self.request_of(&flight));
                 self.land(cx, remote_agent, slot, flight, status);
@@ -309,13 +326,20 @@ impl Job {
             && (self.is_small || (cx.budget > 0 && remote_agent.load < CONNECTION_BYTES))
             && let Some(slot) = self.flights.iter().position(Option::is_none)
         {
-            self.post(cx, remote_agent, slot);
+            match self.is_direct {
+                true => self.copy(cx, remote_agent),
+                false => self.post(cx, remote_agent, slot),
+            }
         }
         if self.has_succeeded() && self.flights.iter().all(Option::is_none) {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
             // succeed on an endpoint that has failed with puts unsent.
             let doubtful = mem::take(&mut self.doubtful);
             remote_agent.confirm();
+            // A mapping outlives its owner, whose death a READ would have shown.
+            if self.is_direct {
+                remote_agent.check_process();
+            }
             if doubtful {
                 remote_agent.check(cx);
             }
@@ -326,6 +350,34 @@ impl Job {
         }
     }
 
+    /// Moves the next chunk of a direct read.
+    fn copy(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent) {
+        let memory = self.key.id.and_then(|id| remote_agent.memories.get(&id));
+        let (Client::Caller(_, in_flight, _), Some(memory)) = (&self.client, memory) else {
+            unreachable!("a key is given back only once its reads have settled");
+        };
+        let (buffer, start) = (in_flight.buffer(), self.posted);
+        let most = start..self.len().min(start + CHUNK_BYTES);
+        let pieces = (buffer.segments(most.clone())).pair(self.remote.segments(most));
+        let bytes: usize = pieces.take(DIRECT_PIECES).map(|(it, _)| it.len).sum();
+        // SAFETY: the selection is of the key's geometry, and the job owns the buffer, which is on
+        // the host and, being a read's, writable.
+        match unsafe { memory.read(buffer, &self.remote, start..start + bytes) } {
+            Ok(()) => self.posted += bytes,
+            Err(_) => self.fail(cx, remote_agent),
+        }
+        cx.budget = cx.budget.saturating_sub(bytes.max(SMALL));
+        cx.active = true;
+    }
+
+    #[cold]
+    fn fail(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent) {
+        self.fence = Some(remote_agent.probes + 1);
+        remote_agent.faulty = true;
+        cx.dirty = true;
+    }
+
+    #[inline]
     fn post(&mut self, cx: &mut Context, remote_agent: &mut RemoteAgent, slot: usize) {
         let made = match &self.plan {
             Some((_, plan)) if !plan.requests.is_empty() => {
@@ -361,6 +413,7 @@ impl Job {
         self.land(cx, remote_agent, slot, flight, status);
     }
 
+    #[inline(never)]
     fn next_request(
         &mut self,
         cx: &mut Context,
@@ -383,7 +436,7 @@ impl Job {
             } => {
                 let segments = selection.segments(range.clone());
                 let source = segments.map(|it| (pool.address(it), it.len));
-                // SAFETY: the slot's last request has ended, and the pool is read-only.
+                // SAFETY: the slot's last request has ended, and the pool is on the host.
                 unsafe { far.request_for_copy(cx, bounces, slot(), source, range.len()) }
             }
             Client::Peer {
@@ -422,11 +475,7 @@ impl Job {
             Status::InFlight => return self.flights[slot] = Some(flight),
             Status::Done => {}
             // NIXL abandons the descriptors before the one that failed, in flight or not.
-            Status::Failed(_) => {
-                self.fence = Some(remote_agent.probes + 1);
-                remote_agent.faulty = true;
-                cx.dirty = true;
-            }
+            Status::Failed(_) => self.fail(cx, remote_agent),
         }
         remote_agent.load -= flight.weight;
         cx.active = true;
@@ -491,13 +540,16 @@ impl<'a> RemoteSide<'a> {
         source: impl Iterator<Item = (*mut u8, usize)>,
         left: usize,
     ) -> Result<(Request, usize, usize)> {
-        let len = left.min(CHUNK_BYTES);
+        let len = left.min(Bounce::MAX_BYTES);
         let bounce = match &mut bounces[slot.expect("the request has a slot")] {
             Some(bounce) => bounce,
-            unused => unused.insert(Bounce::new(cx, len)?),
+            unused => {
+                let device = cx.next_id();
+                unused.insert(cx.bounces.take(&cx.native, len, device)?)
+            }
         };
-        let (Bounce { buffer, span }, backlog) = (&*bounce, None);
-        let locate = |segment| (buffer.address(segment), span.device);
+        let (Bounce { pool, span }, backlog) = (&*bounce, None);
+        let locate = |segment| (pool.address(segment), span.device);
         let far = RemoteSide { backlog, ..self };
         let made = far.request(cx, (MemoryKind::Dram, 1), Segments::flat(0..len), locate)?;
         // SAFETY: the caller's promise.
@@ -574,8 +626,9 @@ impl<'a> RemoteSide<'a> {
         if self.remote_agent.pooled.is_ready()
             && bytes > SMALL
             && (kind, self.key.kind) == (MemoryKind::Dram, MemoryKind::Dram)
+            && let (Some(network), Some(target)) = (&cx.network, self.remote_agent.pool_target())
         {
-            count = (self.remote_agent).fill_for_pool(&cx.network, (local, remote), count)?;
+            count = fill_for_pool((local, remote), (network.probe_buffer, target), count)?;
         }
         let options = match store {
             Some(store) => Some(&store.options),

@@ -1,6 +1,7 @@
 //! An engine's beginning and end.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::env;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -50,6 +51,8 @@ impl Engine {
         let mut cx = Context {
             native,
             queues,
+            reads_directly: reads_directly(&settings),
+            bounces: Default::default(),
             settings,
             network,
             calls: Calls::default(),
@@ -168,6 +171,12 @@ impl Engine {
         };
         (deferred, self.waits.into_iter().map(answer).collect())
     }
+}
+
+/// Whoever has asked for NIXL's telemetry or threads, or has made the agent, wants NIXL to do the work.
+fn reads_directly(settings: &Settings) -> bool {
+    let has_telemetry = settings.telemetry || env::var_os("NIXL_TELEMETRY_ENABLE").is_some();
+    !has_telemetry && settings.pool_threads == 0 && settings.adopted.is_none()
 }
 
 fn configure_ucx(lib: native::Lib, settings: &mut Settings) -> Result<()> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use memory::engine::{Exposure, RawBuffer, RawPool, random_id};
+use memory::engine::{Exposure, Process, RawBuffer, RawPool, random_id};
 use memory::{Access, Error, ErrorKind, Layout, Location, Result};
 
+use crate::format::control::Share;
 use crate::format::envelope::{Keys, place};
 use crate::format::serdes::RawMetadata;
 use crate::host;
@@ -38,6 +39,9 @@ pub(super) struct Exported {
     pub(super) exposure: Exposure,
     pub(super) access: Access,
     pub(super) keys: Keys,
+    pub(super) share: Option<Share>,
+    /// What shows a reader of a `Share::Process` that it has the right process.
+    _word: Option<Box<u64>>,
     /// Its holders are the keys granted, and the pulls being served.
     pub(super) life: proto::Export<Error>,
 }
@@ -140,11 +144,24 @@ impl Registry {
             exposure.release();
             return Err(error);
         }
+        let (share, _word) = match pool.shared() {
+            _ if pool.location() != Location::Host || !access.can_read() => (None, None),
+            Some(memory) => {
+                let (memory, base) = (memory.handle(), memory.start().addr().get() as u64);
+                (Some(Share::Mapped { memory, base }), None)
+            }
+            None => {
+                let (process, word) = Process::this();
+                (Some(Share::Process(process)), Some(word))
+            }
+        };
         let id = random_id();
         let export = Exported {
             exposure,
             access,
             keys,
+            share,
+            _word,
             life: proto::Export::default(),
         };
         self.exports.insert(id, export);

@@ -4,7 +4,7 @@
 //! all. A write of no bytes shows it: NIXL refuses one on a failed endpoint, and otherwise follows
 //! it with a flush, which ends once everything posted earlier has. This is the *probe*.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -12,24 +12,26 @@ use std::sync::Arc;
 use memory::engine::hide_mismatched_loopback;
 use memory::{ErrorKind, Result};
 
-use super::context::{Context, Network};
+use super::context::Context;
 use super::lanes::Lanes;
 use super::sockets::Sockets;
 use super::store::Store;
 use super::thread_pool::PoolEndpoints;
 use crate::beacon::BeaconView;
 use crate::connection_info::ConnectionInfo;
-use crate::format::control::{End, Frame, Message};
+use crate::format::control::{End, Frame, Message, Share};
 use crate::format::envelope::{AgentInfo, Keys};
 use crate::format::serdes::{Entry, RawMetadata};
 use crate::host::Neighbour;
 use crate::info::{MemoryKind, Transport};
-use crate::native::{Desc, Direction, Endpoint, List, Request, Status, WorkerFlush};
-use crate::settings::POOL_DESCRIPTORS;
+use crate::native::{Desc, Direction, Endpoint, Request, Status, WorkerFlush};
+use crate::peer_memory::PeerMemory;
 
 /// NIXL cannot unload one key, so a connection's keys are counted until it ends.
 const MAX_KEYS: usize = 1 << 18;
 const SPARE_KEYS: usize = 1 << 10;
+/// Each may be a mapping, of which a process has a limited number. NIXL reads with any further keys.
+const MAX_MEMORIES: usize = 256;
 /// The `sequence` in an adopted agent, whose user's own code makes endpoints too.
 pub(super) const UNCOUNTED: u32 = u32::MAX;
 
@@ -58,7 +60,10 @@ pub(super) struct RemoteAgent {
     /// Each set of keys that is loaded, and the device number that stands for the first.
     loaded: HashMap<Vec<Entry>, Option<u64>>,
     keys: usize,
+    /// Loaded memory for requests of no bytes to name.
     target: Option<(MemoryKind, Desc)>,
+    /// The pools that are read directly, by the numbers of their keys.
+    pub(super) memories: BTreeMap<u64, PeerMemory>,
     probe: Option<Request>,
     /// How many probes have been posted, and which was the last to succeed.
     pub(super) probes: u64,
@@ -93,6 +98,7 @@ impl RemoteAgent {
             loaded: HashMap::new(),
             keys: 0,
             target: None,
+            memories: BTreeMap::new(),
             probe: None,
             probes: 0,
             flushed: 0,
@@ -154,6 +160,7 @@ impl RemoteAgent {
         self.session = None;
         self.neighbour = None;
         self.beacon = None;
+        self.memories.clear();
         self.sockets = None;
     }
 
@@ -183,6 +190,17 @@ impl RemoteAgent {
             }
         }
         Ok(())
+    }
+
+    /// Has the reads with a key that `cma` reaches be direct, if they can be.
+    pub(super) fn open_memory(&mut self, cx: &mut Context, key: u64, share: &Share, keys: &Keys) {
+        let is_watched = self.may_use_cma() && self.beacon.is_some();
+        if is_watched && cx.reads_directly && self.memories.len() < MAX_MEMORIES {
+            match PeerMemory::open(share, keys) {
+                Ok(memory) => _ = self.memories.insert(key, memory),
+                Err(error) => cx.log(move || tracing::debug!(%error, "leaving reads to NIXL")),
+            }
+        }
     }
 
     pub(super) fn cut_sockets(&mut self) {
@@ -371,34 +389,16 @@ impl RemoteAgent {
         !self.can_probe() || (self.flushed > 0 && !self.pooled.is_connecting())
     }
 
-    /// Has a request between host memories go to one thread of NIXL's pool, by filling its `count`
-    /// descriptors up with empty ones. NIXL would split a longer one, and abandon the other parts if
-    /// one failed. Returns how many it has.
+    /// Host memory for a request's empty descriptors to name, if NIXL's pool may take the request.
     ///
     /// A peer of this crate cannot tell when a queue pair of the pool has stopped. So where RDMA may
     /// carry the request, that peer must be one that sees this process end.
     #[cold]
-    pub(super) fn fill_for_pool(
-        &self,
-        network: &Option<Network>,
-        (local, remote): (&mut List, &mut List),
-        count: usize,
-    ) -> Result<usize> {
+    pub(super) fn pool_target(&self) -> Option<Desc> {
         let is_plain = self.connection.incarnation.is_none();
         let is_provable = is_plain || !self.lanes.may_use_rdma() || self.may_use_cma();
-        let (Some(network), Some((MemoryKind::Dram, target)), true) =
-            (network, self.target, is_provable)
-        else {
-            return Ok(count);
-        };
-        for _ in count..POOL_DESCRIPTORS {
-            local.push(Desc {
-                len: 0,
-                ..network.probe_buffer
-            })?;
-            remote.push(Desc { len: 0, ..target })?;
-        }
-        Ok(POOL_DESCRIPTORS)
+        let (kind, target) = self.target?;
+        (is_provable && kind == MemoryKind::Dram).then_some(target)
     }
 
     /// Polls the probe, and posts another if that one has ended.

@@ -4,7 +4,10 @@
 //! own to the peer, which nothing drives while the thread has no request. So those endpoints are
 //! flushed twice: to connect them, and after a failure, to show that nothing is left on them.
 
-use crate::native::{PoolEndpoint, PoolFlush};
+use memory::Result;
+
+use crate::native::{Desc, List, PoolEndpoint, PoolFlush};
+use crate::settings::POOL_DESCRIPTORS;
 
 #[derive(Default)]
 pub(super) struct PoolEndpoints {
@@ -150,4 +153,20 @@ impl Member {
             unsafe { flush.release() }
         }
     }
+}
+
+/// Has a request between host memories go to one thread of NIXL's pool, by filling its `count`
+/// descriptors up with empty ones at these two places. NIXL would split a longer one, and abandon the
+/// other parts if one failed. Returns how many it has.
+#[cold]
+pub(super) fn fill_for_pool(
+    (local, remote): (&mut List, &mut List),
+    (here, there): (Desc, Desc),
+    count: usize,
+) -> Result<usize> {
+    for _ in count..POOL_DESCRIPTORS {
+        local.push(Desc { len: 0, ..here })?;
+        remote.push(Desc { len: 0, ..there })?;
+    }
+    Ok(POOL_DESCRIPTORS)
 }

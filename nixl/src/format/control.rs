@@ -4,7 +4,8 @@
 
 use std::os::fd::RawFd;
 
-use memory::engine::wire::{Codec, Reader, Writer, codec};
+use memory::engine::wire::{Codec, NonZero, Reader, Writer, codec};
+use memory::engine::{Process, ShareHandle};
 use memory::{Access, Result};
 
 use super::envelope::{Keys, Metadata, PROTOCOL};
@@ -45,6 +46,7 @@ pub(crate) enum Message<'a> {
         key: u64,
         access: Access,
         keys: Keys,
+        share: Option<Share>,
     },
     /// Takes a key back, or refuses an import.
     Revoke {
@@ -93,6 +95,17 @@ pub(crate) enum Message<'a> {
     Severed,
 }
 
+/// How a process on the owner's host can read a pool without NIXL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Share {
+    /// One piece of shared memory, which the owner has at `base`, holds every region.
+    Mapped {
+        memory: ShareHandle,
+        base: u64,
+    },
+    Process(Process),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Arrived,
@@ -105,13 +118,18 @@ pub(crate) enum Verdict {
 }
 
 codec!(struct End { incarnation, session });
+codec!(enum Share {
+    1 => Mapped { memory, base },
+    2 => Process(process),
+});
+impl NonZero for Share {}
 codec!(enum Message<'a> {
     1 => Hello(metadata),
     2 => Heartbeat { consumed },
     3 => Goodbye,
     4 => Notify(bytes),
     5 => Import { key, export },
-    6 => Grant { key, access, keys },
+    6 => Grant { key, access, keys, share },
     7 => Revoke { key },
     8 => Release { key },
     9 => Target { target, keys },

@@ -82,6 +82,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             key,
             access,
             keys: keys(),
+            share: None,
         },
         Message::Revoke { key },
         Message::Release { key },

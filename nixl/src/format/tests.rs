@@ -2,7 +2,7 @@ use memory::engine::wire::{Reader, Writer};
 use memory::{ErrorKind, Layout, Location};
 use proptest::prelude::*;
 
-use super::control::{Frame, MAGIC};
+use super::control::{Frame, MAGIC, Share};
 use super::envelope::{Descriptor, Keys, Metadata};
 use super::fuzz::{fuzz, fuzz_seeds};
 use super::serdes::RawMetadata;
@@ -96,7 +96,7 @@ fn envelopes_and_control_messages_match_their_golden_bytes() {
         "",
         "6869",
         "05000000000000005500000000000000",
-        &format!("050000000000000001{KEYS}"),
+        &format!("050000000000000001{KEYS}00"),
         "0500000000000000",
         "0500000000000000",
         &format!("0600000000000000{KEYS}"),
@@ -132,6 +132,23 @@ fn a_gpu_pools_keys_match_their_golden_bytes() {
     Writer::new(&mut bytes).put(&keys);
     assert_eq!(hex(&bytes), GPU_KEYS);
     assert_eq!(Reader::new("keys", &bytes).only::<Keys>().unwrap(), keys);
+}
+
+#[test]
+fn a_grants_share_matches_its_golden_bytes() {
+    let (pid, word) = ([7, 0, 0, 0], |low| [low, 0, 0, 0, 0, 0, 0, 0]);
+    let mapped = [&[1][..], &pid, &[9, 0, 0, 0], &word(1), &word(64), &word(2)].concat();
+    let process = [&[2][..], &pid, &word(8), &word(1)].concat();
+    for golden in [mapped, process] {
+        let share = Reader::new("share", &golden).only::<Share>().unwrap();
+        assert_eq!(
+            matches!(share, Share::Mapped { base: 2, .. }),
+            golden[0] == 1
+        );
+        let mut bytes = Vec::new();
+        Writer::new(&mut bytes).put(&share);
+        assert_eq!(bytes, golden);
+    }
 }
 
 fn hex(bytes: &[u8]) -> String {

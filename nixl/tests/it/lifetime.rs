@@ -303,8 +303,8 @@ fn a_thread_locals_destructor_can_use_a_peer() {
     });
 }
 
-/// `cma` reads such a range as zeros. The reader must be stopped between UCX's look at its sockets
-/// and the copy, which takes a few tries.
+/// `cma` reads such a range as zeros, and a mapping shows what the owner writes next. The reader must
+/// be stopped between UCX's look at its sockets and the copy, which takes a few tries.
 #[test]
 fn a_late_read_of_a_pool_that_has_lost_its_pages_is_no_success() {
     let mut reader = support::peer("reader", &[], |parent| {
@@ -313,7 +313,11 @@ fn a_late_read_of_a_pool_that_has_lost_its_pages_is_no_success() {
         while let Ok(metadata) = Metadata::from_bytes(&parent.recv()) {
             let descriptor = Descriptor::from_bytes(&parent.recv()).unwrap();
             let peer = agent.connect(&metadata).wait().unwrap();
-            let key = peer.import(&descriptor).wait().unwrap();
+            let mut key = peer.import(&descriptor).wait().unwrap();
+            if parent.recv() == [0] {
+                // SAFETY: the owner is the test's own process.
+                key = unsafe { key.allow_emulated_reads() };
+            }
             let (mut lease, mut bytes) = (local.lease_all().unwrap(), [1; 8]);
             lease.set_window(Window::all().bytes(0..8)).unwrap();
             let mut prepared = peer.prepare_read(lease, key.slice(0..8).unwrap()).unwrap();
@@ -330,19 +334,22 @@ fn a_late_read_of_a_pool_that_has_lost_its_pages_is_no_success() {
             parent.send(bytes);
         }
     });
-    for _ in 0..12 {
+    for is_direct in (0..16).map(|round| round >= 12) {
         let owner = builder("owner", CMA).build().unwrap();
         let source = exposed(&owner, 1);
         source.lease_all().unwrap().fill(1);
         let export = source.export(Access::Read).unwrap();
         reader.send(owner.metadata().unwrap().to_bytes());
         reader.send(export.descriptor().to_bytes());
+        reader.send([u8::from(is_direct)]);
         reader.expect("reading");
         std::thread::sleep(BRIEF / 30);
         reader.freeze();
         let shutdown = owner.shutdown(std::time::Duration::ZERO);
+        let kept = is_direct.then(|| source.lease_all().unwrap());
         drop((source, export));
         assert_eq!(kind(shutdown.wait()), ErrorKind::TimedOut);
+        kept.into_iter().for_each(|mut lease| lease.fill(2));
         reader.resume();
         assert_eq!(reader.recv(), [1; 8]);
     }

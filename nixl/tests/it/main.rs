@@ -2,6 +2,7 @@
 
 mod adoption;
 mod cancel;
+mod direct;
 mod directories;
 mod exchange;
 mod exit;

@@ -15,15 +15,9 @@ fn start(blocks: usize) -> (Owner, Client, RemoteKey) {
 
 #[test]
 fn a_staged_read_fills_every_kind_of_buffer() {
-    let (owner, Client { agent, peer, .. }, key) = start(200);
-    let all = contents(0..200);
-    let ranges = [
-        0..0,
-        5..6,
-        7..all.len() - 3,
-        0..256 << 10,
-        1..(256 << 10) + 2,
-    ];
+    let (owner, Client { agent, peer, .. }, key) = start(400);
+    let all = contents(0..400);
+    let ranges = [0..0, 5..6, 7..all.len() - 3, 0..1 << 20, 1..(1 << 20) + 2];
     let reads = ranges
         .clone()
         .map(|range| peer.read(vec![0; range.len()], key.slice(range).unwrap()));
@@ -58,8 +52,39 @@ fn a_staged_read_fills_every_kind_of_buffer() {
 }
 
 #[test]
+fn scattered_blocks_that_the_owner_gathers_arrive_in_their_order() {
+    let (_owner, client, key) = start(600);
+    for count in [2, 33, 300] {
+        let ids = Vec::from_iter((0..count).map(|index| 599 - 2 * index));
+        let lease = client.local.lease(&Vec::from_iter(0..count)).unwrap();
+        let blocks = key.blocks(&ids).unwrap();
+        let read = client.peer.read(vec![0; blocks.len()], blocks.clone());
+        let pull = client.peer.pull(lease, blocks);
+        assert!(pull.wait().unwrap().to_vec() == contents(ids.clone()));
+        assert!(read.wait().unwrap() == contents(ids));
+    }
+}
+
+#[test]
+fn a_pull_into_scattered_blocks_goes_through_scratch_memory_over_tcp() {
+    support::on_loopback(&[], || {
+        let (mut owner, client, key) = start(8);
+        let pull = |pool: &Pool<_>| {
+            let lease = pool.lease(&[6, 4, 2, 0]).unwrap();
+            client.peer.pull(lease, key.blocks(&[1, 2, 3, 7]).unwrap())
+        };
+        assert!(pull(&client.local).wait().unwrap().to_vec() == contents([1, 2, 3, 7]));
+        let unregistered = Pool::exposed(Layout::paged(8, BLOCK)).unwrap();
+        assert_eq!(kind(pull(&unregistered).wait()), ErrorKind::InvalidInput);
+        owner.process.freeze();
+        let failure = pull(&client.local).timeout(BRIEF).wait().unwrap_err();
+        failure.try_buffer().unwrap();
+    });
+}
+
+#[test]
 fn a_staged_read_that_fails_has_its_buffer_back_at_once_and_spoils_no_later_one() {
-    let (mut owner, client, key) = start(200);
+    let (mut owner, client, key) = start(600);
     let read = |ids: std::ops::Range<usize>| {
         let bytes = ids.start * BLOCK..ids.end * BLOCK;
         client
@@ -72,15 +97,15 @@ fn a_staged_read_that_fails_has_its_buffer_back_at_once_and_spoils_no_later_one(
         failure.try_buffer().map(|_| kind).unwrap()
     };
     owner.process.freeze();
-    assert_eq!(refused(read(0..100).timeout(BRIEF)), ErrorKind::TimedOut);
-    let (cancelled, later) = (read(0..1), read(100..200));
+    assert_eq!(refused(read(0..300).timeout(BRIEF)), ErrorKind::TimedOut);
+    let (cancelled, later) = (read(0..1), read(300..600));
     cancelled.cancel();
     assert_eq!(refused(cancelled), ErrorKind::Cancelled);
     owner.process.resume();
-    assert!(later.wait().unwrap() == contents(100..200));
+    assert!(later.wait().unwrap() == contents(300..600));
 
     owner.process.freeze();
-    let doomed = read(0..200);
+    let doomed = read(0..600);
     owner.process.kill();
     assert_eq!(refused(doomed), ErrorKind::PeerLost);
     assert_eq!(client.peer.error().unwrap().kind(), ErrorKind::PeerLost);

@@ -1,4 +1,5 @@
-//! Reads of 8 bytes from an agent on this host. The counts include NIXL's and UCX's own.
+//! Reads of 8 bytes from an agent on this host. All but the direct one are posted to NIXL, as they
+//! would be on RDMA, and their counts include NIXL's and UCX's own.
 
 use std::thread;
 use std::time::Duration;
@@ -15,9 +16,15 @@ pub fn run() -> Result {
         .export(Access::Read)?;
     let pool = reader.register(&Pool::new(layout)?)?;
     let peer = reader.connect(&owner.metadata()?).wait()?;
-    let remote = peer.import(export.descriptor()).wait()?.blocks(&[0])?;
+    let key = peer.import(export.descriptor()).wait()?;
+    let direct = key.blocks(&[0])?;
+    // SAFETY: the owner is in this process.
+    let remote = unsafe { key.allow_emulated_reads() }.blocks(&[0])?;
     let lease = repeat(pool.lease_all()?, |lease| {
         Ok(count_alone(|| spin(peer.read(lease, remote.clone())))?)
+    })?;
+    let lease = repeat(lease, |lease| {
+        Ok(count_alone(|| spin(peer.read(lease, direct.clone())))?)
     })?;
     repeat(peer.prepare_read(lease, remote)?, |prepared| {
         Ok(count_alone(|| spin(prepared.post()))?)

@@ -179,10 +179,13 @@ fn tensors(name: &str, path: &str, settings: &str, tuning: &str) -> Group {
 fn nixl_latency() -> Group {
     let work = &format!("nixl-latency pool=64 count=1 size=4096 repeats=200 {ENDLESS}");
     let polled = Nvidia.with(work).and("polled delay=100000");
+    let posted = "nixl, prepared and posted to NIXL";
     Group::new("nixl-latency", "one 4 KiB read, one host", "µs", TURNS)
         .in_turns()
         .run("nixl", Ours.with(work))
         .run("nixl, prepared", Ours.with(work).and("repost"))
+        // By default a read on one host is a copy. This posts it to NIXL, as on RDMA.
+        .run(posted, Ours.with(work).and("repost emulated"))
         .run("NVIDIA, defaults", Nvidia.with(work))
         .run("NVIDIA, polled", polled.clone())
         .run("NVIDIA, polled and reposted", polled.and("repost"))
@@ -196,6 +199,7 @@ fn nixl_latency() -> Group {
             &["NVIDIA, polled and reposted"],
             AtMost(1.1),
         )
+        .row(posted, &["NVIDIA, polled and reposted"], AtMost(1.1))
 }
 
 fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {

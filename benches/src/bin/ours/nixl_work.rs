@@ -29,6 +29,17 @@ async fn join(agent: &Agent, metadata: &[u8], descriptor: &[u8]) -> Result<(Peer
     Ok((peer, key))
 }
 
+/// With the option `emulated`, every read is a NIXL READ, on one host too.
+async fn join_to_read(side: &Side, agent: &Agent) -> Result<(Peer, RemoteKey)> {
+    let (peer, mut key) = join(agent, &side.receive()?, &side.receive()?).await?;
+    #[allow(unsafe_code)]
+    if side.has("emulated") {
+        // SAFETY: the owner is the benchmark's own process.
+        key = unsafe { key.allow_emulated_reads() };
+    }
+    Ok((peer, key))
+}
+
 /// Reads as the crate chooses to, unless an option asks for a `pull` or for UCX's `emulated` READ.
 pub async fn blocks(side: &Side) -> Result {
     let pools = Draw::new(side)?;
@@ -48,12 +59,7 @@ pub async fn blocks(side: &Side) -> Result {
         return leave(side).await;
     }
     let pool = agent.register(&pools.destination()?)?;
-    let (peer, mut key) = join(&agent, &side.receive()?, &side.receive()?).await?;
-    #[allow(unsafe_code)]
-    if side.has("emulated") {
-        // SAFETY: the owner is the benchmark's own process.
-        key = unsafe { key.allow_emulated_reads() };
-    }
+    let (peer, key) = join_to_read(side, &agent).await?;
     blocks::sample(side, &pool, async |draw| {
         peer.read(pool.lease(draw.to())?, key.blocks(draw.from())?)
             .await?;
@@ -92,7 +98,7 @@ pub async fn latency(side: &Side) -> Result {
     }
     let agent = Agent::builder("initiator").build()?;
     let pool = agent.register(&data::destination(draw.layout)?)?;
-    let (peer, key) = join(&agent, &side.receive()?, &side.receive()?).await?;
+    let (peer, key) = join_to_read(side, &agent).await?;
     let repeats = side.number("repeats")?;
     for _ in 0..side.number("samples")? {
         draw.next(&pool)?;

@@ -13,7 +13,7 @@ use crate::engine::call::PendingNotif;
 use crate::engine::context::{Context, NOTIFICATION};
 use crate::engine::device;
 use crate::engine::remote_agent::UNCOUNTED;
-use crate::format::control::{Message, Verdict};
+use crate::format::control::{Message, Share, Verdict};
 use crate::format::envelope::{Keys, place};
 use crate::inbox::{self, Arrival, Sender};
 use crate::info::{Domains, Transport};
@@ -102,7 +102,12 @@ impl Connection {
                 }
             }
             Message::Import { key, export } => self.on_import(cx, key, export),
-            Message::Grant { key, access, keys } => self.on_grant(cx, key, access, &keys),
+            Message::Grant {
+                key,
+                access,
+                keys,
+                share,
+            } => self.on_grant(cx, key, access, &keys, share),
             Message::Revoke { key } => self.on_revoke(cx, key),
             Message::Release { key } => self
                 .grants
@@ -189,6 +194,7 @@ impl Connection {
                     key,
                     access: export.access,
                     keys: export.keys.clone(),
+                    share: export.share.filter(|_| self.remote_agent.may_use_cma()),
                 }
             }
             None => Message::Revoke { key },
@@ -196,7 +202,14 @@ impl Connection {
         self.remote_agent.send(cx, answer);
     }
 
-    fn on_grant(&mut self, cx: &mut Context, id: u64, access: Access, keys: &Keys) {
+    fn on_grant(
+        &mut self,
+        cx: &mut Context,
+        id: u64,
+        access: Access,
+        keys: &Keys,
+        share: Option<Share>,
+    ) {
         let Some(ticket) = self.take_import(id) else {
             return;
         };
@@ -206,7 +219,12 @@ impl Connection {
         });
         self.keys.insert(id, proto::Key::default());
         match self.load_key(cx, Some(id), access, keys, Some(token)) {
-            Ok(key) => cx.complete(ticket, Ok(()), Value::Handle(Box::new(key))),
+            Ok(key) => {
+                if let Some(share) = share.filter(|_| key.transport == Transport::Cma) {
+                    self.remote_agent.open_memory(cx, id, &share, keys);
+                }
+                cx.complete(ticket, Ok(()), Value::Handle(Box::new(key)));
+            }
             Err(error) => cx.complete(ticket, Err(error), Value::None),
         }
     }
@@ -320,6 +338,7 @@ impl Connection {
                 return true;
             }
             self.keys.remove(&key);
+            self.remote_agent.memories.remove(&key);
             if !self.life.has_said_goodbye() {
                 self.remote_agent.send(cx, Message::Release { key });
             }

@@ -63,7 +63,8 @@ pub(super) struct Connection {
     notif_bytes: usize,
     waits: Vec<(Ticket, Want)>,
 
-    pub(super) plans: BTreeMap<u64, Plan>,
+    /// One that is in flight is with its job.
+    plans: BTreeMap<u64, Option<Box<Plan>>>,
     /// How often memory views use its keys.
     views: usize,
     /// The keys that the peer has granted, until they are given back.

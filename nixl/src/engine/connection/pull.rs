@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use memory::engine::wire::{Reader, Writer};
 use memory::engine::{RawBuffer, RawPool, Selection};
-use memory::{ErrorKind, Result};
+use memory::{ErrorKind, Location, Result};
 
 use super::{Connection, MAX_OPERATIONS, earlier};
 use crate::completions::Ticket;
@@ -15,11 +15,14 @@ use crate::engine::device;
 use crate::engine::job::{Client, Job, RegistrationGuard, SMALL};
 use crate::engine::registry;
 use crate::format::control::{Message, Verdict};
+use crate::info::Transport;
 use crate::native::Direction;
 use crate::queues::Key;
 
 /// The most bytes in a request. A scattered block takes four on each side, and a range twenty.
 const MAX_REQUEST: usize = 64 << 20;
+/// Over TCP, a message and its acknowledgement take about as long as a copy of this many bytes.
+const SMALL_PIECE: usize = 64 << 10;
 /// How often a pull looks at the CUDA events that it waits for.
 pub(super) const EVENT_POLL: Duration = Duration::from_micros(250);
 
@@ -47,6 +50,15 @@ impl Connection {
         key: Arc<Key>,
         remote: &Selection,
     ) {
+        if let (Some((pool, local)), Some(_)) = (buffer.lease(), key.id)
+            && local.len() > SMALL
+            && is_worth_gathering(local, pool.location(), &key)
+        {
+            return match self.admit(cx, &key).and(cx.registry.check(pool.id())) {
+                Ok(()) => self.start_staged(cx, ticket, buffer, key, remote.clone()),
+                Err(error) => cx.refuse(ticket, error, buffer),
+            };
+        }
         let requested = buffer.is_ready().and_then(|ready| match ready {
             true => self.request_pull(cx, &buffer, &key, remote),
             false => self
@@ -246,10 +258,15 @@ impl Connection {
             return Err(Verdict::Stale);
         }
         let (pool, is_small) = (export.exposure.pool().clone(), source.len() <= SMALL);
+        let gathers = destination.flat_offset().is_some()
+            && is_worth_gathering(&source, pool.location(), target);
         let client = Client::Peer {
             pull,
             export: id,
-            hold: RegistrationGuard::kept(&cx.registry, &pool),
+            hold: match gathers {
+                true => RegistrationGuard::copied(None),
+                false => RegistrationGuard::kept(&cx.registry, &pool),
+            },
             source: (pool, source),
             verdict: None,
         };
@@ -292,6 +309,15 @@ impl Connection {
             self.remote_agent.send(cx, Message::Forget { target });
         }
     }
+}
+
+/// Whether copying `selection` costs less than the message that each of its pieces would be, between
+/// memory at `local` and the pool of `key`.
+fn is_worth_gathering(selection: &Selection, local: Location, key: &Key) -> bool {
+    let len = selection.len();
+    key.transport == Transport::Tcp
+        && (local, key.location) == (Location::Host, Location::Host)
+        && (selection.segments(0..len).nth(len.div_ceil(SMALL_PIECE))).is_some()
 }
 
 fn refusal(verdict: Verdict) -> Option<(ErrorKind, &'static str)> {

@@ -1,6 +1,7 @@
 //! Reads that UCX would emulate, done as pulls into scratch memory and copied from there.
 //!
 //! An emulated READ aborts its owner if the reader dies, and a pull needs an exposed destination.
+//! A pull into small pieces goes this way too, so that the owner can send many in one message.
 //! The caller's buffer never reaches NIXL or the peer, so it comes back at once after a failure.
 //! A GPU lease is read into host memory first, and is held only for the GPU's copy from there.
 
@@ -25,7 +26,8 @@ use crate::engine::context::Context;
 use crate::queues::Key;
 
 const SLOTS: usize = 8;
-const SLOT_BYTES: usize = 256 << 10;
+/// Each chunk costs several small messages. The simulator's reads are small, and must still have several.
+const SLOT_BYTES: usize = if cfg!(sim) { 256 << 10 } else { 1 << 20 };
 
 #[derive(Default)]
 pub(super) struct Stage {
@@ -196,7 +198,7 @@ impl Connection {
             match &result {
                 Ok(()) => {
                     let scratch = pool.regions()[0].start.as_ptr();
-                    let copier = Copier::cached();
+                    let copier = Copier::new(read.remote.len());
                     let mut offset = slot * SLOT_BYTES;
                     for segment in read.buffer.segments(chunk.bytes) {
                         let target = read.buffer.address(segment);

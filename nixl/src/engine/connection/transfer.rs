@@ -1,9 +1,10 @@
 //! A connection's own transfers, prepared or not.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use memory::engine::{RawBuffer, RawPool, Selection};
-use memory::{ErrorKind, Result};
+use memory::{ErrorKind, Location, Result};
 
 use super::{Connection, MAX_OPERATIONS, earlier, too_many};
 use crate::completions::Ticket;
@@ -30,11 +31,15 @@ impl Connection {
         let (how, buffer, key, remote) = (order.how, order.buffer, order.key, order.remote);
         wake_when_ready(&cx.queues, &buffer);
         let staged = Self::stages(cx, &buffer, &key);
+        let is_direct = self.is_direct(&buffer, &key);
         let taken = match how {
             TransferKind::Pull => return self.start_pull(cx, ticket, buffer, key, &remote),
-            TransferKind::Native(Direction::Read) if staged && buffer.lease().is_none() => self
-                .admit(cx, &key)
-                .map(|()| (Direction::Read, RegistrationGuard::None, None)),
+            TransferKind::Native(Direction::Read)
+                if (staged || is_direct) && buffer.lease().is_none() =>
+            {
+                self.admit(cx, &key)
+                    .map(|()| (Direction::Read, RegistrationGuard::None, None))
+            }
             TransferKind::Native(direction)
                 if self.jobs.len() >= ACTIVE_JOBS && buffer.lease().is_none() =>
             {
@@ -54,8 +59,7 @@ impl Connection {
             Err(error) => return cx.refuse(ticket, error, buffer),
         };
         if direction == Direction::Read && staged {
-            self.plans
-                .extend(plan.map(|(token, plan)| (plan_id(&token), plan)));
+            self.return_plan(plan);
             // SAFETY: nothing has been posted.
             unsafe { hold.release(cx) };
             return self.start_staged(cx, ticket, buffer, key, remote);
@@ -63,6 +67,7 @@ impl Connection {
         let client = Client::Caller(ticket, InFlightBuffer::new(buffer), hold);
         let mut job = Job::new(client, direction, key, remote, order.is_small);
         job.plan = plan;
+        job.is_direct = is_direct && direction == Direction::Read;
         if self.jobs.len() < ACTIVE_JOBS {
             job.advance(cx, &mut self.remote_agent);
         }
@@ -83,6 +88,14 @@ impl Connection {
             grant.acquire();
         }
         self.jobs.push_back(job);
+    }
+
+    /// Whether a read into `buffer` is to be copied from the peer's memory, without NIXL.
+    #[inline]
+    fn is_direct(&self, buffer: &RawBuffer, key: &Key) -> bool {
+        key.guarded
+            && (key.id).is_some_and(|id| self.remote_agent.memories.contains_key(&id))
+            && buffer.location() == Location::Host
     }
 
     /// Finds what `start` would refuse, for one of a list of so many `runs`.
@@ -200,9 +213,7 @@ impl Connection {
     #[inline]
     fn finish(&mut self, cx: &mut Context, job: Job) {
         let succeeded = job.has_succeeded();
-        if let Some((token, plan)) = job.plan {
-            self.plans.insert(plan_id(&token), plan);
-        }
+        self.return_plan(job.plan);
         match job.client {
             Client::Caller(ticket, in_flight, hold) => {
                 // SAFETY: the job has settled.
@@ -270,35 +281,47 @@ impl Connection {
                 });
         }
         let id = cx.next_id();
-        self.plans.insert(id, plan);
+        self.plans.insert(id, Some(Box::new(plan)));
         result
             .map(|()| id)
             .inspect_err(|_| self.release_plan(cx, id))
     }
 
+    #[inline]
     fn take_plan(
         &mut self,
         cx: &Context,
         key: &Key,
         token: &Token,
         buffer: &RawBuffer,
-    ) -> Result<(Plan, RegistrationGuard)> {
+    ) -> Result<(Box<Plan>, RegistrationGuard)> {
         let plan = self.plan(cx, key, token)?;
-        let same = |(pool, local): &(&RawPool, &Selection)| {
-            pool.id() == plan.pool && local.has_same_bytes(&plan.local)
-        };
+        let same =
+            |(pool, local): &(&RawPool, &Selection)| pool.id() == plan.pool && plan.is_for(local);
         let Some((pool, _)) = buffer.lease().filter(same) else {
             let text = "the buffer is not the one that the transfer was prepared for";
             return Err(self.info().error(ErrorKind::Mismatch, text));
         };
-        let plan = self.plans.remove(&plan_id(token));
+        let plan = self.plans.get_mut(&plan_id(token)).and_then(Option::take);
         let plan = plan.ok_or_else(|| self.info().outlived())?;
         Ok((plan, RegistrationGuard::kept(&cx.registry, pool)))
     }
 
+    #[inline]
+    fn return_plan(&mut self, taken: Option<(Arc<Token>, Box<Plan>)>) {
+        if let Some((token, plan)) = taken
+            && let Some(place) = self.plans.get_mut(&plan_id(&token))
+        {
+            *place = Some(plan);
+        }
+    }
+
+    #[inline]
     pub(in crate::engine) fn plan(&self, cx: &Context, key: &Key, token: &Token) -> Result<&Plan> {
         let plan = self.plans.get(&plan_id(token)).filter(|_| self.is_open());
-        let plan = plan.ok_or_else(|| self.info().outlived())?;
+        let plan = plan
+            .and_then(Option::as_deref)
+            .ok_or_else(|| self.info().outlived())?;
         self.admit(cx, key).map(|()| plan)
     }
 
@@ -321,7 +344,7 @@ impl Connection {
 
     /// A plan is in the table only while none of its requests is in flight.
     pub(in crate::engine) fn release_plan(&mut self, cx: &mut Context, id: u64) {
-        if let Some(plan) = self.plans.remove(&id) {
+        if let Some(plan) = self.plans.remove(&id).flatten() {
             plan.requests
                 .into_iter()
                 .for_each(|(request, _)| cx.native.release(request));

@@ -238,7 +238,11 @@ impl Network {
 }
 
 /// The first and the last piece stand for them all, which keeps the ledger short.
-fn accesses(pieces: &[Piece], address: fn(&Piece) -> usize, what: &'static str) -> Vec<Access> {
+pub(crate) fn accesses(
+    pieces: &[Piece],
+    address: fn(&Piece) -> usize,
+    what: &'static str,
+) -> Vec<Access> {
     let access = |piece: &Piece| {
         reserved::check(address(piece), piece.len, what);
         Access::new(address(piece), piece.len, what)

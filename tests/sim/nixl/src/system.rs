@@ -8,7 +8,9 @@ use std::time::Duration;
 use sim::clock::now;
 
 use crate::agent::Agent;
+use crate::channel::{Piece, Run};
 use crate::network::with;
+use crate::request::accesses;
 
 /// A socket's number has room for this many lanes.
 const LANES: usize = 4;
@@ -51,6 +53,40 @@ pub fn set_beacon(process: usize, is_lit: bool) {
 /// Whether its beacon is set. A kill leaves it so.
 pub fn has_beacon(process: usize) -> bool {
     with(|network| network.agents[process].has_beacon)
+}
+
+/// The living process that has registered the memory at `address`.
+pub fn owner_of(address: usize) -> Option<usize> {
+    let has_it = |agent: &Agent| {
+        !agent.is_killed && (agent.registrations.values()).any(|desc| desc.address == address)
+    };
+    with(|network| network.agents.iter().position(has_it))
+}
+
+/// Copies from the process's memory as `cma` does, unless it has been killed. Each piece has a local
+/// address, a remote one and a length.
+pub fn read_process(process: usize, pieces: impl Iterator<Item = (usize, usize, usize)>) -> bool {
+    let pieces = Vec::from_iter(pieces.map(|(local, remote, len)| Piece { local, remote, len }));
+    let (is_killed, is_destroyed) = with(|network| {
+        let owner = &network.agents[process];
+        (owner.is_killed, owner.is_destroyed)
+    });
+    drop(accesses(&pieces, |piece| piece.local, "a read"));
+    let mut run = Run {
+        pieces,
+        bytes: Vec::new(),
+        remote: Vec::new(),
+    };
+    if is_killed {
+        return false;
+    } else if is_destroyed {
+        sim::fault("direct read of an ended agent gives zeros");
+        run.get_zeros();
+    } else {
+        run.remote = accesses(&run.pieces, |piece| piece.remote, "a peer's read");
+        run.get();
+    }
+    true
 }
 
 /// When a socket of the process is next readable, or has room for what waits.
