@@ -17,6 +17,7 @@ use super::list::List;
 use super::message::check_credential;
 use super::node::{Node, Owner, Settings};
 use super::notification_queue::NotificationQueue;
+use super::progress::Roster;
 use super::request::Requests;
 use super::shape::Shape;
 use super::watch_map::{OnDrop, WatchMap};
@@ -189,18 +190,20 @@ impl ExchangeBuilder {
         let mut local_addr = listener.as_ref().and_then(|it| it.local_addr().ok());
 
         let local_ip = listen.map(|addr| addr.ip());
-        let planes = DataPlanes::new(engine, &identity.name, pools, heartbeat, local_ip).await?;
+        let planes = DataPlanes::new(engine, &identity.name, pools.clone(), heartbeat, local_ip);
+        let planes = planes.await?;
 
         let node = Arc::new(Node {
             identity,
             incarnation: random_id(),
             authentication,
             settings,
-            pools: ids,
+            pools,
             planes,
             descriptors: Descriptors::default(),
             tickets: Tickets::default(),
             requests: Requests::default(),
+            operations: Roster::default(),
             notifications: NotificationQueue::new(),
             peers: WatchMap::default(),
             runtime,
@@ -231,15 +234,12 @@ memory::impl_debug!(
     listen = it.listen
 );
 
-/// Reports the quarantine, and closes the exchange if the runtime drops this task.
+/// Reports the gauges, and closes the exchange if the runtime drops this task.
 fn watch(node: Arc<Node>) -> impl Future<Output = ()> {
     let closing = node.clone();
     let running = OnDrop(move || closing.close());
     async move {
         let _running = running;
-        loop {
-            observe::quarantined(&node.identity.name, node.planes.quarantined());
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        observe::report(&node).await
     }
 }

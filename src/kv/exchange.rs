@@ -15,11 +15,15 @@ use super::notify::Notifications;
 use super::offer::Offer;
 use super::operation::Scope;
 use super::peer::Peer;
+use super::progress::enumerate;
 use super::pull::Pull;
 use super::push::Push;
 use super::receive::Receive;
+use super::snapshot::{OperationKind, Snapshot};
 use super::watch_map::Watched;
-use crate::{Exposed, Host, Lease, Leased, Place, Pool, Quarantined, Result, SharedLease};
+use crate::{
+    ErrorKind, Exposed, Host, Lease, Leased, Place, Pool, Quarantined, Result, SharedLease,
+};
 
 /// One process's end of the exchange: a pool, an engine and any number of peers.
 ///
@@ -97,12 +101,15 @@ impl<P: Place> Exchange<P> {
 
     /// The peers that are connected now, in no order.
     pub fn peers(&self) -> Vec<Identity> {
-        let entries = self.node.peers.entries();
-        let mut links: Vec<_> = entries.iter().flat_map(|it| it.read(Vec::clone)).collect();
-        links.retain(|link| !link.is_lost());
-        links.sort_by_key(|link| link.incarnation);
-        links.dedup_by_key(|link| link.incarnation);
+        let links = self.node.links();
         links.iter().map(|link| link.peer.clone()).collect()
+    }
+
+    /// Lists the pools' blocks, the peers, and the offers, transfers and other operations that are
+    /// running, with their ages and what they wait for. Work goes on meanwhile, so its parts may be
+    /// of slightly different moments.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::of(&self.node)
     }
 
     /// Offers `blocks` under `key` until its consumers have pulled them. Only the whole layers and
@@ -112,7 +119,7 @@ impl<P: Place> Exchange<P> {
     /// withdraws the offer. The blocks are let go at once in every case: a pull that is still
     /// reading them then fails, and never yields their next contents.
     pub fn offer(&self, key: &str, blocks: impl Leases<SharedLease<Exposed, P>>) -> Offer<P> {
-        Offer::new(Scope::new(&self.node, key), blocks.into_leases())
+        Offer::new(self.scope(OperationKind::Offer, key), blocks.into_leases())
     }
 
     /// Waits for `producers` to offer `key`, and yields the offer's payload and size without
@@ -122,7 +129,7 @@ impl<P: Place> Exchange<P> {
     /// all offer. A hold that fails or is dropped while it waits leaves their offers as they were.
     pub fn hold<'a>(&self, producers: impl IntoIterator<Item = &'a Peer>, key: &str) -> Hold {
         Hold {
-            scope: Scope::new(&self.node, key),
+            scope: self.scope(OperationKind::Hold, key),
             producers: producers.into_iter().cloned().collect(),
         }
     }
@@ -140,7 +147,7 @@ impl<P: Place> Exchange<P> {
         key: &str,
         blocks: B,
     ) -> Pull<P, B> {
-        let target = Target::new(Scope::new(&self.node, key), blocks);
+        let target = Target::new(self.scope(OperationKind::Pull, key), blocks);
         Pull::new(target, producers.into_iter().cloned().collect(), None)
     }
 
@@ -153,7 +160,7 @@ impl<P: Place> Exchange<P> {
     /// split one; layers or heads outside the window of `blocks` are `OutOfRange`. A second push of a
     /// layer is `Busy`. Dropping a push that the consumer has begun to read fails its reservation.
     pub fn push<B: Leased>(&self, consumer: &Peer, key: &str, blocks: B) -> Push<B> {
-        Push::new(Scope::new(&self.node, key), consumer, blocks)
+        Push::new(self.scope(OperationKind::Push, key), consumer, blocks)
     }
 
     /// Reserves `blocks` for pushes under `key`, and yields them when every layer of every head has
@@ -162,14 +169,14 @@ impl<P: Place> Exchange<P> {
     /// After a failure, or if the future is dropped, further pushes are `Stale` and the blocks come
     /// back only when nothing can land in them any more.
     pub fn receive<B: Leases<Lease<Exposed, P>>>(&self, key: &str, blocks: B) -> Receive<P, B> {
-        Receive::new(Target::new(Scope::new(&self.node, key), blocks))
+        Receive::new(Target::new(self.scope(OperationKind::Receive, key), blocks))
     }
 
     /// Waits for `count` [notifications](Peer::notify) under `key`, those that came early included.
     ///
     /// Cancel safe: a wait that is dropped or times out takes none.
     pub fn notifications(&self, key: &str, count: usize) -> Notifications {
-        let scope = Scope::new(&self.node, key);
+        let scope = self.scope(OperationKind::Notifications, key);
         Notifications { scope, count }
     }
 
@@ -191,8 +198,19 @@ impl<P: Place> Exchange<P> {
     ///
     /// If the future is dropped or times out, the rest happens in the background.
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        let links = self.node.links();
         self.node.close();
-        self.node.planes.shutdown(timeout).await
+        match self.node.planes.shutdown(timeout).await {
+            Err(error) if error.kind() == ErrorKind::TimedOut && !links.is_empty() => {
+                let peers = enumerate(links.iter(), |link| link.peer.describe());
+                Err(error.context(format_args!("while leaving {peers}")))
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn scope(&self, kind: OperationKind, key: &str) -> Scope {
+        Scope::new(&self.node, kind, key)
     }
 }
 

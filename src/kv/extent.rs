@@ -1,6 +1,7 @@
 //! Sets of layers and heads.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
 use memory::engine::wire::codec;
@@ -69,6 +70,12 @@ impl KvExtent {
             }
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for KvExtent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layers {:?}, heads {:?}", self.layers, self.heads)
     }
 }
 
@@ -144,6 +151,15 @@ impl BlockCoverage {
 
     pub fn has(&self, blocks: Range<usize>, part: &KvExtent) -> bool {
         self.over(blocks).all(|coverage| coverage.has(part))
+    }
+
+    /// The first run of `blocks` that lacks some of `part`, and the first of what it lacks.
+    pub fn gap(&self, blocks: Range<usize>, part: &KvExtent) -> Option<(Range<usize>, KvExtent)> {
+        let mut entries = self.0.range(*self.at(blocks.start).0..blocks.end);
+        let (&start, coverage) = entries.find(|(_, coverage)| !coverage.has(part))?;
+        let end = entries.next().map_or(blocks.end, |(&end, _)| end);
+        let missing = coverage.gaps(part).into_iter().next()?;
+        Some((start.max(blocks.start)..end, missing))
     }
 
     pub fn has_any(&self, blocks: Range<usize>, part: &KvExtent) -> bool {

@@ -13,9 +13,12 @@ use futures_util::future::try_join_all;
 use super::extent::KvExtent;
 use super::leases::Leases;
 use super::link::Call;
-use super::message::Message;
+use super::list::List;
+use super::message::{Message, Moved};
+use super::observe;
 use super::operation::Scope;
 use super::portion::{Portion, Portions};
+use super::progress::enumerate;
 use super::unsettled::Unsettled;
 use crate::{Error, Exposed, Failure, Lease, Place, Result, Split};
 
@@ -54,9 +57,16 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Target<P, B> {
         self.portions.checked(&self.scope.node)
     }
 
-    /// Reads blocks that the call's peer holds ready. Returns the bytes read.
-    pub async fn fetch(&self, mut call: Call, fetches: Vec<Fetch>) -> Result<usize> {
-        let link = call.link().clone();
+    /// Reads blocks that the call's peer holds ready.
+    pub async fn fetch(&self, mut call: Call, fetches: Vec<Fetch>) -> Result<()> {
+        let (link, progress) = (call.link().clone(), &self.scope.progress);
+        let (from, fetches) = (link.clone(), Arc::<[Fetch]>::from(fetches));
+        let parts = fetches.clone();
+        let reading = progress.read(move || {
+            let parts = enumerate(parts.iter(), |part| part.extent.to_string());
+            let (peer, route) = (from.describe(), from.route.transport());
+            format!("the read of {parts} from {peer} over {route}")
+        });
         let read = call.during(async {
             let portions = self.checked()?;
             let (channel, _moving) = (link.channel()?, link.silence.excuse());
@@ -72,17 +82,32 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Target<P, B> {
                 let window = link.peer.shapes[group].window(&fetch.extent)?;
                 let read = channel.read(group, piece, &fetch.ids, window, self.scope.timeout)?;
                 self.unsettled.run(read).await?;
-                Ok::<_, Error>(count * block)
+                Ok::<_, Error>((link.ways[group], (count * block) as u64))
             });
-            Ok(try_join_all(reads).await?.into_iter().sum())
+            try_join_all(reads).await
         });
+        let mut reads = Vec::<Moved>::new();
         match read.await {
-            Ok(bytes) => {
-                call.send(Message::Done);
-                call.confirmed().await.map(|()| bytes)
+            Ok(parts) => {
+                for (way, bytes) in parts {
+                    match reads.iter_mut().find(|read| read.way == way) {
+                        Some(read) => read.bytes += bytes,
+                        None => reads.push(Moved { way, bytes }),
+                    }
+                }
             }
-            Err(error) => Err(call.refuse(error)),
+            Err(error) => {
+                // If the engine's deadline came first, the timeout still says what it waited for.
+                std::mem::forget(reading);
+                return Err(call.refuse(error));
+            }
         }
+        drop(reading);
+        let _waiting = progress.wait(move || format!("{} to confirm the read", link.describe()));
+        call.send(Message::Done(List(reads.clone())));
+        call.confirmed().await?;
+        observe::moved(self.scope.kind, progress, &reads);
+        Ok(())
     }
 
     /// Reports an error at once, and gives the leases back once every read has settled.

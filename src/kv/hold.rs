@@ -10,11 +10,13 @@ use tokio::sync::SetOnce;
 use super::fetch::Target;
 use super::leases::Leases;
 use super::link::{Call, Link};
+use super::list::List;
 use super::message::{Message, Purpose, Terms};
 use super::operation::{Scope, operation};
 use super::peer::Peer;
 use super::pull::{Holding, Pull};
 use super::shape::agree;
+use super::snapshot::OperationKind;
 use crate::{Error, ErrorKind, Exposed, Lease, Place, Result};
 
 /// A wait for an offer, in order to hold it. See [`Exchange::hold`](super::Exchange::hold).
@@ -52,7 +54,7 @@ impl Hold {
                 producers.join(", ")
             )
         };
-        let id = random_id();
+        let (id, _listed) = (random_id(), scope.list(0));
         let (producers, answers) = scope.run(unoffered, self.ask(id)).await?;
         let (calls, terms): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
         let mut blocks = vec![0; node.identity.shapes.len()];
@@ -75,7 +77,7 @@ impl Hold {
         }
         let mut payloads = terms.into_iter().map(|terms| terms.payload);
         Ok(HeldOffer {
-            scope: Scope::new(node, key),
+            scope: Scope::new(node, scope.kind, key),
             producers,
             payload: payloads.find(|it| !it.is_empty()).unwrap_or_default(),
             blocks,
@@ -84,13 +86,13 @@ impl Hold {
     }
 
     async fn ask(&self, id: u64) -> Result<(Vec<Peer>, Vec<(Call, Terms)>)> {
-        let Scope { node, key, .. } = &self.scope;
+        let scope @ Scope { node, key, .. } = &self.scope;
         let (mut producers, mut links) = (Vec::new(), Vec::<Arc<Link>>::new());
         for producer in &self.producers {
             producer.check_belongs_to(node)?;
         }
         for producer in &self.producers {
-            let link = producer.link().await?;
+            let link = scope.link(producer).await?;
             let is_known = links.iter().any(|it| it.incarnation == link.incarnation);
             if !is_known && node.identity.overlaps(&link.peer) {
                 producers.push(producer.only(link.incarnation));
@@ -101,7 +103,10 @@ impl Hold {
             let text = "none of the producers has any of this side's layers and heads";
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        let ask = async |link: Arc<Link>| link.ask(key, Purpose::Hold(id), Message::terms).await;
+        let ask = async |link: Arc<Link>| {
+            let _waiting = scope.wait_for_offer(&link);
+            link.ask(key, Purpose::Hold(id), Message::terms).await
+        };
         Ok((producers, try_join_all(links.into_iter().map(ask)).await?))
     }
 }
@@ -114,7 +119,7 @@ async fn keep(mut call: Call, ended: Arc<SetOnce<Error>>, released: Arc<SetOnce<
             let pulled = Error::new(ErrorKind::Stale, "this consumer has pulled the offer");
             _ = ended.set(outcome.err().unwrap_or(pulled));
         }
-        _ = released.wait() => call.send(Message::Done),
+        _ = released.wait() => call.send(Message::Done(List(Vec::new()))),
     }
 }
 
@@ -150,7 +155,8 @@ impl HeldOffer {
     /// [Pulls](super::Exchange::pull) this very offer, and never a later one under its key. The hold
     /// outlasts a pull that fails.
     pub fn pull<P: Place, B: Leases<Lease<Exposed, P>>>(&self, blocks: B) -> Pull<P, B> {
-        let target = Target::new(Scope::new(&self.scope.node, &self.scope.key), blocks);
+        let scope = Scope::new(&self.scope.node, OperationKind::Pull, &self.scope.key);
+        let target = Target::new(scope, blocks);
         Pull::new(target, self.producers.clone(), Some(self.holding.clone()))
     }
 }

@@ -96,6 +96,14 @@ impl Identity {
         self.each_group(|group, shape| shape.check_peer(&peer.shapes[group]))
     }
 
+    /// The name, quoted and escaped, with the rank and stage of one that holds only part of the model.
+    pub(super) fn describe(&self) -> String {
+        match self.shape().describe_share() {
+            Some(share) => format!("{:?} ({share})", self.name),
+            None => format!("{:?}", self.name),
+        }
+    }
+
     /// Whether the two hold some layer and head in common.
     pub(super) fn overlaps(&self, peer: &Self) -> bool {
         let mut pairs = self.shapes.iter().zip(peer.shapes());

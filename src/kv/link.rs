@@ -11,13 +11,14 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::engine::{Channel, Route};
+use super::engine::{Channel, Route, Way};
 use super::heartbeat::{Heard, Silence};
 use super::identity::Identity;
 use super::limits::{MAX_PEER_HOLDS, MAX_PEER_OPERATIONS};
-use super::message::{Frame, Hello, Message, Purpose};
+use super::list::List;
+use super::message::{Frame, Hello, Message, Moved, Purpose};
 use super::stream::Stream;
 use super::{stream, timer};
 use crate::{Error, ErrorKind, Result};
@@ -26,6 +27,9 @@ pub(super) struct Link {
     pub peer: Identity,
     pub incarnation: u64,
     pub route: Route,
+    /// That of each group.
+    pub ways: Vec<Way>,
+    pub connected: Instant,
     pub silence: Silence,
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
     live: Mutex<Option<Live>>,
@@ -70,6 +74,7 @@ struct Outgoing {
     sent: Option<oneshot::Sender<()>>,
 }
 
+const MAX_PARKED: usize = MAX_PEER_OPERATIONS / 2;
 /// How long to go on reading after the engine reports a loss: a confirmation may be on its way.
 const DRAIN_GRACE: Duration = Duration::from_millis(200);
 /// The first and longest pause before a call is repeated after a `Retry`.
@@ -100,10 +105,13 @@ impl Link {
             // client does next finds this link here, and not the one before it.
             _ = sender.send(Outgoing::new(0, Message::End(Ok(()))));
         }
+        let groups = 0..peer.identity.shapes.len();
         let link = Self {
             peer: peer.identity,
             incarnation: peer.incarnation,
             route: channel.route(),
+            ways: groups.map(|group| channel.way(group)).collect(),
+            connected: Instant::now(),
             silence: Silence::default(),
             live: Mutex::new(Some(Live {
                 channel,
@@ -114,7 +122,7 @@ impl Link {
             lost: SetOnce::new(),
             permits: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
             hold_permits: Arc::new(Semaphore::new(MAX_PEER_HOLDS)),
-            wait_permits: Semaphore::new(MAX_PEER_OPERATIONS / 2),
+            wait_permits: Semaphore::new(MAX_PARKED),
             runtime: Handle::current(),
         };
         LinkTask {
@@ -176,6 +184,20 @@ impl Link {
 
     pub fn is_lost(&self) -> bool {
         self.lost.initialized()
+    }
+
+    /// How many of the peer's calls are [parked](Call::park).
+    pub fn parked(&self) -> usize {
+        MAX_PARKED - self.wait_permits.available_permits()
+    }
+
+    /// Names the peer for a timeout's message, and says if calls to it wait their turn.
+    pub fn describe(&self) -> String {
+        let is_full = [&self.permits, &self.hold_permits].map(|it| it.available_permits() == 0);
+        match is_full {
+            [false, false] => self.peer.describe(),
+            _ => format!("{} (at its limit of operations)", self.peer.describe()),
+        }
     }
 
     fn call(self: &Arc<Self>, ticket: u64, permit: OwnedSemaphorePermit) -> Result<Call> {
@@ -240,7 +262,7 @@ impl Call {
     }
 
     /// Waits for the peer to have read the blocks.
-    pub async fn done(&mut self) -> Result<()> {
+    pub async fn done(&mut self) -> Result<List<Moved>> {
         let link = self.link.clone();
         let _moving = link.silence.excuse();
         self.expect(Message::done).await

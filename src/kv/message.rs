@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use memory::engine::wire::{Codec, Format, Reader, Writer, codec};
 
+use super::engine::Way;
 use super::extent::KvExtent;
 use super::identity::Identity;
 use super::limits::{
@@ -91,8 +92,8 @@ pub(super) enum Message {
     Open { key: String, purpose: Purpose },
     /// The offered blocks to read.
     Grant(Grant),
-    /// The blocks have been read. In a hold, the consumer has gone.
-    Done,
+    /// The blocks have been read, with an item for each way that they took. In a hold, the consumer has gone.
+    Done(List<Moved>),
     /// Ends the call. In answer to `Done`, success says that the blocks were held all along.
     End(Result<()>),
     /// The callee has no room for the call to wait, so the caller makes it again later.
@@ -150,6 +151,13 @@ pub(super) struct Granted {
     pub extent: KvExtent,
 }
 
+/// What a reader says of its reads that took one way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moved {
+    pub way: Way,
+    pub bytes: u64,
+}
+
 #[derive(Debug)]
 pub(super) struct Terms {
     pub offer: u64,
@@ -184,7 +192,7 @@ codec!(enum Message {
     0 => Ping,
     1 => Open { key, purpose },
     2 => Grant(grant),
-    3 => Done,
+    3 => Done(reads),
     4 => End(outcome),
     5 => Retry,
     6 => Terms(terms),
@@ -207,6 +215,7 @@ codec!(enum Which {
 });
 codec!(struct Grant { offer, groups });
 codec!(struct Granted { blocks, extent });
+codec!(struct Moved { way, bytes });
 codec!(struct Terms { offer, payload, blocks } checked by Self::check);
 codec!(struct Pushed { group, placement, blocks, extent });
 codec!(enum Placement {
@@ -333,8 +342,11 @@ impl Message {
         }
     }
 
-    pub fn done(self) -> Option<()> {
-        matches!(self, Self::Done).then_some(())
+    pub fn done(self) -> Option<List<Moved>> {
+        match self {
+            Self::Done(reads) => Some(reads),
+            _ => None,
+        }
     }
 
     pub fn end(self) -> Option<()> {
@@ -433,7 +445,13 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
             payload: vec![8],
             blocks: List(vec![2, 0]),
         }),
-        Message::Done,
+        Message::Done(List(vec![Moved {
+            way: Way {
+                path: super::Path::Served,
+                medium: super::engine::Medium::Rdma,
+            },
+            bytes: 9,
+        }])),
         Message::End(Ok(())),
         Message::End(Err(refusal.clone())),
         Message::Retry,

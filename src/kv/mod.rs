@@ -63,6 +63,7 @@ mod plan;
 mod portion;
 #[doc(hidden)]
 pub mod probe;
+mod progress;
 mod pull;
 mod push;
 mod receive;
@@ -70,6 +71,7 @@ mod request;
 mod sample;
 mod serve;
 mod shape;
+mod snapshot;
 mod stream;
 mod timer;
 mod token;
@@ -94,6 +96,7 @@ pub use pull::Pull;
 pub use push::Push;
 pub use receive::Receive;
 pub use shape::{Order, Shape};
+pub use snapshot::{OperationKind, OperationStatus, PeerStatus, PoolStatus, Snapshot};
 pub use ucx::Path;
 
 #[cfg(fuzzing)]

@@ -1,6 +1,7 @@
 //! The state of an exchange, which its handles and its tasks share.
 
 use std::ops::Deref;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +13,13 @@ use tokio::time::Instant;
 use super::authentication::Authentication;
 use super::data_sockets::Tickets;
 use super::descriptors::Descriptors;
-use super::engine::DataPlanes;
+use super::engine::{AnyPool, DataPlanes};
 use super::identity::{Applicant, Identity};
 use super::link::Link;
 use super::notification_queue::NotificationQueue;
+use super::progress::Roster;
 use super::request::Requests;
+use super::snapshot::Running;
 use super::timer::pause;
 use super::watch_map::WatchMap;
 use crate::{Error, ErrorKind, Leased, Result};
@@ -27,12 +30,13 @@ pub(super) struct Node {
     pub incarnation: u64,
     pub authentication: Authentication,
     pub settings: Settings,
-    /// The id of each group's pool.
-    pub pools: Vec<u64>,
+    /// That of each group.
+    pub pools: Vec<Arc<dyn AnyPool>>,
     pub planes: DataPlanes,
     pub descriptors: Descriptors,
     pub tickets: Tickets,
     pub requests: Requests,
+    pub operations: Roster<Running>,
     pub notifications: NotificationQueue,
     pub peers: WatchMap<Links>,
     pub runtime: Handle,
@@ -66,6 +70,22 @@ impl Node {
         Error::new(ErrorKind::Closed, "the exchange has shut down")
     }
 
+    /// The oldest live link to each peer, oldest first.
+    pub fn links(&self) -> Links {
+        let entries = self.peers.entries();
+        let mut links: Links = entries.iter().flat_map(|it| it.read(Vec::clone)).collect();
+        links.retain(|link| !link.is_lost());
+        links.sort_by_key(|link| (link.incarnation, link.connected));
+        links.dedup_by_key(|link| link.incarnation);
+        links.sort_by_key(|link| link.connected);
+        links
+    }
+
+    pub fn free_and_leased(&self, group: usize) -> (usize, usize) {
+        let (pool, free) = (&self.pools[group], self.pools[group].free_blocks());
+        (free, pool.layout().blocks() - free)
+    }
+
     /// The group of each lease. There must be one at least, and no two of the same.
     pub fn groups_of(&self, leases: &[impl Leased]) -> Result<Vec<usize>> {
         let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
@@ -74,7 +94,7 @@ impl Node {
             match self
                 .pools
                 .iter()
-                .position(|&id| Some(id) == lease.pool_id())
+                .position(|pool| Some(pool.raw().id()) == lease.pool_id())
             {
                 None => return invalid("the lease is not from the exchange's pool"),
                 Some(group) if groups.contains(&group) => {
@@ -108,20 +128,31 @@ impl Node {
         what: impl FnOnce() -> String,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        let outcome = self.in_time(timeout, pin!(work)).await;
+        outcome.unwrap_or_else(|| {
+            let text = format!("{} within {timeout:?}", what());
+            Err(Error::new(ErrorKind::TimedOut, text))
+        })
+    }
+
+    /// Like `within`, with `None` for a timeout. The caller can still see what `work` waits for.
+    pub async fn in_time<T>(
+        &self,
+        timeout: Duration,
+        work: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> Option<Result<T>> {
         let (started, deadline) = (Instant::now(), pause(&self.runtime, timeout));
         tokio::select! {
             // A runtime that shuts down ends the timer, and closes the exchange.
             biased;
-            error = self.closed() => return Err(error),
+            error = self.closed() => Some(Err(error)),
             result = work => match result {
                 // The engine keeps the same deadline, and its error says less.
-                Err(error) if error.kind() == ErrorKind::TimedOut && started.elapsed() >= timeout => {}
-                result => return result,
+                Err(error) if error.kind() == ErrorKind::TimedOut && started.elapsed() >= timeout => None,
+                result => Some(result),
             },
-            true = deadline => {}
+            true = deadline => None,
         }
-        let text = format!("{} within {timeout:?}", what());
-        Err(Error::new(ErrorKind::TimedOut, text))
     }
 }
 

@@ -8,6 +8,7 @@ use tokio::sync::{Semaphore, oneshot};
 use super::limits::MAX_EARLY_NOTIFICATIONS;
 use super::link::Call;
 use super::observe;
+use super::progress::enumerate;
 use super::watch_map::{OnDrop, WatchMap};
 
 /// A message that a peer [sent](super::Peer::notify) under a key.
@@ -110,6 +111,23 @@ impl NotificationQueue {
                 );
                 return observe::notification_expired();
             }
+        }
+    }
+
+    /// Describes what a wait for `count` notifications lacks, whenever it is called.
+    pub fn describe(&self, key: &str, count: usize) -> impl Fn() -> String + use<> {
+        let queue = self.queues.enter(key);
+        move || {
+            queue.read(|KeyQueue { kept, .. }| {
+                let senders = enumerate(kept.iter(), |(it, _)| format!("{:?}", it.sender));
+                match kept.len() {
+                    0 => "the first notification".into(),
+                    have => format!(
+                        "{} more after those of {senders}",
+                        count.saturating_sub(have)
+                    ),
+                }
+            })
         }
     }
 

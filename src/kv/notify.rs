@@ -7,6 +7,7 @@ use super::message::{Message, Purpose};
 use super::notification_queue::Notification;
 use super::operation::{Scope, operation};
 use super::peer::Peer;
+use super::snapshot::OperationKind;
 use crate::Result;
 
 /// A notification or an abort on its way. It resolves when the peer has it.
@@ -43,7 +44,7 @@ impl Peer {
         Signal {
             peer: self.clone(),
             purpose,
-            scope: Scope::new(&self.node, key),
+            scope: Scope::new(&self.node, OperationKind::Signal, key),
         }
     }
 }
@@ -56,13 +57,17 @@ impl Signal {
     }
 
     async fn run(self) -> Result<()> {
-        let (Scope { node, key, .. }, peer) = (&self.scope, &self.peer);
+        let (scope @ Scope { node, key, .. }, peer) = (&self.scope, &self.peer);
         self.purpose.check(key)?;
+        let _listed = scope.list(0);
         let work = async {
             if matches!(self.purpose, Purpose::Abort) {
                 node.requests.abort(key)?;
             }
-            let link = peer.link().await?;
+            let link = scope.link(peer).await?;
+            let to = link.clone();
+            let _waiting =
+                (scope.progress).wait(move || format!("the answer of {}", to.describe()));
             link.ask(key, self.purpose, Message::end).await.map(drop)
         };
         let unfinished = || format!("{} did not take a message about {key:?}", peer.describe());
@@ -78,9 +83,11 @@ impl Notifications {
     }
 
     async fn run(self) -> Result<Vec<Notification>> {
-        let (Scope { node, key, .. }, count) = (&self.scope, self.count);
+        let (scope @ Scope { node, key, .. }, count) = (&self.scope, self.count);
         let what = "the number of notifications";
         at_most(what, count, MAX_EARLY_NOTIFICATIONS)?;
+        let describe = node.notifications.describe(key, count);
+        let _listed = (scope.list(0), scope.progress.wait(describe));
         let work = async { Ok(node.notifications.take(key, count).await) };
         let unfinished = || format!("{count} notifications for {key:?} did not arrive");
         self.scope.run(unfinished, work).await

@@ -1,18 +1,21 @@
 //! An offer, as its producer sees it. `serve.rs` answers its consumers.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use memory::engine::random_id;
 
 use super::message::check_payload;
+use super::observe;
 use super::operation::{Scope, operation};
 use super::peer::Peer;
+use super::progress::enumerate;
 use super::request::{Contents, Offered, OfferedBlocks, Phase, Request, State};
 use super::timer::pause;
 use super::watch_map::OnDrop;
-use crate::{Error, ErrorKind, Exposed, Place, Result, SharedLease};
+use crate::{ErrorKind, Exposed, Place, Result, SharedLease};
 
 /// Blocks for consumers to pull. See [`Exchange::offer`](super::Exchange::offer).
 #[must_use = "nothing is offered until this is awaited"]
@@ -64,6 +67,11 @@ impl<P: Place> Offer<P> {
     }
 
     async fn run(self) -> Result<()> {
+        let blocks = self.blocks.iter().map(|lease| lease.ids().len()).sum();
+        observe::transfer(&self.scope, blocks, pin!(self.offer())).await
+    }
+
+    async fn offer(&self) -> Result<()> {
         let Scope { node, key, .. } = &self.scope;
         let (request, id) = (node.requests.enter(key)?, random_id());
         // Says whether every consumer had been counted. One that never opened ends too, for the
@@ -86,10 +94,13 @@ impl<P: Place> Offer<P> {
             contents: Arc::new(self.contents(id).await?),
             consumers: self.consumers,
             confirming: 0,
+            counted: Vec::new(),
             holders: Vec::new(),
             gone: HashMap::new(),
         };
         request.update(|state| state.offer.open(key, offered))?;
+        let watched = request.clone();
+        let _waiting = self.scope.progress.wait(move || watched.read(awaited));
         let mut endless = self.scope.clone();
         endless.timeout = Duration::MAX;
         match (endless.run(String::new, self.stand(&request)).await, end()) {
@@ -97,6 +108,10 @@ impl<P: Place> Offer<P> {
                 if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::PeerLost) =>
             {
                 Ok(())
+            }
+            (Err(error), false) if error.kind() == ErrorKind::TimedOut => {
+                observe::offer_expired();
+                Err(error)
             }
             (outcome, _) => outcome,
         }
@@ -116,12 +131,13 @@ impl<P: Place> Offer<P> {
                 sorted: OnceLock::new(),
             });
             let unready = || format!("the GPU did not finish request {key:?}");
-            scope.run(unready, lease.ready()).await?;
+            scope.run(unready, scope.ready(lease.ready())).await?;
         }
         Ok(Contents {
             id,
             payload: self.payload.clone(),
             groups,
+            progress: scope.progress.clone(),
         })
     }
 
@@ -154,10 +170,28 @@ impl<P: Place> Offer<P> {
             outcome = over => outcome,
             Some(error) = lost => Err(error),
             true = expired => {
-                let text = format!("not every consumer pulled request {key:?} within {lease:?}");
-                Err(Error::new(ErrorKind::TimedOut, text))
+                let text = format!("not every consumer pulled request {key:?}");
+                Err(self.scope.timed_out(text))
             }
         }
+    }
+}
+
+/// The consumers that an offer waits for. It knows only those that have come.
+fn awaited(state: &State) -> String {
+    let Phase::Open(offer) = &state.offer else {
+        return "nothing".into();
+    };
+    let count = match offer.consumers {
+        0 => return "its last confirmation to leave".into(),
+        1 => "1 consumer".into(),
+        // A standing offer counts down from the largest number.
+        count if count > usize::MAX / 2 => return "any number of consumers".into(),
+        count => format!("{count} consumers"),
+    };
+    match &*enumerate(offer.counted.iter(), |link| link.peer.describe()) {
+        "" => count,
+        counted => format!("{count} after {counted}"),
     }
 }
 

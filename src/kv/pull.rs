@@ -1,5 +1,6 @@
 //! The consumer's side of a pull.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,12 +98,12 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
     transfer_options!(target);
 
     async fn run(self) -> Filled<B> {
-        let (key, blocks) = (&self.target.scope.key, self.target.portions.blocks());
-        let outcome = observe::transfer("pull", key, blocks, self.pull()).await;
+        let (scope, blocks) = (&self.target.scope, self.target.portions.blocks());
+        let outcome = observe::transfer(scope, blocks, pin!(self.pull())).await;
         self.target.finish(outcome).await
     }
 
-    async fn pull(&self) -> Result<usize> {
+    async fn pull(&self) -> Result<()> {
         let (target, scope) = (&self.target, &self.target.scope);
         let portions = target.checked()?;
         let picks = portions.iter().map(pick).collect::<Result<_>>()?;
@@ -116,7 +117,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
             let (key, producers) = (&scope.key, producers.join(", "));
             format!("request {key:?} did not come from {producers}")
         };
-        let (bytes, is_counted) = scope.run(unfinished, self.read(&mut plan, picks)).await?;
+        let is_counted = scope.run(unfinished, self.read(&mut plan, picks)).await?;
         if self.last && !is_counted {
             let left = scope.timeout.saturating_sub(started.elapsed());
             let counted = plan.producers.iter().map(|producer| {
@@ -125,20 +126,24 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
                     Role::Read => left,
                     _ => left.min(SPARE_GRACE),
                 };
-                let counted = self.count(&producer.link);
-                async move { scope.run(String::new, counted).await }
+                let (counted, link) = (self.count(&producer.link), producer.link.clone());
+                async move {
+                    let describe = move || format!("{} to count the pull", link.describe());
+                    let _waiting = scope.progress.wait(describe);
+                    scope.run(String::new, counted).await
+                }
             });
             // The blocks are in hand. A producer that never hears lets its lease expire.
             join_all(counted).await;
         }
-        Ok(bytes)
+        Ok(())
     }
 
-    /// Returns the bytes read, and whether the producer has counted the pull. Only a lone one does:
+    /// Returns whether the producer has counted the pull. Only a lone one does:
     /// of several, none may count a pull that can still fail at another.
-    async fn read(&self, plan: &mut PullPlan<'_>, picks: List<Pick>) -> Result<(usize, bool)> {
+    async fn read(&self, plan: &mut PullPlan<'_>, picks: List<Pick>) -> Result<bool> {
         let (mut grants, mut reads) = (FuturesUnordered::new(), FuturesUnordered::new());
-        let (mut bytes, mut is_counted) = (0, false);
+        let (scope, mut is_counted) = (&self.target.scope, false);
         while !(reads.is_empty() && plan.is_complete()) {
             let next = plan.advance()?;
             let needs_another = next.is_none();
@@ -149,17 +154,17 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
                     hold: self.holding.as_ref().map_or(0, |held| held.id),
                     picks: picks.clone(),
                 };
-                let key = &self.target.scope.key;
-                grants.push(async move { link.ask(key, purpose, Message::grant).await });
+                grants.push(async move {
+                    let _waiting = scope.wait_for_offer(&link);
+                    link.ask(&scope.key, purpose, Message::grant).await
+                });
             }
-            let mut arrivals: FuturesUnordered<_> = plan.away.iter().map(|&it| it.link()).collect();
+            let mut arrivals: FuturesUnordered<_> =
+                plan.away.iter().map(|it| scope.link(it)).collect();
             let ended = async { Some(self.holding.as_ref()?.ended.wait().await.clone()) };
             tokio::select! {
                 biased;
-                Some(read) = reads.next() => {
-                    let read: Result<usize, Error> = read;
-                    bytes += read?;
-                }
+                Some(read) = reads.next() => read?,
                 Some(grant) = grants.next(), if !plan.is_complete() => {
                     let (call, grant) = grant?;
                     match self.assign(plan, &call, grant) {
@@ -172,7 +177,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
                 Some(arrival) = arrivals.next(), if needs_another => drop(arrival?),
             }
         }
-        Ok((bytes, is_counted))
+        Ok(is_counted)
     }
 
     /// What to read of a grant.
@@ -217,7 +222,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
             if let Some(Err(error)) = holding.as_ref().map(|held| held.check(&grant)) {
                 return Err(call.refuse(error));
             }
-            call.send(Message::Done);
+            call.send(Message::Done(List(Vec::new())));
             call.confirmed().await
         };
         let (running, ended) = oneshot::channel::<()>();

@@ -1,5 +1,6 @@
 //! The producer's side of a push.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::extent::KvExtent;
@@ -45,7 +46,8 @@ impl<B: Leased> Push<B> {
     async fn run(self) -> Result<B, Failure<B>> {
         let Self { plan, blocks } = self;
         let (count, ready) = (blocks.ids().len(), blocks.ready());
-        match observe::transfer("push", &plan.scope.key, count, plan.run(ready)).await {
+        let outcome = observe::transfer(&plan.scope, count, pin!(plan.run(ready))).await;
+        match outcome {
             Ok(()) => Ok(blocks),
             Err(error) => Err(Failure::new(error, blocks)),
         }
@@ -53,8 +55,8 @@ impl<B: Leased> Push<B> {
 }
 
 impl PushPlan {
-    async fn run(&self, ready: impl Future<Output = Result<()>>) -> Result<usize> {
-        let (Scope { node, key, .. }, consumer) = (&self.scope, &self.consumer);
+    async fn run(&self, ready: impl Future<Output = Result<()>>) -> Result<()> {
+        let (scope @ Scope { node, key, .. }, consumer) = (&self.scope, &self.consumer);
         let portion = &self.portions.checked(node)?[0];
         let (group, blocks) = (portion.group, self.ids.clone());
         let held = self.held.clone()?;
@@ -66,12 +68,14 @@ impl PushPlan {
         })?;
         consumer.check_belongs_to(node)?;
         let work = async {
-            ready.await?;
-            let link = consumer.link().await?;
+            scope.ready(ready).await?;
+            let link = scope.link(consumer).await?;
             let extent = portion
                 .extent
                 .shared_with(&link.peer.shapes[group].extent())?;
-            let bytes = blocks.len() * node.identity.shapes[group].bytes(&extent);
+            let (to, part) = (link.clone(), extent.clone());
+            let describe = move || format!("{} to receive {part}", to.describe());
+            let _waiting = scope.progress.wait(describe);
             let purpose = Purpose::Push(Pushed {
                 group,
                 placement: portion.at.map_or(Placement::Whole, Placement::At),
@@ -79,9 +83,10 @@ impl PushPlan {
                 extent,
             });
             let _moving = link.silence.excuse();
-            let (call, ()) = link.ask(key, purpose, Message::done).await?;
+            let (call, reads) = link.ask(key, purpose, Message::done).await?;
             call.confirm().await;
-            Ok(bytes)
+            observe::moved(scope.kind, &scope.progress, &reads);
+            Ok(())
         };
         let unfinished = || format!("{} did not take request {key:?}", consumer.describe());
         self.scope.run(unfinished, work).await

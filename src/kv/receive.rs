@@ -1,6 +1,7 @@
 //! The consumer's side of a push.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::stream::FuturesUnordered;
@@ -18,6 +19,7 @@ use super::observe;
 use super::operation::{Scope, operation};
 use super::peer::Peer;
 use super::portion::{Portion, transfer_options};
+use super::progress::enumerate;
 use super::request::{Delivery, Phase, Request};
 use super::shape::agree;
 use super::watch_map::OnDrop;
@@ -52,12 +54,12 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
     transfer_options!(target);
 
     async fn run(self) -> Filled<B> {
-        let (key, blocks) = (&self.target.scope.key, self.target.portions.blocks());
-        let outcome = observe::transfer("receive", key, blocks, self.receive()).await;
+        let (scope, blocks) = (&self.target.scope, self.target.portions.blocks());
+        let outcome = observe::transfer(scope, blocks, pin!(self.receive())).await;
         self.target.finish(outcome).await
     }
 
-    async fn receive(&self) -> Result<usize> {
+    async fn receive(&self) -> Result<()> {
         let scope @ Scope { node, key, .. } = &self.target.scope;
         self.target.checked()?;
         for producer in &self.producers {
@@ -83,31 +85,34 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
         &self,
         request: &Request,
         deliveries: &mut mpsc::Receiver<Delivery>,
-    ) -> Result<usize> {
-        let portions = self.target.checked()?;
+    ) -> Result<()> {
+        let (scope, portions) = (&self.target.scope, self.target.checked()?);
         let mut arrived: Vec<_> = portions
             .iter()
             .map(|it| BlockCoverage::new(&it.extent))
             .collect();
-        // Whether all is in that the peer of `link` holds, or else all that is wanted.
-        let has = |arrived: &[BlockCoverage], link: Option<&Link>| {
+        // Whether all is in that the peer of `link` holds.
+        let has = |arrived: &[BlockCoverage], link: &Link| {
             portions.iter().zip(arrived).all(|(it, arrived)| {
-                let held = link.map_or(it.extent.clone(), |link| {
-                    link.peer.shapes[it.group].extent()
-                });
+                let held = link.peer.shapes[it.group].extent();
                 arrived.has(awaited(it), &it.extent.intersection(&held))
             })
         };
-        let (mut bytes, mut watched) = (0, Vec::<Arc<Link>>::new());
+        let mut watched = Vec::<Arc<Link>>::new();
         let (mut reads, mut losses) = (FuturesUnordered::new(), FuturesUnordered::new());
-        let mut named: FuturesUnordered<_> = self.producers.iter().map(Peer::link).collect();
-        while !(reads.is_empty() && has(&arrived, None)) {
+        let mut named: FuturesUnordered<_> =
+            self.producers.iter().map(|it| scope.link(it)).collect();
+        loop {
+            let missing = missing(portions, &arrived, &watched);
+            if missing.is_none() && reads.is_empty() {
+                break;
+            }
+            let _waiting = missing.map(|describe| scope.progress.wait(describe));
             let link = tokio::select! {
                 biased;
                 Some(read) = reads.next() => {
-                    let (lease, push, read): (usize, Pushed, usize) = read?;
+                    let (lease, push): (usize, Pushed) = read?;
                     arrived[lease].add(push.positions(), &push.extent);
-                    bytes += read;
                     continue;
                 }
                 Some(mut delivery) = deliveries.recv() => {
@@ -126,7 +131,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
                 // A producer may leave once its part is in, but not between layers or chunks.
                 Some(loss) = losses.next(), if reads.is_empty() => {
                     let (link, error): (Arc<Link>, Error) = loss;
-                    if !has(&arrived, Some(&link)) {
+                    if !has(&arrived, &link) {
                         return Err(error);
                     }
                     continue;
@@ -138,7 +143,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
             }
         }
         request.update(|state| state.claims = Claims::default());
-        Ok(bytes)
+        Ok(())
     }
 
     /// Finds the lease that a push is for, and narrows the push to the heads that are wanted.
@@ -161,7 +166,7 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
         lease: usize,
         portion: &Portion,
         delivery: Delivery,
-    ) -> Result<(usize, Pushed, usize)> {
+    ) -> Result<(usize, Pushed)> {
         let Delivery { call, push } = delivery;
         let (reserved, pushed) = (portion.at.unwrap_or(0), push.positions().start);
         let ids = push.blocks.get(reserved.saturating_sub(pushed)..);
@@ -171,8 +176,8 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Receive<P, B> {
             ids: ids.into(),
             extent: push.extent.clone(),
         });
-        let bytes = self.target.fetch(call, Vec::from_iter(fetch)).await?;
-        Ok((lease, push, bytes))
+        self.target.fetch(call, Vec::from_iter(fetch)).await?;
+        Ok((lease, push))
     }
 }
 
@@ -193,6 +198,28 @@ fn awaited(portion: &Portion) -> Range<usize> {
     let first = portion.at.unwrap_or(0);
     let end = (first + portion.blocks).max(1);
     first.min(end - 1)..end
+}
+
+/// Describes the first thing that has not arrived, and which of `producers` hold some of it.
+fn missing(
+    portions: &[Portion],
+    arrived: &[BlockCoverage],
+    producers: &[Arc<Link>],
+) -> Option<impl Fn() -> String + use<>> {
+    let (group, (blocks, part)) = (portions.iter().zip(arrived))
+        .find_map(|(it, arrived)| Some((it.group, arrived.gap(awaited(it), &it.extent)?)))?;
+    let mut producers = producers.to_vec();
+    producers.retain(|link| {
+        let held = link.peer.shapes[group].extent();
+        !held.intersection(&part).is_empty()
+    });
+    Some(move || {
+        let from = match &*enumerate(producers.iter(), |link| link.describe()) {
+            "" => "any producer".into(),
+            names => names.to_owned(),
+        };
+        format!("{part} of blocks {blocks:?} in group {group} from {from}")
+    })
 }
 
 fn fit(portions: &[Portion], push: &mut Pushed) -> Result<usize> {

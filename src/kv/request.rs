@@ -8,8 +8,9 @@ use tokio::sync::{SetOnce, mpsc};
 
 use super::claims::Claims;
 use super::extent::KvExtent;
-use super::link::Call;
+use super::link::{Call, Link};
 use super::message::{Pushed, check_key};
+use super::progress::Progress;
 use super::watch_map::{WatchMap, Watched};
 use crate::{Error, ErrorKind, Result};
 
@@ -47,6 +48,8 @@ pub(super) struct Offered {
     pub consumers: usize,
     /// Pulls that have been counted, and whose confirmation has not left yet.
     pub confirming: usize,
+    /// The first few consumers that have been counted.
+    pub counted: Vec<Arc<Link>>,
     pub holders: Vec<Arc<Holder>>,
     /// The consumers that held it and left without pulling, by incarnation, and how they left.
     pub gone: HashMap<u64, Error>,
@@ -65,6 +68,7 @@ pub(super) struct Contents {
     pub payload: Vec<u8>,
     /// By group.
     pub groups: Vec<Option<OfferedBlocks>>,
+    pub progress: Arc<Progress>,
 }
 
 pub(super) struct OfferedBlocks {
@@ -112,6 +116,22 @@ impl Requests {
         request.update(|state| state.aborted = true);
         self.remember(request);
         Ok(())
+    }
+
+    /// How many different blocks of `group` are in open offers.
+    pub fn offered_blocks(&self, group: usize) -> usize {
+        let open = |state: &State| match &state.offer {
+            Phase::Open(offer) => Some(offer.contents.groups[group].as_ref()?.ids.clone()),
+            _ => None,
+        };
+        let mut bits = Vec::<u64>::new();
+        for ids in self.states.entries().iter().filter_map(|it| it.read(open)) {
+            for id in ids.iter().map(|&id| id as usize) {
+                bits.resize(bits.len().max(id / 64 + 1), 0);
+                bits[id / 64] |= 1 << (id % 64);
+            }
+        }
+        bits.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn remember(&self, request: Arc<Request>) {

@@ -10,7 +10,10 @@ use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
 use super::message::{Grant, Granted, Message, Pick, Terms, Which};
 use super::node::Node;
+use super::observe;
+use super::progress::MAX_NAMED;
 use super::request::{Contents, Holder, OfferedBlocks, Phase, Request};
+use super::snapshot::OperationKind;
 use crate::{Error, ErrorKind, Result};
 
 /// An offer for more consumers than this is a standing one, and keeps no list of those that left.
@@ -50,17 +53,23 @@ async fn serve_pull(
 ) -> Result<u64> {
     let contents = call.park(offered(request)).await?;
     call.send(Message::Grant(contents.grant(picks)?));
-    tokio::select! {
+    let (link, reader) = (call.link().clone(), call.link().clone());
+    let _reading = (contents.progress).read(move || format!("the read of {}", reader.describe()));
+    let stale = || request.stale("its offer ended during the pull");
+    let reads = tokio::select! {
         done = call.done() => done?,
-        () = ended(request, contents.id) => {}
-    }
-    let consumer = call.link().incarnation;
+        () = ended(request, contents.id) => return Err(stale()),
+    };
+    let consumer = link.incarnation;
     let counted = request.update(|state| {
         let offer = state.offered(contents.id)?;
         offer.confirming += 1;
         if last {
             offer.consumers = offer.consumers.saturating_sub(1);
             offer.gone.remove(&consumer);
+            if offer.counted.len() < MAX_NAMED {
+                offer.counted.push(link);
+            }
             let is_its =
                 |it: &Arc<Holder>| it.incarnation == consumer && [0, it.id].contains(&hold);
             if let Some(at) = offer.holders.iter().position(is_its) {
@@ -69,7 +78,9 @@ async fn serve_pull(
         }
         Some(contents.id)
     });
-    counted.ok_or_else(|| request.stale("its offer ended during the pull"))
+    let id = counted.ok_or_else(stale)?;
+    observe::moved(OperationKind::Offer, &contents.progress, &reads);
+    Ok(id)
 }
 
 /// Keeps the offer from expiring until the consumer has pulled it or gone.
@@ -100,13 +111,15 @@ async fn serve_hold(request: &Request, call: &mut Call, id: u64) -> Result<()> {
         Some(())
     });
     held.ok_or_else(|| request.offer_ended())?;
+    let by = link.clone();
+    let _held = (contents.progress).wait(move || format!("{}, which holds it", by.describe()));
     call.send(Message::Terms(contents.terms()));
     let (error, has_gone) = tokio::select! {
         biased;
         _ = holder.served.wait() => return Ok(()),
         () = ended(request, contents.id) => (request.offer_ended(), false),
         left = call.expect(Message::done) => match left {
-            Ok(()) => {
+            Ok(_) => {
                 let text = format!("the consumer gave up request {:?}", request.name());
                 (Error::new(ErrorKind::Cancelled, text).with_peer(&link.peer.name), true)
             }

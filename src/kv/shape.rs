@@ -284,6 +284,13 @@ impl Shape {
         agree("order", self.order, "the peer", other.order)
     }
 
+    /// The rank and stage, unless this process holds everything.
+    pub(super) fn describe_share(&self) -> Option<String> {
+        let rank = (self.ranks > 1).then(|| format!("rank {} of {}", self.rank, self.ranks));
+        let stage = (self.stage().len() < self.layers).then(|| format!("stage {:?}", self.stage()));
+        (rank.into_iter().chain(stage)).reduce(|rank, stage| format!("{rank}, {stage}"))
+    }
+
     /// All that this process holds.
     pub(super) fn extent(&self) -> KvExtent {
         KvExtent {

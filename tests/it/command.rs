@@ -172,6 +172,37 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
 }
 
 #[test]
+fn serve_gives_its_metrics_to_a_scraper_or_says_why_it_cannot() {
+    use std::io::Write;
+
+    // Nothing else has this port there.
+    const ADDR: &str = "127.0.0.1:9100";
+    fn scrape() -> String {
+        let mut socket = std::net::TcpStream::connect(ADDR).unwrap();
+        socket.set_read_timeout(Some(support::PATIENCE)).unwrap();
+        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        std::io::read_to_string(socket).unwrap()
+    }
+    support::in_network_namespace(&[], || {
+        let args = format!("--blocks 100 --block-size 1000 --metrics {ADDR}");
+        let server = Server::start("ucx", &[], &args);
+        server.report("");
+        // The data's blocks, and one of checksums.
+        for series in [
+            r#"xferguard_transfer_bytes_total{operation="offer",path="direct",transport="mapped"} 10"#,
+            r#"xferguard_blocks_offered{exchange="serve",group="0"} 101"#,
+        ] {
+            eventually(series, || scrape().contains(series));
+        }
+        let serve = "serve --engine ucx --listen 127.0.0.1:0 --blocks 1 --metrics";
+        let taken = xferguard(&[], &format!("{serve} {ADDR}"));
+        assert_fails(taken, "cannot serve metrics on 127.0.0.1:9100");
+        let unknown = xferguard(&[], &format!("{serve} 127.0.0.1:0")).output();
+        assert_eq!(unknown.unwrap().status.code(), Some(2));
+    });
+}
+
+#[test]
 fn a_progress_bar_is_drawn_on_a_terminal_and_nowhere_else() {
     let server = Server::start("ucx", &[], "--blocks 64");
     assert_eq!(server.pull("").output().unwrap().stderr, b"");

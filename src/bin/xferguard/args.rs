@@ -49,6 +49,9 @@ pub struct Serve {
     /// Serve clients that have no XFERGUARD_TOKEN, which an address beyond loopback needs otherwise
     #[arg(long)]
     pub allow_anyone: bool,
+    /// Serve Prometheus metrics over HTTP on this address, as HOST:PORT, to whoever reaches it
+    #[arg(long, value_name = "ADDR", value_parser = fixed_port)]
+    pub metrics: Option<SocketAddr>,
     /// Serve this file, which is read into memory
     #[arg(long, value_name = "PATH", conflicts_with = "blocks")]
     pub file: Option<PathBuf>,
@@ -145,6 +148,13 @@ fn resolve(text: &str) -> Result<SocketAddr, String> {
     let addrs = host_and_port(text)?.to_socket_addrs();
     let mut addrs = addrs.map_err(|error| error.to_string())?;
     addrs.next().ok_or_else(|| "the host has no address".into())
+}
+
+fn fixed_port(text: &str) -> Result<SocketAddr, String> {
+    match resolve(text)? {
+        addr if addr.port() == 0 => Err("a scraper needs a known port, so it cannot be 0".into()),
+        addr => Ok(addr),
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

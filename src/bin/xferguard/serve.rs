@@ -1,8 +1,10 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use xferguard::kv::{Exchange, Shape};
 use xferguard::{Device, Error, ErrorKind, Exposed, Host, Lease, Pool, Result};
 
@@ -24,6 +26,7 @@ pub async fn run(args: &Serve) -> Result<()> {
 
 async fn serve<P: Home>(args: &Serve) -> Result<()> {
     P::check()?;
+    args.metrics.map(expose_metrics).transpose()?;
     let block_bytes = args.block_size as usize;
     let (catalog, pool, blocks) = match &args.file {
         Some(path) => load_file(path, block_bytes)?,
@@ -63,6 +66,14 @@ async fn serve<P: Home>(args: &Serve) -> Result<()> {
         result => result?,
     }
     Ok(())
+}
+
+fn expose_metrics(addr: SocketAddr) -> Result<()> {
+    let installed = PrometheusBuilder::new().with_http_listener(addr).install();
+    installed.map_err(|error| {
+        let text = format!("cannot serve metrics on {addr}: {error}");
+        Error::new(ErrorKind::Io, text)
+    })
 }
 
 type Loaded = (Catalog, Pool<Exposed>, Lease<Exposed>);

@@ -5,6 +5,7 @@ use futures_util::future::Either;
 use ucx::Path;
 
 use super::test_wire::{TestRead, TestWire};
+use super::way::{Medium, Way};
 use crate::{Error, Exposed, Piece, Place, Result, Window};
 
 /// How blocks come from one peer.
@@ -62,6 +63,17 @@ impl Channel {
             Self::Test(_) => (Path::Served, "test network".into()),
         };
         Route { path, transport }
+    }
+
+    pub fn way(&self, group: usize) -> Way {
+        match self {
+            Self::Ucx(endpoint, keys, _) => Way::of_ucx(&keys[group], &endpoint.transports()),
+            Self::Nixl(_, keys) => Way::of_nixl(keys[group].1, keys[group].2),
+            Self::Test(_) => Way {
+                path: Path::Served,
+                medium: Medium::Test,
+            },
+        }
     }
 
     /// The engine keeps `piece` until nothing can write it, even if the read is dropped.

@@ -10,6 +10,7 @@ mod network;
 mod pool;
 mod test_network;
 mod test_wire;
+mod way;
 
 pub use channel::Route;
 pub(super) use channel::{Channel, Read};
@@ -21,3 +22,6 @@ pub(super) use handover::Handover;
 pub(super) use pool::AnyPool;
 pub(super) use test_network::TestConnection;
 pub use test_network::TestNetwork;
+#[cfg(any(test, fuzzing))]
+pub(super) use way::Medium;
+pub(super) use way::Way;

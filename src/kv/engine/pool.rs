@@ -10,6 +10,8 @@ pub(in crate::kv) trait AnyPool: Send + Sync {
 
     fn layout(&self) -> &Layout;
 
+    fn free_blocks(&self) -> usize;
+
     fn export_to_ucx(&self, worker: &ucx::Worker) -> Result<UcxExport>;
 
     fn export_to_nixl(&self, agent: &nixl::Agent) -> Result<NixlExport>;
@@ -33,6 +35,10 @@ impl<P: Place> AnyPool for Pool<Exposed, P> {
 
     fn layout(&self) -> &Layout {
         self.layout()
+    }
+
+    fn free_blocks(&self) -> usize {
+        self.free_blocks()
     }
 
     fn export_to_ucx(&self, worker: &ucx::Worker) -> Result<UcxExport> {

@@ -7,7 +7,6 @@ mod forgery;
 mod handshake;
 mod hybrid;
 mod limits;
-#[cfg(feature = "metrics")]
 mod metrics;
 mod networks;
 mod notifications;
@@ -25,6 +24,7 @@ mod shortage;
 mod slow;
 mod stages;
 mod tokens;
+mod waits;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;

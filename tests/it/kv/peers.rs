@@ -89,7 +89,11 @@ fn a_timeout_names_the_request_even_if_the_engine_reports_it_first() {
             (&mut late).await;
             let failure = late.as_mut().take_output().unwrap().unwrap_err();
             assert_eq!(failure.kind(), ErrorKind::TimedOut);
-            assert!(failure.to_string().contains("\"r\" did not come"));
+            let text = failure.to_string();
+            assert!(text.contains("\"r\" did not come"), "{text}");
+            // Over RDMA the read needs nothing of the frozen producer.
+            let waits = ["the read of layers 0..4", "\"producer\" to confirm"];
+            assert!(waits.iter().any(|wait| text.contains(wait)), "{text}");
         })
     });
 }

@@ -11,29 +11,29 @@ use xferguard::{ErrorKind, Result};
 use super::hybrid::{Rank, groups};
 use super::*;
 
-const LEASE: Duration = Duration::from_secs(30);
+pub const LEASE: Duration = Duration::from_secs(30);
 const MOMENT: Duration = Duration::from_millis(1);
 
-async fn join(network: &TestNetwork, name: &str, shapes: &[Shape]) -> Rank {
+pub async fn join(network: &TestNetwork, name: &str, shapes: &[Shape]) -> Rank {
     let listening = |builder: ExchangeBuilder| builder.listen(([127, 0, 0, 1], 0));
     Rank::new(name, shapes, network.clone().into(), listening).await
 }
 
-async fn dial(from: &Rank, to: &Rank) -> Result<Peer> {
+pub async fn dial(from: &Rank, to: &Rank) -> Result<Peer> {
     from.exchange
         .connect(to.exchange.local_addr().unwrap())
         .await
 }
 
 /// "prefill", "decode", and the second's handle of the first.
-async fn two(network: &TestNetwork) -> (Rank, Rank, Peer) {
+pub async fn two(network: &TestNetwork) -> (Rank, Rank, Peer) {
     let prefill = join(network, "prefill", &groups()).await;
     let decode = join(network, "decode", &groups()).await;
     let peer = dial(&decode, &prefill).await.unwrap();
     (prefill, decode, peer)
 }
 
-fn spawn<T: Send + 'static>(
+pub fn spawn<T: Send + 'static>(
     operation: impl IntoFuture<Output = T, IntoFuture: Send + 'static>,
 ) -> JoinHandle<T> {
     tokio::spawn(operation.into_future())
@@ -45,7 +45,7 @@ async fn at_once<T>(operation: impl IntoFuture<Output = T>) -> T {
         .expect("it waits for a timer")
 }
 
-async fn offer(rank: &Rank, key: &str, seed: usize) -> xferguard::kv::Offer<xferguard::Host> {
+pub async fn offer(rank: &Rank, key: &str, seed: usize) -> xferguard::kv::Offer<xferguard::Host> {
     let blocks = rank.computed(0, seed, 0..4).await;
     rank.exchange.offer(key, blocks).payload([seed as u8])
 }
