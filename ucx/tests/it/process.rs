@@ -169,10 +169,8 @@ fn a_worker_that_may_not_filter_hangs_up_on_other_hosts_until_it_gives_its_addre
         let _devices = support::link_to_far_host(&far);
         let (mut header, none) = ([0x2008_0522_u32, 0], [[0_u32; 3]; 2]);
         // SAFETY: these are the layouts of the call's third version. It drops every capability.
-        assert_eq!(
-            unsafe { libc::syscall(libc::SYS_capset, &mut header, &none) },
-            0
-        );
+        let dropped = unsafe { libc::syscall(libc::SYS_capset, &mut header, &none) };
+        assert_eq!(dropped, 0);
         let worker = Context::new().unwrap().worker().build().unwrap();
         far.send(worker.contact().1[0].to_string());
         far.expect("kept out");
