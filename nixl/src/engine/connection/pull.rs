@@ -21,8 +21,8 @@ use crate::queues::Key;
 
 /// The most bytes in a request. A scattered block takes four on each side, and a range twenty.
 const MAX_REQUEST: usize = 64 << 20;
-/// Over TCP, a message and its acknowledgement take about as long as a copy of this many bytes.
-const SMALL_PIECE: usize = 64 << 10;
+/// Over TCP, copies cost less than a message for each piece at 32 KiB, and more at 64 KiB.
+const SMALL_PIECE: usize = 48 << 10;
 /// How often a pull looks at the CUDA events that it waits for.
 pub(super) const EVENT_POLL: Duration = Duration::from_micros(250);
 
