@@ -189,6 +189,7 @@ impl ExchangeBuilder {
         };
         let mut local_addr = listener.as_ref().and_then(|it| it.local_addr().ok());
 
+        let is_path_forced = engine.is_path_forced();
         let local_ip = listen.map(|addr| addr.ip());
         let planes = DataPlanes::new(engine, &identity.name, pools.clone(), heartbeat, local_ip);
         let planes = planes.await?;
@@ -200,6 +201,7 @@ impl ExchangeBuilder {
             settings,
             pools,
             planes,
+            is_path_forced,
             descriptors: Descriptors::default(),
             tickets: Tickets::default(),
             requests: Requests::default(),

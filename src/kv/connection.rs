@@ -78,9 +78,7 @@ fn list(entry: Arc<Watched<Links>>, link: &Arc<Link>) -> impl Drop + use<> {
 
 async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
     match purpose {
-        Purpose::Pull { last, hold, picks } => {
-            serve::pull(&node, call, &key, &picks, last, hold).await
-        }
+        Purpose::Pull(pull) => serve::pull(&node, call, &key, &pull).await,
         Purpose::Hold(id) => serve::hold(&node, call, &key, id).await,
         Purpose::Watch => serve::watch(&node, call, &key).await,
         Purpose::Probe => call.confirm().await,

@@ -15,12 +15,12 @@ use super::leases::Leases;
 use super::link::Call;
 use super::list::List;
 use super::message::{Message, Moved};
-use super::observe;
 use super::operation::Scope;
 use super::portion::{Portion, Portions};
 use super::progress::enumerate;
 use super::unsettled::Unsettled;
-use crate::{Error, Exposed, Failure, Lease, Place, Result, Split};
+use super::{inline, observe};
+use crate::{Error, Exposed, Failure, Lease, Leased, Place, Result, Split};
 
 pub(super) type Filled<B> = Result<B, Failure<B>>;
 
@@ -107,6 +107,31 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Target<P, B> {
         call.send(Message::Done(List(reads.clone())));
         call.confirmed().await?;
         observe::moved(self.scope.kind, progress, &reads);
+        Ok(())
+    }
+
+    /// The bytes that one lease takes.
+    pub fn bytes(&self, portion: &Portion) -> usize {
+        portion.blocks * self.scope.node.identity.shapes[portion.group].bytes(&portion.extent)
+    }
+
+    /// Fills the leases with bytes that came inline, and tells the call's peer.
+    pub async fn fill(&self, call: Call, bytes: &[u8]) -> Result<()> {
+        let (scope, portions, mut rest) = (&self.scope, self.checked()?, bytes);
+        if bytes.len() != portions.iter().map(|it| self.bytes(it)).sum::<usize>() {
+            let error = call.link().violation();
+            return Err(call.refuse(error));
+        }
+        for (portion, split) in portions.iter().zip(&self.splits) {
+            let shape = &scope.node.identity.shapes[portion.group];
+            let piece = split.piece(shape.window(&portion.extent)?)?;
+            scope.ready(piece.ready()).await?;
+            let its;
+            (its, rest) = rest.split_at(self.bytes(portion));
+            inline::scatter(piece, its)?;
+        }
+        call.confirm().await;
+        observe::moved(scope.kind, &scope.progress, &[Moved::inline(bytes.len())]);
         Ok(())
     }
 

@@ -12,6 +12,8 @@ pub const MAX_GROUPS: usize = 32;
 pub const MAX_PEER_HOLDS: usize = 4096;
 /// The most blocks in one pull or push.
 pub const MAX_TRANSFER_BLOCKS: usize = 1 << 20;
+/// The most bytes of a pull that come with the producer's answer, on the control connection.
+pub const MAX_INLINE_BYTES: usize = 32 << 10;
 /// The most operations that run towards one peer at once. Further ones wait their turn.
 pub const MAX_PEER_OPERATIONS: usize = 1024;
 /// The most notifications kept for keys that nobody awaits yet. Further senders wait.

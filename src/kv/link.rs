@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,17 +12,17 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::engine::{Channel, Route, Way};
 use super::heartbeat::{Heard, Silence};
 use super::identity::Identity;
-use super::limits::{MAX_PEER_HOLDS, MAX_PEER_OPERATIONS};
+use super::limits::{MAX_INLINE_BYTES, MAX_PEER_HOLDS, MAX_PEER_OPERATIONS};
 use super::list::List;
 use super::message::{Frame, Hello, Message, Moved, Purpose};
 use super::stream::Stream;
 use super::{stream, timer};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Location, Result};
 
 pub(super) struct Link {
     pub peer: Identity,
@@ -29,6 +30,7 @@ pub(super) struct Link {
     pub route: Route,
     /// That of each group.
     pub ways: Vec<Way>,
+    pub locations: Vec<Location>,
     pub connected: Instant,
     pub silence: Silence,
     /// `None` once the link is lost, which lets go of the peer's memory whoever holds the link.
@@ -39,6 +41,8 @@ pub(super) struct Link {
     hold_permits: Arc<Semaphore>,
     /// Room for the peer's calls that wait for something here.
     wait_permits: Semaphore,
+    /// Room in the outbox for the blocks of small pulls.
+    inline_permits: Arc<Semaphore>,
     runtime: Handle,
 }
 
@@ -75,6 +79,7 @@ struct Outgoing {
 }
 
 const MAX_PARKED: usize = MAX_PEER_OPERATIONS / 2;
+const MAX_INLINE_QUEUED: usize = 16;
 /// How long to go on reading after the engine reports a loss: a confirmation may be on its way.
 const DRAIN_GRACE: Duration = Duration::from_millis(200);
 /// The first and longest pause before a call is repeated after a `Retry`.
@@ -110,7 +115,8 @@ impl Link {
             peer: peer.identity,
             incarnation: peer.incarnation,
             route: channel.route(),
-            ways: groups.map(|group| channel.way(group)).collect(),
+            ways: groups.clone().map(|group| channel.way(group)).collect(),
+            locations: groups.map(|group| channel.location(group)).collect(),
             connected: Instant::now(),
             silence: Silence::default(),
             live: Mutex::new(Some(Live {
@@ -123,6 +129,7 @@ impl Link {
             permits: Arc::new(Semaphore::new(MAX_PEER_OPERATIONS)),
             hold_permits: Arc::new(Semaphore::new(MAX_PEER_HOLDS)),
             wait_permits: Semaphore::new(MAX_PARKED),
+            inline_permits: Arc::new(Semaphore::new(MAX_INLINE_QUEUED)),
             runtime: Handle::current(),
         };
         LinkTask {
@@ -223,7 +230,7 @@ impl Link {
         self.lost.get().cloned().unwrap_or_else(|| self.violation())
     }
 
-    fn violation(&self) -> Error {
+    pub fn violation(&self) -> Error {
         Error::new(ErrorKind::Malformed, "the peer sent a message out of turn")
             .with_peer(&self.peer.name)
     }
@@ -248,6 +255,21 @@ impl Call {
         _ = self.link.with(|live| live.outbox.send(outgoing).is_ok());
     }
 
+    /// Waits for room to send blocks, unless the peer ends the call or is lost first.
+    pub async fn room(&mut self) -> Result<OwnedSemaphorePermit> {
+        let room = self.link.inline_permits.clone().acquire_owned();
+        self.during(async { Ok(room.await.expect("it is never closed")) })
+            .await
+    }
+
+    pub fn send_blocks(&self, bytes: Vec<u8>, room: OwnedSemaphorePermit) {
+        let outgoing = Outgoing {
+            _permit: Some(room),
+            ..Outgoing::new(self.ticket, Message::Blocks(bytes))
+        };
+        _ = self.link.with(|live| live.outbox.send(outgoing).is_ok());
+    }
+
     /// Waits for the next message, which `pick` must recognise. Cancel safe.
     pub async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
         match self.inbox.recv().await.ok_or_else(|| self.link.error())? {
@@ -259,6 +281,14 @@ impl Call {
     /// Waits for the peer to end the call well.
     pub async fn confirmed(&mut self) -> Result<()> {
         self.expect(Message::end).await
+    }
+
+    /// Waits for the peer to end the call, and yields what it says, or `None` if it is lost first.
+    pub async fn expect_end(&mut self) -> Option<Result<()>> {
+        match self.inbox.recv().await? {
+            Message::End(outcome) => Some(outcome),
+            _ => Some(Err(self.link.violation())),
+        }
     }
 
     /// Waits for the peer to have read the blocks.
@@ -382,11 +412,11 @@ async fn read(
         stream: reader,
         silence: &link.silence,
     };
-    let mut reader = BufReader::with_capacity(32 << 10, reader);
+    let mut reader = BufReader::with_capacity(MAX_INLINE_BYTES + 1024, reader);
     // Twice the peer's limit, for calls that it has ended and whose answers are still winding up.
     let permits = Arc::new(Semaphore::new(2 * (MAX_PEER_OPERATIONS + MAX_PEER_HOLDS)));
     loop {
-        let Frame { ticket, message } = stream::receive(&mut reader).await?;
+        let Frame { ticket, message } = stream::receive_buffered(&mut reader).await?;
         match message {
             Message::Ping => {}
             Message::Open { key, purpose } => {
@@ -413,10 +443,16 @@ async fn write(
     interval: Duration,
 ) -> Result<Infallible> {
     let mut writer = BufWriter::new(writer);
+    // Pings go whatever else does, which costs less than a timer for each message.
+    let mut ping = pin!(sleep(interval));
     loop {
-        let outgoing = match timeout(interval, outbox.recv()).await {
-            Ok(Some(outgoing)) => outgoing,
-            _ => Outgoing::new(0, Message::Ping),
+        let outgoing = tokio::select! {
+            biased;
+            Some(outgoing) = outbox.recv() => outgoing,
+            () = &mut ping => {
+                ping.set(sleep(interval));
+                Outgoing::new(0, Message::Ping)
+            }
         };
         stream::send(&mut writer, &outgoing.frame).await?;
         if outbox.is_empty() || outgoing.sent.is_some() {

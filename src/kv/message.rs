@@ -100,16 +100,13 @@ pub(super) enum Message {
     Retry,
     /// The offer is held.
     Terms(Terms),
+    /// In place of a grant, the very bytes that were wanted. The caller ends the call.
+    Blocks(Vec<u8>),
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Purpose {
-    Pull {
-        last: bool,
-        /// The hold that it is made through, or 0.
-        hold: u64,
-        picks: List<Pick>,
-    },
+    Pull(Pulled),
     /// With the caller's id for it.
     Hold(u64),
     Push(Pushed),
@@ -123,11 +120,29 @@ pub(super) enum Purpose {
     Sample,
 }
 
+#[derive(Clone, Debug)]
+pub(super) struct Pulled {
+    /// Whether it counts as one of the offer's consumers.
+    pub last: bool,
+    /// The hold that it is made through, or 0.
+    pub hold: u64,
+    pub picks: List<Pick>,
+    /// One for each pick if the bytes may come inline, and otherwise empty.
+    pub inline: List<Wanted>,
+}
+
 /// The blocks that a pull wants of one group.
 #[derive(Clone, Debug)]
 pub(super) struct Pick {
     pub group: usize,
     pub which: Which,
+}
+
+/// What the lease of a pick takes.
+#[derive(Clone, Debug)]
+pub(super) struct Wanted {
+    pub blocks: usize,
+    pub extent: KvExtent,
 }
 
 #[derive(Clone, Debug)]
@@ -196,9 +211,10 @@ codec!(enum Message {
     4 => End(outcome),
     5 => Retry,
     6 => Terms(terms),
+    7 => Blocks(bytes),
 });
 codec!(enum Purpose {
-    0 => Pull { last, hold, picks },
+    0 => Pull(pull),
     1 => Hold(id),
     2 => Push(push),
     3 => Notify(payload),
@@ -207,7 +223,9 @@ codec!(enum Purpose {
     6 => Probe,
     7 => Sample,
 });
+codec!(struct Pulled { last, hold, picks, inline });
 codec!(struct Pick { group, which });
+codec!(struct Wanted { blocks, extent });
 codec!(enum Which {
     0 => All,
     1 => Ids(ids),
@@ -285,6 +303,13 @@ impl Hello {
 impl Terms {
     fn check(&self) -> Result<()> {
         check_payload(&self.payload)
+    }
+}
+
+impl Moved {
+    pub fn inline(bytes: usize) -> Self {
+        let (way, bytes) = (Way::INLINE, bytes as u64);
+        Self { way, bytes }
     }
 }
 
@@ -423,11 +448,15 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
     let picks = picks.into_iter().enumerate();
     let messages = [
         Message::Ping,
-        open(Purpose::Pull {
+        open(Purpose::Pull(Pulled {
             last: true,
             hold: 5,
             picks: picks.map(|(group, which)| Pick { group, which }).collect(),
-        }),
+            inline: List(vec![Wanted {
+                blocks: 2,
+                extent: extent.clone(),
+            }]),
+        })),
         open(Purpose::Hold(5)),
         push(Placement::Whole),
         push(Placement::At(7)),
@@ -455,6 +484,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         Message::End(Ok(())),
         Message::End(Err(refusal.clone())),
         Message::Retry,
+        Message::Blocks(vec![8]),
     ];
     let handshake = [
         Greeting(Ok(Proof {

@@ -46,6 +46,7 @@ mod heartbeat;
 mod hold;
 mod identity;
 mod in_process;
+mod inline;
 mod leases;
 mod limits;
 mod link;

@@ -33,6 +33,7 @@ pub(super) struct Node {
     /// That of each group.
     pub pools: Vec<Arc<dyn AnyPool>>,
     pub planes: DataPlanes,
+    pub is_path_forced: bool,
     pub descriptors: Descriptors,
     pub tickets: Tickets,
     pub requests: Requests,
@@ -141,7 +142,10 @@ impl Node {
         timeout: Duration,
         work: Pin<&mut impl Future<Output = Result<T>>>,
     ) -> Option<Result<T>> {
-        let (started, deadline) = (Instant::now(), pause(&self.runtime, timeout));
+        let started = Instant::now();
+        // Work that need not wait sets no timer, and other work has sent its first message by then.
+        let deadline =
+            async { pause(&self.runtime, timeout.saturating_sub(started.elapsed())).await };
         tokio::select! {
             // A runtime that shuts down ends the timer, and closes the exchange.
             biased;
@@ -151,7 +155,7 @@ impl Node {
                 Err(error) if error.kind() == ErrorKind::TimedOut && started.elapsed() >= timeout => None,
                 result => Some(result),
             },
-            true = deadline => None,
+            true = deadline, if timeout != Duration::MAX => None,
         }
     }
 }

@@ -78,7 +78,7 @@ impl<P: Place> Offer<P> {
         // consumers that wait for it.
         let end = || {
             request.update(|state| {
-                let complete = state.offered(id).map(|offer| offer.consumers == 0);
+                let complete = state.offered(id).map(|offer| offer.is_served());
                 if complete.is_some() || matches!(state.offer, Phase::Empty) {
                     state.offer = Phase::Ended(request.offer_ended());
                 }
@@ -94,6 +94,7 @@ impl<P: Place> Offer<P> {
             contents: Arc::new(self.contents(id).await?),
             consumers: self.consumers,
             confirming: 0,
+            answered: 0,
             counted: Vec::new(),
             holders: Vec::new(),
             gone: HashMap::new(),

@@ -5,6 +5,7 @@ use tokio::sync::oneshot;
 
 use super::engine::Route;
 use super::identity::Identity;
+use super::inline;
 use super::link::Link;
 use super::message::{Message, Purpose};
 use super::node::{Links, Owner};
@@ -31,9 +32,21 @@ impl Peer {
         self.newest().map(|link| link.peer.clone())
     }
 
-    /// How blocks come from the peer, or `None` while it is not connected.
+    /// How the engine reads blocks from the peer, or `None` while it is not connected. A small pull
+    /// may not need the engine: see [`route_of_pull`](Self::route_of_pull).
     pub fn route(&self) -> Option<Route> {
         self.newest().map(|link| link.route.clone())
+    }
+
+    /// How a pull of `bytes` of the first group comes from this peer alone, or `None` while it is
+    /// not connected. Up to [`MAX_INLINE_BYTES`](super::MAX_INLINE_BYTES) of host memory come on the
+    /// control connection, unless the engine has RDMA or its path is [forced](super::Engine::with_path).
+    pub fn route_of_pull(&self, bytes: usize) -> Option<Route> {
+        let link = self.newest()?;
+        Some(match inline::suits(&self.node, &link, 0..1, bytes) {
+            true => Route::inline(),
+            false => link.route.clone(),
+        })
     }
 
     /// Waits until the peer is connected. Fails only if the exchange shuts down. Cancel safe.

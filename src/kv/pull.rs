@@ -14,13 +14,13 @@ use super::fetch::{Fetch, Filled, Target};
 use super::leases::Leases;
 use super::link::{Call, Link};
 use super::list::List;
-use super::message::{Grant, Message, Pick, Purpose, Which};
-use super::observe;
+use super::message::{Grant, Message, Pick, Pulled, Purpose, Wanted, Which};
 use super::operation::operation;
 use super::peer::Peer;
 use super::plan::{PullPlan, Role};
 use super::portion::{Portion, transfer_options};
 use super::shape::agree;
+use super::{inline, observe};
 use crate::{Error, ErrorKind, Exposed, Lease, Place, Result};
 
 /// How long a finished pull waits to be counted by a producer that it did not read from.
@@ -42,6 +42,21 @@ pub(super) struct Holding {
     pub offers: Vec<u64>,
     pub ended: Arc<SetOnce<Error>>,
     pub released: Arc<SetOnce<()>>,
+}
+
+/// A producer's first answer.
+enum Answer {
+    Grant(Grant),
+    Blocks(Vec<u8>),
+}
+
+impl Answer {
+    fn of(message: Message) -> Option<Self> {
+        match message {
+            Message::Blocks(bytes) => Some(Self::Blocks(bytes)),
+            message => message.grant().map(Self::Grant),
+        }
+    }
 }
 
 impl Holding {
@@ -148,15 +163,22 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
             let next = plan.advance()?;
             let needs_another = next.is_none();
             for link in next.into_iter().flatten() {
-                is_counted = self.last && plan.producers.len() == 1 && plan.away.is_empty();
-                let purpose = Purpose::Pull {
+                let is_lone = plan.producers.len() == 1 && plan.away.is_empty();
+                is_counted = self.last && is_lone;
+                let inline = self.inline(&link, is_lone)?;
+                let pick = match inline.is_empty() {
+                    true => |message: Message| message.grant().map(Answer::Grant),
+                    false => Answer::of,
+                };
+                let purpose = Purpose::Pull(Pulled {
                     last: is_counted,
                     hold: self.holding.as_ref().map_or(0, |held| held.id),
                     picks: picks.clone(),
-                };
+                    inline,
+                });
                 grants.push(async move {
                     let _waiting = scope.wait_for_offer(&link);
-                    link.ask(&scope.key, purpose, Message::grant).await
+                    link.ask(&scope.key, purpose, pick).await
                 });
             }
             let mut arrivals: FuturesUnordered<_> =
@@ -166,7 +188,12 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
                 biased;
                 Some(read) = reads.next() => read?,
                 Some(grant) = grants.next(), if !plan.is_complete() => {
-                    let (call, grant) = grant?;
+                    let (call, grant) = match grant? {
+                        (call, Answer::Grant(grant)) => (call, grant),
+                        (call, Answer::Blocks(bytes)) => {
+                            return self.target.fill(call, &bytes).await.map(|()| is_counted);
+                        }
+                    };
                     match self.assign(plan, &call, grant) {
                         Ok(fetches) if fetches.is_empty() => {}
                         Ok(fetches) => reads.push(self.target.fetch(call, fetches)),
@@ -178,6 +205,19 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
             }
         }
         Ok(is_counted)
+    }
+
+    /// What each lease takes if the bytes may come inline, and otherwise nothing.
+    fn inline(&self, link: &Link, is_lone: bool) -> Result<List<Wanted>> {
+        let (target, portions) = (&self.target, self.target.checked()?);
+        let bytes = portions.iter().map(|it| target.bytes(it)).sum();
+        let groups = portions.iter().map(|it| it.group);
+        let suits = is_lone && inline::suits(&target.scope.node, link, groups, bytes);
+        let wanted = portions.iter().filter(|_| suits).map(|it| Wanted {
+            blocks: it.blocks,
+            extent: it.extent.clone(),
+        });
+        Ok(wanted.collect())
     }
 
     /// What to read of a grant.
@@ -213,11 +253,12 @@ impl<P: Place, B: Leases<Lease<Exposed, P>>> Pull<P, B> {
         let (link, key, timeout) = (link.clone(), scope.key.clone(), scope.timeout);
         let holding = self.holding.clone();
         let count = async move {
-            let purpose = Purpose::Pull {
+            let purpose = Purpose::Pull(Pulled {
                 picks: List(Vec::new()),
+                inline: List(Vec::new()),
                 last: true,
                 hold: holding.as_ref().map_or(0, |held| held.id),
-            };
+            });
             let (mut call, grant) = link.ask(&key, purpose, Message::grant).await?;
             if let Some(Err(error)) = holding.as_ref().map(|held| held.check(&grant)) {
                 return Err(call.refuse(error));

@@ -10,7 +10,7 @@ use super::claims::Claims;
 use super::extent::KvExtent;
 use super::link::{Call, Link};
 use super::message::{Pushed, check_key};
-use super::progress::Progress;
+use super::progress::{MAX_NAMED, Progress};
 use super::watch_map::{WatchMap, Watched};
 use crate::{Error, ErrorKind, Result};
 
@@ -48,6 +48,8 @@ pub(super) struct Offered {
     pub consumers: usize,
     /// Pulls that have been counted, and whose confirmation has not left yet.
     pub confirming: usize,
+    /// Pulls that have been sent their bytes, and that count unless their consumer says that they failed.
+    pub answered: usize,
     /// The first few consumers that have been counted.
     pub counted: Vec<Arc<Link>>,
     pub holders: Vec<Arc<Holder>>,
@@ -84,12 +86,37 @@ pub(super) struct Delivery {
 }
 
 impl Offered {
+    /// Whether every consumer has been counted or sent its bytes.
+    pub fn is_served(&self) -> bool {
+        self.consumers <= self.answered
+    }
+
+    /// Counts the last pull of the peer of `link`, which was made through `hold`.
+    pub fn count(&mut self, link: &Arc<Link>, hold: u64) {
+        self.consumers = self.consumers.saturating_sub(1);
+        self.gone.remove(&link.incarnation);
+        if self.counted.len() < MAX_NAMED {
+            self.counted.push(link.clone());
+        }
+        if let Some(at) = self.holder(link, hold) {
+            _ = self.holders.remove(at).served.set(());
+        }
+    }
+
+    /// The position of that peer's hold with this id, or of its first if that is 0.
+    pub fn holder(&self, link: &Link, hold: u64) -> Option<usize> {
+        let is_its =
+            |it: &Arc<Holder>| it.incarnation == link.incarnation && [0, it.id].contains(&hold);
+        self.holders.iter().position(is_its)
+    }
+
     /// How it ends, once no consumer is left to wait for.
     pub fn outcome(&self) -> Option<Result<()>> {
         if self.consumers == 0 {
             return Some(Ok(()));
         }
-        let is_deserted = self.holders.is_empty() && self.gone.len() >= self.consumers;
+        let is_deserted =
+            self.holders.is_empty() && self.answered == 0 && self.gone.len() >= self.consumers;
         let gone = self.gone.values().next().filter(|_| is_deserted);
         gone.cloned().map(Err)
     }

@@ -8,79 +8,107 @@ use tokio::sync::SetOnce;
 use super::extent::KvExtent;
 use super::limits::{MAX_TRANSFER_BLOCKS, at_most};
 use super::link::Call;
-use super::message::{Grant, Granted, Message, Pick, Terms, Which};
+use super::message::{Grant, Granted, Message, Moved, Pick, Pulled, Terms, Which};
 use super::node::Node;
-use super::observe;
-use super::progress::MAX_NAMED;
 use super::request::{Contents, Holder, OfferedBlocks, Phase, Request};
 use super::snapshot::OperationKind;
+use super::{inline, observe};
 use crate::{Error, ErrorKind, Result};
 
 /// An offer for more consumers than this is a standing one, and keeps no list of those that left.
 const MAX_GONE: usize = 1 << 16;
 
 /// Answers a pull, which may have come before the offer.
-pub(super) async fn pull(
-    node: &Node,
-    mut call: Call,
-    key: &str,
-    picks: &[Pick],
-    last: bool,
-    hold: u64,
-) {
+pub(super) async fn pull(node: &Node, mut call: Call, key: &str, pull: &Pulled) {
     let Ok(request) = node.requests.enter(key) else {
         return;
     };
-    let served = serve_pull(&request, &mut call, picks, last, hold);
+    let served = serve_pull(node, &request, &mut call, pull);
     match request.unless_aborted(served).await {
-        Ok(id) => {
+        Ok(Some(id)) => {
             // The producer may exit as soon as its last consumer is counted.
             call.confirm().await;
             request.update(|state| state.offered(id).map(|offer| offer.confirming -= 1));
         }
+        Ok(None) => {}
         Err(error) => _ = call.refuse(error),
     }
 }
 
-/// Succeeds if the offer was open from before the consumer began to read until after it finished.
-/// The pull is counted in the same step, so that the consumer's next one finds it counted.
+/// Yields the offer's id if there is a read to confirm: the offer was open from before the consumer began
+/// to read until after it finished. The pull is counted in the same step, so that the consumer's next one
+/// finds it counted.
 async fn serve_pull(
+    node: &Node,
     request: &Request,
     call: &mut Call,
-    picks: &[Pick],
-    last: bool,
-    hold: u64,
-) -> Result<u64> {
+    pull: &Pulled,
+) -> Result<Option<u64>> {
     let contents = call.park(offered(request)).await?;
-    call.send(Message::Grant(contents.grant(picks)?));
+    let grant = contents.grant(&pull.picks)?;
     let (link, reader) = (call.link().clone(), call.link().clone());
     let _reading = (contents.progress).read(move || format!("the read of {}", reader.describe()));
+    if !pull.inline.is_empty() && serve_inline(node, request, call, pull, &grant).await? {
+        return Ok(None);
+    }
+    call.send(Message::Grant(grant));
     let stale = || request.stale("its offer ended during the pull");
     let reads = tokio::select! {
         done = call.done() => done?,
         () = ended(request, contents.id) => return Err(stale()),
     };
-    let consumer = link.incarnation;
     let counted = request.update(|state| {
         let offer = state.offered(contents.id)?;
         offer.confirming += 1;
-        if last {
-            offer.consumers = offer.consumers.saturating_sub(1);
-            offer.gone.remove(&consumer);
-            if offer.counted.len() < MAX_NAMED {
-                offer.counted.push(link);
-            }
-            let is_its =
-                |it: &Arc<Holder>| it.incarnation == consumer && [0, it.id].contains(&hold);
-            if let Some(at) = offer.holders.iter().position(is_its) {
-                _ = offer.holders.remove(at).served.set(());
-            }
+        if pull.last {
+            offer.count(&link, pull.hold);
         }
         Some(contents.id)
     });
     let id = counted.ok_or_else(stale)?;
     observe::moved(OperationKind::Offer, &contents.progress, &reads);
-    Ok(id)
+    Ok(Some(id))
+}
+
+/// Sends the bytes in place of the grant, and says whether it could.
+///
+/// The consumer succeeds without hearing from here again, so from then on the pull counts unless
+/// the consumer says that it failed. The offer waits for that word, lest its process exit too early.
+async fn serve_inline(
+    node: &Node,
+    request: &Request,
+    call: &mut Call,
+    pull: &Pulled,
+    grant: &Grant,
+) -> Result<bool> {
+    let (room, link, last) = (call.room().await?, call.link().clone(), pull.last);
+    // The offer ends under this lock before its blocks can be reused.
+    let copied = request.update(|state| {
+        let offer = state.offered(grant.offer)?;
+        // The consumer refuses the grant of another offer than the one that it holds.
+        if pull.hold != 0 {
+            offer.holder(&link, pull.hold)?;
+        }
+        let bytes = inline::gather(node, &pull.picks, grant, &pull.inline)?;
+        offer.answered += usize::from(last);
+        Some((bytes, offer.contents.progress.clone()))
+    });
+    let Some((bytes, progress)) = copied else {
+        return Ok(false);
+    };
+    let moved = Moved::inline(bytes.len());
+    call.send_blocks(bytes, room);
+    let outcome = call.expect_end().await;
+    if matches!(outcome, Some(Ok(()))) {
+        observe::moved(OperationKind::Offer, &progress, &[moved]);
+    }
+    request.update(|state| {
+        let offer = state.offered(grant.offer).filter(|_| last)?;
+        offer.answered -= 1;
+        let has_failed = matches!(outcome, Some(Err(_)));
+        (!has_failed).then(|| offer.count(&link, pull.hold))
+    });
+    Ok(true)
 }
 
 /// Keeps the offer from expiring until the consumer has pulled it or gone.
@@ -148,13 +176,18 @@ pub(super) async fn watch(node: &Node, mut call: Call, key: &str) {
     }
 }
 
-/// Waits for an offer to be made.
+/// Waits for an offer to be made, and to have room for a consumer if it ever will.
 async fn offered(request: &Request) -> Result<Arc<Contents>> {
     let offered = request.until(|state| {
-        Some(state.offer.get()?.and_then(|offer| match offer.outcome() {
-            Some(_) => Err(request.offer_ended()),
-            None => Ok(offer.contents.clone()),
-        }))
+        let offer = match state.offer.get()? {
+            Ok(offer) => offer,
+            Err(error) => return Some(Err(error)),
+        };
+        match offer.outcome() {
+            Some(_) => Some(Err(request.offer_ended())),
+            None if offer.is_served() => None,
+            None => Some(Ok(offer.contents.clone())),
+        }
     });
     offered.await
 }

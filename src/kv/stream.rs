@@ -1,7 +1,9 @@
 //! Envelopes on a byte stream.
 
 use memory::engine::wire::HEADER_BYTES;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt,
+};
 
 use super::message::Framed;
 use crate::{Error, ErrorKind, Result};
@@ -29,6 +31,21 @@ pub(super) async fn receive<T: Framed>(stream: &mut (impl AsyncRead + Unpin)) ->
         return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
     }
     T::from_bytes(&bytes)
+}
+
+/// Like `receive`, with no copy of an envelope that came in one piece.
+pub(super) async fn receive_buffered<T: Framed>(
+    stream: &mut (impl AsyncBufRead + Unpin),
+) -> Result<T> {
+    let buffer = stream.fill_buf().await.map_err(broken)?;
+    if buffer.len() >= HEADER_BYTES
+        && let Some(envelope) = buffer.get(..T::FORMAT.envelope_bytes(buffer)?)
+    {
+        let (len, value) = (envelope.len(), T::from_bytes(envelope));
+        stream.consume(len);
+        return value;
+    }
+    receive(stream).await
 }
 
 pub(super) fn broken(error: std::io::Error) -> Error {

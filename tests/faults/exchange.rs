@@ -79,12 +79,13 @@ fn block_on(body: impl Future<Output = ()>) {
         .block_on(body);
 }
 
+/// One block is a small pull, which needs no read.
 fn shape() -> Shape {
     Shape::new()
         .with_layers(LAYERS)
         .with_heads(4)
         .with_head_size(64)
-        .with_tokens(16)
+        .with_tokens(8)
 }
 
 fn builder(name: &str) -> ExchangeBuilder {

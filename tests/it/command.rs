@@ -148,7 +148,13 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
             &[("auto", over_network), ("native", "native")],
         ),
     ] {
-        let server = Server::start(engine, env, "--blocks 100 --block-size 1000");
+        let server = Server::start(engine, env, "--blocks 100 --block-size 2000");
+        let small = server.report("--blocks 1");
+        let is_inline = small["transport"].as_str().unwrap().contains("control");
+        assert!(
+            support::on_verbs() || (is_inline && small["path"] == "served"),
+            "{small}"
+        );
         for (asked, taken) in paths {
             let report = server.report(&format!("--blocks 30 --repeat 3 --path {asked}"));
             assert_eq!(
@@ -157,7 +163,7 @@ fn a_pull_takes_and_reports_the_path_that_was_asked_for_or_is_safe() {
             );
             assert_eq!(
                 (&report["bytes"], &report["verified"]),
-                (&30_000.into(), &true.into())
+                (&60_000.into(), &true.into())
             );
             assert!(report["median_ms"].as_f64().unwrap() > 0.0);
             assert!(
@@ -187,9 +193,10 @@ fn serve_gives_its_metrics_to_a_scraper_or_says_why_it_cannot() {
         let args = format!("--blocks 100 --block-size 1000 --metrics {ADDR}");
         let server = Server::start("ucx", &[], &args);
         server.report("");
-        // The data's blocks, and one of checksums.
+        // The one block of checksums is a small pull.
         for series in [
-            r#"xferguard_transfer_bytes_total{operation="offer",path="direct",transport="mapped"} 10"#,
+            r#"xferguard_transfer_bytes_total{operation="offer",path="served",transport="control"} 1000"#,
+            r#"xferguard_transfer_bytes_total{operation="offer",path="direct",transport="mapped"} 100000"#,
             r#"xferguard_blocks_offered{exchange="serve",group="0"} 101"#,
         ] {
             eventually(series, || scrape().contains(series));

@@ -44,7 +44,8 @@ async fn pull<P: Home>(args: &Pull) -> Result<()> {
     let output = args.out.as_deref().map(Output::create).transpose()?;
     let client = Client::<P>::connect(args).await?;
     let lost = client.server.lost();
-    let Some(route) = client.server.route() else {
+    let batch_bytes = client.batch * client.catalog.block_bytes;
+    let Some(route) = client.server.route_of_pull(batch_bytes) else {
         return Err(lost.await);
     };
     let (bytes, median) = tokio::select! {

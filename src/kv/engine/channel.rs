@@ -4,9 +4,10 @@ use std::time::Duration;
 use futures_util::future::Either;
 use ucx::Path;
 
+use super::choice::Engine;
 use super::test_wire::{TestRead, TestWire};
 use super::way::{Medium, Way};
-use crate::{Error, Exposed, Piece, Place, Result, Window};
+use crate::{Error, Exposed, Location, Piece, Place, Result, Window};
 
 /// How blocks come from one peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +43,19 @@ impl Route {
     pub fn transport(&self) -> &str {
         &self.transport
     }
+
+    pub(in crate::kv) fn inline() -> Self {
+        Self {
+            path: Way::INLINE.path,
+            transport: "the tcp control connection".into(),
+        }
+    }
+}
+
+impl Engine {
+    pub(in crate::kv) fn is_path_forced(&self) -> bool {
+        self.path.is_some()
+    }
 }
 
 impl Channel {
@@ -73,6 +87,15 @@ impl Channel {
                 path: Path::Served,
                 medium: Medium::Test,
             },
+        }
+    }
+
+    /// Where the peer's pool is.
+    pub fn location(&self, group: usize) -> Location {
+        match self {
+            Self::Ucx(_, keys, _) => keys[group].location(),
+            Self::Nixl(_, keys) => keys[group].0.location(),
+            Self::Test(_) => Location::Host,
         }
     }
 

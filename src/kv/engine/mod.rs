@@ -22,6 +22,4 @@ pub(super) use handover::Handover;
 pub(super) use pool::AnyPool;
 pub(super) use test_network::TestConnection;
 pub use test_network::TestNetwork;
-#[cfg(any(test, fuzzing))]
-pub(super) use way::Medium;
-pub(super) use way::Way;
+pub(super) use way::{Medium, Way};

@@ -22,6 +22,8 @@ pub(in crate::kv) enum Medium {
     Cma,
     CudaIpc,
     Test,
+    /// The exchange's own TCP connection.
+    Control,
 }
 
 /// A path travels as its position here.
@@ -35,9 +37,15 @@ codec!(enum Medium {
     4 => Cma,
     5 => CudaIpc,
     6 => Test,
+    7 => Control,
 });
 
 impl Way {
+    pub const INLINE: Self = Self {
+        path: Path::Served,
+        medium: Medium::Control,
+    };
+
     pub(super) fn of_ucx(key: &ucx::RemoteKey, lanes: &[ucx::Transport]) -> Self {
         let has = |families: &[&str]| {
             let mut names = lanes.iter().map(ucx::Transport::name);
@@ -88,6 +96,7 @@ impl Medium {
             Self::Cma => "cma",
             Self::CudaIpc => "cuda_ipc",
             Self::Test => "test",
+            Self::Control => "control",
         }
     }
 }

@@ -109,7 +109,7 @@ fn work(key: &str, random: &mut Rng) -> Work {
     Work {
         key: key.into(),
         is_push: false,
-        blocks: random.u8(1..=16),
+        blocks: random.u8(..=32).saturating_sub(8).max(1),
         seed: random.u8(..),
         layers: 0..LAYERS as u8,
         polls: None,

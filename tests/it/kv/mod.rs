@@ -6,6 +6,7 @@ mod exposure;
 mod forgery;
 mod handshake;
 mod hybrid;
+mod inline;
 mod limits;
 mod metrics;
 mod networks;
