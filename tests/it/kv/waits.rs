@@ -60,17 +60,14 @@ async fn a_timeout_of_a_push_or_receive_names_the_layers_and_blocks() {
         let push = (stage.exchange).push(&peer, "r", stage.computed(0, 1, blocks).await);
         push.at(0).layers(layers).timeout(SECOND).await
     };
-    let receive = async || {
-        let receive = decode.exchange.receive("r", decode.reserve(0, 4).await);
-        spawn(receive.timeout(SECOND))
-    };
     assert_waited(
         push(0..1, 1..2).await,
         r#""decode" to receive layers 1..2, heads 0..4"#,
     );
     // The consumer hears that this push has been given up.
     sleep(SECOND).await;
-    let received = receive().await;
+    let receive = decode.exchange.receive("r", decode.reserve(0, 4).await);
+    let received = spawn(receive.timeout(SECOND));
     push(0..2, 0..4).await.unwrap();
     assert_waited(
         received.await.unwrap(),
