@@ -70,7 +70,7 @@ impl<B: Buffer> Future for Transfer<B> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         // SAFETY: the promise made to `new`.
-        unsafe { self.ticket.poll_buffer(context) }.map_ok(|((), buffer)| buffer)
+        unsafe { self.ticket.poll_transfer(context) }
     }
 }
 

@@ -66,20 +66,29 @@ impl Endpoint {
     /// It resolves when the buffer is free again. A large message goes by rendezvous, and waits for
     /// the peer to receive it; so does any message while the peer's receive queue is full. Messages
     /// are queued at the peer whether or not it is receiving yet.
+    ///
+    /// In a long run of short sends, messages are copied to a batch that leaves a little later, with
+    /// no help from the caller. Only [`flush`](Self::flush) shows that a message has arrived.
     #[doc(alias = "ucp_am_send_nbx")]
-    #[inline]
+    #[inline(never)]
     pub fn send<B: Buffer>(&self, id: u16, buffer: B) -> Transfer<B> {
-        self.send_with_header(id, &[], buffer)
+        self.start_send(id, &[], buffer)
     }
 
     /// Like [`send`](Self::send), with a header that is copied. The transports limit its size:
     /// past [`Worker::max_header`] it fails with `LimitReached`.
-    #[inline]
+    #[inline(never)]
     pub fn send_with_header<B: Buffer>(&self, id: u16, header: &[u8], buffer: B) -> Transfer<B> {
-        let buffer = into_raw(buffer);
-        let ticket = self.lock().send(self.connection, id, header, buffer);
+        self.start_send(id, header, buffer)
+    }
+
+    /// Each caller is a function of its own, since inlining so much would slow the loop around it.
+    #[inline(always)]
+    fn start_send<B: Buffer>(&self, id: u16, header: &[u8], buffer: B) -> Transfer<B> {
+        let (shared, buffer) = (&self.handle.shared, into_raw(buffer));
         // SAFETY: the buffer was a `B`.
-        unsafe { Transfer::new(ticket) }
+        let wrap = |ticket| unsafe { Transfer::new(ticket) };
+        shared.send((self.connection, id), header, buffer, wrap)
     }
 
     /// Waits for this peer's next message with `id`. Messages that arrived whole before the
@@ -92,7 +101,6 @@ impl Endpoint {
         alias = "ucp_worker_set_am_recv_handler",
         alias = "ucp_am_recv_data_nbx"
     )]
-    #[inline]
     pub fn receive(&self, id: u16) -> Receive {
         Receive::new(&self.handle, Some(self.connection), id)
     }
@@ -190,7 +198,7 @@ impl<B> Message<B> {
 memory::impl_debug!(Message<B>, |it| id = it.id(), len = it.len());
 
 impl Receive {
-    #[inline]
+    #[inline(always)]
     fn new(handle: &Arc<Handle>, from: Option<Id>, id: u16) -> Self {
         let ticket = ReceiveTicket::new(handle, from, id.into());
         Self { ticket }

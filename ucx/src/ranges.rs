@@ -65,7 +65,7 @@ impl Endpoint {
         let start = |run: Run<'_, RemoteKey>| {
             let remote = run.key.select(run.remote);
             // SAFETY: the caller's promise, and the ticket has the run's share.
-            unsafe { Transfer::new(self.start(direction, run.local, &remote)) }
+            unsafe { self.start(direction, run.local, &remote, |it| Transfer::new(it)) }
         };
         // SAFETY: the caller's promise, and each transfer resolves to its share.
         let runs = unsafe { Runs::start(list, leases, is_put, admit, start) };

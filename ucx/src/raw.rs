@@ -82,6 +82,7 @@ impl Worker {
         let mut state = shared.lock();
         state.native.iter().for_each(|native| native.open_ports());
         state.expect_strangers();
+        state.end_bursts();
         // The caller's requests will need progress.
         state.keep_driving();
         RawLock { shared, state }

@@ -145,7 +145,7 @@ impl Endpoint {
     /// }
     /// ```
     #[doc(alias = "ucp_get_nbx")]
-    #[inline]
+    #[inline(never)]
     pub fn get<B: BufferMut>(&self, buffer: B, source: RemoteBlocks) -> Transfer<B> {
         // SAFETY: the buffer is writable.
         unsafe { self.transfer(Direction::Get, buffer, &source) }
@@ -155,7 +155,7 @@ impl Endpoint {
     /// has arrived. After a failure, any part of it may have. A target that names a block twice is
     /// `InvalidInput`.
     #[doc(alias = "ucp_put_nbx")]
-    #[inline]
+    #[inline(never)]
     pub fn put<B: Buffer>(&self, buffer: B, target: RemoteBlocks) -> Transfer<B> {
         // SAFETY: a put only reads the buffer.
         unsafe { self.transfer(Direction::Put, buffer, &target) }
@@ -171,34 +171,42 @@ impl Endpoint {
         remote: &RemoteBlocks,
     ) -> Transfer<B> {
         // SAFETY: the caller's promise, and the buffer was a `B`.
-        unsafe { Transfer::new(self.start(direction, into_raw(buffer), remote)) }
+        unsafe { self.start(direction, into_raw(buffer), remote, |it| Transfer::new(it)) }
     }
 
     /// # Safety
     /// A get's buffer is writable.
-    pub(crate) unsafe fn start(
+    #[inline(always)]
+    pub(crate) unsafe fn start<F>(
         &self,
         direction: Direction,
         buffer: RawBuffer,
         remote: &RemoteBlocks,
-    ) -> Ticket<()> {
+        wrap: impl FnOnce(Ticket<()>) -> F,
+    ) -> F {
         let (shared, connection) = (&self.handle.shared, self.connection);
         match remote.check(shared, direction, buffer.len()) {
             // SAFETY: the caller's promise and the check; the selection was made from the key.
             Ok(key) => unsafe {
-                shared.transfer(Run {
-                    connection,
-                    key,
-                    direction,
-                    buffer,
-                    remote: &remote.selection,
-                })
+                shared.transfer(
+                    Run {
+                        connection,
+                        key,
+                        direction,
+                        buffer,
+                        remote: &remote.selection,
+                    },
+                    wrap,
+                )
             },
-            Err(error) => {
-                let to = (direction == Direction::Put).then_some(connection);
-                self.lock().refuse(to, error, Some(buffer))
-            }
+            Err(error) => wrap(self.refuse(direction, error, buffer)),
         }
+    }
+
+    #[cold]
+    fn refuse(&self, direction: Direction, error: Error, buffer: RawBuffer) -> Ticket<()> {
+        let to = (direction == Direction::Put).then_some(self.connection);
+        self.lock().refuse(to, error, Some(buffer))
     }
 }
 
@@ -326,13 +334,17 @@ impl RemoteBlocks {
     ) -> Result<Id> {
         let id = self.key.permits(worker, direction)?;
         if len != self.len() {
-            let remote = self.len();
-            let text = format!("the buffer has {len} bytes and the remote range {remote}");
-            Err(Error::new(ErrorKind::Mismatch, text))
+            Err(mismatch(len, self.len()))
         } else {
             Ok(id)
         }
     }
+}
+
+#[cold]
+fn mismatch(len: usize, remote: usize) -> Error {
+    let text = format!("the buffer has {len} bytes and the remote range {remote}");
+    Error::new(ErrorKind::Mismatch, text)
 }
 
 impl Claimed {

@@ -102,8 +102,8 @@ impl Endpoint {
 
     #[inline]
     fn send_tagged<B: Buffer>(&self, tag: u64, synchronous: bool, buffer: B) -> Transfer<B> {
-        let buffer = into_raw(buffer);
-        let ticket = (self.lock()).tag_send(self.connection, tag, synchronous, buffer);
+        let (shared, buffer) = (&self.handle.shared, into_raw(buffer));
+        let ticket = shared.tag_send(self.connection, tag, synchronous, buffer);
         // SAFETY: the buffer was a `B`.
         unsafe { Transfer::new(ticket) }
     }

@@ -1,5 +1,6 @@
 //! Failures that the public API cannot bring about: refused requests and misbehaving peers.
 
+mod bursts;
 mod lists;
 mod overload;
 mod verbs;
@@ -184,7 +185,8 @@ fn the_owner_refuses_a_served_access_that_the_initiator_did_not_check() {
             remote: selection,
         };
         // SAFETY: the served path gives the selection only to the owner, and the buffer is a vector.
-        let transfer = unsafe { Transfer::<Vec<u8>>::new(endpoint.handle.shared.transfer(run)) };
+        let transfer =
+            unsafe { (endpoint.handle.shared).transfer(run, |it| Transfer::<Vec<u8>>::new(it)) };
         let failure = transfer.timeout(PATIENCE).wait().unwrap_err();
         assert_eq!(failure.kind(), expected);
         pattern::check(1, &rig.pool.lease_all().unwrap().to_vec());

@@ -20,12 +20,12 @@ const REPEATS: usize = 101;
 /// The paths in the order in which they run, and the count last recorded for each. Those that have
 /// a twin in plain C are counted beyond it.
 const RECORDED: [(&str, Twin, u64); 9] = [
-    ("ucx put, pending", Twin::C, 948),
-    ("ucx get, pending", Twin::C, 931),
-    ("ucx send, inline", Twin::C, 621),
-    ("ucx put, inline", Twin::C, 443),
-    ("ucx get, direct", Twin::None, 1_051),
-    ("ucx receive, queued", Twin::None, 651),
+    ("ucx put, pending", Twin::C, 556),
+    ("ucx get, pending", Twin::C, 543),
+    ("ucx send, inline", Twin::C, 245),
+    ("ucx put, inline", Twin::C, 285),
+    ("ucx get, direct", Twin::None, 968),
+    ("ucx receive, queued", Twin::None, 396),
     ("nixl read", Twin::None, 11_193),
     ("nixl read, direct", Twin::None, 2_390),
     ("nixl read, prepared", Twin::None, 5_094),

@@ -78,6 +78,8 @@ impl Pair {
         // SAFETY: only `as_raw` and UCX's progress are called on the owner meanwhile.
         let owner = unsafe { self.owner.lock_raw() };
         repeat(self.pool.lease_all()?, |lease| {
+            // A driver that has seen no future take a turn would do some of the work itself.
+            drop(self.initiator.receive(ID));
             let transfer = count(|| match verb {
                 Verb::Put => endpoint.put(lease, remote.clone()),
                 Verb::Get => endpoint.get(lease, remote.clone()),

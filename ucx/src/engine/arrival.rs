@@ -1,39 +1,68 @@
 //! Takes messages in, queues them within each sender's share, and takes them back from receives.
 
+use std::hint::black_box;
 use std::mem;
 
 use memory::{Error, ErrorKind, Location, Result};
 use proto::Phase;
 
 use super::connection::{Connection, Ownership};
-use super::message_queue::{Channel, QueuedMessage, Received, Remote, TAGGED, cost};
+use super::message_queue::{Channel, INLINE, QueuedMessage, Received, Remote, TAGGED, cost};
 use super::receive::Receive;
 use super::slab::Id;
-use super::state::State;
+use super::state::{Notice, State};
 use crate::native::Body;
-use crate::wire::Control;
+use crate::wire::{Batch, CONTROL_ID, header_tag, unwrap_header};
 
 /// The messages that closed connections may leave behind, as a multiple of the receive queue.
 const ORPHAN_QUEUES: usize = 64;
 
 impl State {
-    /// The next message from `wanted`, if the whole of it is here. That needs no entry in the table.
+    /// Where the next message from `wanted` is, if the whole of it is here. That needs no entry in
+    /// the table. The caller must [`take`](super::message_queue::MessageQueue::take) it, and
+    /// clear its `charged` if it gives it back.
+    #[inline(always)]
+    pub fn claim_queued(&mut self, wanted: Option<Id>, id: Channel) -> Option<usize> {
+        let (place, first) = self.message_queue.next(wanted, id, true)?;
+        if first.message.charged {
+            let (source, cost) = (first.message.source, first.cost());
+            self.refund(source, cost);
+        }
+        Some(place)
+    }
+
+    /// The channel of a user's message that came with the control messages' id, whose header this
+    /// leaves as the user gave it. A control message has none.
     #[inline]
-    pub fn take_queued(&mut self, wanted: Option<Id>, id: Channel) -> Option<Received> {
-        if self.settings.busy_poll && !self.message_queue.has_messages(wanted, id) {
-            self.gather();
+    pub fn unwrap_message(&mut self, source: Option<Id>, header: &mut &[u8]) -> Option<Channel> {
+        if header_tag(header).is_some() {
+            return Some(TAGGED);
         }
-        let mut queued = self.message_queue.pop(wanted, id)?;
-        if queued.remote.is_some() {
-            self.message_queue.unpop(wanted, queued);
-            return None;
+        let inner = unwrap_header(header)?;
+        self.credit(source, header.len() - inner.len());
+        *header = inner;
+        Some(CONTROL_ID.into())
+    }
+
+    /// Takes the messages of a batch, as if each had come alone.
+    #[inline(never)]
+    pub fn take_batch(&mut self, source: Option<Id>, batch: &[u8]) -> Result<()> {
+        // Each message's place depends on the last, so reading them would wait for every cache line in turn.
+        black_box(batch.iter().step_by(64).fold(0, |all, byte| all | byte));
+        for message in Batch(batch) {
+            let (id, mut header, data) = message?;
+            let channel = match id {
+                CONTROL_ID => (self.unwrap_message(source, &mut header))
+                    .ok_or_else(|| Batch::malformed("it has a control message"))?,
+                id => id.into(),
+            };
+            self.take_message(source, channel, header, Body::Eager(data))?;
         }
-        self.discharge(&mut queued);
-        Some(queued.message)
+        Ok(())
     }
 
     /// Takes a user's message. An error ends the connection.
-    #[inline]
+    #[inline(always)]
     pub fn take_message(
         &mut self,
         source: Option<Id>,
@@ -42,9 +71,50 @@ impl State {
         body: Body<'_>,
     ) -> Result<()> {
         self.active = true;
+        match (source, &body) {
+            (Some(from), Body::Eager(data)) if self.take_short(from, id, header, data) => Ok(()),
+            _ => self.take_any(source, id, header, body),
+        }
+    }
+
+    /// Takes a message that needs no allocation and no operation, or says that it is not one.
+    #[inline(always)]
+    fn take_short(&mut self, from: Id, id: Channel, header: &[u8], data: &[u8]) -> bool {
+        let (source, cost) = (Some(from), cost(header.len(), data.len()));
+        if header.len() > INLINE || data.len() > INLINE || id == TAGGED {
+            return false;
+        }
+        if self.is_for_fast_receive(source, id) {
+            // Only the queue knows whether it would overtake one that is yet to be given back.
+            let is_next = self.message_queue.returns.is_empty();
+            if is_next {
+                self.message_queue
+                    .complete_fast_receive(from, id, header, data);
+                self.credit(source, cost);
+            }
+            return is_next;
+        }
+        let queued = &mut self.connections[from].queued;
+        if *queued >= self.settings.receive_queue
+            || self.message_queue.receiver(source, id).is_some()
+        {
+            return false;
+        }
+        *queued += cost;
+        self.message_queue.push_short(from, id, header, data);
+        true
+    }
+
+    #[inline(never)]
+    fn take_any(
+        &mut self,
+        source: Option<Id>,
+        id: Channel,
+        header: &[u8],
+        body: Body<'_>,
+    ) -> Result<()> {
         if self.is_for_fast_receive(source, id) {
             match body {
-                // Only the queue knows whether it would overtake one that is yet to be given back.
                 Body::Eager(data)
                     if self.message_queue.returns.is_empty()
                         && self.complete_fast_receive(source, id, header, data).is_ok() =>
@@ -269,28 +339,38 @@ impl State {
 
     #[inline]
     pub(super) fn discharge(&mut self, queued: &mut QueuedMessage) {
-        if !mem::take(&mut queued.message.charged) {
-            return;
+        if mem::take(&mut queued.message.charged) {
+            self.refund(queued.message.source, queued.cost());
         }
-        let Some(id) = queued.message.source else {
-            self.message_queue.stray -= queued.cost();
+    }
+
+    #[inline(always)]
+    fn refund(&mut self, source: Option<Id>, cost: usize) {
+        let Some(id) = source else {
+            self.message_queue.stray -= cost;
             return;
         };
         if let Some(connection) = self.connections.get_mut(id) {
-            connection.queued -= queued.cost();
-            self.credit(Some(id), queued.cost());
+            connection.queued -= cost;
+            if connection.consume(cost, self.settings.receive_queue) {
+                self.owe_credit(id);
+            }
         }
     }
 
     #[inline]
     pub(super) fn credit(&mut self, source: Option<Id>, bytes: usize) {
-        let Some(id) = source else { return };
-        let connection = &mut self.connections[id];
-        connection.consumed = connection.consumed.saturating_add(bytes);
-        if connection.consumed >= self.settings.receive_queue / 4 {
-            let bytes = mem::take(&mut connection.consumed) as u64;
-            self.send_control(id, Control::Credit { bytes }, &[]);
+        if let Some(id) = source
+            && self.connections[id].consume(bytes, self.settings.receive_queue)
+        {
+            self.owe_credit(id);
         }
+    }
+
+    #[cold]
+    fn owe_credit(&mut self, id: Id) {
+        let bytes = mem::take(&mut self.connections[id].consumed) as u64;
+        self.notices.push_back(Notice::CreditDue(id, bytes));
     }
 
     /// A connection has gone. Its tagged messages stay for the worker, and the others `stay` if no

@@ -232,6 +232,7 @@ impl Operation for PeerGoodbye {
 
 impl Closer {
     fn say_goodbye(&mut self, state: &mut State, me: Id, drained: bool) {
+        state.end_burst(self.connection);
         let connection = &mut state.connections[self.connection];
         let speaks = !connection.plain && connection.life.say_goodbye();
         let (true, Some(native), Some(endpoint)) =

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use memory::{Error, ErrorKind};
 use proto::Liveness;
 
-use super::ordering::{Credit, Fences, Flushes};
+use super::ordering::{Burst, Credit, Fences, Flushes};
 use super::slab::Id;
 use crate::native::{self, ConnectionRequest, Status, is_verbs};
 
@@ -48,6 +48,7 @@ pub(crate) struct Connection {
     pub flushes: Flushes,
     pub fences: Fences,
     pub credit: Credit,
+    pub burst: Burst,
     /// Reads being served to the peer.
     pub serving: usize,
     /// The peer's ticket for served writes that it has not been told of, and their bytes.
@@ -118,6 +119,7 @@ impl Connection {
             flushes: Flushes::default(),
             fences: Fences::default(),
             credit: Credit::default(),
+            burst: Burst::default(),
             serving: 0,
             unconfirmed: None,
             receiving: false,
@@ -132,6 +134,13 @@ impl Connection {
     pub fn hear(&mut self) {
         self.liveness.hear();
         self.receiving = true;
+    }
+
+    /// Counts what has left a receive queue of this `limit`, and says whether to tell the peer.
+    #[inline(always)]
+    pub fn consume(&mut self, bytes: usize, limit: usize) -> bool {
+        self.consumed = self.consumed.saturating_add(bytes);
+        self.consumed >= limit / 4
     }
 
     /// Its endpoint, unless that has been closed or has failed.

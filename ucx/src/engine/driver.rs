@@ -70,6 +70,8 @@ struct Pulse {
 
 struct Wakeup(UnixStream);
 
+struct Unpark(Thread);
+
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()> {
     exit::register(Arc::<Shared>::downgrade(shared));
@@ -113,7 +115,8 @@ impl Driver {
             .deferred
             .extend(state.sleeper.take().map(Deferred::Waker));
         // While futures poll for themselves, arming would only slow them and their senders.
-        let relieved = mem::replace(&mut self.busy_turns, state.busy_turns) != state.busy_turns;
+        let relieved = mem::replace(&mut self.busy_turns, state.busy_turns) != state.busy_turns
+            && !state.has_batches();
         let worked = !relieved && state.turn();
         let now = Instant::now();
         state.run_timers(now);
@@ -121,6 +124,7 @@ impl Driver {
         state.try_destroy(now);
         let worked = state.catch_up() | worked;
         if state.destroyed {
+            state.stand_in = None;
             return Next::Exit;
         }
         let (mut until, mut armed) = (now + NAP * 2, false);
@@ -163,7 +167,7 @@ impl Driver {
 
     fn give_way(&self) {
         for _ in 0..PATIENCE {
-            if self.shared.contenders.load(Relaxed) == 0 {
+            if !self.shared.is_contended() {
                 return;
             }
             thread::yield_now();
@@ -181,9 +185,13 @@ impl Driver {
     }
 
     fn run(mut self, task: &Pulse, waker: &Waker, mut ear: &UnixStream) {
+        let unpark = Arc::new(Unpark(thread::current())).into();
         loop {
             while !task.ended.load(Relaxed) && task.stepped.swap(false, Relaxed) {
-                thread::park_timeout(STALL);
+                self.stand_by(task, &unpark);
+            }
+            if !task.ended.load(Relaxed) {
+                self.shared.lock().stand_in = Some(waker.clone());
             }
             match self.step(waker) {
                 Next::Again => self.give_way(),
@@ -195,6 +203,28 @@ impl Driver {
                     }
                 }
                 Next::Exit => return,
+            }
+        }
+    }
+
+    /// Leaves the worker to its task for a while. The sender of a burst may block that task's
+    /// runtime, so batches are sent from here too.
+    fn stand_by(&self, task: &Pulse, waker: &Waker) {
+        let until = Instant::now() + STALL;
+        let is_over = || task.ended.load(Relaxed) || Instant::now() >= until;
+        while !is_over() {
+            let mut state = self.shared.lock();
+            if state.has_batches() {
+                state.turn();
+                state.keep_driving();
+                drop(state);
+            } else {
+                state.stand_in = Some(waker.clone());
+                drop(state);
+                thread::park_timeout(until.saturating_duration_since(Instant::now()));
+            }
+            if !is_over() {
+                thread::sleep(NAP);
             }
         }
     }
@@ -225,6 +255,12 @@ impl Wake for Wakeup {
         {
             tracing::debug!(%error, "the driver has gone");
         }
+    }
+}
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
     }
 }
 

@@ -91,6 +91,7 @@ impl Shared {
 impl State {
     /// Operations and exports hold the mapping for themselves.
     pub fn unregister(&mut self, pool: u64) {
+        self.hold_registrations();
         let mapped = self.registrations.remove(pool);
         self.release(mapped);
     }

@@ -4,48 +4,63 @@
 //! over shared memory. So the latest receive only reserves its id. It is promoted to the table as
 //! soon as anything happens but the arrival of its eager message, and no caller can tell.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
+use std::ptr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use memory::Result;
+use memory::{Error, Result};
 
 use super::message_queue::{Channel, FastReceive, Received};
+use super::receive::Receive;
 use super::slab::Id;
-use super::state::{Shared, State};
+use super::state::{Guard, Shared, State};
 use super::stop::Handle;
-use super::ticket::Ticket;
 
 /// A future's claim on a message that needs no buffer. Dropping it leaves the message queued.
-pub(crate) struct ReceiveTicket {
-    handle: Option<Arc<Handle>>,
-    stage: Stage,
-}
+pub(crate) struct ReceiveTicket(ManuallyDrop<Stage>);
 
 enum Stage {
-    Arrived(Received),
+    Arrived(Received, Arc<Handle>),
     /// It began as the fast receive, and may have been promoted since.
-    Fast(Id),
-    InTable(Ticket<Received>),
+    Fast(Id, Arc<Handle>),
+    /// It has no `Ticket`, with which moving the future would take a call to `memcpy`.
+    InTable(Id, Arc<Handle>),
+    Refused(Error),
     Spent,
 }
 
 impl ReceiveTicket {
-    #[inline]
+    #[inline(always)]
     pub fn new(handle: &Arc<Handle>, wanted: Option<Id>, id: Channel) -> Self {
-        let handle = handle.clone();
         let mut state = handle.shared.lock();
-        let stage = match state.take_queued(wanted, id) {
-            Some(message) => Stage::Arrived(message),
-            None => match state.post_fast_receive(wanted, id) {
-                Some(operation) => Stage::Fast(operation),
-                None => Stage::InTable(state.receive(wanted, id, None)),
-            },
+        let Some(place) = state.claim_queued(wanted, id) else {
+            return Self::wait(handle, state, wanted, id);
         };
-        drop(state);
-        let handle = Some(handle);
-        Self { handle, stage }
+        let handle = handle.clone();
+        let message = state.message_queue.take(place).message;
+        Self(ManuallyDrop::new(Stage::Arrived(message, handle)))
+    }
+
+    #[inline(never)]
+    fn wait(handle: &Arc<Handle>, mut state: Guard<'_>, wanted: Option<Id>, id: Channel) -> Self {
+        let (handle, is_busy) = (handle.clone(), state.settings.busy_poll);
+        if is_busy {
+            state.gather();
+        }
+        let queued = is_busy.then(|| state.claim_queued(wanted, id));
+        let stage = if let Some(Some(place)) = queued {
+            Stage::Arrived(state.message_queue.take(place).message, handle)
+        } else if let Some(operation) = state.post_fast_receive(wanted, id) {
+            Stage::Fast(operation, handle)
+        } else {
+            match state.receive(wanted, id, None).into_id() {
+                Ok(operation) => Stage::InTable(operation, handle),
+                Err(error) => Stage::Refused(error),
+            }
+        };
+        Self(ManuallyDrop::new(stage))
     }
 
     pub fn set_timeout(&self, limit: Duration) {
@@ -57,62 +72,90 @@ impl ReceiveTicket {
     }
 
     fn visit(&self, visit: impl FnOnce(&mut State, Id)) {
-        match (&self.stage, &self.handle) {
-            (&Stage::Fast(id), Some(handle)) => {
+        match &*self.0 {
+            Stage::Fast(id, handle) => {
                 let mut state = handle.shared.lock();
                 state.promote_fast_receive();
-                visit(&mut state, id);
+                visit(&mut state, *id);
             }
-            (Stage::InTable(ticket), _) => ticket.visit(visit),
+            Stage::InTable(id, handle) => visit(&mut handle.shared.lock(), *id),
             _ => {}
         }
     }
 
     /// The message, and the handle that this was made with.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, context: &Context<'_>) -> Poll<Result<(Received, Arc<Handle>)>> {
-        if let (&Stage::Fast(id), Some(handle)) = (&self.stage, &self.handle) {
-            match handle.shared.poll_fast_receive(id) {
-                Poll::Ready(Some(message)) => return Poll::Ready(Ok(self.end(message))),
-                Poll::Ready(None) => self.stage = Stage::InTable(handle.shared.claim_receive(id)),
-                Poll::Pending => {
-                    context.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
+        if !matches!(*self.0, Stage::Arrived(..)) {
+            ready!(self.poll_arrival(context))?;
+        }
+        let Stage::Arrived(message, handle) = &*self.0 else {
+            unreachable!("it has arrived");
+        };
+        // SAFETY: the stage is overwritten with no drop, so both are moved.
+        let output = unsafe { (ptr::read(message), ptr::read(handle)) };
+        self.0 = ManuallyDrop::new(Stage::Spent);
+        Poll::Ready(Ok(output))
+    }
+
+    /// Leaves the stage as `Arrived` if it succeeds.
+    #[inline(never)]
+    fn poll_arrival(&mut self, context: &Context<'_>) -> Poll<Result<()>> {
+        if let &Stage::Fast(id, ref handle) = &*self.0 {
+            let Poll::Ready(message) = handle.shared.poll_fast_receive(id) else {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            };
+            let handle = self.take_handle();
+            if let Some(message) = message {
+                self.0 = ManuallyDrop::new(Stage::Arrived(message, handle));
+                return Poll::Ready(Ok(()));
             }
+            self.0 = ManuallyDrop::new(Stage::InTable(id, handle));
         }
-        if let Stage::InTable(ticket) = &mut self.stage {
-            return ticket.poll(context).map_ok(|message| self.end(message));
-        }
-        match mem::replace(&mut self.stage, Stage::Spent) {
-            Stage::Arrived(message) => Poll::Ready(Ok(self.end(message))),
-            _ => panic!("a future was polled after it had resolved"),
+        let Stage::InTable(id, handle) = &*self.0 else {
+            match mem::replace(&mut *self.0, Stage::Spent) {
+                Stage::Refused(error) => return Poll::Ready(Err(error)),
+                _ => panic!("a future was polled after it had resolved"),
+            }
+        };
+        let result = ready!(handle.shared.poll_id::<Received, Receive>(*id, context));
+        let handle = self.take_handle();
+        self.0 = ManuallyDrop::new(Stage::Arrived(result?, handle));
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(always)]
+    fn take_handle(&mut self) -> Arc<Handle> {
+        match mem::replace(&mut *self.0, Stage::Spent) {
+            Stage::Fast(_, handle) | Stage::InTable(_, handle) => handle,
+            _ => unreachable!("it waits"),
         }
     }
 
-    #[inline]
-    fn end(&mut self, message: Received) -> (Received, Arc<Handle>) {
-        (message, self.handle.take().expect("it resolves once"))
-    }
-
-    fn abandon(&mut self, shared: &Shared) {
-        match mem::replace(&mut self.stage, Stage::Spent) {
-            Stage::Arrived(message) => shared.lock().give_back(message.into()),
-            Stage::Fast(id) => {
-                let mut state = shared.lock();
+    #[inline(never)]
+    fn abandon(&mut self) {
+        match mem::replace(&mut *self.0, Stage::Spent) {
+            Stage::Arrived(mut message, handle) => {
+                message.charged = false;
+                handle.shared.lock().give_back(message.into());
+            }
+            Stage::Fast(id, handle) => {
+                let mut state = handle.shared.lock();
                 state.promote_fast_receive();
                 state.abandon(id);
             }
-            Stage::InTable(_) | Stage::Spent => {}
+            Stage::InTable(id, handle) => handle.shared.lock().abandon(id),
+            Stage::Refused(_) | Stage::Spent => {}
         }
     }
 }
 
 impl Drop for ReceiveTicket {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(handle) = self.handle.take() {
-            self.abandon(&handle.shared);
+        if !matches!(*self.0, Stage::Spent) {
+            self.abandon();
         }
     }
 }
@@ -124,7 +167,7 @@ impl Shared {
         let mut guard = self.lock();
         let state = &mut *guard;
         let is_mine = |fast_receive: &FastReceive| fast_receive.operation == operation;
-        state.spin(&self.contenders, |state| {
+        state.spin(self, |state| {
             let fast_receive = state.message_queue.fast_receive.as_ref();
             fast_receive
                 .is_none_or(|fast_receive| !is_mine(fast_receive) || fast_receive.message.is_some())

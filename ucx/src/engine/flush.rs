@@ -117,6 +117,7 @@ impl State {
     }
 
     pub fn flush(&mut self, connection: Id) -> Ticket<()> {
+        self.end_burst(connection);
         let scope = self.admit_on(connection).map(|_| Scope::work(connection));
         self.submit(scope, None, |flush: &mut Flush| {
             flush.connection = connection;

@@ -20,9 +20,22 @@ const OVERHEAD: usize = 128;
 /// UCX does not say whether it holds a plain peer's tagged data. By default it holds no more.
 const LARGEST_EAGER: usize = 256 << 10;
 /// Any more, and moving a message would take a call to `memcpy`.
-const INLINE: usize = 30;
+pub(crate) const INLINE: usize = 30;
 const SPARES: usize = 64;
 const SPARE_BYTES: usize = 256 << 10;
+
+const BLANK: QueuedMessage = QueuedMessage {
+    message: Received {
+        id: 0,
+        charged: false,
+        number: 0,
+        source: None,
+        header: Payload::Inline(0, [0; INLINE]),
+        data: Payload::Inline(0, [0; INLINE]),
+        len: 0,
+    },
+    remote: None,
+};
 
 /// Received bytes. A few need no allocation.
 pub(crate) enum Payload {
@@ -132,6 +145,15 @@ impl Payload {
         }
     }
 
+    /// Fills a new payload with at most `INLINE` bytes.
+    #[inline(always)]
+    fn fill(&mut self, bytes: &[u8]) {
+        if let (Self::Inline(len, inline), false) = (self, bytes.is_empty()) {
+            inline[..bytes.len()].copy_from_slice(bytes);
+            *len = bytes.len() as u8;
+        }
+    }
+
     pub fn into_vec(self) -> Vec<u8> {
         match self {
             Self::Heap(bytes) => bytes,
@@ -141,6 +163,16 @@ impl Payload {
 }
 
 impl Received {
+    /// Makes a blank message the next of the `arrivals`. That is done in its place, since moving
+    /// what has just been written in small pieces stalls the processor.
+    #[inline(always)]
+    fn fill(&mut self, arrivals: &mut u64, from: Id, id: Channel, header: &[u8], data: &[u8]) {
+        *arrivals += 1;
+        (self.id, self.number, self.source, self.len) = (id, *arrivals, Some(from), data.len());
+        self.header.fill(header);
+        self.data.fill(data);
+    }
+
     pub fn without_data(&self) -> Self {
         Self {
             header: Payload::Heap(self.header.as_slice().to_vec()),
@@ -185,7 +217,7 @@ impl From<Received> for QueuedMessage {
 /// What a message takes of its sender's credit.
 #[inline]
 pub(crate) fn cost(header: usize, data: usize) -> usize {
-    header.saturating_add(data).saturating_add(OVERHEAD)
+    data.saturating_add(header + OVERHEAD)
 }
 
 /// Makes room for a message whose size the peer chose.
@@ -265,6 +297,7 @@ impl MessageQueue {
     }
 
     /// The number that the next message to arrive will have.
+    #[inline]
     pub fn next_number(&self) -> u64 {
         self.arrivals + 1
     }
@@ -272,12 +305,8 @@ impl MessageQueue {
     /// Fills an empty payload.
     #[inline]
     pub fn store(&mut self, bytes: &[u8], payload: &mut Payload) -> Result<()> {
-        match payload {
-            _ if bytes.is_empty() => {}
-            Payload::Inline(len, inline) if bytes.len() <= INLINE => {
-                inline[..bytes.len()].copy_from_slice(bytes);
-                *len = bytes.len() as u8;
-            }
+        match bytes.len() {
+            ..=INLINE => payload.fill(bytes),
             _ => *payload = self.store_on_heap(bytes)?,
         }
         Ok(())
@@ -317,6 +346,28 @@ impl MessageQueue {
         }
     }
 
+    /// Queues a message whose parts have at most `INLINE` bytes, and which has been charged.
+    #[inline(always)]
+    pub fn push_short(&mut self, from: Id, id: Channel, header: &[u8], data: &[u8]) {
+        let queue = self.messages.get_or_add((Some(from), id));
+        queue.messages.push_back(BLANK);
+        if let Some(QueuedMessage { message, .. }) = queue.messages.back_mut() {
+            message.fill(&mut self.arrivals, from, id, header, data);
+            message.charged = true;
+        }
+        if !queue.listed {
+            self.list(Some(from), id);
+        }
+    }
+
+    /// Gives such a message to the fast receive, which waits for it.
+    #[inline(always)]
+    pub fn complete_fast_receive(&mut self, from: Id, id: Channel, header: &[u8], data: &[u8]) {
+        let fast_receive = self.fast_receive.as_mut().expect("it waits");
+        let message = fast_receive.message.insert(BLANK.message);
+        message.fill(&mut self.arrivals, from, id, header, data);
+    }
+
     /// Gives a sender whose messages were held back its turn again.
     pub fn list(&mut self, source: Option<Id>, id: Channel) {
         if let Some(queue) = self.messages.get((source, id))
@@ -327,33 +378,58 @@ impl MessageQueue {
     }
 
     /// The next message from `wanted`, or from each sender in turn.
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self, wanted: Option<Id>, id: Channel) -> Option<QueuedMessage> {
-        match wanted {
-            Some(_) if awaits(&self.returns, (wanted, id)) => None,
-            Some(_) => self.messages.get((wanted, id))?.messages.pop_front(),
-            None => self.pop_any(id),
-        }
+        let (place, _) = self.next(wanted, id, false)?;
+        Some(self.take(place))
     }
 
-    fn pop_any(&mut self, id: Channel) -> Option<QueuedMessage> {
+    /// The first message of the queue at `place`.
+    #[inline(always)]
+    pub fn take(&mut self, place: usize) -> QueuedMessage {
+        let messages = &mut self.messages.queues[place].messages;
+        messages.pop_front().expect("it has been found")
+    }
+
+    /// That message and its queue's place, from which the caller must take it. With `is_whole`
+    /// there is none if its data is still with its sender.
+    #[inline(always)]
+    pub fn next(
+        &mut self,
+        wanted: Option<Id>,
+        id: Channel,
+        is_whole: bool,
+    ) -> Option<(usize, &mut QueuedMessage)> {
+        let place = match wanted {
+            Some(_) if awaits(&self.returns, (wanted, id)) => return None,
+            Some(_) => self.messages.place((wanted, id))?,
+            None => self.next_of_any(id, is_whole)?,
+        };
+        let first = self.messages.queues[place].messages.front_mut()?;
+        (first.remote.is_none() || !is_whole).then_some((place, first))
+    }
+
+    fn next_of_any(&mut self, id: Channel, is_whole: bool) -> Option<usize> {
         let senders = self.senders.get_mut(&id)?;
         loop {
-            let sender = senders.pop_front()?;
-            let Some(queue) = self.messages.get((sender, id)) else {
+            let key = (*senders.front()?, id);
+            let Some(place) = self.messages.place(key) else {
+                senders.pop_front();
                 continue;
             };
-            if awaits(&self.returns, (sender, id)) {
-                queue.listed = false;
-                continue;
+            let Queue { messages, listed } = &mut self.messages.queues[place];
+            let first = messages.front().filter(|_| !awaits(&self.returns, key));
+            if is_whole && first.is_some_and(|it| it.remote.is_some()) {
+                return None;
             }
-            let queued = queue.messages.pop_front();
-            queue.listed = !queue.messages.is_empty();
-            if queue.listed {
-                senders.push_back(sender);
+            *listed = first.is_some() && messages.len() > 1;
+            if !*listed {
+                senders.pop_front();
+            } else if senders.len() > 1 {
+                senders.rotate_left(1);
             }
-            if queued.is_some() {
-                return queued;
+            if first.is_some() {
+                return Some(place);
             }
         }
     }

@@ -5,7 +5,7 @@
 //! 1. `driver`, `timers`, `stop`, `progress` and `dispatch` handle timers and UCX's events.
 //! 2. `opening`, `pairing`, `closing` and `listeners` make and end connections.
 //! 3. `paths`, `send`, the receives, `stream`, `imports` and `exports` do the work on them.
-//! 4. `control`, `flush`, `watch`, `post` and `ticket` are what those are built from.
+//! 4. `control`, `burst`, `flush`, `watch`, `post` and `ticket` are what those are built from.
 //! 5. `operations` is the life of an operation. It reaches the parts above only through the
 //!    `Operation` trait and a `Notice`.
 //! 6. `table`, `connection`, `ordering`, `grants`, the queues and the other parts of `state` are
@@ -13,6 +13,7 @@
 //! 7. `catalog` has the exports, which the `siblings` of one context share.
 
 mod arrival;
+mod burst;
 mod catalog;
 mod closing;
 mod connection;
@@ -28,6 +29,7 @@ mod imports;
 mod key;
 
 mod listeners;
+mod lock;
 mod message_queue;
 mod opening;
 mod operations;

@@ -3,7 +3,7 @@
 //! This calls no other part of the engine. What those must hear of, it leaves as a [`Notice`].
 
 use std::any::{Any, TypeId};
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -50,13 +50,20 @@ impl State {
         (self.connections.get(id)).is_none_or(|each| each.life.has_ended())
     }
 
-    /// A pool's registration, even if it is another worker's or only an export has it. A failed
-    /// rendezvous that did not name it would end only when it has gone.
     #[inline(always)]
     pub fn registration(&self, pool: &RawPool) -> Option<Arc<Mapped>> {
-        match self.registrations.get(pool.id()) {
-            Some(mapped) => Some(mapped.clone()),
-            None => Mapped::find(&self.native.as_ref()?.context, pool).filter(|it| it.is_pinned),
+        self.registrations.find(self.native.as_deref(), pool)
+    }
+
+    /// Gives each flat operation its buffer's registration, for which it has relied on the worker.
+    pub fn hold_registrations(&mut self) {
+        if self.requests == 0 {
+            return;
+        }
+        for id in (self.operations).select(|it| it.is_flat && it.mapped.is_none()) {
+            let entry = &mut self.operations[id];
+            let pool = entry.buffer.as_ref().and_then(RawBuffer::pool);
+            entry.mapped = pool.and_then(|pool| self.registrations.get(pool.id()).cloned());
         }
     }
 
@@ -157,6 +164,50 @@ impl State {
             true => self.settle(id, true),
             false => self.complete_step(id, completion),
         }
+    }
+
+    /// Ends a flat operation that is in flight and gives its buffer to `take`, if the only news is
+    /// the success of its last request and nothing but its future, which has no waker, waits for that.
+    #[inline(always)]
+    pub fn complete_for_future<B>(
+        &mut self,
+        id: Id,
+        take: impl FnOnce(RawBuffer) -> B,
+    ) -> Option<B> {
+        let native = self.native.as_deref()?;
+        let entry = self.operations.free_flat(
+            id,
+            #[inline(always)]
+            |entry| {
+                let Some(connection) = entry
+                    .scope
+                    .connection
+                    .and_then(|it| self.connections.get_mut(it))
+                else {
+                    return false;
+                };
+                let Some(key) = entry.scope.key.and_then(|it| self.keys.get_mut(it)) else {
+                    return false;
+                };
+                let is_watched = connection.work_watched || connection.fences.holds_back();
+                let is_last = entry.outstanding == 1 && key.life.error().is_none();
+                if is_watched || !is_last || !native.has_only_succeeded(id.0) {
+                    return false;
+                }
+                connection.work -= 1;
+                connection.end_request(Status::OK, true);
+                connection.fences.leave();
+                key.life.release();
+                self.requests -= 1;
+                true
+            },
+        )?;
+        let buffer = entry.buffer.take().expect("a transfer has a buffer");
+        // A panic must not drop it under the lock.
+        let (buffer, mapped) = (ManuallyDrop::new(take(buffer)), entry.mapped.take());
+        native.take_success();
+        self.release(mapped);
+        Some(ManuallyDrop::into_inner(buffer))
     }
 
     #[inline(never)]

@@ -1,9 +1,16 @@
-//! What orders the operations of one connection: flushes after puts, fences, and credit for sends.
+//! What orders the operations of one connection: flushes after puts, fences, and the credit and
+//! bursts of sends.
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::{Duration, Instant};
 
 use super::slab::Id;
+
+/// One short send in so many is timed, while the worker takes no turn. A burst takes two.
+const TIMED: u32 = if cfg!(sim) { 2 } else { 16 };
+/// In a burst, the caller spends at least one part in so many of its time on sending.
+const SHARE: u32 = 3;
 
 /// The puts that have been posted, each with the number of the flush that shows its arrival.
 ///
@@ -32,6 +39,18 @@ pub(crate) struct Credit {
     /// One message may overdraw it.
     bytes: i64,
     blocked: VecDeque<Id>,
+}
+
+/// The short messages that were sent since the worker's last turn: see `burst`.
+#[derive(Default)]
+pub(crate) struct Burst {
+    turn: u64,
+    untimed: u32,
+    /// When the last timed send ended, and how long it took.
+    timed: Option<(Instant, Duration)>,
+    /// The most bytes in `batch`, which has that capacity. It is 0 unless a burst has begun.
+    pub limit: usize,
+    pub batch: Vec<u8>,
 }
 
 impl Flushes {
@@ -107,6 +126,12 @@ impl Fences {
         may_start
     }
 
+    /// The same, where nothing is held back.
+    #[inline(always)]
+    pub fn enter_unfenced(&mut self) {
+        self.running += 1;
+    }
+
     /// An operation that had started has settled.
     #[inline]
     pub fn leave(&mut self) {
@@ -177,5 +202,46 @@ impl Credit {
     /// Forgets the sends of a connection that has ended.
     pub fn clear(&mut self) {
         drop(mem::take(self));
+    }
+}
+
+impl Burst {
+    /// Counts a short send after the worker's `turn`, and says whether it is one to be timed.
+    #[inline(always)]
+    pub fn count(&mut self, turn: u64) -> bool {
+        if mem::replace(&mut self.turn, turn) != turn {
+            (self.untimed, self.timed) = (0, None);
+        }
+        self.untimed += 1;
+        self.untimed >= TIMED
+    }
+
+    /// Whether the send that is being made is to be timed. It says so once.
+    pub fn takes_time(&mut self) -> bool {
+        let is_due = self.untimed >= TIMED;
+        if is_due {
+            self.untimed = 0;
+        }
+        is_due
+    }
+
+    /// Takes the times of a send, and says whether the caller has done little else since the last.
+    pub fn is_dense(&mut self, started: Instant, ended: Instant) -> bool {
+        let took = ended - started;
+        // The shorter of the two, since either may have been interrupted.
+        (self.timed.replace((ended, took)))
+            .is_some_and(|(since, other)| started - since <= took.min(other) * (TIMED * SHARE))
+    }
+
+    /// Starts a batch, if there is memory for one.
+    pub fn begin(&mut self, limit: usize) {
+        let has_room = self.batch.try_reserve_exact(limit).is_ok();
+        self.limit = if has_room { limit } else { 0 };
+    }
+
+    /// Says whether it has left a batch to send.
+    #[inline]
+    pub fn end(&mut self) -> bool {
+        mem::take(&mut self.limit) > 0 && !self.batch.is_empty()
     }
 }

@@ -1,15 +1,14 @@
 //! What an operation needs to make a native request, and the counting of those it makes.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use memory::engine::{RawBuffer, Segment, check_locked_memory};
+use memory::engine::{Segment, check_locked_memory};
 use memory::{Location, Result};
 
 use super::connection::Connection;
 use super::slab::Id;
 use super::state::{Entry, State};
-use crate::native::{self, Iov, Local, Mapped, Posted, Rkey};
+use crate::native::{self, Iov, Local, Posted, Rkey};
 
 /// Below this size a copy costs less than finding out whether a buffer can be pinned.
 pub(super) const WORTH_PINNING: usize = 64 << 10;
@@ -56,23 +55,6 @@ impl State {
         let started = post.started;
         self.count(me, started);
         result
-    }
-
-    /// A buffer of `len` bytes as one request takes it with no copy, and the registration that the request needs.
-    #[inline(always)]
-    pub fn in_one_piece(
-        &self,
-        buffer: &RawBuffer,
-        len: usize,
-    ) -> Option<(Local, Option<Arc<Mapped>>)> {
-        let start = buffer.flat_start()?;
-        let mapped = match buffer.lease() {
-            Some((pool, _)) if pool.location() != Location::Host => return None,
-            Some((pool, _)) => self.registration(pool),
-            None => None,
-        };
-        let local = Local::new(start, len, Location::Host).within(mapped.as_deref(), 0);
-        (mapped.is_some() || !self.settings.verbs).then_some((local, mapped))
     }
 
     /// Records a request that `me` made without [`post`](Self::post).

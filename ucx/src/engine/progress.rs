@@ -1,17 +1,16 @@
 //! One turn of the worker: native progress, its news, and the operations that are ready.
 
 use std::mem;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use memory::{Error, ErrorKind};
 
 use super::flush::PUTS_FLUSHED;
-use super::message_queue::{Remote, TAGGED};
+use super::message_queue::Remote;
 use super::slab::Id;
-use super::state::{Notice, State};
+use super::state::{Notice, Shared, State};
 use crate::native::{Arrival, Body, Event};
-use crate::wire::{CONTROL_ID, Control, Hello, header_tag, unwrap_header};
+use crate::wire::{BATCH_HEADER, CONTROL_ID, Control, Hello};
 
 /// How long ready operations may run in one hold of the lock.
 const HOLD: Duration = Duration::from_micros(200);
@@ -19,8 +18,10 @@ const HOLD: Duration = Duration::from_micros(200);
 const BUSY_TURNS: usize = 16;
 /// How often it asks UCX in one of them, if nothing comes.
 const BUSY_POLLS: usize = 8;
+/// It gathers no more once it has this many messages, which then stay in the cache.
+const GATHERED: u64 = 256;
 /// A plain peer can send with no endpoint here, so UCX is asked for its data this often anyway.
-const PLAIN_TURNS: u8 = 16;
+const PLAIN_TURNS: u64 = 16;
 
 impl State {
     /// Says whether anything happened.
@@ -30,22 +31,29 @@ impl State {
 
     #[inline(always)]
     fn turn_of(&mut self, polls: usize) -> bool {
-        if !self.owed_flushes.is_empty() {
+        let progressed = self.progress(polls);
+        self.take_news() | progressed
+    }
+
+    /// The first half of a turn, which asks UCX up to `polls` times for work.
+    #[inline(always)]
+    fn progress(&mut self, polls: usize) -> bool {
+        if (self.bursts.len() | self.owed_flushes.len()) > 0 {
+            self.end_bursts();
             self.flush_puts();
         }
         let Some(mut native) = self.native.take() else {
             return false;
         };
         let mut handler = |arrival: Arrival<'_>| self.arrive(arrival);
-        let progressed = (0..polls).any(|_| native.progress(&mut handler));
+        let progressed = native.progress(polls, &mut handler);
         mem::forget(self.native.replace(native));
         self.turns += 1;
         if progressed {
             self.last_work = self.turns;
-            self.plain_countdown = self.plain_countdown.saturating_sub(1);
+            self.fruitful_turns += 1;
         }
-        if progressed && (self.has_plain_peer || self.plain_countdown == 0) {
-            self.plain_countdown = PLAIN_TURNS;
+        if progressed && (self.has_plain_peer || self.fruitful_turns % PLAIN_TURNS == 1) {
             self.drain_streams();
             self.drain_tags();
         } else if self.tags.is_awaited() {
@@ -54,33 +62,46 @@ impl State {
         while let Some(operation) = self.awaiting_quiet.pop() {
             self.operations.schedule(operation);
         }
+        progressed
+    }
+
+    /// The first half of a busy-polling future's turn.
+    #[inline(always)]
+    pub fn progress_busily(&mut self) {
+        self.busy_turns += 1;
+        self.progress(BUSY_POLLS);
+    }
+
+    /// The second half.
+    #[inline(always)]
+    fn take_news(&mut self) -> bool {
         // The usual news is one completion, which needs nothing else.
         if self.notices.is_empty()
             && let Some(event) = self.next_event()
         {
             self.take(event);
         }
-        self.catch_up() | progressed
+        self.catch_up()
     }
 
     /// Progresses the worker on behalf of a future, for a short while or until it is `done`.
     #[inline(always)]
-    pub fn spin(&mut self, contenders: &AtomicUsize, done: impl Fn(&Self) -> bool) {
+    pub fn spin(&mut self, shared: &Shared, done: impl Fn(&Self) -> bool) {
         if done(self) {
             return;
         }
-        self.busy_turns += 1;
-        self.turn_of(BUSY_POLLS);
+        self.progress_busily();
+        self.take_news();
         if !done(self) {
-            self.keep_spinning(contenders, &done);
+            self.keep_spinning(shared, &done);
         }
     }
 
     #[inline(never)]
-    fn keep_spinning(&mut self, contenders: &AtomicUsize, done: &impl Fn(&Self) -> bool) {
+    fn keep_spinning(&mut self, shared: &Shared, done: &impl Fn(&Self) -> bool) {
         for _ in 1..BUSY_TURNS {
             // Deferred work, such as waking other tasks, needs the lock to be released.
-            if done(self) || !self.deferred.is_empty() || contenders.load(Relaxed) > 0 {
+            if done(self) || !self.deferred.is_empty() || shared.is_contended() {
                 return;
             }
             self.turn_of(BUSY_POLLS);
@@ -91,8 +112,10 @@ impl State {
     /// stream of small messages is much faster in batches.
     pub fn gather(&mut self) {
         self.busy_turns += 1;
+        let enough = self.message_queue.next_number() + GATHERED;
         for _ in 0..BUSY_TURNS {
-            if !self.turn() || !self.deferred.is_empty() {
+            let goes_on = self.turn() && self.deferred.is_empty();
+            if !goes_on || self.message_queue.next_number() >= enough {
                 return;
             }
         }
@@ -110,10 +133,18 @@ impl State {
 
     #[inline(always)]
     pub fn is_behind(&self) -> bool {
-        !self.operations.ready().is_empty()
-            || !self.notices.is_empty()
-            || !self.message_queue.unwanted.is_empty()
-            || (self.native.as_ref()).is_some_and(|native| native.has_events())
+        self.backlog() > 0 || self.has_events()
+    }
+
+    /// Zero if the engine has left itself nothing to do.
+    #[inline(always)]
+    pub fn backlog(&self) -> usize {
+        self.operations.ready().len() | self.notices.len() | self.message_queue.unwanted.len()
+    }
+
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        self.native.as_ref().is_some_and(|it| it.has_events())
     }
 
     #[inline(always)]
@@ -165,6 +196,7 @@ impl State {
             Notice::ConnectionChanged(id) => self.run_closer(id),
             Notice::ConnectionIdle(id) => self.tidy_connection(id),
             Notice::KeyIdle(id) => self.tidy_key(id),
+            Notice::CreditDue(id, bytes) => self.send_control(id, Control::Credit { bytes }, &[]),
         }
     }
 
@@ -220,12 +252,7 @@ impl State {
         });
         // A plain peer may use the control messages' id for its own.
         let channel = match arrival.id {
-            CONTROL_ID if is_ours && header_tag(header).is_some() => Some(TAGGED),
-            CONTROL_ID if is_ours => unwrap_header(header).map(|inner| {
-                self.credit(source, header.len() - inner.len());
-                header = inner;
-                CONTROL_ID.into()
-            }),
+            CONTROL_ID if is_ours => self.unwrap_message(source, &mut header),
             CONTROL_ID if source.is_none() && is_pairing(&arrival) => None,
             id => Some(id.into()),
         };
@@ -236,6 +263,9 @@ impl State {
                 Ok(())
             }
             _ if ended => Ok(()),
+            (Body::Eager(data), _) if is_ours && header == BATCH_HEADER => {
+                self.take_batch(source, data)
+            }
             (Body::Eager(data), _) => self.take_control(source, identity, header, data),
         };
         if let Err(error) = result {

@@ -4,7 +4,6 @@
 //! If the data is on its way, the sender's later messages wait until it has come.
 
 use std::mem;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memory::cuda::engine::Extent;
@@ -18,7 +17,7 @@ use super::message_queue::{
     Channel, Payload, QueuedMessage, Received, Remote, Return, TAGGED, reserve,
 };
 use super::slab::Id;
-use super::state::{Operation, Shared, State, Step};
+use super::state::{Operation, State, Step};
 use super::table::{Claim, Scope};
 use super::tag_queue::Filter;
 use super::target::{Target, gather, scatter};
@@ -72,13 +71,6 @@ pub(crate) struct Peeked(pub Received);
 impl Default for Wanted {
     fn default() -> Self {
         Self::Active(None, 0)
-    }
-}
-
-impl Shared {
-    /// The ticket of a fast receive that has been promoted to the table.
-    pub(super) fn claim_receive(self: &Arc<Self>, id: Id) -> Ticket<Received> {
-        Ticket::claim::<Receive>(self.clone(), id)
     }
 }
 

@@ -32,7 +32,16 @@ impl Id {
     /// The id that its slot has next.
     #[inline]
     pub fn successor(self) -> Self {
-        (self.0.checked_add(1 << 32)).map_or(Self::first(self.index()), Self)
+        Self(
+            self.0
+                .checked_add(1 << 32)
+                .unwrap_or_else(|| self.restart()),
+        )
+    }
+
+    #[cold]
+    fn restart(self) -> u64 {
+        Self::first(self.index()).0
     }
 }
 

@@ -8,20 +8,20 @@ use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
 use memory::cuda::Gpu;
 use memory::cuda::engine::{Bound, Drain, bind};
-use memory::engine::{Quarantine, RawBuffer, Settler, lock, random_id};
+use memory::engine::{Quarantine, RawBuffer, Settler, random_id};
 use memory::{Error, ErrorKind, Result};
 
 use super::catalog::Catalog;
 use super::connection::{Connection, Listener, Pipe, Request};
 use super::grants::Grants;
 use super::key::Key;
+use super::lock::{Lock, Locked};
 
 use super::message_queue::MessageQueue;
 
@@ -119,6 +119,8 @@ pub(crate) enum Notice {
     ConnectionIdle(Id),
     /// A user of a key has settled, which may be the last of one that has ended.
     KeyIdle(Id),
+    /// A connection's peer is owed this much credit.
+    CreditDue(Id, u64),
 }
 
 /// What is put off until the lock is released, because it can run user code or take long.
@@ -155,6 +157,10 @@ pub(crate) struct State {
     pub connections: Slab<Connection>,
     /// The connections that may have unflushed puts.
     pub owed_flushes: VecDeque<Id>,
+    /// Those that may be in a burst.
+    pub bursts: Vec<Id>,
+    /// The batches of messages in the table.
+    pub batches: usize,
     pub by_identity: Map<usize, Id>,
     /// The number of endpoints ever made to each worker's address.
     pub dialled: Map<u64, u32>,
@@ -169,16 +175,19 @@ pub(crate) struct State {
     pub tags: Tags,
     pub unnamed: Unnamed,
     pub streams: Map<Id, Pipe>,
-    /// How many more turns with work may pass before UCX is asked for plain peers' data.
-    pub plain_countdown: u8,
+    /// The turns in which the native worker had work.
+    pub fruitful_turns: u64,
     pub has_plain_peer: bool,
     pub threads: Threads,
     /// The GPU's context is current on the thread that holds the lock.
     pub bound: bool,
+    binding: Option<Binding>,
     pub orphaned_copies: OnceCell<Drain>,
 
     /// Wakes the driver, while it sleeps.
     pub sleeper: Option<Waker>,
+    /// Wakes the thread that stands in for the driver's task, which a burst's sender may block.
+    pub stand_in: Option<Waker>,
     /// The driver has something new to look at.
     pub wake_driver: bool,
     /// Something has happened that more is likely to follow.
@@ -202,16 +211,20 @@ pub(crate) struct State {
 
 /// A worker, as its handles, futures and driver share it.
 pub(crate) struct Shared {
-    state: Mutex<State>,
-    /// Threads that wait for the lock. A spinning driver gives way to them.
-    pub contenders: AtomicUsize,
+    state: Lock<State>,
     /// The first GPU whose memory the worker was given.
     pub gpu: OnceLock<Gpu>,
     pub settings: Settings,
 }
 
 /// The lock. Releasing it first runs what became ready, and then runs what was deferred.
-pub(crate) struct Guard<'a>(ManuallyDrop<(MutexGuard<'a, State>, Option<Bound>)>);
+pub(crate) struct Guard<'a>(ManuallyDrop<Locked<'a, State>>);
+
+/// A GPU's context, made current for one hold of the lock.
+struct Binding(#[allow(dead_code)] Bound);
+
+// SAFETY: the thread that made it drops it, before it releases the lock.
+unsafe impl Send for Binding {}
 
 impl Shared {
     pub fn new(
@@ -229,10 +242,9 @@ impl Shared {
         }
         let id = random_id();
         Ok(Arc::new_cyclic(|shared| Self {
-            contenders: AtomicUsize::new(0),
             gpu: OnceLock::new(),
             settings,
-            state: Mutex::new(State {
+            state: Lock::new(State {
                 native: Some(Box::new(native)),
                 shared: shared.clone(),
                 settings,
@@ -248,6 +260,8 @@ impl Shared {
                 quarantine: Quarantine::new(settings.quarantine_limit),
                 connections: Slab::new("endpoints", 1 << 16),
                 owed_flushes: VecDeque::new(),
+                bursts: Vec::new(),
+                batches: 0,
                 by_identity: Map::default(),
                 dialled: Map::default(),
                 listeners: Slab::new("listeners", 1 << 10),
@@ -260,12 +274,14 @@ impl Shared {
                 tags: Tags::default(),
                 unnamed: Unnamed::default(),
                 streams: Map::default(),
-                plain_countdown: 0,
+                fruitful_turns: 0,
                 has_plain_peer: false,
                 threads: Threads::new(settings.copy_threads),
                 bound: false,
+                binding: None,
                 orphaned_copies: OnceCell::new(),
                 sleeper: None,
+                stand_in: None,
                 wake_driver: false,
                 active: false,
                 turns: 0,
@@ -283,17 +299,15 @@ impl Shared {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
-        let mut state = match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => self.contend(),
-        };
+        let mut state = self.state.lock();
         if exit::must_park() {
             drop(state);
             exit::park();
         }
-        let bound = self.gpu.get().and_then(|gpu| state.bind(gpu));
-        Guard(ManuallyDrop::new((state, bound)))
+        if let Some(gpu) = self.gpu.get() {
+            state.bind(gpu);
+        }
+        Guard(ManuallyDrop::new(state))
     }
 
     /// Calls `both` with this worker and another locked. What either defers runs once neither is.
@@ -311,6 +325,7 @@ impl Shared {
             false => both(&mut inner, &mut outer),
         };
         inner.catch_up();
+        inner.binding = None;
         // SAFETY: the guard is not dropped, so the field is not used again.
         drop(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(inner).0) });
         drop(outer);
@@ -318,12 +333,10 @@ impl Shared {
         result
     }
 
-    #[cold]
-    fn contend(&self) -> MutexGuard<'_, State> {
-        self.contenders.fetch_add(1, Relaxed);
-        let guard = lock(&self.state);
-        self.contenders.fetch_sub(1, Relaxed);
-        guard
+    /// Whether a thread waits for the lock. A spinning driver or future gives way to those.
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        self.state.is_contended()
     }
 }
 
@@ -340,10 +353,9 @@ impl State {
     }
 
     #[cold]
-    fn bind(&mut self, gpu: &Gpu) -> Option<Bound> {
-        let bound = bind(gpu).ok();
-        self.bound = bound.is_some();
-        bound
+    fn bind(&mut self, gpu: &Gpu) {
+        self.binding = bind(gpu).ok().map(Binding);
+        self.bound = self.binding.is_some();
     }
 
     /// The native worker, unless it has been destroyed.
@@ -396,8 +408,16 @@ impl Deferred {
 }
 
 impl exit::Lock for Shared {
-    fn is_free(&self) -> bool {
-        !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    fn is_at_rest(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else {
+            return false;
+        };
+        // What this defers is never run, since it is the user's code.
+        state.end_bursts();
+        if state.has_batches() {
+            state.turn();
+        }
+        !state.has_batches()
     }
 }
 
@@ -406,18 +426,19 @@ impl Deref for Guard<'_> {
 
     #[inline]
     fn deref(&self) -> &State {
-        &self.0.0
+        &self.0
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.0.0
+        &mut self.0
     }
 }
 
 impl Drop for Guard<'_> {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         unlock(unsafe { ManuallyDrop::take(&mut self.0) });
@@ -434,22 +455,19 @@ impl Guard<'_> {
 }
 
 #[inline(always)]
-fn unlock((state, bound): (MutexGuard<'_, State>, Option<Bound>)) {
-    let wakes = state.wake_driver && state.sleeper.is_some();
-    if state.is_behind()
-        || wakes
-        || !state.deferred.is_empty()
-        || log::is_pending()
-        || bound.is_some()
-    {
-        release(state, bound);
+fn unlock(state: Locked<'_, State>) {
+    let has_more = (state.backlog() | state.deferred.len()) > 0 || state.has_events();
+    let wakes = || state.sleeper.is_some() && state.wake_driver;
+    if has_more || wakes() || log::is_pending() || state.binding.is_some() {
+        return release(state);
     }
+    drop(state);
 }
 
 #[inline(never)]
-fn release(mut state: MutexGuard<'_, State>, bound: Option<Bound>) {
+fn release(mut state: Locked<'_, State>) {
     state.catch_up();
-    drop(bound);
+    state.binding = None;
     if log::is_pending() {
         state.log(log::flush);
     }
@@ -463,7 +481,7 @@ fn release(mut state: MutexGuard<'_, State>, bound: Option<Bound>) {
     }
 }
 
-fn run_deferred(mut state: MutexGuard<'_, State>) {
+fn run_deferred(mut state: Locked<'_, State>) {
     // The vectors go round between the worker and its threads, so none is allocated anew.
     thread_local!(static SPARE: Cell<Vec<Deferred>> = const { Cell::new(Vec::new()) });
     let spare = SPARE.try_with(Cell::take).unwrap_or_default();

@@ -129,6 +129,7 @@ impl State {
         self.drain_tags();
         self.drop_rendezvous(None);
         while self.catch_up() {}
+        self.hold_registrations();
         let Some(native) = self.native.take() else {
             return;
         };
@@ -183,6 +184,8 @@ impl State {
             }
             self.fail(id, Self::stopped());
         }
+        self.bursts.clear();
+        self.batches = 0;
         let left = (
             mem::take(&mut self.registrations),
             mem::take(&mut self.spare),

@@ -30,7 +30,7 @@ pub(crate) struct Slot<M> {
     pub claim: Claim,
     pub buffer: Option<RawBuffer>,
     pub bytes: usize,
-    /// The buffer's registration.
+    /// The buffer's registration, unless the operation is flat and its worker has that.
     pub mapped: Option<Arc<Mapped>>,
     pub scope: Scope,
     /// Native requests, a flush that it shares, or pieces with the copy threads.
@@ -146,6 +146,27 @@ impl<M> Table<M> {
         Ok(self.slots[index].id)
     }
 
+    /// The slot of a caller's next operation, if there is room for one. It stays vacant.
+    #[inline(always)]
+    pub fn next_slot(&mut self) -> Option<&mut Slot<M>> {
+        match self.free.last() {
+            Some(&index) if self.slots.len() < OPERATIONS => self.slots.get_mut(index as usize),
+            _ => self.next_slot_slowly(),
+        }
+    }
+
+    #[cold]
+    fn next_slot_slowly(&mut self) -> Option<&mut Slot<M>> {
+        let id = self.reserve(&Claim::Nobody).ok()?;
+        self.get_mut(id)
+    }
+
+    /// Counts that slot as used, once its operation has [begun](Slot::begin).
+    #[inline(always)]
+    pub fn take_next_slot(&mut self) {
+        self.free.pop();
+    }
+
     #[cold]
     fn grow(&mut self) -> Result<usize> {
         let (index, limit) = (self.slots.len(), 2 * OPERATIONS);
@@ -171,9 +192,7 @@ impl<M> Table<M> {
     pub fn insert(&mut self, scope: Scope, claim: Claim) -> &mut Slot<M> {
         let slot = &mut self.slots[self.free.pop().expect("room was reserved") as usize];
         slot.scope = scope;
-        // Neither holds anything in a vacant slot.
-        mem::forget(mem::take(&mut slot.life));
-        mem::forget(mem::replace(&mut slot.claim, claim));
+        slot.begin(claim);
         slot
     }
 
@@ -185,6 +204,28 @@ impl<M> Table<M> {
         slot.turn = Turn::Over;
         slot.is_flat = true;
         self.free.push(id.index() as u32);
+    }
+
+    /// Frees the slot of a flat operation that is in flight and has no waker, if it has `succeeded`.
+    /// The caller must take its buffer and registration.
+    #[inline(always)]
+    pub fn free_flat(
+        &mut self,
+        id: Id,
+        succeeded: impl FnOnce(&Slot<M>) -> bool,
+    ) -> Option<&mut Slot<M>> {
+        let slot = self
+            .slots
+            .get_mut(id.index())
+            .filter(|slot| slot.id == id)?;
+        if !slot.life.is_in_flight() || !succeeded(slot) {
+            return None;
+        }
+        slot.life.settle();
+        slot.outstanding = 0;
+        slot.id = id.successor();
+        self.free.push(id.index() as u32);
+        Some(slot)
     }
 
     #[inline(always)]
@@ -301,6 +342,26 @@ impl<M> Slot<M> {
             turn: Turn::Over,
             topic: None,
         }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
+    /// Gives a vacant slot an operation.
+    #[inline(always)]
+    pub fn begin(&mut self, claim: Claim) {
+        // Neither holds anything in a vacant slot.
+        mem::forget(mem::take(&mut self.life));
+        mem::forget(mem::replace(&mut self.claim, claim));
+    }
+
+    /// Forgets the buffer of an operation that has not begun, and returns its registration.
+    #[inline(always)]
+    pub fn unload(&mut self) -> Option<Arc<Mapped>> {
+        mem::forget(self.buffer.take());
+        self.mapped.take()
     }
 
     /// Gives a new operation its buffer and that one's registration.

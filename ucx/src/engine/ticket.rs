@@ -1,6 +1,7 @@
 //! A future's claim on an operation. Dropping or forgetting one harms nothing.
 
 use std::mem::{self, ManuallyDrop};
+use std::ptr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use memory::{Buffer, Error, ErrorKind, Failure, Result};
 
 use super::operations::downcast;
 use super::slab::Id;
-use super::state::{Deferred, Entry, Operation, Shared, State};
+use super::state::{Deferred, Entry, Guard, Operation, Shared, State};
 use super::table::{Claim, Scope};
 
 /// Resolves to an operation's output `T`, and its buffer if it had one.
@@ -23,6 +24,8 @@ enum Inner<T> {
     Refused(Arc<Shared>, Id, Box<(Error, Option<RawBuffer>)>),
     Spent,
 }
+
+type Outcome<T> = (Result<T>, Option<Returned>);
 
 /// Resolves when all its tickets have, to the first error if there is one.
 pub(crate) struct Tickets {
@@ -84,6 +87,53 @@ impl Ticket<()> {
     pub fn posted(shared: Arc<Shared>, id: Id) -> Self {
         Ticket::new(Inner::Waiting(shared, id, |_| ()))
     }
+
+    /// For a get, put or send.
+    ///
+    /// # Safety
+    /// The buffer was a `B`.
+    #[inline(always)]
+    pub unsafe fn poll_transfer<B: Buffer>(
+        &mut self,
+        context: &Context<'_>,
+    ) -> Poll<Result<B, Failure<B>>> {
+        if let Inner::Ready(Ok(()), buffer) = &mut *self.0
+            && let Some(buffer) = buffer.take()
+        {
+            mem::forget(self.take());
+            // SAFETY: the caller's promise.
+            return Poll::Ready(Ok(unsafe { from_raw(buffer) }));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.poll_pending(context) }
+    }
+
+    /// # Safety
+    /// The buffer was a `B`.
+    #[inline(never)]
+    unsafe fn poll_pending<B: Buffer>(
+        &mut self,
+        context: &Context<'_>,
+    ) -> Poll<Result<B, Failure<B>>> {
+        let outcome = if let Inner::Waiting(shared, id, output) = &*self.0 {
+            let mut state = shared.lock();
+            // SAFETY: the caller's promise, and the operation has settled.
+            if let Some(buffer) = state.poll_flat(*id, |buffer| unsafe { from_raw(buffer) }) {
+                state.unlock();
+                // SAFETY: the ticket is overwritten with no drop, so this is moved.
+                let shared = unsafe { ptr::read(shared) };
+                self.0 = ManuallyDrop::new(Inner::Spent);
+                drop(shared);
+                return Poll::Ready(Ok(buffer));
+            }
+            let outcome = poll_entry(shared, state, *id, *output, context);
+            self.spend_if(outcome)
+        } else {
+            self.poll_raw(context)
+        };
+        // SAFETY: the caller's promise.
+        outcome.map(|outcome| unsafe { typed(outcome) }.map(|((), buffer)| buffer))
+    }
 }
 
 impl<T> Ticket<T> {
@@ -105,10 +155,16 @@ impl<T> Ticket<T> {
     /// The one ticket for an `O` that is in the table for a future.
     #[inline]
     pub fn claim<O: Output<T>>(shared: Arc<Shared>, id: Id) -> Self {
-        Ticket::new(Inner::Waiting(shared, id, |entry| {
-            let machine = entry.machine.as_mut().and_then(|it| downcast(&mut **it));
-            O::output(machine.expect("a ticket knows its operation's type"))
-        }))
+        Ticket::new(Inner::Waiting(shared, id, output_of::<T, O>))
+    }
+
+    /// Gives up the ticket of a receive with no buffer. The caller must poll or abandon its id.
+    pub fn into_id(mut self) -> Result<Id> {
+        match self.take() {
+            Inner::Waiting(_, id, _) => Ok(id),
+            Inner::Ready(Err(error), None) => Err(error),
+            _ => unreachable!("a receive is in the table, or has been refused"),
+        }
     }
 
     /// Fails the operation with `TimedOut` if it is not done in `limit` from now.
@@ -143,64 +199,91 @@ impl<T> Ticket<T> {
         &mut self,
         context: &Context<'_>,
     ) -> Poll<Result<(T, B), Failure<B>>> {
-        // SAFETY: the caller's promise, and the table gives a buffer up only once it has settled.
-        self.poll_raw(context).map(|outcome| unsafe {
-            match outcome {
-                (Ok(output), Some(Returned::Now(buffer))) => Ok((output, from_raw(buffer))),
-                (Err(error), Some(returned)) => Err(failure(error, returned)),
-                (Err(error), None) => Err(failure(error, Returned::Later(settlement().1))),
-                (Ok(_), _) => unreachable!("a success has its buffer"),
-            }
+        // SAFETY: the caller's promise.
+        (self.poll_raw(context)).map(|outcome| unsafe { typed(outcome) })
+    }
+
+    #[inline]
+    fn poll_raw(&mut self, context: &Context<'_>) -> Poll<Outcome<T>> {
+        if let Inner::Waiting(shared, id, output) = &*self.0 {
+            let outcome = poll_entry(shared, shared.lock(), *id, *output, context);
+            return self.spend_if(outcome);
+        }
+        Poll::Ready(match self.take() {
+            Inner::Ready(result, buffer) => (result, buffer.map(Returned::Now)),
+            Inner::Refused(_, _, refusal) => (Err(refusal.0), refusal.1.map(Returned::Now)),
+            _ => panic!("a future was polled after it had resolved"),
         })
     }
 
-    #[inline(always)]
-    fn poll_raw(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
-        if let Inner::Ready(..) = *self.0
-            && let Inner::Ready(result, buffer) = self.take()
-        {
-            return Poll::Ready((result, buffer.map(Returned::Now)));
+    #[inline]
+    fn spend_if(&mut self, outcome: Poll<Outcome<T>>) -> Poll<Outcome<T>> {
+        if outcome.is_ready() {
+            drop(self.take());
         }
-        self.poll_table(context)
+        outcome
     }
+}
 
-    fn poll_table(&mut self, context: &Context<'_>) -> Poll<(Result<T>, Option<Returned>)> {
-        let Inner::Waiting(shared, id, output) = &*self.0 else {
-            let Inner::Refused(_, _, refusal) = self.take() else {
-                panic!("a future was polled after it had resolved");
-            };
-            return Poll::Ready((Err(refusal.0), refusal.1.map(Returned::Now)));
-        };
-        let (id, busy) = (*id, shared.settings.busy_poll);
-        let mut guard = shared.lock();
-        let state = &mut *guard;
-        if busy {
-            state.spin(&shared.contenders, |state| {
-                !state.operations[id].life.is_in_flight()
-            });
-        }
-        let entry = &mut state.operations[id];
-        if !entry.life.is_settled() || entry.life.error().is_some() {
-            let outcome = state.poll_unfinished(id, context);
-            drop(guard);
-            match outcome {
-                Poll::Ready(_) => drop(self.take()),
-                Poll::Pending if busy => context.waker().wake_by_ref(),
-                Poll::Pending => {}
-            }
-            return outcome.map(|(error, buffer)| (Err(error), buffer));
-        }
-        let (value, buffer) = (output(entry), entry.buffer.take());
-        match entry.is_flat {
-            true => state.operations.free(id),
-            false => state.retire(id),
-        }
-        guard.unlock();
-        if let Inner::Waiting(shared, ..) = self.take() {
-            drop(shared);
-        }
-        Poll::Ready((Ok(value), buffer.map(Returned::Now)))
+impl Shared {
+    /// Polls an `O` with no buffer, which is in the table for a future that has no ticket.
+    pub(super) fn poll_id<T, O: Output<T>>(
+        &self,
+        id: Id,
+        context: &Context<'_>,
+    ) -> Poll<Result<T>> {
+        poll_entry(self, self.lock(), id, output_of::<T, O>, context).map(|(result, _)| result)
     }
+}
+
+fn output_of<T, O: Output<T>>(entry: &mut Entry) -> T {
+    let machine = entry.machine.as_mut().and_then(|it| downcast(&mut **it));
+    O::output(machine.expect("a future knows its operation's type"))
+}
+
+/// # Safety
+/// The outcome's buffer was a `B`.
+#[inline]
+unsafe fn typed<T, B: Buffer>(outcome: Outcome<T>) -> Result<(T, B), Failure<B>> {
+    // SAFETY: the caller's promise, and the table gives a buffer up only once it has settled.
+    unsafe {
+        match outcome {
+            (Ok(output), Some(Returned::Now(buffer))) => Ok((output, from_raw(buffer))),
+            (Err(error), Some(returned)) => Err(failure(error, returned)),
+            (Err(error), None) => Err(failure(error, Returned::Later(settlement().1))),
+            (Ok(_), _) => unreachable!("a success has its buffer"),
+        }
+    }
+}
+
+#[inline(never)]
+fn poll_entry<T>(
+    shared: &Shared,
+    mut guard: Guard<'_>,
+    id: Id,
+    output: fn(&mut Entry) -> T,
+    context: &Context<'_>,
+) -> Poll<Outcome<T>> {
+    let (state, busy) = (&mut *guard, shared.settings.busy_poll);
+    if busy {
+        state.spin(shared, |state| !state.operations[id].life.is_in_flight());
+    }
+    let entry = &mut state.operations[id];
+    if !entry.life.is_settled() || entry.life.error().is_some() {
+        let outcome = state.poll_unfinished(id, context);
+        drop(guard);
+        if busy && outcome.is_pending() {
+            context.waker().wake_by_ref();
+        }
+        return outcome.map(|(error, buffer)| (Err(error), buffer));
+    }
+    let (value, buffer) = (output(entry), entry.buffer.take());
+    match entry.is_flat {
+        true => state.operations.free(id),
+        false => state.retire(id),
+    }
+    guard.unlock();
+    Poll::Ready((Ok(value), buffer.map(Returned::Now)))
 }
 
 impl<T> Drop for Ticket<T> {
@@ -260,6 +343,21 @@ impl Tickets {
 }
 
 impl State {
+    /// The buffer of a flat operation that succeeds in its busy-polling future's first turn.
+    #[inline(always)]
+    fn poll_flat<B>(&mut self, id: Id, take: impl FnOnce(RawBuffer) -> B) -> Option<B> {
+        let entry = self.operations.get(id)?;
+        if !(entry.is_flat && entry.life.is_in_flight() && self.settings.busy_poll) {
+            return None;
+        }
+        self.progress_busily();
+        let buffer = self.complete_for_future(id, take);
+        if buffer.is_none() {
+            self.catch_up();
+        }
+        buffer
+    }
+
     /// Gives a future its operation's error, or keeps its waker.
     #[inline(never)]
     fn poll_unfinished(

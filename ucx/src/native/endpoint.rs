@@ -117,7 +117,8 @@ impl Worker {
     /// The failure of `endpoint` that a callback has reported and the engine has not yet taken.
     #[inline(always)]
     pub fn failure(&self, endpoint: &Endpoint) -> Option<Status> {
-        self.has_events()
+        self.inbox
+            .may_have_failures()
             .then(|| self.inbox.failure(endpoint.identity()))?
     }
 

@@ -25,7 +25,8 @@ thread_local!(static EXITS: Cell<bool> = const { Cell::new(false) });
 
 /// A lock under which UCX is called. Whoever takes it asks [`must_park`] first thing.
 pub(crate) trait Lock: Send + Sync {
-    fn is_free(&self) -> bool;
+    /// Whether it is free, and has passed on the messages whose sends have succeeded. It works on that.
+    fn is_at_rest(&self) -> bool;
 }
 
 /// Native calls that are under no [`Lock`]. An exit waits until this is dropped.
@@ -93,7 +94,7 @@ extern "C" fn park_others() {
     let wait = |done: &dyn Fn() -> bool| wait_until(deadline, done);
     let locks: Vec<_> = lock(&LOCKS).iter().filter_map(Weak::upgrade).collect();
     for each in &locks {
-        wait(&|| each.is_free());
+        wait(&|| each.is_at_rest());
     }
     wait(&|| CALLS.load(SeqCst) == 0);
     mem::forget((!locks.is_empty()).then(Pause::new));

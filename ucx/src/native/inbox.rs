@@ -62,11 +62,17 @@ pub(super) enum Note {
 
 pub(super) type Handler<'a> = dyn FnMut(Arrival<'_>) + 'a;
 
+pub(super) const FIRST: u8 = 1;
+/// There may be notes or failures.
+const MORE: u8 = 2;
+
 #[derive(Default)]
 pub(super) struct Inbox {
-    /// Either of the next two may hold something.
-    pub has_news: Cell<bool>,
-    pub notes: RefCell<VecDeque<Note>>,
+    /// Which of the next three hold something: [`FIRST`] and [`MORE`].
+    pub news: Cell<u8>,
+    /// A send, get, put or flush that has succeeded before any other news, as most do.
+    pub first: Cell<*mut c_void>,
+    notes: RefCell<VecDeque<Note>>,
     pub failures: RefCell<Vec<(usize, Status)>>,
     pub handler: Cell<Option<NonNull<Handler<'static>>>>,
 }
@@ -103,8 +109,32 @@ impl DeferredMessage {
 impl Inbox {
     #[inline(always)]
     fn note(&self, note: Note) {
-        self.has_news.set(true);
+        self.news.set(self.news.get() | MORE);
         self.notes.borrow_mut().push_back(note);
+    }
+
+    #[inline(always)]
+    pub fn take_first(&self) -> Option<Note> {
+        let news = self.news.replace(self.news.get() & !FIRST);
+        (news & FIRST != 0).then(|| Note::Completed {
+            request: self.first.get(),
+            status: Status::OK,
+            length: 0,
+        })
+    }
+
+    /// The oldest note. There is no failure left.
+    #[inline]
+    pub fn take_note(&self) -> Option<Note> {
+        let mut notes = self.notes.borrow_mut();
+        let note = self.take_first().or_else(|| notes.pop_front());
+        self.news.set(if notes.is_empty() { 0 } else { MORE });
+        note
+    }
+
+    #[inline(always)]
+    pub fn may_have_failures(&self) -> bool {
+        self.news.get() & MORE != 0
     }
 
     #[cold]
@@ -143,10 +173,17 @@ pub(super) unsafe extern "C" fn on_sent(
     status: ucs_status_t,
     inbox: *mut c_void,
 ) {
+    // SAFETY: every request's user data is its worker's inbox, which outlives the worker.
+    let Inbox { news, first, .. } = unsafe { &*inbox.cast::<Inbox>() };
+    if status == UCS_OK && news.get() == 0 {
+        news.set(FIRST);
+        return first.set(request);
+    }
     // SAFETY: the same arguments, with nothing received.
     unsafe { on_received(request, status, 0, inbox) }
 }
 
+#[inline(never)]
 pub(super) unsafe extern "C" fn on_received(
     request: *mut c_void,
     status: ucs_status_t,
@@ -165,7 +202,7 @@ pub(super) unsafe extern "C" fn on_received(
 pub(super) unsafe extern "C" fn on_failed(inbox: *mut c_void, ep: ucp_ep_h, status: ucs_status_t) {
     // SAFETY: every endpoint's handler argument is its worker's inbox.
     let inbox = unsafe { &*inbox.cast::<Inbox>() };
-    inbox.has_news.set(true);
+    inbox.news.set(inbox.news.get() | MORE);
     inbox
         .failures
         .borrow_mut()

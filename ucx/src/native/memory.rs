@@ -32,6 +32,13 @@ unsafe impl Send for Mapped {}
 // SAFETY: as above.
 unsafe impl Sync for Mapped {}
 
+/// A copy of one of those handles, which is valid as long as they are.
+#[derive(Clone, Copy)]
+pub(crate) struct Handle(pub(super) ucp_mem_h);
+
+// SAFETY: as for `Mapped`.
+unsafe impl Send for Handle {}
+
 /// A `ucp_rkey_h`. Drop it under its worker's lock, after its requests and before its worker.
 pub(crate) struct Rkey {
     pub(super) ucx: &'static Library,
@@ -98,6 +105,11 @@ impl Mapped {
     pub fn find(context: &Context, pool: &RawPool) -> Option<Arc<Self>> {
         let found = lock(&context.mappings).get(&pool.id())?.upgrade()?;
         found.downcast().ok()
+    }
+
+    /// That of region 0, or a null one if the pool has no region.
+    pub fn first_handle(&self) -> Handle {
+        Handle(self.handles.first().copied().unwrap_or_default())
     }
 
     /// Finds the pool's registration, or makes it.

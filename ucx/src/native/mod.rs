@@ -31,7 +31,7 @@ pub(crate) use endpoint::{Endpoint, Target, is_verbs};
 pub(crate) use events::Pause;
 pub(crate) use inbox::{Arrival, Body, Rendezvous};
 pub(crate) use listener::{ConnectionRequest, Listener};
-pub(crate) use memory::{Mapped, Rkey};
+pub(crate) use memory::{Handle, Mapped, Rkey};
 pub(crate) use request::{Direction, Iov, Local, Posted};
 pub(crate) use sgl::{List, mlx5_takes_lists};
 pub(crate) use status::Status;

@@ -11,10 +11,12 @@ use memory::{Access, Location};
 use ucx_sys::*;
 
 use super::endpoint::Endpoint;
-use super::inbox::{Rendezvous, on_received, on_sent};
-use super::memory::{Mapped, Rkey, memory_type};
+use super::inbox::{Inbox, Rendezvous, on_received, on_sent};
+use super::memory::{Handle, Mapped, Rkey, memory_type};
 use super::status::Status;
 use super::worker::Worker;
+
+type Param = *const ucp_request_param_t;
 
 /// What became of a call that starts a request.
 #[must_use]
@@ -31,6 +33,17 @@ pub(crate) enum Direction {
     #[default]
     Get,
     Put,
+}
+
+impl Posted {
+    /// The end of a call that was to make no request, unless it has done nothing.
+    #[inline(always)]
+    pub(super) fn at_once(self) -> Option<Self> {
+        match self {
+            Self::Failed(Status(UCS_ERR_NO_RESOURCE)) | Self::Pending => None,
+            ended => Some(ended),
+        }
+    }
 }
 
 impl Direction {
@@ -125,38 +138,69 @@ impl Local {
         self.handle = mapped.map_or(ptr::null_mut(), |mapped| mapped.handles()[region]);
         self
     }
+
+    /// The same for a range in region 0.
+    #[inline(always)]
+    pub fn with_handle(mut self, handle: Handle) -> Self {
+        self.handle = handle.0;
+        self
+    }
+}
+
+/// Parameters that report to `inbox` through the send callback, once they have been filled.
+pub(super) fn blank_param(inbox: &Rc<Inbox>) -> ucp_request_param_t {
+    let mut param = ucp_request_param_t {
+        user_data: Rc::as_ptr(inbox).cast_mut().cast(),
+        ..Default::default()
+    };
+    param.cb.send = Some(on_sent);
+    param
 }
 
 impl Worker {
     /// Parameters that report to the inbox through the send callback and describe `local`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn param(&self, local: Option<Local>, flags: u32) -> ucp_request_param_t {
-        let mut param = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
-            user_data: Rc::as_ptr(&self.inbox).cast_mut().cast(),
-            flags,
-            ..Default::default()
-        };
-        param.cb.send = Some(on_sent);
-        if flags != 0 {
-            param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-        }
-        let Some(local) = local else { return param };
-        if let Some(memory_type) = memory_type(local.location) {
-            param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-            param.memory_type = memory_type;
-        }
-        if local.form != Form::Contiguous {
-            param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-            param.datatype = match local.form {
-                Form::Packed => self.packed,
-                _ => ucp_dt_make_iov(),
-            };
-        } else if !local.handle.is_null() {
-            param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-            param.memh = local.handle;
-        }
+        let mut param = blank_param(&self.inbox);
+        self.fill_param(&mut param, local, flags);
         param
+    }
+
+    /// The same with more `attributes`, valid until the next call. UCX reads only the fields that
+    /// they name, and only within its call, so the frequent requests fill the same ones again.
+    #[inline(always)]
+    fn reused_param(&self, local: Option<Local>, flags: u32, attributes: u32) -> Param {
+        // SAFETY: no reference to it outlives this call, and no native call is under way.
+        let param = unsafe { &mut *self.param.get() };
+        self.fill_param(param, local, flags);
+        param.op_attr_mask |= attributes;
+        self.param.get()
+    }
+
+    #[inline(always)]
+    fn fill_param(&self, param: &mut ucp_request_param_t, local: Option<Local>, flags: u32) {
+        let mut mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+        if flags != 0 {
+            mask |= UCP_OP_ATTR_FIELD_FLAGS;
+            param.flags = flags;
+        }
+        if let Some(local) = local {
+            if let Some(memory_type) = memory_type(local.location) {
+                mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+                param.memory_type = memory_type;
+            }
+            if local.form != Form::Contiguous {
+                mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+                param.datatype = match local.form {
+                    Form::Packed => self.packed,
+                    _ => ucp_dt_make_iov(),
+                };
+            } else if !local.handle.is_null() {
+                mask |= UCP_OP_ATTR_FIELD_MEMH;
+                param.memh = local.handle;
+            }
+        }
+        param.op_attr_mask = mask;
     }
 
     /// Makes `call`, unless `endpoint` has failed: posting to a failed one can spin or crash, and
@@ -168,8 +212,7 @@ impl Worker {
         token: u64,
         call: impl FnOnce() -> ucs_status_ptr_t,
     ) -> Posted {
-        let failure = || endpoint.and_then(|endpoint| self.failure(endpoint));
-        if let Some(status) = failure() {
+        if let Some(status) = endpoint.and_then(|endpoint| self.failure(endpoint)) {
             return Posted::Failed(status);
         }
         #[cfg(test)]
@@ -180,13 +223,17 @@ impl Worker {
                 .set(later.map(|(skip, status)| (skip - 1, status))),
         }
         let request = call();
+        if request.is_null() && !self.inbox.may_have_failures() {
+            return Posted::Done;
+        }
         if UCS_PTR_IS_PTR(request) {
             // SAFETY: the context reserves this much of each request for us. It is ours to write
             // even if it has completed already, since only taking its event frees it.
             unsafe { request.cast::<u64>().write_unaligned(token) };
             return Posted::Pending;
         }
-        match failure().unwrap_or(Status(UCS_PTR_STATUS(request))) {
+        let failure = endpoint.and_then(|endpoint| self.failure(endpoint));
+        match failure.unwrap_or(Status(UCS_PTR_STATUS(request))) {
             Status::OK => Posted::Done,
             status => Posted::Failed(status),
         }
@@ -207,10 +254,12 @@ impl Worker {
         local: Local,
         (key, address): (&Rkey, u64),
     ) -> Posted {
-        let mut param = self.param(Some(local), 0);
-        if batch {
-            param.op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;
-        }
+        let attributes = if batch {
+            UCP_OP_ATTR_FLAG_MULTI_SEND
+        } else {
+            0
+        };
+        let param = self.reused_param(Some(local), 0, attributes);
         let Local { start, count, .. } = local;
         // SAFETY: the caller's promise.
         self.post(
@@ -219,9 +268,9 @@ impl Worker {
             #[inline(always)]
             || unsafe {
                 if direction == Direction::Get {
-                    (self.ucx.ucp_get_nbx)(endpoint.raw, start, count, address, key.raw, &param)
+                    (self.ucx.ucp_get_nbx)(endpoint.raw, start, count, address, key.raw, param)
                 } else {
-                    (self.ucx.ucp_put_nbx)(endpoint.raw, start, count, address, key.raw, &param)
+                    (self.ucx.ucp_put_nbx)(endpoint.raw, start, count, address, key.raw, param)
                 }
             },
         )
@@ -229,10 +278,10 @@ impl Worker {
 
     #[inline(always)]
     pub fn flush(&self, endpoint: &Endpoint, token: u64) -> Posted {
-        let param = self.param(None, 0);
+        let param = self.reused_param(None, 0, 0);
         // SAFETY: the endpoint is open.
         self.post(Some(endpoint), token, || unsafe {
-            (self.ucx.ucp_ep_flush_nbx)(endpoint.raw, &param)
+            (self.ucx.ucp_ep_flush_nbx)(endpoint.raw, param)
         })
     }
 
@@ -269,7 +318,7 @@ impl Worker {
     ///
     /// # Safety
     /// `header` and `data` stay valid until the request ends.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &self,
         endpoint: &Endpoint,
@@ -279,9 +328,9 @@ impl Worker {
         data: Local,
     ) -> Posted {
         let flags = UCP_AM_SEND_FLAG_REPLY | if eager { UCP_AM_SEND_FLAG_EAGER } else { 0 };
-        let param = self.param(Some(data), flags);
+        let param = self.reused_param(Some(data), flags, 0);
         // SAFETY: the caller's promise.
-        unsafe { self.send_with(endpoint, token, id, header, data, &param) }
+        unsafe { self.send_with(endpoint, token, id, header, data, param) }
     }
 
     /// Sends an active message that ends only once its receiver has fetched or declined it.
@@ -296,9 +345,10 @@ impl Worker {
         header: &[u8],
         data: Local,
     ) -> Posted {
-        let param = self.param(Some(data), UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV);
+        let flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV;
+        let param = self.reused_param(Some(data), flags, 0);
         // SAFETY: the caller's promise.
-        unsafe { self.send_with(endpoint, token, id, header, data, &param) }
+        unsafe { self.send_with(endpoint, token, id, header, data, param) }
     }
 
     /// Sends a short active message within this call, or returns `None` and does nothing.
@@ -312,18 +362,14 @@ impl Worker {
         id: u16,
         header: &[u8],
         data: Local,
-    ) -> Option<Result<(), Status>> {
-        let mut param = self.param(Some(data), UCP_AM_SEND_FLAG_REPLY);
-        param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    ) -> Option<Posted> {
+        let (flags, attributes) = (UCP_AM_SEND_FLAG_REPLY, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+        let param = self.reused_param(Some(data), flags, attributes);
         // SAFETY: the flag keeps UCX from making a request that outlives the call.
-        match unsafe { self.send_with(endpoint, 0, id, header, data, &param) } {
-            Posted::Done => Some(Ok(())),
-            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending => None,
-            Posted::Failed(status) => Some(Err(status)),
-        }
+        unsafe { self.send_with(endpoint, 0, id, header, data, param) }.at_once()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn send_with(
         &self,
         endpoint: &Endpoint,
@@ -331,13 +377,26 @@ impl Worker {
         id: u16,
         header: &[u8],
         Local { start, count, .. }: Local,
-        param: &ucp_request_param_t,
+        param: Param,
     ) -> Posted {
         let (header, len) = (header.as_ptr().cast(), header.len());
         // SAFETY: the caller keeps the memory valid.
-        self.post(Some(endpoint), token, || unsafe {
-            (self.ucx.ucp_am_send_nbx)(endpoint.raw, id.into(), header, len, start, count, param)
-        })
+        self.post(
+            Some(endpoint),
+            token,
+            #[inline(always)]
+            || unsafe {
+                (self.ucx.ucp_am_send_nbx)(
+                    endpoint.raw,
+                    id.into(),
+                    header,
+                    len,
+                    start,
+                    count,
+                    param,
+                )
+            },
+        )
     }
 
     /// Fetches a rendezvous message's data.

@@ -71,18 +71,14 @@ impl Worker {
         endpoint: &Endpoint,
         tag: u64,
         data: Local,
-    ) -> Option<Result<(), Status>> {
+    ) -> Option<Posted> {
         let mut param = self.param(Some(data), 0);
         param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         // SAFETY: the flag keeps UCX from making a request that outlives the call.
         let posted = self.post(Some(endpoint), 0, || unsafe {
             (self.ucx.ucp_tag_send_nbx)(endpoint.raw, data.start, data.count, tag, &param)
         });
-        match posted {
-            Posted::Done => Some(Ok(())),
-            Posted::Failed(Status(UCS_ERR_NO_RESOURCE)) | Posted::Pending => None,
-            Posted::Failed(status) => Some(Err(status)),
-        }
+        posted.at_once()
     }
 
     /// Takes the oldest message out of UCX's queue.

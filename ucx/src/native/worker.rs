@@ -1,6 +1,6 @@
 //! The worker: progress, wake-up and the news that callbacks left.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, UnsafeCell};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
@@ -12,7 +12,8 @@ use memory::{Error, Result};
 use ucx_sys::*;
 
 use super::context::Context;
-use super::inbox::{DeferredMessage, Handler, Inbox, Note, Route, on_message};
+use super::inbox::{DeferredMessage, FIRST, Handler, Inbox, Note, Route, on_message};
+use super::request::blank_param;
 use super::status::Status;
 use super::unpinned::packed_datatype;
 
@@ -27,6 +28,7 @@ pub(crate) struct Worker {
     // `Rc` and `Vec`, unlike `Box`, may move while C holds pointers to their contents.
     pub(super) inbox: Rc<Inbox>,
     _routes: Vec<Route>,
+    pub(super) param: UnsafeCell<ucp_request_param_t>,
     ports: RefCell<LocalPorts>,
     /// The datatype of `Local::packed`.
     pub(super) packed: ucp_datatype_t,
@@ -104,6 +106,7 @@ impl Worker {
             ucx,
             raw,
             _routes: routes,
+            param: blank_param(&inbox).into(),
             inbox,
             ports: ports.into(),
             packed,
@@ -184,36 +187,53 @@ impl Worker {
         unsafe { (self.ucx.ucp_worker_arm)(self.raw) == UCS_OK }
     }
 
-    /// Progresses the transports once, and says whether anything happened.
+    /// Progresses the transports until something happens, at most `polls` times. Says whether it did.
     #[inline(always)]
-    pub fn progress(&mut self, handler: &mut Handler<'_>) -> bool {
+    pub fn progress(&mut self, polls: usize, handler: &mut Handler<'_>) -> bool {
         // SAFETY: only the lifetime changes, and the pointer is withdrawn before this returns.
         let handler = unsafe {
             mem::transmute::<NonNull<Handler<'_>>, NonNull<Handler<'static>>>(handler.into())
         };
         self.inbox.handler.set(Some(handler));
         // SAFETY: the worker is live.
-        let count = unsafe { (self.ucx.ucp_worker_progress)(self.raw) };
+        let progressed =
+            (0..polls).any(|_| unsafe { (self.ucx.ucp_worker_progress)(self.raw) } != 0);
         self.inbox.handler.set(None);
-        count != 0
+        progressed
     }
 
     #[inline]
     pub fn has_events(&self) -> bool {
-        self.inbox.has_news.get()
+        self.inbox.news.get() != 0
+    }
+
+    /// Whether the only event is the success of the request that was posted with `token`.
+    #[inline(always)]
+    pub fn has_only_succeeded(&self, token: u64) -> bool {
+        // SAFETY: the flag says that it is a complete request of ours, which has its token.
+        self.inbox.news.get() == FIRST
+            && unsafe { self.inbox.first.get().cast::<u64>().read_unaligned() } == token
+    }
+
+    /// Takes that event.
+    #[inline(always)]
+    pub fn take_success(&self) {
+        assert!(self.inbox.news.replace(0) == FIRST);
+        // SAFETY: the request is complete and ours, and clearing the flag has taken it.
+        unsafe { (self.ucx.ucp_request_free)(self.inbox.first.get()) };
     }
 
     /// The next event. Failures come first: when its peer dies, a flush reports success just before
     /// the error callback.
     #[inline(always)]
     pub fn next_event(&self) -> Option<Event> {
-        if let Some((endpoint, status)) = self.inbox.failures.borrow_mut().pop() {
-            return Some(Event::Failed { endpoint, status });
-        }
-        let mut notes = self.inbox.notes.borrow_mut();
-        let note = notes.pop_front();
-        self.inbox.has_news.set(!notes.is_empty());
-        drop(notes);
+        let note = match self.inbox.news.get() {
+            FIRST => self.inbox.take_first(),
+            _ => match self.inbox.failures.borrow_mut().pop() {
+                Some((endpoint, status)) => return Some(Event::Failed { endpoint, status }),
+                None => self.inbox.take_note(),
+            },
+        };
         Some(match note? {
             Note::Completed {
                 request,

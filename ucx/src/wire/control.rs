@@ -14,6 +14,8 @@ pub(crate) const CONTROL_ID: u16 = 4095;
 const TAGGED: u8 = 36;
 /// The kind of a user's active message that has that very id.
 const WRAPPED: u8 = 37;
+/// The header of a [`Batch`](super::Batch) of users' messages.
+pub(crate) const BATCH_HEADER: &[u8] = &[38];
 
 pub(crate) fn wrap_header(header: &[u8]) -> Vec<u8> {
     [&[WRAPPED], header].concat()

@@ -1,5 +1,6 @@
 //! The entry point for a fuzzer, which needs no native library.
 
+use super::batch::Batch;
 use super::control::{Control, SegmentList};
 use super::envelope::{Address, Descriptor, Grant, Hello};
 
@@ -16,6 +17,15 @@ pub fn fuzz(bytes: &[u8]) {
     if let Ok(parsed) = Control::parse(bytes) {
         let mut written = Vec::new();
         parsed.write(&mut written);
+        assert_eq!(written, bytes);
+    }
+    if let Ok(messages) = Batch(bytes).collect::<memory::Result<Vec<_>>>() {
+        let mut written = Vec::with_capacity(bytes.len());
+        for (id, header, data) in messages {
+            let data = (data.as_ptr(), data.len());
+            // SAFETY: the data is a slice, and the vector has the capacity.
+            assert!(unsafe { Batch::push(&mut written, bytes.len(), id, header, data) });
+        }
         assert_eq!(written, bytes);
     }
     let pool = memory::engine::Geometry::uniform(memory::Layout::paged(1, 4096).with_regions(2));

@@ -2,6 +2,7 @@
 //!
 //! `docs/formats-ucx.md` specifies the layouts.
 
+mod batch;
 mod control;
 mod envelope;
 #[cfg(any(fuzzing, test))]
@@ -11,8 +12,10 @@ mod service;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use batch::{Batch, LONGEST_PART};
 pub(crate) use control::{
-    CONTROL_ID, Control, SegmentList, header_tag, tag_header, unwrap_header, wrap_header,
+    BATCH_HEADER, CONTROL_ID, Control, SegmentList, header_tag, tag_header, unwrap_header,
+    wrap_header,
 };
 pub use envelope::{Address, Descriptor};
 pub(crate) use envelope::{Grant, Hello, RegionKey, Share};

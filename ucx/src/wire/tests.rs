@@ -125,6 +125,20 @@ fn control_messages_match_their_golden_bytes() {
 }
 
 #[test]
+fn a_batch_matches_its_golden_bytes_and_is_refused_if_cut_within_a_message() {
+    let golden = [2, 1, 1, 2, 7, 8, 9, 3, 0, 0, 0];
+    let parse = |bytes| Batch(bytes).collect::<Result<Vec<_>>>();
+    let messages: [(u16, &[u8], &[u8]); 2] = [(0x0102, &[7], &[8, 9]), (3, &[], &[])];
+    assert_eq!(parse(&golden).unwrap(), messages);
+    fuzz(&golden);
+    for len in (1..golden.len()).filter(|&len| len != 7) {
+        let error = parse(&golden[..len]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Malformed);
+    }
+    assert_eq!(BATCH_HEADER, [38]);
+}
+
+#[test]
 fn every_truncation_extension_and_flipped_bit_of_an_envelope_is_refused() {
     for (index, good) in fuzz_seeds().into_iter().take(ENVELOPES).enumerate() {
         for len in 0..good.len() {

@@ -160,7 +160,7 @@ impl World {
         let (process, holders, revoke) = (exported.process, handle.holders(), handle.revoke());
         sim::trace!("process {process}: revokes export {export}");
         exported.is_revoking = true;
-        let label = ("a revocation", Role::Other);
+        let label = ("a revocation", Role::Revoke);
         self.start(process, label, revoke, move |world, result| {
             if let Err(error) = result {
                 if error.kind() == crate::ErrorKind::PeerLost {

@@ -50,6 +50,7 @@ pub enum Role {
     /// Receives on this channel.
     Receive(usize),
     Get,
+    Revoke,
     Accept,
     Shutdown,
     /// Waits for a connection's end, or for a failed operation's buffer.
@@ -189,6 +190,9 @@ impl World {
     }
 
     pub fn poll(&mut self, process: usize, index: usize) {
+        // Each worker of a context keeps the deadline of its own part of a revocation.
+        let siblings = self.processes.iter().filter(|_| self.context.is_some());
+        let all_thawed = siblings.map(|it| it.frozen_until).max().unwrap_or_default();
         let owner = &mut self.processes[process];
         let job = &mut owner.jobs[index];
         let Poll::Ready(then) = job.task.poll() else {
@@ -201,7 +205,11 @@ impl World {
         let job = owner.jobs.remove(index);
         if let Some(deadline) = job.deadline.filter(|&deadline| deadline < now()) {
             sim::fault("deadline passed");
-            let due = deadline.max(owner.frozen_until) + job.backoff + PUNCTUALITY;
+            let thawed = match job.role {
+                Role::Revoke => all_thawed.max(owner.frozen_until),
+                _ => owner.frozen_until,
+            };
+            let due = deadline.max(thawed) + job.backoff + PUNCTUALITY;
             assert!(now() < due, "{} has missed its deadline", job.name);
         }
         sim::trace!("process {process}: {} has resolved", job.name);

@@ -68,6 +68,21 @@ impl World {
         }
     }
 
+    /// Sends so fast that most of the messages travel in batches.
+    pub fn send_burst(&mut self, process: usize) {
+        let Some((link, endpoint)) = self.any_link(process) else {
+            return;
+        };
+        let longest = one_of([8, 40, 255]);
+        for _ in 0..fastrand::usize(6..=one_of([8, 12, 40])) {
+            let len = fastrand::usize(8..=longest);
+            match sim::one_in(16) {
+                true => self.send_on(link, &endpoint, any_channel()),
+                false => self.send_from(link, &endpoint, any_channel(), len, vec![0; len]),
+            }
+        }
+    }
+
     pub fn send_on(&mut self, link: usize, endpoint: &Endpoint, channel: usize) {
         let process = self.links[link].process;
         let fitting = (LONGEST / self.shape.block_bytes).min(4);

@@ -23,9 +23,10 @@ use world::{World, within};
 type Action = fn(&mut World, usize);
 
 /// The ordinary work, with its weights.
-const WORK: [(u32, Action); 13] = [
+const WORK: [(u32, Action); 14] = [
     (3, World::connect),
     (20, World::send),
+    (2, World::send_burst),
     (20, World::receive),
     (3, World::peek),
     (2, World::export),

@@ -16,6 +16,8 @@ use crate::network::{Body, Lane, Network, Payload, Phase, Reachable, within};
 pub const USER_BYTES: usize = 64;
 /// Anything longer is sent from its own buffer, and so never completes inside its call.
 const COPIED_BYTES: usize = 2048;
+/// The crate's own, by which its batches are counted.
+const BATCH_HEADER: [u8; 1] = [38];
 
 pub struct Request {
     pub kind: Kind,
@@ -125,6 +127,9 @@ impl Network {
         if call.has_flag(UCP_AM_SEND_FLAG_EAGER)
             || !(is_long || call.has_flag(UCP_AM_SEND_FLAG_RNDV))
         {
+            if read(&call.spans[0]) == BATCH_HEADER {
+                sim::count("batch of messages sent");
+            }
             let eager = |payload| Body::Eager {
                 id,
                 header_len,

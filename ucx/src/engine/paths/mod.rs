@@ -13,6 +13,7 @@ mod staging;
 
 pub(super) use am_responder::PeerRequest;
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use memory::engine::{RawBuffer, RawPool, Selection};
@@ -25,6 +26,8 @@ use super::state::{Guard, Shared, State};
 use super::table::{Role, Scope};
 use super::ticket::Ticket;
 use crate::direct::Direction;
+use crate::native::Status;
+use native::Flat;
 
 /// A buffer, and as many bytes of a peer's pool. A range list has one for each lease and key.
 pub(crate) struct Run<'a> {
@@ -50,21 +53,40 @@ impl Run<'_> {
 }
 
 impl Shared {
+    /// `wrap` makes the future, which is then written in its place.
+    ///
     /// # Safety
     /// The key is this worker's and permits the direction, the selection is of its layout, and a
     /// get's buffer is writable.
     #[inline(always)]
-    pub unsafe fn transfer(self: &Arc<Self>, run: Run<'_>) -> Ticket<()> {
+    pub unsafe fn transfer<F>(
+        self: &Arc<Self>,
+        run: Run<'_>,
+        wrap: impl FnOnce(Ticket<()>) -> F,
+    ) -> F {
+        // UCX may have the buffer before the table does, so a panic must not drop it.
+        let (run, take) = (ManuallyDrop::new(run), ManuallyDrop::into_inner);
         let mut state = self.lock();
-        // SAFETY: the caller's promise.
-        match unsafe { state.try_native(self, run) } {
-            Ok(ticket) => {
+        // SAFETY: the caller's promise, and a pending transfer's buffer is not used again.
+        match unsafe { state.try_native(&run) } {
+            Flat::Done => {
                 state.unlock();
-                ticket
+                wrap(Ticket::ready(Ok(()), Some(take(run).buffer)))
             }
+            Flat::Pending(id) => {
+                state.unlock();
+                wrap(Ticket::posted(self.clone(), id))
+            }
+            Flat::Failed(status) => wrap(Self::refuse_run(state, take(run), status)),
             // SAFETY: the caller's promise.
-            Err(run) => unsafe { self.start_steps(state, run) },
+            Flat::No => wrap(unsafe { self.start_steps(state, take(run)) }),
         }
+    }
+
+    #[cold]
+    fn refuse_run(mut state: Guard<'_>, run: Run<'_>, status: Status) -> Ticket<()> {
+        let error = state.request_error(run.connection, status);
+        state.refuse(run.scope().puts_on(), error, Some(run.buffer))
     }
 
     /// # Safety

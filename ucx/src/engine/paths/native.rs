@@ -1,7 +1,7 @@
 //! The native path: a window of UCX's puts or gets, and a flush after the last put.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr;
 
 use memory::engine::{Copier, RawBuffer, Selection};
 use memory::{Location, Result};
@@ -9,13 +9,14 @@ use memory::{Location, Result};
 use super::Run;
 use crate::direct::Direction;
 use crate::engine::connection::Connection;
+use crate::engine::key::Key;
 use crate::engine::post::WORTH_PINNING;
 use crate::engine::table::Claim;
 
 use crate::engine::slab::Id;
-use crate::engine::state::{Operation, Shared, State, Step};
+use crate::engine::state::{Operation, State, Step};
 use crate::engine::ticket::Ticket;
-use crate::native::{List, Local, Posted};
+use crate::native::{List, Local, Posted, Status};
 use crate::wire::Control;
 
 /// The most requests of one transfer in flight.
@@ -49,78 +50,95 @@ struct Native {
     bounced: Option<Range<usize>>,
 }
 
+/// What has become of a transfer that may take only one request.
+pub(super) enum Flat {
+    /// Nothing, since it takes more or is to be refused.
+    No,
+    Done,
+    /// The table has taken the buffer.
+    Pending(Id),
+    Failed(Status),
+}
+
 impl State {
-    /// Starts a transfer that one request does, and gives any other back. It enters the
-    /// table only if that request or its flush is pending.
+    /// Starts a transfer that one request does. It enters the table only if that request or its
+    /// flush is pending.
     ///
     /// # Safety
-    /// As for [`Shared::transfer`].
+    /// As for [`Shared::transfer`](crate::engine::Shared::transfer). If it is pending, the caller
+    /// forgets the buffer.
     #[inline(always)]
-    pub(super) unsafe fn try_native<'a>(
-        &mut self,
-        shared: &Arc<Shared>,
-        run: Run<'a>,
-    ) -> Result<Ticket<()>, Run<'a>> {
-        let (id, direction, remote) = (run.connection, run.direction, run.remote);
-        let (len, is_native) = (remote.len(), self.keys[run.key].is_native_for_host);
-        let (true, 1..=STEP_BYTES, Some(offset)) = (is_native, len, remote.flat_offset()) else {
-            return Err(run);
+    pub(super) unsafe fn try_native(&mut self, run: &Run<'_>) -> Flat {
+        let (id, direction, len) = (run.connection, run.direction, run.remote.len());
+        // A worker that is shutting down has no open connection.
+        let (1..=STEP_BYTES, true) = (len, self.quarantine.admit().is_ok()) else {
+            return Flat::No;
         };
-        let Ok(me) = self
-            .admit()
-            .and_then(|()| self.operations.reserve(&Claim::Nobody))
-        else {
-            return Err(run);
+        let is_usable = |it: &&mut Key| {
+            it.is_native_for_host && it.connection == id && it.life.error().is_none()
         };
-        let Some((local, mapped)) = self.in_one_piece(&run.buffer, len) else {
-            return Err(run);
+        let Some(key) = self.keys.get_mut(run.key).filter(is_usable) else {
+            return Flat::No;
         };
-        let key = &mut self.keys[run.key];
-        let is_usable = key.connection == id && key.life.error().is_none();
         let is_open = |it: &&mut Connection| it.life.error().is_none() && !it.fences.holds_back();
-        let connection = self.connections.get_mut(id).filter(is_open);
-        let (true, Some(native), Some(connection)) = (is_usable, &self.native, connection) else {
-            self.release(mapped);
-            return Err(run);
+        let Some(connection) = self.connections.get_mut(id).filter(is_open) else {
+            return Flat::No;
         };
-        let endpoint = connection.endpoint.as_ref().expect("it is open");
-        let (base, rkey) = &key.native[0];
+        let (Some(native), Some(endpoint)) = (self.native.as_deref(), &connection.endpoint) else {
+            return Flat::No;
+        };
+        let Some(entry) = self.operations.next_slot() else {
+            return Flat::No;
+        };
+        let (Some((base, rkey)), Some(offset)) = (key.native.first(), run.remote.flat_offset())
+        else {
+            return Flat::No;
+        };
         let target = (rkey, base + offset as u64);
-        // SAFETY: the caller's promise. If the request is pending, the table gets the buffer, its
-        // registration and the key below.
-        let posted = unsafe { native.transfer(endpoint, me.0, direction, false, local, target) };
-        let mut requests = match posted {
-            Posted::Done => 0,
-            Posted::Pending => 1,
-            Posted::Failed(status) => {
-                self.release(mapped);
-                let error = self.request_error(id, status);
-                return Ok(self.refuse(run.scope().puts_on(), error, Some(run.buffer)));
-            }
+        let piece = (self.registrations).in_one_piece(native, &self.settings, &run.buffer, len);
+        let Some((local, mapped)) = piece else {
+            return Flat::No;
         };
-        let mut is_flushed = direction == Direction::Get;
-        if !is_flushed && connection.flushes.owed() == 0 && !connection.shares_a_flush() {
-            match native.flush(endpoint, me.0) {
-                Posted::Done => is_flushed = true,
-                Posted::Pending => {
-                    is_flushed = true;
-                    requests += 1;
-                }
-                Posted::Failed(_) => {}
+        // The slot is filled first, which leaves the least to keep across the native calls.
+        // SAFETY: either the caller or `unload` forgets one of the two buffers.
+        entry.load(Some(unsafe { ptr::read(&run.buffer) }), len, mapped);
+        entry.scope = run.scope();
+        let me = entry.id();
+        // SAFETY: the caller's promise. If the request is pending, the table keeps the buffer, its
+        // registration and the key.
+        match unsafe { native.transfer(endpoint, me.0, direction, false, local, target) } {
+            Posted::Done => {}
+            Posted::Pending => entry.outstanding = 1,
+            Posted::Failed(status) => {
+                let mapped = entry.unload();
+                self.release(mapped);
+                return Flat::Failed(status);
             }
         }
+        let is_flushed = direction == Direction::Get
+            || connection.flushes.owed() == 0
+                && !connection.shares_a_flush()
+                && match native.flush(endpoint, me.0) {
+                    Posted::Done => true,
+                    Posted::Pending => {
+                        entry.outstanding += 1;
+                        true
+                    }
+                    Posted::Failed(_) => false,
+                };
+        let requests = entry.outstanding;
         if is_flushed && requests == 0 {
+            let mapped = entry.unload();
             self.release(mapped);
-            return Ok(Ticket::ready(Ok(()), Some(run.buffer)));
+            return Flat::Done;
         }
+        entry.begin(Claim::Future(None));
+        self.operations.take_next_slot();
         key.life.acquire();
-        connection.fences.enter(me);
+        connection.fences.enter_unfenced();
         connection.work += 1;
         connection.requests += requests;
         let owes_pong = direction == Direction::Put && counts_for_pong(connection, len);
-        let entry = (self.operations).insert(run.scope(), Claim::Future(None));
-        entry.load(Some(run.buffer), len, mapped);
-        entry.outstanding = requests;
         self.requests += requests;
         self.keep_driving();
         if !is_flushed {
@@ -129,7 +147,7 @@ impl State {
         if owes_pong {
             self.send_control(id, Control::Pong, &[]);
         }
-        Ok(Ticket::posted(shared.clone(), me))
+        Flat::Pending(me)
     }
 
     pub(super) fn start_native(&mut self, run: Run<'_>) -> Ticket<()> {
