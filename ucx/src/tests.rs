@@ -108,6 +108,24 @@ mod lifetime {
     use super::*;
 
     #[test]
+    fn a_get_of_one_request_keeps_a_registration_that_is_dropped_under_it() {
+        let rig = Rig::new(Access::Read);
+        let (endpoint, blocks) = rig.open(Path::Native);
+        let pool = Pool::new(Layout::paged(1, BLOCK)).unwrap();
+        let local = rig.reader.register(&pool).unwrap();
+        let mapped = std::sync::Arc::downgrade(&local.inner.mapped);
+        let stopped = rig.owner.lock();
+        let get = endpoint.get(local.lease_all().unwrap(), blocks.key.blocks(&[0]).unwrap());
+        drop(local);
+        // An RDMA card would complete it by itself.
+        assert!(mapped.strong_count() > 0 || support::on_verbs());
+        drop(stopped);
+        pattern::check(1, &get.timeout(PATIENCE).wait().unwrap().to_vec());
+        eventually("it is unregistered", || mapped.strong_count() == 0);
+        rig.finish();
+    }
+
+    #[test]
     fn an_allocation_that_fails_before_or_within_a_batch_resolves_it_once() {
         let rig = Rig::new(Access::ReadWrite);
         let pool = Pool::new(Layout::paged(BLOCKS, BLOCK)).unwrap();
