@@ -107,8 +107,13 @@ async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>)
         strangers.push_back(Stranger { arrived, patience });
         let (served, room) = (node.clone(), room.clone());
         node.spawn(async move {
-            if let Err(error) = serve(&served, socket, addr, evicted, &room).await {
-                tracing::debug!(%addr, %error, "a connection ended in its handshake");
+            match serve(&served, socket, addr, evicted, &room).await {
+                Ok(()) => {}
+                // Probes of the port and `inspect` hang up early.
+                Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) => {
+                    tracing::debug!(%addr, %error, "a connection ended in its handshake")
+                }
+                Err(error) => tracing::info!(%addr, %error, "a client could not connect"),
             }
         });
     }

@@ -19,7 +19,8 @@ impl Probe {
     /// Connects as [`Exchange::connect`] does. An error comes with the step that it ended.
     pub async fn dial(exchange: &Exchange, addr: &str) -> Result<Self, (Step, Error)> {
         let node = exchange.node.0.clone();
-        let task = handshake::dial(&node, addr).await?;
+        let task = handshake::dial(&node, addr).await;
+        let task = task.map_err(|(step, error)| (step, error.with_peer(addr)))?;
         let link = task.link().clone();
         (exchange.node).spawn(async move { connection::run(&node, task).await });
         Ok(Self(link))

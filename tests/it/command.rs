@@ -259,6 +259,7 @@ fn serving_beyond_loopback_needs_a_token_or_to_allow_anyone() {
             let mut server = Process::spawn("serve", xferguard(TOKEN, &serve));
             server.wait_for_line("listening on ");
             assert_fails(pull(NONE), "needs a token");
+            server.wait_for_line("a client could not connect");
             Process::spawn("pull", pull(&[("XFERGUARD_TOKEN", "secret")])).join();
             assert!(!server.output().contains("secret"));
             drop(server);
@@ -314,6 +315,7 @@ fn a_failure_is_one_line_and_exit_1_and_bad_usage_is_exit_2() {
         "cannot connect",
     );
     for usage in [
+        "pull http://127.0.0.1:1 --engine ucx",
         "",
         "doctor --peer nowhere",
         "doctor --engine ucx",
@@ -354,7 +356,7 @@ fn a_pull_from_a_killed_or_frozen_server_exits_1_and_leaves_no_file() {
             assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
             if freeze {
                 client.wait_for_line("within 4s");
-                assert_fails(server.pull("--timeout 0.2"), "no answer");
+                assert_fails(server.pull("--timeout 0.2"), "the server is frozen");
             }
         }
     }

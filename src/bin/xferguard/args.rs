@@ -138,8 +138,9 @@ impl EngineName {
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let is_host = |host: &str| !host.is_empty() && !host.contains(['/', ' ']);
     match text.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
+        Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("expected HOST:PORT, such as 127.0.0.1:7000"),
     }
 }

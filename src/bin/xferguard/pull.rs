@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
-use xferguard::kv::{self, Exchange, MAX_TRANSFER_BLOCKS, Peer};
+use xferguard::kv::{Exchange, MAX_TRANSFER_BLOCKS, Peer, probe};
 use xferguard::{Device, Error, ErrorKind, Exposed, Host, Lease, Result};
 
 use crate::args::{MemoryName, Pull};
@@ -19,6 +19,7 @@ const PARTING: Duration = Duration::from_secs(1);
 
 struct Client<P: Home> {
     exchange: Exchange<P>,
+    addr: String,
     server: Peer,
     catalog: Catalog,
     /// The most blocks in one transfer.
@@ -76,9 +77,15 @@ async fn pull<P: Home>(args: &Pull) -> Result<()> {
 
 impl<P: Home> Client<P> {
     async fn connect(args: &Pull) -> Result<Self> {
-        let identity = tokio::time::timeout(args.timeout, kv::inspect(&args.addr)).await;
+        let mut cause = "the host is down, or a firewall drops the connection";
+        let inspect = async {
+            let socket = probe::connect(&args.addr).await?;
+            cause = "the port is open, so the server is frozen, or no exchange";
+            probe::inspect_over(socket).await
+        };
+        let identity = tokio::time::timeout(args.timeout, inspect).await;
         let identity = identity.unwrap_or_else(|_| {
-            let text = format!("no answer within {:?}", args.timeout);
+            let text = format!("no answer within {:?}: {cause}", args.timeout);
             Err(Error::new(ErrorKind::TimedOut, text))
         });
         let identity = identity.map_err(|error| error.with_peer(&args.addr))?;
@@ -107,6 +114,7 @@ impl<P: Home> Client<P> {
         }
         Ok(Self {
             exchange,
+            addr: args.addr.clone(),
             server,
             catalog,
             batch,
@@ -168,7 +176,8 @@ impl<P: Home> Client<P> {
         let blocks = P::clear(blocks).await?;
         let started = Instant::now();
         let pull = self.exchange.pull([&self.server], KEY, blocks);
-        let blocks = pull.blocks(ids).partial().await?;
+        let blocks = pull.blocks(ids).partial().await;
+        let blocks = blocks.map_err(|failure| Error::from(failure).with_peer(&self.addr))?;
         let elapsed = started.elapsed();
         Ok((P::on_host(blocks).await?, elapsed))
     }

@@ -120,7 +120,7 @@ impl DataPlanes {
         let why = self.choice.as_deref();
         let why = why.unwrap_or("the peer has set UCX_NET_DEVICES or made its engine");
         let ports = match (&ours.tcp[..], &theirs.tcp[..]) {
-            ("", _) | (_, "") => String::new(),
+            ("", _) | (_, "") => " (one side has no TCP beyond loopback)".into(),
             (ours, theirs) => format!(" ({ours} here, {theirs} there)"),
         };
         format!(

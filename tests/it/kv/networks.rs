@@ -503,7 +503,7 @@ layouts! {
     fn a_named_device_that_leads_elsewhere_is_named() {
         let env: Env = &[("UCX_NET_DEVICES", "lo"), ("SILENCE", "2")];
         let cluster = Cluster::with([env, &env[1..]], "direct");
-        let error = cluster.start(ANY).fails(SERVER, &["the peer has set UCX_NET_DEVICES"]);
+        let error = cluster.start(ANY).fails(SERVER, &["the peer has set UCX_NET_DEVICES", "beyond loopback"]);
         provokes_row("but the engines have not connected", error);
     }
 
