@@ -109,11 +109,21 @@ fn is_outsider(listener: c_int, caller: c_int) -> bool {
     }
     // SAFETY: the stream is only asked for its addresses, and is not closed.
     let stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(caller) });
-    let (Ok(local), Ok(mut peer)) = (stream.local_addr(), stream.peer_addr()) else {
+    let (Ok(local), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else {
         return true;
     };
-    peer.set_port(0);
-    !(peer.ip().is_loopback() || peer.ip() == local.ip() || UdpSocket::bind(peer).is_ok())
+    !(peer.ip().is_loopback() || peer.ip() == local.ip() || is_own(peer))
+}
+
+/// Whether this host would send to `address` from that very one. A bind proves nothing, since with
+/// `ip_nonlocal_bind` any succeeds.
+fn is_own(address: SocketAddr) -> bool {
+    let any = match address {
+        SocketAddr::V4(_) => SocketAddr::from(([0_u8; 4], 0)),
+        SocketAddr::V6(_) => SocketAddr::from(([0_u8; 16], 0)),
+    };
+    let source = UdpSocket::bind(any).and_then(|it| it.connect(address).and(it.local_addr()));
+    source.is_ok_and(|source| source.ip() == address.ip())
 }
 
 /// Whether a screened listener's caller has sent what no connection request starts with.

@@ -167,6 +167,8 @@ fn a_worker_that_may_not_filter_hangs_up_on_other_hosts_until_it_gives_its_addre
             worker.connect_to(&address).wait().unwrap();
         });
         let _devices = support::link_to_far_host(&far);
+        // As on a load balancer's host, where a socket can have another host's address.
+        fs::write("/proc/sys/net/ipv4/ip_nonlocal_bind", "1").unwrap();
         let (mut header, none) = ([0x2008_0522_u32, 0], [[0_u32; 3]; 2]);
         // SAFETY: these are the layouts of the call's third version. It drops every capability.
         let dropped = unsafe { libc::syscall(libc::SYS_capset, &mut header, &none) };
