@@ -283,14 +283,6 @@ impl Call {
         self.expect(Message::end).await
     }
 
-    /// Waits for the peer to end the call, and yields what it says, or `None` if it is lost first.
-    pub async fn expect_end(&mut self) -> Option<Result<()>> {
-        match self.inbox.recv().await? {
-            Message::End(outcome) => Some(outcome),
-            _ => Some(Err(self.link.violation())),
-        }
-    }
-
     /// Waits for the peer to have read the blocks.
     pub async fn done(&mut self) -> Result<List<Moved>> {
         let link = self.link.clone();

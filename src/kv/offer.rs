@@ -78,7 +78,7 @@ impl<P: Place> Offer<P> {
         // consumers that wait for it.
         let end = || {
             request.update(|state| {
-                let complete = state.offered(id).map(|offer| offer.is_served());
+                let complete = state.offered(id).map(|offer| offer.consumers == 0);
                 if complete.is_some() || matches!(state.offer, Phase::Empty) {
                     state.offer = Phase::Ended(request.offer_ended());
                 }

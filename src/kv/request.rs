@@ -48,7 +48,7 @@ pub(super) struct Offered {
     pub consumers: usize,
     /// Pulls that have been counted, and whose confirmation has not left yet.
     pub confirming: usize,
-    /// Pulls that have been sent their bytes, and that count unless their consumer says that they failed.
+    /// Pulls that have been sent their bytes, and whose consumer has not yet said that it has them.
     pub answered: usize,
     /// The first few consumers that have been counted.
     pub counted: Vec<Arc<Link>>,

@@ -19,6 +19,8 @@ const BLOCKS: usize = 256;
 
 /// A process lends this many at once. Further peers wait.
 static LOANS: Semaphore = Semaphore::const_new(4);
+/// So that a peer cannot keep the others waiting for ever.
+const LONGEST_LOAN: Duration = Duration::from_secs(600);
 
 /// A peer's sample, which it lends until this is dropped.
 pub struct Sample {
@@ -48,6 +50,9 @@ impl Sample {
 
     /// Reads and checks the first `len` bytes, and returns how long the reading took.
     pub async fn read(&mut self, len: usize, timeout: Duration) -> Result<Duration> {
+        if len > Self::BYTES {
+            return Err(Error::new(ErrorKind::OutOfRange, "a sample has 8 MiB"));
+        }
         let ids = Vec::from_iter(0..len.div_ceil(BLOCK_BYTES) as u32);
         let mut blocks = self.pool.lease(&ids)?;
         blocks.fill(0);
@@ -90,7 +95,14 @@ async fn serve(call: &mut Call) -> Result<()> {
         payload: descriptor,
         blocks: List(vec![BLOCKS]),
     }));
-    call.done().await.map(drop)
+    let done = tokio::time::timeout(LONGEST_LOAN, call.done()).await;
+    let overdue = |_| {
+        Error::new(
+            ErrorKind::TimedOut,
+            "a sample is lent for ten minutes at most",
+        )
+    };
+    done.map_err(overdue)?.map(drop)
 }
 
 fn pool() -> Result<Pool<Exposed>> {

@@ -72,8 +72,8 @@ async fn serve_pull(
 
 /// Sends the bytes in place of the grant, and says whether it could.
 ///
-/// The consumer succeeds without hearing from here again, so from then on the pull counts unless
-/// the consumer says that it failed. The offer waits for that word, lest its process exit too early.
+/// The pull counts when the consumer says that it has them. If the link is lost first, the offer
+/// stands: that may hold the blocks for nothing, but it loses no request.
 async fn serve_inline(
     node: &Node,
     request: &Request,
@@ -98,15 +98,14 @@ async fn serve_inline(
     };
     let moved = Moved::inline(bytes.len());
     call.send_blocks(bytes, room);
-    let outcome = call.expect_end().await;
-    if matches!(outcome, Some(Ok(()))) {
+    let has_arrived = call.confirmed().await.is_ok();
+    if has_arrived {
         observe::moved(OperationKind::Offer, &progress, &[moved]);
     }
     request.update(|state| {
         let offer = state.offered(grant.offer).filter(|_| last)?;
         offer.answered -= 1;
-        let has_failed = matches!(outcome, Some(Err(_)));
-        (!has_failed).then(|| offer.count(&link, pull.hold))
+        has_arrived.then(|| offer.count(&link, pull.hold))
     });
     Ok(true)
 }

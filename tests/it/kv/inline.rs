@@ -115,7 +115,7 @@ fn a_pull_that_is_dropped_with_its_bytes_in_hand_leaves_the_offer_standing() {
 }
 
 #[test]
-fn an_offer_counts_a_pull_that_succeeded_even_if_it_never_hears_so() {
+fn an_offer_that_never_hears_of_its_bytes_stands_for_a_retry() {
     on_loopback(|| {
         run(async {
             let (producer, consumer, peer, relay) = relayed(engine()).await;
@@ -126,6 +126,8 @@ fn an_offer_counts_a_pull_that_succeeded_even_if_it_never_hears_so() {
             check(1, pull.await.unwrap());
             // The engine's connection tells the producer of this.
             drop(peer);
+            let peer = consumer.connect(producer.local_addr().unwrap()).await;
+            check(1, small(&consumer, &peer.unwrap()).await.unwrap());
             offer.await.unwrap();
         })
     });
