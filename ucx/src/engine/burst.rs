@@ -13,7 +13,7 @@ use super::ordering::Burst;
 use super::slab::Id;
 use super::state::{Deferred, Operation, State, Step};
 use super::table::{Claim, Scope};
-use crate::native::Local;
+use crate::native::{Iov, Local};
 use crate::wire::{BATCH_HEADER, CONTROL_ID};
 
 /// The most bytes in a batch. Nor is one longer than a header can be, so it is a single packet.
@@ -21,7 +21,7 @@ const BATCH_BYTES: usize = 8000;
 
 /// A batch on its way.
 #[derive(Default)]
-struct Outgoing(Vec<u8>);
+struct Outgoing(Vec<u8>, Vec<Iov>);
 
 impl State {
     /// Takes the time of a send that has ended within its call, and may begin a burst.
@@ -83,8 +83,15 @@ impl State {
 impl Operation for Outgoing {
     fn advance(&mut self, state: &mut State, me: Id) -> Result<Step> {
         state.post(me, |post| {
-            let (id, data) = ((CONTROL_ID, true), Local::bytes(&self.0));
-            // SAFETY: the header is static, and the vector stays as it is until this has settled.
+            let Self(bytes, list) = self;
+            let (id, mut data) = ((CONTROL_ID, true), Local::bytes(bytes));
+            // UCX might otherwise register the vector, and fail if locked memory is short.
+            if post.may_pin() {
+                list.clear();
+                list.push(Iov::new(bytes.as_mut_ptr(), bytes.len()));
+                data = Local::packed(list);
+            }
+            // SAFETY: the header is static, and the vectors stay as they are until this has settled.
             post.track(unsafe {
                 (post.worker).send(post.endpoint, post.token, id, BATCH_HEADER, data)
             })
@@ -97,6 +104,8 @@ impl Operation for Outgoing {
         let entry = &state.operations[me];
         if let Some((id, error)) = entry.scope.connection.zip(entry.life.error().cloned()) {
             state.lose_message(id, &error);
+            // That leaves out an abort, which an ordinary send reports itself.
+            state.connections[id].life.lose(error);
         }
         state.fail_its_connection(me);
     }

@@ -109,6 +109,11 @@ impl Post<'_> {
         self.entry.mapped.is_none() && self.verbs && self.cannot_pin(range)
     }
 
+    /// Whether UCX may register a contiguous buffer that it is given.
+    pub fn may_pin(&self) -> bool {
+        self.verbs && self.connection.lanes.include_verbs()
+    }
+
     fn cannot_pin(&self, range: Range<usize>) -> bool {
         let buffer = self.entry.buffer();
         if buffer.location() != Location::Host || !self.connection.lanes.include_verbs() {

@@ -412,6 +412,13 @@ impl exit::Lock for Shared {
         let Some(mut state) = self.state.try_lock() else {
             return false;
         };
+        if !state.has_batches() {
+            return true;
+        }
+        let _binding = self.gpu.get().map(|gpu| {
+            state.bind(gpu);
+            state.binding.take()
+        });
         // What this defers is never run, since it is the user's code.
         state.end_bursts();
         if state.has_batches() {
@@ -466,8 +473,10 @@ fn unlock(state: Locked<'_, State>) {
 
 #[inline(never)]
 fn release(mut state: Locked<'_, State>) {
+    // Taken first, so that a panic drops it on this thread too.
+    let binding = state.binding.take();
     state.catch_up();
-    state.binding = None;
+    drop(binding);
     if log::is_pending() {
         state.log(log::flush);
     }

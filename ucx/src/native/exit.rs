@@ -93,9 +93,8 @@ extern "C" fn park_others() {
     let deadline = Instant::now() + PATIENCE;
     let wait = |done: &dyn Fn() -> bool| wait_until(deadline, done);
     let locks: Vec<_> = lock(&LOCKS).iter().filter_map(Weak::upgrade).collect();
-    for each in &locks {
-        wait(&|| each.is_at_rest());
-    }
+    // In turns, so that a worker whose peer is frozen does not use up the others' time.
+    wait(&|| locks.iter().filter(|each| !each.is_at_rest()).count() == 0);
     wait(&|| CALLS.load(SeqCst) == 0);
     mem::forget((!locks.is_empty()).then(Pause::new));
     mem::forget(locks);
