@@ -43,8 +43,12 @@ pub struct Reader<'a> {
 /// A number that no other process or call will draw. Its hash key is from the operating system's
 /// randomness, so a peer cannot guess it.
 pub fn random_id() -> u64 {
-    // The process id tells a forked child from its parent, whose hash keys it inherits.
-    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+    // These tell a forked child from its parent, whose hash keys it inherits. The process id would
+    // too, but a simulator could not replay it.
+    let mut fresh = [0_u8; 8];
+    // SAFETY: the array has room for that many bytes.
+    unsafe { libc::getrandom(fresh.as_mut_ptr().cast(), fresh.len(), libc::GRND_NONBLOCK) };
+    RandomState::new().hash_one((fresh, SystemTime::now()))
 }
 
 /// Names this boot of this host's kernel.
