@@ -41,6 +41,8 @@ pub struct Row {
     /// What the table calls it, with any setting. Rows with one title share a line there.
     pub title: String,
     pub ours: &'static str,
+    /// Our side with other settings, of which the best counts.
+    pub variants: Vec<&'static str>,
     pub peers: Vec<&'static str>,
     pub target: Target,
 }
@@ -151,9 +153,16 @@ impl Group {
             },
             title: format!("{}: {ours}", self.work),
             ours,
+            variants: Vec::new(),
             peers: peers.into(),
             target,
         });
+        self
+    }
+
+    /// Lets the last row take the fastest of our settings, as it does of the peers'.
+    pub fn or(mut self, variants: &[&'static str]) -> Self {
+        self.rows.last_mut().expect("it has a row").variants = variants.into();
         self
     }
 

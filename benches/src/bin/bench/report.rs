@@ -58,10 +58,14 @@ impl Measured {
             false => peer.median / ours.median,
         };
         self.group.rows.iter().map(move |row| {
-            let pairs = (row.peers.iter())
-                .map(|peer| (self.figure(row.ours, peer), self.figure(peer, row.ours)));
-            let worst = pairs.min_by(|a, b| speed_up(a).total_cmp(&speed_up(b)));
-            let pair @ (ours, peer) = worst.expect("a row has a peer");
+            let order = |a: &_, b: &_| speed_up(a).total_cmp(&speed_up(b));
+            let against_best_peer = |&ours: &&'static str| {
+                let pair = |peer: &&'static str| (self.figure(ours, peer), self.figure(peer, ours));
+                row.peers.iter().map(pair).min_by(order)
+            };
+            let ours = [&row.ours].into_iter().chain(&row.variants);
+            let best = ours.filter_map(against_best_peer).max_by(order);
+            let pair @ (ours, peer) = best.expect("a row has a peer");
             let ratio = match row.target {
                 Target::Faster(_) => speed_up(&pair),
                 _ => ours.median / peer.median,
@@ -106,6 +110,7 @@ pub fn text(measured: &Measured) -> String {
     }
     for Verdict {
         row,
+        ours,
         peer,
         ratio,
         met,
@@ -116,7 +121,7 @@ pub fn text(measured: &Measured) -> String {
             if met { "met   " } else { "MISSED" },
             row.target.describe(unit),
         );
-        let (ours, ratio, peer) = (row.ours, rounded(ratio), peer.label);
+        let (ours, ratio, peer) = (ours.label, rounded(ratio), peer.label);
         _ = writeln!(
             text,
             "  {word} {ratio}× for [{ours}] against [{peer}]; target {target}"

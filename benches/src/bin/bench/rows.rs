@@ -205,7 +205,8 @@ fn nixl_latency() -> Group {
 fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     let (size, is_tcp) = (kib << 10, transport == "tcp");
     let (count, window) = ((16 << 20) / size, if kib < 1024 { 16 } else { 4 });
-    // In C, as in `ucx_perftest`, all lands in one buffer. In safe Rust only puts can.
+    // In C, as in `ucx_perftest`, all lands in one buffer. In safe Rust only puts can, or one
+    // operation at a time.
     let slots = match (op, is_tcp) {
         ("put", _) => 1,
         (_, true) => window,
@@ -228,7 +229,8 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     ));
     let ucx = Ours
         .with(&work)
-        .and(&format!("slots={slots} path=native unguarded"));
+        .and(&format!("slots={slots} path=native unguarded busy"));
+    let variants = ["ucx, one buffer", "ucx, UCX's defaults"];
     let c = C.with(&work).and("slots=1");
     // `ucx_perftest` always has UCX allocate its memory, which a peer on the host can then map.
     let (tuned, memory) = match op {
@@ -239,10 +241,14 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
     };
     let title = format!("{op} of {kib} KiB over {transport}, {window} in flight");
     let mut group = Group::new(&format!("{op}-{transport}-{kib}k"), &title, "GB/s", TURNS)
-        .run("ucx", ucx.clone().and(tuned).and(memory).and("busy"))
+        .run("ucx", ucx.clone().and(tuned).and(memory))
+        .run(
+            variants[0],
+            ucx.clone().and(tuned).and(memory).and("slots=1"),
+        )
+        .run(variants[1], ucx.and(if is_tcp { "" } else { "slots=1" }))
         .run("C", c.clone().and(tuned).and(memory))
         .run("ucx_perftest", perftest.and(tuned))
-        .run("ucx, defaults", ucx)
         .run("C, defaults", c.clone());
     group.scale = size as f64 / 1e3;
     let mut peers = vec!["C", "ucx_perftest", "C, defaults"];
@@ -256,7 +262,10 @@ fn bandwidth(transport: &str, op: &str, kib: usize) -> Group {
         false => "8 streams, shared memory, tuned, busy poll (unguarded): ucx",
     };
     let group = group.pinned().in_turns();
-    group.row("ucx", &peers, Faster(0.97)).titled(line)
+    group
+        .row("ucx", &peers, Faster(0.97))
+        .or(&variants)
+        .titled(line)
 }
 
 fn busy_ping(transport: &str, bound: f64) -> Group {
