@@ -11,6 +11,7 @@ use xferguard::kv::{EngineKind, Exchange, Identity, Shape};
 use xferguard::{Error, ErrorKind, Pool, Result};
 
 use crate::args::{EngineName, PathName};
+use crate::waiting::{leave, within};
 
 const NAME: &str = "name";
 const PORT: &str = "control port";
@@ -23,8 +24,6 @@ const SPEED: &str = "latency and bandwidth";
 /// Each figure is from this many reads, or from fewer if they have taken [`MEASURING`].
 const READS: usize = 15;
 const MEASURING: Duration = Duration::from_millis(250);
-/// The result is in hand by then, so a server that does not answer is not waited for.
-const PARTING: Duration = Duration::from_secs(1);
 
 const CHECK_HERE: &str = "run `xferguard doctor` on this host";
 const CHECK_THERE: &str = "read the server's log, and run `xferguard doctor` on its host";
@@ -52,14 +51,12 @@ impl<F: FnMut(&'static str, String)> Diagnosis<F> {
         let exchange = self.imitate(&server, engine).await;
         let exchange = exchange.map_err(fault(DATA, |_| CHECK_HERE))?;
         let figures = self.connect(&exchange, &addr.to_string()).await;
-        if let Err(error) = exchange.shutdown(PARTING).await {
-            tracing::debug!(%error, "leaving without the server's answer");
-        }
+        leave(&exchange).await;
         figures
     }
 
     async fn reach(&mut self, addr: &str) -> Result<(TcpStream, SocketAddr), Fault> {
-        let addrs = self.within(probe::resolve(addr)).await;
+        let addrs = within(self.timeout, probe::resolve(addr)).await;
         let addrs = addrs.map_err(fault(
             NAME,
             |_| "check the spelling and this host's name server, or give an IP address",
@@ -67,7 +64,7 @@ impl<F: FnMut(&'static str, String)> Diagnosis<F> {
         let addrs = Vec::from_iter(addrs.iter().map(SocketAddr::to_string));
         (self.passed)(NAME, addrs.join(", "));
 
-        let ends = self.within(async {
+        let ends = within(self.timeout, async {
             let socket = probe::connect(addr).await?;
             let ends = socket
                 .local_addr()
@@ -87,7 +84,7 @@ impl<F: FnMut(&'static str, String)> Diagnosis<F> {
     }
 
     async fn identify(&mut self, socket: TcpStream) -> Result<(Identity, EngineName), Fault> {
-        let server = self.within(probe::inspect_over(socket)).await;
+        let server = within(self.timeout, probe::inspect_over(socket)).await;
         let server = server.map_err(fault(VERSIONS, greeting_remedy))?;
         let (name, kind) = (server.name(), server.engine());
         let engine = match (kind, self.engine) {
@@ -139,7 +136,7 @@ impl<F: FnMut(&'static str, String)> Diagnosis<F> {
         (self.passed)(PATH, format!("path {path} over {transport}"));
 
         let transfer = async {
-            let mut sample = self.within(probe.sample()).await?;
+            let mut sample = within(self.timeout, probe.sample()).await?;
             let len = self.largest_quick_read(&mut sample).await?;
             Ok((sample, len))
         };
@@ -183,14 +180,6 @@ impl<F: FnMut(&'static str, String)> Diagnosis<F> {
         }
         times.sort_unstable();
         Ok(times[times.len() / 2])
-    }
-
-    async fn within<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = tokio::time::timeout(self.timeout, work).await;
-        outcome.unwrap_or_else(|_| {
-            let text = format!("no answer within {:?}", self.timeout);
-            Err(Error::new(ErrorKind::TimedOut, text))
-        })
     }
 }
 

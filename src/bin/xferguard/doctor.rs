@@ -8,6 +8,7 @@ use xferguard::{Error, ErrorKind, Pool, Result, cuda};
 use crate::args::{Doctor, EngineName, PathName};
 use crate::diagnosis::{Diagnosis, Fault};
 use crate::output::print;
+use crate::waiting::leave;
 
 /// What no wrapper can prevent. docs/safety.md has the causes.
 const LIMITS: [&str; 4] = [
@@ -138,7 +139,7 @@ async fn transfer(engine: EngineName, timeout: Duration) -> Result<String> {
         passed: |_, _| {},
     };
     let figures = diagnosis.run(&addr.unwrap_or_default()).await;
-    _ = server.shutdown(Duration::from_secs(1)).await;
+    leave(&server).await;
     let figures = figures.map_err(|fault| fault.error)?;
     let [bytes, path, transport] = ["bytes", "path", "transport"].map(|it| text(&figures[it]));
     Ok(format!(

@@ -9,6 +9,7 @@ mod place;
 mod pull;
 mod serve;
 mod signals;
+mod waiting;
 
 use std::io::stderr;
 use std::process::exit;

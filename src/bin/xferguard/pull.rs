@@ -11,11 +11,10 @@ use crate::catalog::{CHECKSUM_BYTES, Catalog, KEY, checksum};
 use crate::output::{Output, print};
 use crate::place::Home;
 use crate::signals;
+use crate::waiting::{leave, within};
 
 /// A file of any size passes through this much memory.
 const BATCH_BYTES: usize = 128 << 20;
-/// The result is in hand by then, so a server that does not answer is not waited for.
-const PARTING: Duration = Duration::from_secs(1);
 
 struct Client<P: Home> {
     exchange: Exchange<P>,
@@ -69,9 +68,7 @@ async fn pull<P: Home>(args: &Pull) -> Result<()> {
             "{engine}: {bytes} bytes in {milliseconds:.2} ms, {rate:.2} GB/s, path {path} over {transport}, every byte verified"
         ))?;
     }
-    if let Err(error) = client.exchange.shutdown(PARTING).await {
-        tracing::debug!(%error, "leaving without the server's answer");
-    }
+    leave(&client.exchange).await;
     Ok(())
 }
 
@@ -83,11 +80,9 @@ impl<P: Home> Client<P> {
             cause = "the port is open, so the server is frozen, or no exchange";
             probe::inspect_over(socket).await
         };
-        let identity = tokio::time::timeout(args.timeout, inspect).await;
-        let identity = identity.unwrap_or_else(|_| {
-            let text = format!("no answer within {:?}: {cause}", args.timeout);
-            Err(Error::new(ErrorKind::TimedOut, text))
-        });
+        let answer = within(args.timeout, async { Ok(inspect.await) }).await;
+        let identity =
+            answer.unwrap_or_else(|late| Err(Error::new(late.kind(), format!("{late}: {cause}"))));
         let identity = identity.map_err(|error| error.with_peer(&args.addr))?;
         let catalog = Catalog::of(&identity)?;
         let available = catalog.data_blocks().len();

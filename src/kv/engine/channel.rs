@@ -4,7 +4,6 @@ use std::time::Duration;
 use futures_util::future::Either;
 use ucx::Path;
 
-use super::choice::Engine;
 use super::test_wire::{TestRead, TestWire};
 use super::way::{Medium, Way};
 use crate::{Error, Exposed, Location, Piece, Place, Result, Window};
@@ -49,12 +48,6 @@ impl Route {
             path: Way::INLINE.path,
             transport: "the tcp control connection".into(),
         }
-    }
-}
-
-impl Engine {
-    pub(in crate::kv) fn is_path_forced(&self) -> bool {
-        self.path.is_some()
     }
 }
 

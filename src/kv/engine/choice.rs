@@ -104,6 +104,10 @@ impl Engine {
         }
     }
 
+    pub(in crate::kv) fn is_path_forced(&self) -> bool {
+        self.path.is_some()
+    }
+
     pub(in crate::kv) fn kind(&self) -> EngineKind {
         match self.library {
             Library::Ucx(_) => EngineKind::Ucx,
