@@ -84,8 +84,9 @@ impl UcxOptions {
         Ok(Vec::from_iter(pairs.map(|(key, value)| format!("{key}={value}"))).join(","))
     }
 
-    /// Refuses what NIXL accepts, though no peer could then be served.
+    /// Refuses what NIXL accepts, though UCX would crash or no peer could be served.
     fn check_usable(&self) -> Result<()> {
+        self.variables.check_hazards(&self.taken())?;
         let refuse = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
         if self.get("PROTO_ENABLE").is_some_and(is_off) {
             let text = "without RDMA, NIXL's transfers need PROTO_ENABLE=y";

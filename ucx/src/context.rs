@@ -167,7 +167,7 @@ impl ContextBuilder {
     ///
     /// # Errors
     /// `LibraryMissing`; `InvalidInput` for a setting that UCX refuses; `Unsupported` if the
-    /// settings leave no way to a peer, or would let UCX hang. The error names the settings.
+    /// settings leave no way to a peer, or would let UCX hang or crash. The error names the settings.
     #[doc(alias = "ucp_init")]
     pub fn build(self) -> Result<Context> {
         native::check_descriptors()?;
@@ -285,7 +285,10 @@ impl ContextBuilder {
         (self.value(RECEIVE_SEGMENT)).map_or(Ok(64 << 10), parse_segment)
     }
 
-    fn finish(&self, native: native::Context, segment: usize) -> Context {
+    fn finish(&self, mut native: native::Context, segment: usize) -> Context {
+        if let Some(size) = self.value("SEG_SIZE").and_then(parse_size) {
+            native.bounce_bytes = size as usize;
+        }
         let transports = native.transports();
         let has_tcp = transports.iter().any(|(name, _)| name == "tcp");
         let mut families = config::items(self.value("TCP_AF_PRIO").unwrap_or("inet")).take(2);
@@ -304,8 +307,10 @@ impl ContextBuilder {
         }
     }
 
-    /// Refuses the settings with which UCX hangs or overruns its heap.
+    /// Refuses the settings with which UCX hangs, crashes or overruns its heap.
     fn check_hazards(&self) -> Result<()> {
+        let blame = || (self.variables).blame(native::CANNOT_START, &self.settings, &[]);
+        (self.variables.check_hazards(&self.settings)).map_err(|cause| cause.context(blame()))?;
         let refuse = |text| Err(Error::new(ErrorKind::Unsupported, text));
         let is_bare = |(name, _): &(String, String)| name == "RX_SEG_SIZE";
         if self.settings.iter().any(is_bare) {

@@ -42,6 +42,69 @@ const KNOWN: [&str; 29] = [
     "ZCOPY_THRESH",
 ];
 
+/// Settings that UCX does not check, each under all its names, and what keeps it from crashing,
+/// hanging or delivering wrong bytes.
+const HAZARDS: [Hazard; 7] = [
+    Hazard {
+        names: &["ALLOC_PRIO"],
+        is_safe: |list| items(list).any(|method| ["mmap", "heap"].contains(&method)),
+        rule: "list mmap or heap, or UCX crashes when the other methods fail",
+    },
+    Hazard {
+        names: &[
+            "ALLOC",
+            "SM_ALLOC",
+            "MM_ALLOC",
+            "POSIX_ALLOC",
+            "SYSV_ALLOC",
+            "XPMEM_ALLOC",
+        ],
+        is_safe: |list| items(list).next().is_none_or(|method| method == "md"),
+        rule: "begin with md, or UCX's shared memory crashes",
+    },
+    Hazard {
+        names: &["SEG_SIZE"],
+        is_safe: |size| parse_size(size).is_some_and(|size| size >= 256),
+        rule: "be a size of at least 256, or a message's header overruns its buffer",
+    },
+    Hazard {
+        names: &[
+            "MM_SEG_SIZE",
+            "POSIX_SEG_SIZE",
+            "SYSV_SEG_SIZE",
+            "XPMEM_SEG_SIZE",
+        ],
+        is_safe: |size| parse_size(size).is_some_and(|size| (256..=65535).contains(&size)),
+        rule: "be from 256 to 65535, since shared memory needs room for a header and keeps a length in 16 bits",
+    },
+    Hazard {
+        names: &[
+            "FIFO_ELEM_SIZE",
+            "MM_FIFO_ELEM_SIZE",
+            "POSIX_FIFO_ELEM_SIZE",
+            "SYSV_FIFO_ELEM_SIZE",
+            "XPMEM_FIFO_ELEM_SIZE",
+        ],
+        is_safe: |number| number.trim().parse::<u16>().is_ok(),
+        rule: "be a number up to 65535, since shared memory keeps a length in 16 bits",
+    },
+    Hazard {
+        names: &["SCOPY_SEG_SIZE", "CMA_SEG_SIZE", "KNEM_SEG_SIZE"],
+        is_safe: |size| parse_size(size) != Some(0),
+        rule: "not be 0, or no copy between processes ends",
+    },
+    Hazard {
+        names: &[
+            "TX_QUOTA",
+            "SCOPY_TX_QUOTA",
+            "CMA_TX_QUOTA",
+            "KNEM_TX_QUOTA",
+        ],
+        is_safe: |number| parse_size(number) != Some(0),
+        rule: "not be 0, or no copy between processes ends",
+    },
+];
+
 /// The other names by which `TLS` knows a transport.
 const ALIASES: [(&str, &[&str]); 9] = [
     ("cma", &["sm", "shm"]),
@@ -66,6 +129,13 @@ pub const MESSAGE_PROTOCOLS: [&str; 3] = [
 pub const NO_TRANSPORT: &str = "no transport is left that reaches a peer and reports its failure, \
                                 as TCP and RDMA do";
 
+struct Hazard {
+    names: &'static [&'static str],
+    is_safe: fn(&str) -> bool,
+    /// What follows "must" in the error.
+    rule: &'static str,
+}
+
 /// What a copy of UCX finds in the environment and in its files, by name without `UCX_`.
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
@@ -77,9 +147,7 @@ impl Variables {
     /// `ask` has that copy look a name up.
     pub fn read(ask: impl Fn(&'static str) -> Option<String>) -> Self {
         let environment = environment("UCX_");
-        let unset = KNOWN
-            .into_iter()
-            .filter(|it| !environment.contains_key(*it));
+        let unset = known().filter(|it| !environment.contains_key(*it));
         let files = unset.filter_map(|name| Some((name.to_owned(), ask(name)?)));
         Self {
             files: files.collect(),
@@ -89,7 +157,10 @@ impl Variables {
 
     /// The value that UCX takes unless the program gives one.
     pub fn get(&self, name: &str) -> Option<&str> {
-        debug_assert!(KNOWN.contains(&name), "files are not searched for {name}");
+        debug_assert!(
+            known().any(|it| it == name),
+            "files are not searched for {name}"
+        );
         let value = self.environment.get(name).or(self.files.get(name));
         value.map(String::as_str)
     }
@@ -102,6 +173,27 @@ impl Variables {
     /// Whether nothing is set that could keep UCX from working.
     pub fn is_empty(&self) -> bool {
         self.names(&[]).is_empty()
+    }
+
+    /// Refuses a value with which UCX crashes, hangs or corrupts, here or in what the program has
+    /// `given`, whose names may be patterns.
+    pub fn check_hazards(&self, given: &[(String, String)]) -> Result<()> {
+        for Hazard {
+            names,
+            is_safe,
+            rule,
+        } in HAZARDS
+        {
+            for name in names {
+                let set = given.iter().rfind(|(pattern, _)| matches(pattern, name));
+                let value = set.map(|(_, value)| &**value).or(self.get(name));
+                if !value.is_none_or(is_safe) {
+                    let text = format!("{name} must {rule}");
+                    return Err(Error::new(ErrorKind::Unsupported, text));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Says that `what` failed with these variables and with what the program has `given`, which
@@ -132,6 +224,11 @@ impl Variables {
         }
         names.into_values().collect()
     }
+}
+
+fn known() -> impl Iterator<Item = &'static str> {
+    let hazards = HAZARDS.iter().flat_map(|hazard| hazard.names);
+    KNOWN.iter().chain(hazards).copied()
 }
 
 /// The variables whose names start with `prefix`, by the rest of the name.
@@ -227,19 +324,22 @@ pub fn allows(list: Option<&str>, transport: &str) -> bool {
 
 /// Refuses a `PROTOS` list, whose items are patterns, that leaves out one of the `needed`.
 pub fn check_protocols(list: Option<&str>, needed: &[&str]) -> Result<()> {
-    let matches = |pattern: &str, name: &str| match (CString::new(pattern), CString::new(name)) {
-        // SAFETY: both are C strings.
-        (Ok(pattern), Ok(name)) => unsafe {
-            libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0
-        },
-        _ => false,
-    };
     match (needed.iter()).find(|name| !admits(list, |pattern| matches(pattern, name))) {
         Some(name) => {
             let text = format!("PROTOS leaves out {name}, which peers need");
             Err(Error::new(ErrorKind::Unsupported, text))
         }
         None => Ok(()),
+    }
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    match (CString::new(pattern), CString::new(name)) {
+        // SAFETY: both are C strings.
+        (Ok(pattern), Ok(name)) => unsafe {
+            libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0
+        },
+        _ => false,
     }
 }
 

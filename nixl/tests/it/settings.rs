@@ -32,6 +32,7 @@ fn settings_that_serve_nobody_are_refused_by_name() {
         ("UCX_PROTO_ENABLE", "No", "Unsupported|PROTO_ENABLE=y"),
         ("UCX_PROTOS", "^put*", "Unsupported|leaves out put/"),
         ("UCX_TCP_MAX_IOV", "many", "InvalidInput|Invalid value"),
+        ("UCX_ALLOC_PRIO", "huge", "Unsupported|ALLOC_PRIO must"),
         ("NIXL_CONFIG_FILE", "/nonexistent", "InvalidInput"),
         ("NIXL_TELEMETRY_ENABLE", "perhaps", "InvalidInput"),
         ("NIXL_PLUGIN_DIR", "/nonexistent", "NotFound"),
@@ -61,6 +62,17 @@ fn a_value_that_nixl_would_drop_is_refused() {
             let error = builder("agent", TCP).set(name, "many").build().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
             assert!(error.to_string().contains(name), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_size_with_which_ucx_corrupts_is_refused_under_a_name_or_a_pattern() {
+    on_loopback(&[], || {
+        for name in ["MM_SEG_SIZE", "MM_*_SIZE"] {
+            let error = builder("agent", TCP).set(name, "66k").build().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            assert!(error.to_string().contains("MM_SEG_SIZE must"), "{error}");
         }
     });
 }

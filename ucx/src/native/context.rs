@@ -25,7 +25,7 @@ const FEATURES: [(u32, &str); 6] = [
     (UCP_FEATURE_AMO64, "UCP_FEATURE_AMO64"),
 ];
 
-const CANNOT_START: &str = "cannot start UCX";
+pub(crate) const CANNOT_START: &str = "cannot start UCX";
 
 /// Each request holds the token of its operation.
 const REQUEST_SIZE: usize = size_of::<u64>();
@@ -51,6 +51,8 @@ pub(crate) struct Context {
     pub raw: ucp_context_h,
     /// Its workers have wake-up descriptors.
     pub wakes: bool,
+    /// `SEG_SIZE`: the size of the buffers to which UCX copies a zero-copy message's header.
+    pub bounce_bytes: usize,
     /// What ends an adopted context. Its `Drop` is user code.
     pub owner: Option<Arc<dyn Send + Sync>>,
     /// What the program has set, and what UCX complained of as it started.
@@ -189,6 +191,7 @@ impl Context {
             ucx,
             raw,
             wakes,
+            bounce_bytes: 8 << 10,
             owner,
             settings: Vec::new(),
             complaints: Vec::new(),

@@ -26,7 +26,7 @@ mod worker;
 pub(crate) use ::memory::engine::{check_descriptors, check_threads};
 pub(crate) use allocation::Allocation;
 pub(crate) use atomic::Operands;
-pub(crate) use context::{Context, library, variables};
+pub(crate) use context::{CANNOT_START, Context, library, variables};
 pub(crate) use endpoint::{Endpoint, Target, is_verbs};
 pub(crate) use events::Pause;
 pub(crate) use inbox::{Arrival, Body, Rendezvous};

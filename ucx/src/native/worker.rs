@@ -21,6 +21,9 @@ use super::unpinned::packed_datatype;
 /// the control messages'.
 const IDS: u32 = if cfg!(sim) { 1 << 12 } else { 1 << 16 };
 
+/// The most that UCX puts after a message's header: a `ucp_am_first_ftr_t`.
+const AM_FOOTER_BYTES: usize = 24;
+
 /// A `ucp_worker_h`.
 pub(crate) struct Worker {
     pub ucx: &'static Library,
@@ -161,7 +164,9 @@ impl Worker {
                 .check("cannot get the worker's address")?;
             let address = slice::from_raw_parts(attr.address.cast(), attr.address_length).to_vec();
             (self.ucx.ucp_worker_release_address)(self.raw, attr.address);
-            Ok((address, attr.max_am_header))
+            // UCX's figure leaves out its bounce buffer, which from 1.16 it fills unchecked.
+            let room = self.context.bounce_bytes - AM_FOOTER_BYTES;
+            Ok((address, attr.max_am_header.min(room)))
         }
     }
 

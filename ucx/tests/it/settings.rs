@@ -271,3 +271,79 @@ fn the_address_family_is_read_in_any_spelling() {
         assert_eq!(refusal, has_tcp.then_some(ErrorKind::Unsupported));
     });
 }
+
+#[test]
+fn settings_with_which_ucx_crashes_or_corrupts_are_refused_by_name() {
+    support::on_loopback(&[], || {
+        for (name, value) in [
+            ("ALLOC_PRIO", "huge"),
+            ("ALLOC_PRIO", "md:sysv,thp"),
+            ("ALLOC", "mmap,heap"),
+            ("SYSV_ALLOC", "heap,md"),
+            ("SEG_SIZE", "16"),
+            ("MM_SEG_SIZE", "66k"),
+            ("POSIX_SEG_SIZE", "64k"),
+            ("SYSV_SEG_SIZE", "inf"),
+            ("XPMEM_SEG_SIZE", "16"),
+            ("MM_FIFO_ELEM_SIZE", "70000"),
+            ("CMA_SEG_SIZE", "0"),
+            ("SCOPY_TX_QUOTA", "0"),
+        ] {
+            let error = context_builder().set(name, value).build().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            for words in [format!("{name}={value} from"), format!(": {name} must")] {
+                assert!(error.to_string().contains(&words), "{error}");
+            }
+        }
+    });
+    let env = [(
+        "EXPECTED",
+        "Unsupported|UCX_MM_SEG_SIZE=66k from a ucx.conf",
+    )];
+    with_file("UCX_MM_SEG_SIZE=66k", &env, || {
+        is_refused();
+        context_builder().set("MM_SEG_SIZE", "8k").build().unwrap();
+    });
+}
+
+/// Sends messages that all differ, several at a time, and checks each.
+fn echo(context: ContextBuilder, lengths: impl Fn(&Worker) -> Vec<(usize, usize)>) {
+    let context = context.build().unwrap();
+    let [client, server] = [0; 2].map(|_| context.worker().build().unwrap());
+    let (near, far) = pair(&client, &server);
+    let messages = Vec::from_iter((0..).zip(lengths(&client)));
+    let sends = Vec::from_iter(messages.iter().map(|&(seed, (header, data))| {
+        near.send_with_header(0, &pattern::bytes(seed, header), pattern::bytes(seed, data))
+    }));
+    for (seed, lengths) in messages {
+        let message = far.receive(0).timeout(PATIENCE).wait().unwrap();
+        assert_eq!((message.header().len(), message.data().len()), lengths);
+        pattern::check(seed, message.header());
+        pattern::check(seed, message.data());
+    }
+    sends.into_iter().for_each(|send| _ = send.wait().unwrap());
+}
+
+#[test]
+fn the_largest_sizes_of_shared_memory_carry_every_byte() {
+    let env = [("UCX_MM_ERROR_HANDLING", "y"), ("UCX_RNDV_THRESH", "inf")];
+    support::on_loopback(&env, || {
+        for name in ["MM_SEG_SIZE", "MM_FIFO_ELEM_SIZE"] {
+            let context = context_builder().set(name, "65535");
+            let lengths = (65_400..65_600).step_by(8).chain([1 << 18]);
+            echo(context, |_| lengths.clone().map(|len| (0, len)).collect());
+        }
+    });
+}
+
+/// UCX copies the header of a zero-copy message to a buffer of `SEG_SIZE`, unchecked.
+#[test]
+fn the_largest_header_fits_the_buffer_that_ucx_copies_it_to() {
+    let env = [("UCX_TLS", "tcp"), ("UCX_RNDV_THRESH", "inf"), PERTURB[0]];
+    support::on_loopback(&env, || {
+        for context in [context_builder(), context_builder().set("SEG_SIZE", "256")] {
+            println!("case {context:?}");
+            echo(context, |worker| vec![(worker.max_header(), 1 << 18); 64]);
+        }
+    });
+}
