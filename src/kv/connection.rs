@@ -1,6 +1,6 @@
 //! The tasks that dial, redial and run links.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -60,10 +60,17 @@ pub(super) fn run(node: &Arc<Node>, task: LinkTask) -> impl Future<Output = ()> 
     tracing::info!(peer = link.peer.name, path = ?link.route.path(), "connected");
     async move {
         let _listed = listed;
-        let answer = |call, key, purpose| node.spawn(answer(node.clone(), call, key, purpose));
+        // It is kept, since dropping a call answers it.
+        let goodbye = OnceLock::new();
+        let answer = |call, key, purpose| match purpose {
+            Purpose::Goodbye => _ = goodbye.set(call),
+            purpose => node.spawn(answer(node.clone(), call, key, purpose)),
+        };
         let heartbeat = node.settings.heartbeat;
         let error = task.run(heartbeat, node.closed(), answer).await;
-        if error.kind() != ErrorKind::Closed {
+        if goodbye.get().is_some() {
+            tracing::info!(peer = link.peer.name, "a peer has left");
+        } else if error.kind() != ErrorKind::Closed {
             tracing::info!(%error, "lost a peer");
             observe::peer_lost();
         }
@@ -81,7 +88,7 @@ async fn answer(node: Arc<Node>, call: Call, key: String, purpose: Purpose) {
         Purpose::Pull(pull) => serve::pull(&node, call, &key, &pull).await,
         Purpose::Hold(id) => serve::hold(&node, call, &key, id).await,
         Purpose::Watch => serve::watch(&node, call, &key).await,
-        Purpose::Probe => call.confirm().await,
+        Purpose::Probe | Purpose::Goodbye => call.confirm().await,
         Purpose::Sample => sample::lend(call).await,
         Purpose::Push(push) => receive::answer(&node, &key, Delivery { call, push }).await,
         Purpose::Notify(payload) => {

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use futures_util::future::select_ok;
 use tokio::net::TcpStream;
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::{Semaphore, SetOnce, mpsc};
 
 use super::authentication::Authentication;
 use super::engine::{Channel, DataPlane, Handover, Meeting};
+use super::goodbye::begin_link;
 use super::identity::{Applicant, Identity};
-use super::link::{Link, LinkTask};
+use super::link::LinkTask;
 use super::message::{Frame, Hello, Keys, Message, Padding, Welcome};
 use super::node::{Node, Settings};
-use super::stream::{broken, receive, send};
+use super::stream::{Barrier, broken, receive, send};
 use super::token::Nonce;
 use super::{blocking, data_sockets};
 use crate::{Error, ErrorKind, Result};
@@ -160,7 +161,7 @@ async fn dial_in_steps(node: &Node, addr: &str, progress: &mut Progress) -> Resu
         Ok(sockets)
     };
     let channel = connect_engines(node, &mut socket, &plane, &meeting, theirs, sockets).await?;
-    Ok(Link::begin(server, channel, socket, true))
+    Ok(begin_link(server, channel, socket, true))
 }
 
 fn meeting(
@@ -248,7 +249,7 @@ pub(super) async fn admit(
     let theirs = receive::<Welcome>(&mut socket).await?.0?;
     let sockets = ticket.collect(plane.sockets_needed(&meeting, &theirs.contact));
     let channel = connect_engines(node, &mut socket, &plane, &meeting, theirs, sockets).await?;
-    Ok(Link::begin(client, channel, socket, false))
+    Ok(begin_link(client, channel, socket, false))
 }
 
 pub(super) fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> Result<()> {
@@ -268,7 +269,7 @@ pub(super) fn authorize(node: &Node, applicant: &Applicant, has_room: bool) -> R
 }
 
 /// Connects the engines. Each side then says how that went, so neither waits on one that failed.
-/// A server that succeeds says so later, in [`Link::begin`].
+/// A server that succeeds says so later, in [`begin_link`].
 async fn connect_engines(
     node: &Node,
     socket: &mut TcpStream,
@@ -277,7 +278,8 @@ async fn connect_engines(
     theirs: Keys,
     sockets: impl Future<Output = Result<Vec<TcpStream>>>,
 ) -> Result<Channel> {
-    let (mut reader, mut writer) = socket.split();
+    let ((mut reader, writer), arrivals) = (socket.split(), &Semaphore::new(0));
+    let mut barrier = Barrier { writer, arrivals };
     // The peer's engine may need this side's to dial until both have finished.
     let mut handover = Handover::new(node.identity.engine);
     let has_sockets = SetOnce::new();
@@ -285,28 +287,34 @@ async fn connect_engines(
         let joining = async {
             let sockets = sockets.await?;
             _ = has_sockets.set(());
-            plane.join(meeting, theirs, sockets, &mut handover).await
+            plane
+                .join(meeting, theirs, sockets, &mut handover, &mut barrier)
+                .await
         };
         let channel = joining.await;
         if channel.is_ok() && !meeting.is_client {
             return channel;
         }
         let message = Message::End(channel.as_ref().map(drop).map_err(Error::clone));
-        send(&mut writer, &Frame { ticket: 0, message }).await?;
+        send(&mut barrier.writer, &Frame { ticket: 0, message }).await?;
         channel
     };
     let theirs = async {
-        match receive::<Frame>(&mut reader).await?.message {
-            // The server has answered every socket by now, so they are not what has failed.
-            Message::End(outcome) if meeting.is_client => {
-                has_sockets.wait().await;
-                outcome
+        loop {
+            match receive::<Frame>(&mut reader).await?.message {
+                Message::Ping => arrivals.add_permits(1),
+                Message::End(outcome) => {
+                    // The server has answered every socket by now, so they are not what has failed.
+                    if meeting.is_client {
+                        has_sockets.wait().await;
+                    }
+                    return outcome;
+                }
+                _ => {
+                    let text = "the peer did not finish the handshake";
+                    return Err(Error::new(ErrorKind::Malformed, text));
+                }
             }
-            Message::End(outcome) => outcome,
-            _ => Err(Error::new(
-                ErrorKind::Malformed,
-                "the peer did not finish the handshake",
-            )),
         }
     };
     Ok(tokio::try_join!(ours, theirs)?.0)

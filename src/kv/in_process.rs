@@ -4,9 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::authentication::Authentication;
 use super::engine::{Channel, TestConnection};
+use super::goodbye::begin_link;
 use super::handshake::{authorize, hello};
 use super::identity::Applicant;
-use super::link::{Link, LinkTask};
+use super::link::LinkTask;
 use super::message::{Frame, Hello, Message};
 use super::node::Node;
 use super::stream::{receive, send};
@@ -20,7 +21,7 @@ pub(super) async fn dial(node: &Node, (mut stream, wire): TestConnection) -> Res
     if let Message::End(outcome) = receive::<Frame>(&mut stream).await?.message {
         outcome?;
     }
-    Ok(Link::begin(server, Channel::Test(wire), stream, true))
+    Ok(begin_link(server, Channel::Test(wire), stream, true))
 }
 
 pub(super) async fn admit(
@@ -44,5 +45,5 @@ pub(super) async fn admit(
         send(&mut stream, &Frame { ticket: 0, message }).await?;
         return Err(error);
     }
-    Ok(Link::begin(client, Channel::Test(wire), stream, false))
+    Ok(begin_link(client, Channel::Test(wire), stream, false))
 }

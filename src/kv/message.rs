@@ -118,6 +118,8 @@ pub(super) enum Purpose {
     Probe,
     /// Asks for known bytes to read.
     Sample,
+    /// The sender closes the connection by choice. Nothing follows.
+    Goodbye,
 }
 
 #[derive(Clone, Debug)]
@@ -222,6 +224,7 @@ codec!(enum Purpose {
     5 => Watch,
     6 => Probe,
     7 => Sample,
+    8 => Goodbye,
 });
 codec!(struct Pulled { last, hold, picks, inline });
 codec!(struct Pick { group, which });
@@ -465,6 +468,7 @@ pub fn fuzz_seeds() -> Vec<Vec<u8>> {
         open(Purpose::Watch),
         open(Purpose::Probe),
         open(Purpose::Sample),
+        open(Purpose::Goodbye),
         Message::Grant(Grant {
             offer: 6,
             groups: List(vec![Granted { blocks, extent }]),

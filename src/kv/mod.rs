@@ -41,6 +41,7 @@ mod engine;
 mod exchange;
 mod extent;
 mod fetch;
+mod goodbye;
 mod handshake;
 mod heartbeat;
 mod hold;

@@ -4,14 +4,33 @@ use memory::engine::wire::HEADER_BYTES;
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt,
 };
+use tokio::net::tcp::WriteHalf;
+use tokio::sync::Semaphore;
 
-use super::message::Framed;
+use super::message::{Frame, Framed, Message};
 use crate::{Error, ErrorKind, Result};
 
 /// A control connection.
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// A point of the handshake that neither side passes before both have come to it.
+pub(super) struct Barrier<'a> {
+    pub writer: WriteHalf<'a>,
+    /// Whoever reads the connection adds a permit for each `Ping`.
+    pub arrivals: &'a Semaphore,
+}
+
+impl Barrier<'_> {
+    pub async fn wait(&mut self) -> Result<()> {
+        let message = Message::Ping;
+        send(&mut self.writer, &Frame { ticket: 0, message }).await?;
+        let arrival = self.arrivals.acquire().await;
+        arrival.expect("it is never closed").forget();
+        Ok(())
+    }
+}
 
 pub(super) async fn send(
     stream: &mut (impl AsyncWrite + Unpin),

@@ -100,19 +100,31 @@ pub fn with_alias<T>(random: u32, create: impl FnOnce() -> T) -> (T, Option<Sock
     (created, addresses.find(|address| address.ip() == alias))
 }
 
-/// Has UCX get `socket`, which must not block, when it next dials `address` or accepts from there.
+/// Whether `address` is of the kind that [`with_alias`] gives a worker.
+pub fn is_alias(address: SocketAddr) -> bool {
+    matches!(address, SocketAddr::V4(it) if it.ip().to_bits() & ALIASES.1 == ALIASES.0)
+}
+
+/// Has UCX get `socket` when it next dials `address` or accepts from there.
 ///
 /// It is then told that the socket is on `device`, and has these local and remote `ends`.
-pub fn offer(address: SocketAddr, socket: TcpStream, ends: [SocketAddr; 2], device: &str) -> Offer {
+pub fn offer(
+    address: SocketAddr,
+    socket: TcpStream,
+    ends: [SocketAddr; 2],
+    device: &str,
+) -> io::Result<Offer> {
+    // `take` peeks at it under the table's lock.
+    socket.set_nonblocking(true)?;
     let (fd, device) = (socket.as_raw_fd(), device.into());
     let mut table = table();
     let offered = table.offered.entry(address).or_default();
     offered.sockets.push((socket, Guise { ends, device }));
     offered.offers += 1;
-    Offer {
+    Ok(Offer {
         address,
         socket: fd,
-    }
+    })
 }
 
 /// The ends that were given with a socket that UCX has taken.
@@ -183,17 +195,12 @@ unsafe extern "C" fn connect(fd: c_int, peer: *const sockaddr) -> i8 {
     if take(address, fd, |socket| copy_options(fd, socket)).is_some() {
         return OK;
     }
-    match address {
-        // Something else may have that port on this host. Only NIXL dials its own alias.
-        SocketAddr::V4(address)
-            if address.ip().to_bits() & ALIASES.1 == ALIASES.0
-                && ALIAS.get() != Some(*address.ip()) =>
-        {
-            UNREACHABLE
-        }
-        // SAFETY: these are UCX's own arguments.
-        _ => unsafe { CONNECT.wait()(fd, peer) },
+    // Something else may have that port on this host. Only NIXL dials its own alias.
+    if is_alias(address) && ALIAS.get().is_none_or(|own| own != address.ip()) {
+        return UNREACHABLE;
     }
+    // SAFETY: these are UCX's own arguments.
+    unsafe { CONNECT.wait()(fd, peer) }
 }
 
 unsafe extern "C" fn accept(

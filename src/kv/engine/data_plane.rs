@@ -17,7 +17,7 @@ use super::network::{Network, device_of};
 use super::pool::{AnyPool, NixlExport, UcxExport};
 use crate::kv::message::{Contact, Keys};
 use crate::kv::shape::agree;
-use crate::kv::stream::broken;
+use crate::kv::stream::{Barrier, broken};
 use crate::kv::token::Nonce;
 use crate::{Error, ErrorKind, Quarantined, Result};
 
@@ -147,6 +147,7 @@ impl DataPlane {
         theirs: Keys,
         mut sockets: Vec<TcpStream>,
         handover: &mut Handover,
+        barrier: &mut Barrier<'_>,
     ) -> Result<Channel> {
         let groups = match &self.started {
             Started::Ucx(_, exports) => exports.len(),
@@ -169,10 +170,10 @@ impl DataPlane {
                 );
                 return Err(Error::new(ErrorKind::Mismatch, text));
             }
-            let number = u16::from_le_bytes([meeting.ticket[0], meeting.ticket[1]]);
-            handover
-                .lanes(ends, sockets, number, meeting.is_client)
-                .await?;
+            if meeting.shares_port {
+                let number = u16::from_le_bytes([meeting.ticket[0], meeting.ticket[1]]);
+                (handover.lanes(ends, sockets, number, meeting.is_client, barrier)).await?;
+            }
         }
         match &self.started {
             Started::Ucx(worker, _) => {

@@ -9,8 +9,10 @@ use memory::engine::lock;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::oneshot;
+use ucx_sys::handover::is_alias;
 
 use crate::kv::identity::EngineKind;
+use crate::kv::stream::Barrier;
 use crate::kv::watch_map::OnDrop;
 use crate::{Error, ErrorKind, Result};
 
@@ -45,29 +47,37 @@ impl Handover {
     }
 
     /// Has UCX's lanes from `ours` to `theirs` use `sockets`, whichever side dials.
+    ///
+    /// UCX does not say for which handshake it dials, so another between the same two engines may get
+    /// one of these. A socket is therefore offered only once the peer's UCX has its other end, which
+    /// then lasts whatever becomes of this handshake.
     pub(super) async fn lanes(
         &mut self,
         [ours, theirs]: [SocketAddr; 2],
         sockets: Vec<TcpStream>,
         ticket: u16,
         is_client: bool,
+        barrier: &mut Barrier<'_>,
     ) -> Result<()> {
-        let mut accepted = Vec::new();
+        check_alias(theirs)?;
+        let mut dialled = Vec::new();
         for (index, socket) in sockets.into_iter().enumerate() {
             // Both sides give a socket the same ends, by which `nixl` knows whose it is.
             let number = ticket.wrapping_add(index as u16);
             let ends = [ours, theirs].map(|end| SocketAddr::new(end.ip(), number));
-            match (index < LANE_SOCKETS) == is_client {
-                true => self.offer(theirs, socket.into_std(), ends, "lo")?,
-                false => accepted.push((socket, ends)),
+            if (index < LANE_SOCKETS) == is_client {
+                dialled.push((socket, ends));
+            } else {
+                let caller = reserve_address(ours)?;
+                self.accept(caller, ours, socket, ends, "lo").await?;
             }
         }
-        // Last, because UCX dials as soon as it hears from the peer.
-        for (socket, ends) in accepted {
-            let caller = reserve_address(ours)?;
-            self.accept(caller, ours, socket, ends, "lo").await?;
+        barrier.wait().await?;
+        for (socket, ends) in dialled {
+            self.offer(theirs, socket.into_std(), ends, "lo")?;
         }
-        Ok(())
+        // UCX dials as soon as it hears from the peer.
+        barrier.wait().await
     }
 
     /// Connects `worker`, whose lane is at `ours` on `device`, to the listener behind `socket`.
@@ -121,8 +131,10 @@ impl Handover {
     ) -> Result<()> {
         let socket = socket.map_err(failed)?;
         self.held.push(match self.library {
-            EngineKind::Nixl => Box::new(nixl_sys::handover::offer(address, socket, ends, device)),
-            _ => Box::new(ucx_sys::handover::offer(address, socket, ends, device)),
+            EngineKind::Nixl => {
+                Box::new(nixl_sys::handover::offer(address, socket, ends, device).map_err(failed)?)
+            }
+            _ => Box::new(ucx_sys::handover::offer(address, socket, ends, device).map_err(failed)?),
         });
         Ok(())
     }
@@ -172,6 +184,15 @@ impl Listener {
     }
 }
 
+/// With any other address, the peer's socket would go to whoever in this process dials that next.
+fn check_alias(theirs: SocketAddr) -> Result<()> {
+    if is_alias(theirs) {
+        return Ok(());
+    }
+    let text = format!("the peer's engine shares its port, and so cannot be at {theirs}");
+    Err(Error::new(ErrorKind::Malformed, text))
+}
+
 /// A loopback address of the family of `like`, which nothing else has while the socket lasts.
 fn reserve_address(like: SocketAddr) -> Result<(TcpSocket, SocketAddr)> {
     let (socket, any_port) = match like {
@@ -185,4 +206,20 @@ fn reserve_address(like: SocketAddr) -> Result<(TcpSocket, SocketAddr)> {
 
 fn failed(error: io::Error) -> Error {
     Error::io("cannot give UCX a socket over loopback", error)
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_peer_that_shares_its_port_can_only_be_at_an_alias() {
+    let listener = std::net::TcpListener::bind(LOOPBACK[0]).unwrap();
+    let other = listener.local_addr().unwrap();
+    let mut control = TcpStream::connect(other).await.unwrap();
+    let (writer, arrivals) = (control.split().1, &tokio::sync::Semaphore::new(4));
+    let mut barrier = Barrier { writer, arrivals };
+    let alias = SocketAddr::from(([127, 128, 0, 1], other.port()));
+    for (theirs, refusal) in [(other, Some(ErrorKind::Malformed)), (alias, None)] {
+        let mut handover = Handover::new(EngineKind::Ucx);
+        let lanes = handover.lanes([alias, theirs], Vec::new(), 0, true, &mut barrier);
+        assert_eq!(lanes.await.err().map(|error| error.kind()), refusal);
+    }
 }

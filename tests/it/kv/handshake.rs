@@ -209,3 +209,36 @@ fn connecting_to_something_else_is_a_typed_error() {
         })
     });
 }
+
+#[test]
+fn a_handshake_that_stalls_or_is_abandoned_harms_no_other_between_the_same_engines() {
+    fn body() {
+        // SAFETY: the process has one thread. The engines now share the exchange's port.
+        unsafe { std::env::remove_var("UCX_NET_DEVICES") };
+        run(async {
+            let server = build(builder("server").listen((Ipv4Addr::LOCALHOST, 0))).await;
+            let (client, addr) = (build(builder("client")).await, server.local_addr().unwrap());
+            let relay = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let mut stalled = begun(Box::pin(client.connect(relay.local_addr().unwrap())));
+            let sockets = 4 + usize::from(std::env::var("ENGINE").unwrap() == "ucx");
+            let _open = relay::stall(relay, addr, sockets).await;
+
+            let peer = client.connect(addr).await.unwrap();
+            assert!(
+                support::is_pending(&mut stalled),
+                "it had to time out first"
+            );
+            drop(stalled);
+            let ids = [0, 1, 2, 3];
+            let (offered, pulled) = tokio::join!(
+                server.offer("r", filled(&server, &ids, 1)),
+                client.pull([&peer], "r", lease(&client, &ids))
+            );
+            offered.unwrap();
+            pattern::check(1, &pulled.unwrap().to_vec());
+        })
+    }
+    for engine in ["ucx", "nixl"] {
+        support::in_network_namespace(&[("ENGINE", engine), ("UCX_TLS", "tcp")], body);
+    }
+}

@@ -71,6 +71,56 @@ fn both_sides_count_bytes_by_the_path_and_transport_that_they_took() {
     });
 }
 
+#[test]
+fn a_peer_is_lost_if_it_is_killed_and_not_if_it_leaves() {
+    fn client(parent: Channel) {
+        run(async {
+            let exchange = build(builder("client")).await;
+            let peer = exchange.connect(parent.recv_string()).await.unwrap();
+            parent.send("connected");
+            match &*parent.recv_string() {
+                "shut down" => exchange.shutdown(PATIENCE).await.unwrap(),
+                "hang up" => drop(peer),
+                _ => return,
+            }
+            parent.recv();
+        })
+    }
+    on_the_network(|| {
+        // On one thread, the count is made before the loss is seen.
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().build().unwrap().block_on(async {
+            let figures = Figures::global();
+            let server = build(builder("server").listen(support::any_port())).await;
+            for (ending, lost) in [("shut down", 0), ("hang up", 0), ("return", 0), ("", 1)] {
+                let mut child = support::peer("client", &[], client);
+                child.send(server.local_addr().unwrap().to_string());
+                child.recv_async().await;
+                let peer = server.peer("client");
+                let gone = peer.lost();
+                match ending {
+                    "" => _ = child.kill(),
+                    ending => child.send(ending),
+                }
+                gone.await;
+                assert_eq!(figures.get("peers_lost_total", ""), lost, "{ending}");
+            }
+        })
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broken_connection_is_a_loss_on_both_sides() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _local = ::metrics::set_default_local_recorder(&recorder);
+    let (figures, network) = (Figures(recorder.handle()), TestNetwork::new());
+    let (_prefill, _decode, peer) = two(&network).await;
+    network.disconnect("decode");
+    peer.lost().await;
+    sleep(SAMPLE).await;
+    assert_eq!(figures.get("peers_lost_total", ""), 2);
+}
+
 #[tokio::test(start_paused = true)]
 async fn gauges_follow_blocks_peers_and_waits_and_fall_to_zero() {
     let recorder = PrometheusBuilder::new().build_recorder();
@@ -117,7 +167,7 @@ async fn gauges_follow_blocks_peers_and_waits_and_fall_to_zero() {
         ("offers_expired_total", "", 1),
         ("transfer_failures_total", "kind=TimedOut", 2),
         ("transfer_failures_total", "operation=offer", 1),
-        ("peers_lost_total", "", 1),
+        ("peers_lost_total", "", 0),
         ("transfers_in_flight", "", 0),
         ("blocks_offered", "", 0),
         ("peers", "", 0),

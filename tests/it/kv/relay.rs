@@ -72,13 +72,42 @@ async fn pass(
     mut held: watch::Receiver<Option<&'static [u8; 4]>>,
 ) -> std::io::Result<()> {
     loop {
-        let mut envelope = vec![0; 14];
-        from.read_exact(&mut envelope).await?;
-        let payload = u32::from_le_bytes(envelope[10..].try_into().unwrap());
-        envelope.resize(14 + payload as usize + 4, 0);
-        from.read_exact(&mut envelope[14..]).await?;
+        let envelope = read_envelope(&mut from).await?;
         record.lock().unwrap().extend(&envelope);
         _ = (held.wait_for(|tag| tag.is_none_or(|tag| *tag != envelope[4..8]))).await;
         to.write_all(&envelope).await?;
     }
+}
+
+async fn read_envelope(from: &mut OwnedReadHalf) -> std::io::Result<Vec<u8>> {
+    let mut envelope = vec![0; 14];
+    from.read_exact(&mut envelope).await?;
+    let payload = u32::from_le_bytes(envelope[10..].try_into().unwrap());
+    envelope.resize(14 + payload as usize + 4, 0);
+    from.read_exact(&mut envelope[14..]).await?;
+    Ok(envelope)
+}
+
+/// Passes on a handshake that makes so many `sockets` for its engines, all but the server's answer
+/// on the last. It resolves when the server has sent that, to what keeps the socket open.
+pub async fn stall(listener: TcpListener, server: SocketAddr, sockets: usize) -> impl Sized {
+    let next = async || {
+        let client = listener.accept().await.unwrap().0;
+        (client, TcpStream::connect(server).await.unwrap())
+    };
+    for _ in 0..sockets {
+        let (mut client, mut server) = next().await;
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+    }
+    let (client, server) = next().await;
+    let (mut client, mut server) = (client.into_split(), server.into_split());
+    for (from, to) in [
+        (&mut server.0, &mut client.1),
+        (&mut client.0, &mut server.1),
+    ] {
+        let envelope = read_envelope(from).await.unwrap();
+        to.write_all(&envelope).await.unwrap();
+    }
+    read_envelope(&mut server.0).await.unwrap();
+    (client, server)
 }

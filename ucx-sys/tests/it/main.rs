@@ -4,4 +4,5 @@ mod abi;
 mod common;
 mod copies;
 mod functions;
+mod handover;
 mod loader;
