@@ -34,7 +34,8 @@ static NIXL: Wanted = Wanted {
 /// # Errors
 ///
 /// There is no NIXL in those places, or the first that loads is older than [`MIN_VERSION`], is
-/// NVIDIA's stub, or is not the one that the process has already loaded.
+/// NVIDIA's stub, is not the one that the process has already loaded, or is a wheel's in a program
+/// that links another UCX.
 pub fn load() -> Result<&'static Library, LoadError> {
     loaded().map_err(Clone::clone)
 }
@@ -127,10 +128,18 @@ impl Library {
             )));
         }
         let functions = Functions::resolve(&object).map_err(lacks)?;
+        let bundled = path.parent().and_then(wheel);
+        let bundled = bundled.map(|(site, wheel)| site.join(format!("{wheel}.libs")));
+        if let Some(other) = bundled.as_deref().and_then(foreign_ucx) {
+            return Err(Rejection::Unsuitable(format!(
+                "this program links or preloads {}, to which NIXL would bind in place of its own UCX",
+                other.display()
+            )));
+        }
         isolate_system_libnl();
         crate::home::mend();
-        if let Some((site, wheel)) = path.parent().and_then(wheel) {
-            providers::load(&site.join(format!("{wheel}.libs")));
+        if let Some(bundled) = bundled {
+            providers::load(&bundled);
         }
         Ok(Self {
             functions,
@@ -158,6 +167,15 @@ impl fmt::Display for Library {
 fn isolate_system_libnl() {
     // A system without libnl has no second copy to keep apart.
     let _ = Object::open(Path::new("libnl-route-3.so.200"), libc::RTLD_NOW);
+}
+
+/// A UCX in the global scope that is not the one `bundled` in a wheel. The wheel renames its files and
+/// not their symbols, so the dynamic linker would mix the two. Every other part of UCX needs `libucs`.
+fn foreign_ucx(bundled: &Path) -> Option<PathBuf> {
+    // SAFETY: the name is a C string.
+    let global = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"ucs_status_string".as_ptr()) };
+    let file = file_holding(global)?;
+    (file.parent()?.canonicalize().ok() != bundled.canonicalize().ok()).then_some(file)
 }
 
 /// The folder of the NIXL that the process has loaded. Python's bindings load it without its C API.

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use memory::engine::lock;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
@@ -27,11 +28,31 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a stranger may keep a descriptor that a newcomer lacks.
 const STRANGER_GRACE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(20);
+/// Anyone can fail a handshake, so only this many failures in a minute are logged at `info`.
+const LOGGED_FAILURES: usize = 16;
+const MINUTE: Duration = Duration::from_secs(60);
 
 struct Stranger {
     arrived: Instant,
     /// Dropping this hangs up, and the other end is dropped once the stranger has said who it is.
     patience: oneshot::Sender<()>,
+}
+
+/// The handshakes that have failed in the minute from `since`.
+struct Failures {
+    since: Instant,
+    count: usize,
+}
+
+impl Failures {
+    /// Counts one more, and returns its number in its minute.
+    fn add(&mut self, now: Instant) -> usize {
+        if now.duration_since(self.since) >= MINUTE {
+            (self.since, self.count) = (now, 0);
+        }
+        self.count += 1;
+        self.count
+    }
 }
 
 pub(super) async fn bind(addr: SocketAddr) -> Result<TcpListener> {
@@ -72,6 +93,8 @@ async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>)
     let room = seats(&node);
     let mut strangers = VecDeque::<Stranger>::new();
     let mut is_refusing = false;
+    let (since, count) = (Instant::now(), 0);
+    let failures = Arc::new(Mutex::new(Failures { since, count }));
     loop {
         let accepted = match listener.accept().await {
             Ok(accepted) => Ok(accepted),
@@ -105,7 +128,7 @@ async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>)
         let (patience, evicted) = oneshot::channel();
         let arrived = Instant::now();
         strangers.push_back(Stranger { arrived, patience });
-        let (served, room) = (node.clone(), room.clone());
+        let (served, room, failures) = (node.clone(), room.clone(), failures.clone());
         node.spawn(async move {
             match serve(&served, socket, addr, evicted, &room).await {
                 Ok(()) => {}
@@ -113,9 +136,22 @@ async fn accept(node: Arc<Node>, listener: TcpListener, mut spare: Option<File>)
                 Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) => {
                     tracing::debug!(%addr, %error, "a connection ended in its handshake")
                 }
-                Err(error) => tracing::info!(%addr, %error, "a client could not connect"),
+                Err(error) => {
+                    let number = lock(&failures).add(Instant::now());
+                    log_failure(number, addr, &error)
+                }
             }
         });
+    }
+}
+
+fn log_failure(number: usize, addr: SocketAddr, error: &Error) {
+    match number {
+        ..=LOGGED_FAILURES => tracing::info!(%addr, %error, "a client could not connect"),
+        _ => tracing::debug!(%addr, %error, "a client could not connect"),
+    }
+    if number == LOGGED_FAILURES {
+        tracing::info!("this minute's further failed handshakes are logged at debug");
     }
 }
 
@@ -167,4 +203,12 @@ async fn serve(
     let task = node.within(timeout, unfinished, admitted).await?;
     connection::run(node, task).await;
     Ok(())
+}
+
+#[test]
+fn each_minute_counts_its_failures_afresh() {
+    let since = Instant::now();
+    let mut failures = Failures { since, count: 0 };
+    let numbers = [0, 59, 60, 119, 500].map(|at| failures.add(since + Duration::from_secs(at)));
+    assert_eq!(numbers, [1, 2, 1, 2, 1]);
 }

@@ -85,6 +85,8 @@ impl Server {
     fn busy_client(&self, args: &str) -> Process {
         let mut command = self.pull(&format!("--repeat 1000000 {args}"));
         command.env("RUST_LOG", "xferguard::kv=debug");
+        // As it loads, UCX otherwise spins for 50 ms on each of the eight functions that it patches.
+        command.env("UCX_MEM_BISTRO_GRACE_DURATION", "1ms");
         let mut client = Process::spawn("pull", command);
         client.wait_for_line("transferred");
         client
@@ -479,16 +481,33 @@ fn nixl_logs_the_death_of_a_peer() {
 }
 
 #[test]
-fn nixl_overflows_its_stack_in_a_program_that_links_libucp() {
-    support::on_loopback(&[], || {
-        let libucp = support::native("ucx/libucx/lib/libucp.so.0");
-        let linked = [("LD_PRELOAD", libucp.to_str().unwrap())];
-        let serve = xferguard(
-            &linked,
-            "serve --engine nixl --listen 127.0.0.1:0 --blocks 1",
-        );
-        let mut server = Process::spawn("serve", serve);
-        server.wait();
-        provokes_row("has overflowed its stack", server.output());
-    });
+fn nixl_is_refused_in_a_program_that_links_another_ucx() {
+    for library in ["libucp.so.0", "libucs.so.0"] {
+        let library = support::native("ucx/libucx/lib").join(library);
+        let linked = [("LD_PRELOAD", library.to_str().unwrap())];
+        let serve = "serve --engine nixl --listen 127.0.0.1:0 --blocks 1";
+        let mut server = Process::spawn("serve", xferguard(&linked, serve));
+        assert_eq!(server.wait().code(), Some(1), "{}", server.output());
+        provokes_row("in place of its own UCX", server.output());
+    }
+}
+
+#[test]
+fn a_server_logs_only_so_many_failed_handshakes() {
+    use std::io::Write;
+
+    const STRANGERS: usize = 100;
+    let server = Server::start("ucx", &[("RUST_LOG", "xferguard::kv=debug")], "--blocks 1");
+    for _ in 0..STRANGERS {
+        let mut socket = std::net::TcpStream::connect(&server.addr).unwrap();
+        socket.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+        _ = socket.read_to_end(&mut Vec::new());
+    }
+    let count = |level| {
+        let is_meant = |it: &&str| it.contains(level) && it.contains("a client could not connect");
+        server.process.output().lines().filter(is_meant).count()
+    };
+    eventually("each has a line", || count("") == STRANGERS);
+    // The test may span two minutes.
+    assert!((16..=32).contains(&count("INFO")), "{}", count("INFO"));
 }

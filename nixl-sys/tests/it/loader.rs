@@ -92,6 +92,22 @@ fn symbols_stay_out_of_the_global_scope() {
 }
 
 #[test]
+fn nixls_own_ucx_may_be_in_the_global_scope() {
+    let files = fs::read_dir(native("nixl/nixl_cu12.libs")).unwrap();
+    let mut files = files.map(|entry| entry.unwrap().path());
+    let own = files.find(|file| text(file).contains("/libucp-")).unwrap();
+    let prefix = native("nixl");
+    let env = [("UCP", text(&own)), ("NIXL_PREFIX", text(&prefix))];
+    isolated(&env, || {
+        let file = CString::new(env::var("UCP").unwrap()).unwrap();
+        // SAFETY: the name is a C string, and the library is UCX.
+        let ucp = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+        assert!(!ucp.is_null());
+        make_a_ucx_backend();
+    });
+}
+
+#[test]
 fn a_prefix_is_the_only_place_searched() {
     let (empty, environment) = (TempDir::new(), common::virtual_environment(&native("nixl")));
     let env = [
