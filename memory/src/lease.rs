@@ -141,7 +141,11 @@ macro_rules! lease_buffer {
             unsafe fn from_raw(raw: RawBuffer) -> Self {
                 match raw.0 {
                     Kind::Lease(raw) => Self::new(raw),
-                    _ => unreachable!("a lease came back as another type"),
+                    other => {
+                        // Dropping it in the panic would have the fast path copy it first.
+                        std::mem::forget(other);
+                        unreachable!("a lease came back as another type")
+                    }
                 }
             }
         }

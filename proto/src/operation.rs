@@ -96,7 +96,8 @@ impl<E> Operation<E> {
     #[inline(always)]
     pub fn settle(&mut self) {
         match self.0 {
-            State::InFlight { .. } => self.0 = State::Settled(None),
+            // It holds nothing, and an assignment would still call the destructor.
+            State::InFlight { .. } => mem::forget(mem::replace(&mut self.0, State::Settled(None))),
             _ => self.0 = State::Settled(self.take_error()),
         }
     }

@@ -90,8 +90,11 @@ impl Endpoint {
 
     fn start_atomic(&self, word: &RemoteBlocks, update: Update) -> Result<Ticket<u64>> {
         let (shared, len) = (&self.handle.shared, update.bytes);
-        word.check(shared, Direction::Get, len)?;
-        let key = word.check(shared, Direction::Put, len)?;
+        word.key
+            .check(shared, Direction::Get, len, &word.selection)?;
+        let key = word
+            .key
+            .check(shared, Direction::Put, len, &word.selection)?;
         let first = word.selection.segments(0..len).next();
         let Some(segment) = first.filter(|each| each.len == len && each.offset.is_multiple_of(len))
         else {

@@ -63,9 +63,9 @@ impl Endpoint {
                 .map(drop)
         };
         let start = |run: Run<'_, RemoteKey>| {
-            let remote = run.key.select(run.remote);
+            let remote = (run.key, &run.remote);
             // SAFETY: the caller's promise, and the ticket has the run's share.
-            unsafe { self.start(direction, run.local, &remote, |it| Transfer::new(it)) }
+            unsafe { self.start(direction, run.local, remote, |it| Transfer::new(it)) }
         };
         // SAFETY: the caller's promise, and each transfer resolves to its share.
         let runs = unsafe { Runs::start(list, leases, is_put, admit, start) };

@@ -148,7 +148,7 @@ impl Endpoint {
     #[inline(never)]
     pub fn get<B: BufferMut>(&self, buffer: B, source: RemoteBlocks) -> Transfer<B> {
         // SAFETY: the buffer is writable.
-        unsafe { self.transfer(Direction::Get, buffer, &source) }
+        unsafe { self.transfer(Direction::Get, buffer, source) }
     }
 
     /// Writes `buffer` to the peer's `target`, which must be as long. Success means that the data
@@ -158,7 +158,7 @@ impl Endpoint {
     #[inline(never)]
     pub fn put<B: Buffer>(&self, buffer: B, target: RemoteBlocks) -> Transfer<B> {
         // SAFETY: a put only reads the buffer.
-        unsafe { self.transfer(Direction::Put, buffer, &target) }
+        unsafe { self.transfer(Direction::Put, buffer, target) }
     }
 
     /// # Safety
@@ -168,10 +168,13 @@ impl Endpoint {
         &self,
         direction: Direction,
         buffer: B,
-        remote: &RemoteBlocks,
+        remote: RemoteBlocks,
     ) -> Transfer<B> {
+        // Its parts' destructors are inlined, and its own would not be.
+        let key = remote.key;
+        let (buffer, remote) = (into_raw(buffer), (&key, &remote.selection));
         // SAFETY: the caller's promise, and the buffer was a `B`.
-        unsafe { self.start(direction, into_raw(buffer), remote, |it| Transfer::new(it)) }
+        unsafe { self.start(direction, buffer, remote, |it| Transfer::new(it)) }
     }
 
     /// # Safety
@@ -181,11 +184,11 @@ impl Endpoint {
         &self,
         direction: Direction,
         buffer: RawBuffer,
-        remote: &RemoteBlocks,
+        (key, remote): (&RemoteKey, &Selection),
         wrap: impl FnOnce(Ticket<()>) -> F,
     ) -> F {
         let (shared, connection) = (&self.handle.shared, self.connection);
-        match remote.check(shared, direction, buffer.len()) {
+        match key.check(shared, direction, buffer.len(), remote) {
             // SAFETY: the caller's promise and the check; the selection was made from the key.
             Ok(key) => unsafe {
                 shared.transfer(
@@ -194,7 +197,7 @@ impl Endpoint {
                         key,
                         direction,
                         buffer,
-                        remote: &remote.selection,
+                        remote,
                     },
                     wrap,
                 )
@@ -298,7 +301,23 @@ impl RemoteKey {
         }
     }
 
-    pub(crate) fn select(&self, selection: Selection) -> RemoteBlocks {
+    /// The same, if `remote` has the `len` bytes of a buffer.
+    #[inline(always)]
+    pub(crate) fn check(
+        &self,
+        worker: &Arc<Shared>,
+        direction: Direction,
+        len: usize,
+        remote: &Selection,
+    ) -> Result<Id> {
+        let id = self.permits(worker, direction)?;
+        match len == remote.len() {
+            true => Ok(id),
+            false => Err(mismatch(len, remote.len())),
+        }
+    }
+
+    fn select(&self, selection: Selection) -> RemoteBlocks {
         let key = self.clone();
         RemoteBlocks { key, selection }
     }
@@ -322,22 +341,6 @@ impl RemoteBlocks {
     /// Whether there are no bytes.
     pub fn is_empty(&self) -> bool {
         self.selection.is_empty()
-    }
-
-    /// The key, if `worker` may use it to move `len` bytes in `direction`.
-    #[inline(always)]
-    pub(crate) fn check(
-        &self,
-        worker: &Arc<Shared>,
-        direction: Direction,
-        len: usize,
-    ) -> Result<Id> {
-        let id = self.key.permits(worker, direction)?;
-        if len != self.len() {
-            Err(mismatch(len, self.len()))
-        } else {
-            Ok(id)
-        }
     }
 }
 

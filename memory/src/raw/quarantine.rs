@@ -73,10 +73,16 @@ impl Quarantine {
     /// Refuses new work while the quarantine is full.
     #[inline(always)]
     pub fn admit(&self) -> Result<()> {
-        match self.0.operations.load(Relaxed) {
-            0 => Ok(()),
-            _ => self.check_limits(),
+        match self.is_empty() {
+            true => Ok(()),
+            false => self.check_limits(),
         }
+    }
+
+    /// Whether it holds nothing, as a fast path hopes.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.operations.load(Relaxed) == 0
     }
 
     #[cold]

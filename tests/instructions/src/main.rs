@@ -20,15 +20,15 @@ const REPEATS: usize = 101;
 /// The paths in the order in which they run, and the count last recorded for each. Those that have
 /// a twin in plain C are counted beyond it.
 const RECORDED: [(&str, Twin, u64); 9] = [
-    ("ucx put, pending", Twin::C, 556),
-    ("ucx get, pending", Twin::C, 543),
-    ("ucx send, inline", Twin::C, 245),
-    ("ucx put, inline", Twin::C, 285),
-    ("ucx get, direct", Twin::None, 968),
-    ("ucx receive, queued", Twin::None, 396),
+    ("ucx put, pending", Twin::C, 482),
+    ("ucx get, pending", Twin::C, 471),
+    ("ucx send, inline", Twin::C, 225),
+    ("ucx put, inline", Twin::C, 253),
+    ("ucx get, direct", Twin::None, 920),
+    ("ucx receive, queued", Twin::None, 385),
     ("nixl read", Twin::None, 11_193),
-    ("nixl read, direct", Twin::None, 2_390),
-    ("nixl read, prepared", Twin::None, 5_094),
+    ("nixl read, direct", Twin::None, 2_380),
+    ("nixl read, prepared", Twin::None, 5_074),
 ];
 
 #[derive(PartialEq)]

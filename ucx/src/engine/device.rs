@@ -23,7 +23,7 @@ impl Shared {
         if !self.settings.cuda {
             return Err(no_cuda());
         }
-        _ = self.gpu.set(gpu);
+        self.use_gpu(gpu);
         Ok(())
     }
 }

@@ -74,7 +74,7 @@ struct Unpark(Thread);
 
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()> {
-    exit::register(Arc::<Shared>::downgrade(shared));
+    exit::register(shared);
     let wake_up = wake_up.map(Arc::new);
     let driver = || Driver {
         shared: shared.clone(),

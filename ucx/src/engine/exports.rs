@@ -103,7 +103,7 @@ impl State {
         let export = self.grants.catalog.find(export).ok_or(Refusal::Stale);
         if let Some(gpu) = export.as_ref().ok().and_then(|each| each.gpu.as_ref())
             && let Some(shared) = self.shared.upgrade()
-            && shared.gpu.set(gpu.clone()).is_ok()
+            && shared.use_gpu(gpu.clone())
         {
             // The next hold of the lock binds the GPU, and something deferred ends this one.
             self.log(|| tracing::debug!("serving GPU memory that another worker registered"));

@@ -175,6 +175,7 @@ impl State {
         // A plain peer has no flow control.
         connection.credit.add(if plain { u64::MAX } else { 0 });
         self.has_plain_peer |= plain;
+        self.plain_due = 1;
         let id = self.connections.insert(connection);
         self.by_identity.insert(identity, id);
         self.review_senders();

@@ -175,38 +175,35 @@ impl State {
         take: impl FnOnce(RawBuffer) -> B,
     ) -> Option<B> {
         let native = self.native.as_deref()?;
-        let entry = self.operations.free_flat(
+        let (entry, success) = self.operations.free_flat(
             id,
             #[inline(always)]
             |entry| {
-                let Some(connection) = entry
-                    .scope
-                    .connection
-                    .and_then(|it| self.connections.get_mut(it))
-                else {
-                    return false;
-                };
-                let Some(key) = entry.scope.key.and_then(|it| self.keys.get_mut(it)) else {
-                    return false;
-                };
-                let is_watched = connection.work_watched || connection.fences.holds_back();
-                let is_last = entry.outstanding == 1 && key.life.error().is_none();
-                if is_watched || !is_last || !native.has_only_succeeded(id.0) {
-                    return false;
+                let connection = self.connections.get_mut(entry.scope.connection?)?;
+                let key = self.keys.get_mut(entry.scope.key?)?;
+                if connection.work_watched
+                    || connection.fences.holds_back()
+                    || entry.outstanding != 1
+                    || key.life.error().is_some()
+                {
+                    return None;
                 }
+                let success = native.take_success(id.0)?;
                 connection.work -= 1;
                 connection.end_request(Status::OK, true);
                 connection.fences.leave();
                 key.life.release();
                 self.requests -= 1;
-                true
+                Some(success)
             },
         )?;
-        let buffer = entry.buffer.take().expect("a transfer has a buffer");
         // A panic must not drop it under the lock.
-        let (buffer, mapped) = (ManuallyDrop::new(take(buffer)), entry.mapped.take());
-        native.take_success();
-        self.release(mapped);
+        let buffer = ManuallyDrop::new(take(entry.buffer.take().expect("a transfer has a buffer")));
+        success.free();
+        if entry.mapped.is_some() {
+            let mapped = entry.mapped.take();
+            self.release(mapped);
+        }
         Some(ManuallyDrop::into_inner(buffer))
     }
 

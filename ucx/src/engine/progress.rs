@@ -21,7 +21,7 @@ const BUSY_POLLS: usize = 8;
 /// It gathers no more once it has this many messages, which then stay in the cache.
 const GATHERED: u64 = 256;
 /// A plain peer can send with no endpoint here, so UCX is asked for its data this often anyway.
-const PLAIN_TURNS: u64 = 16;
+const PLAIN_TURNS: u8 = 16;
 
 impl State {
     /// Says whether anything happened.
@@ -51,9 +51,19 @@ impl State {
         self.turns += 1;
         if progressed {
             self.last_work = self.turns;
-            self.fruitful_turns += 1;
+            self.plain_due -= 1;
         }
-        if progressed && (self.has_plain_peer || self.fruitful_turns % PLAIN_TURNS == 1) {
+        if self.plain_due == 0 || self.tags.is_awaited() || !self.awaiting_quiet.is_empty() {
+            self.follow_progress();
+        }
+        progressed
+    }
+
+    /// Takes what plain peers have sent, and has those look again that wait for a quiet turn.
+    #[inline(never)]
+    fn follow_progress(&mut self) {
+        if self.plain_due == 0 {
+            self.plain_due = if self.has_plain_peer { 1 } else { PLAIN_TURNS };
             self.drain_streams();
             self.drain_tags();
         } else if self.tags.is_awaited() {
@@ -62,7 +72,6 @@ impl State {
         while let Some(operation) = self.awaiting_quiet.pop() {
             self.operations.schedule(operation);
         }
-        progressed
     }
 
     /// The first half of a busy-polling future's turn.

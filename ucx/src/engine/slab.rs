@@ -9,6 +9,7 @@ use memory::{Error, ErrorKind, Result};
 pub(crate) struct Id(pub u64);
 
 pub(crate) struct Slab<T> {
+    /// A vacant one has its next id [flipped](Id::flipped), so no id finds it.
     slots: Vec<(Id, Option<T>)>,
     free: Vec<u32>,
     limit: usize,
@@ -39,6 +40,12 @@ impl Id {
         )
     }
 
+    /// The same with another index, and its own inverse.
+    #[inline]
+    fn flipped(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+
     #[cold]
     fn restart(self) -> u64 {
         Self::first(self.index()).0
@@ -66,17 +73,17 @@ impl<T> Slab<T> {
                 &mut self.free,
                 self.name,
                 self.limit,
-                (first, None),
+                (first.flipped(), None),
             )?;
         }
-        Ok(self.slots[self.free[self.free.len() - 1] as usize].0)
+        Ok((self.slots[self.free[self.free.len() - 1] as usize].0).flipped())
     }
 
     /// Follows a successful [`reserve`](Self::reserve).
     pub fn insert(&mut self, value: T) -> Id {
         let index = self.free.pop().expect("room was reserved");
         let slot = &mut self.slots[index as usize];
-        slot.1 = Some(value);
+        *slot = (slot.0.flipped(), Some(value));
         slot.0
     }
 
@@ -84,7 +91,7 @@ impl<T> Slab<T> {
     pub fn remove(&mut self, id: Id) -> Option<T> {
         let slot = self.slots.get_mut(id.index()).filter(|slot| slot.0 == id)?;
         let value = slot.1.take()?;
-        slot.0 = id.successor();
+        slot.0 = id.successor().flipped();
         self.free.push(id.index() as u32);
         Some(value)
     }
@@ -92,13 +99,15 @@ impl<T> Slab<T> {
     #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {
         let slot = self.slots.get(id.index()).filter(|slot| slot.0 == id)?;
-        slot.1.as_ref()
+        // SAFETY: only a slot with a value has an id with its own index.
+        Some(unsafe { slot.1.as_ref().unwrap_unchecked() })
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
         let slot = self.slots.get_mut(id.index()).filter(|slot| slot.0 == id)?;
-        slot.1.as_mut()
+        // SAFETY: as in `get`.
+        Some(unsafe { slot.1.as_mut().unwrap_unchecked() })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Instant;
@@ -175,8 +176,8 @@ pub(crate) struct State {
     pub tags: Tags,
     pub unnamed: Unnamed,
     pub streams: Map<Id, Pipe>,
-    /// The turns in which the native worker had work.
-    pub fruitful_turns: u64,
+    /// In how many turns with work UCX is next asked for plain peers' data.
+    pub plain_due: u8,
     pub has_plain_peer: bool,
     pub threads: Threads,
     /// The GPU's context is current on the thread that holds the lock.
@@ -213,7 +214,9 @@ pub(crate) struct State {
 pub(crate) struct Shared {
     state: Lock<State>,
     /// The first GPU whose memory the worker was given.
-    pub gpu: OnceLock<Gpu>,
+    gpu: OnceLock<Gpu>,
+    /// It has one, or the process is exiting, so taking the lock involves more.
+    is_special: AtomicBool,
     pub settings: Settings,
 }
 
@@ -243,6 +246,7 @@ impl Shared {
         let id = random_id();
         Ok(Arc::new_cyclic(|shared| Self {
             gpu: OnceLock::new(),
+            is_special: false.into(),
             settings,
             state: Lock::new(State {
                 native: Some(Box::new(native)),
@@ -274,7 +278,7 @@ impl Shared {
                 tags: Tags::default(),
                 unnamed: Unnamed::default(),
                 streams: Map::default(),
-                fruitful_turns: 0,
+                plain_due: 1,
                 has_plain_peer: false,
                 threads: Threads::new(settings.copy_threads),
                 bound: false,
@@ -300,6 +304,14 @@ impl Shared {
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
         let mut state = self.state.lock();
+        if self.is_special.load(SeqCst) {
+            state = self.park_or_bind(state);
+        }
+        Guard(ManuallyDrop::new(state))
+    }
+
+    #[cold]
+    fn park_or_bind<'a>(&self, mut state: Locked<'a, State>) -> Locked<'a, State> {
         if exit::must_park() {
             drop(state);
             exit::park();
@@ -307,7 +319,13 @@ impl Shared {
         if let Some(gpu) = self.gpu.get() {
             state.bind(gpu);
         }
-        Guard(ManuallyDrop::new(state))
+        state
+    }
+
+    /// Has each later hold of the lock make `gpu` current. Says whether it is the worker's first.
+    pub fn use_gpu(&self, gpu: Gpu) -> bool {
+        self.is_special.store(true, SeqCst);
+        self.gpu.set(gpu).is_ok()
     }
 
     /// Calls `both` with this worker and another locked. What either defers runs once neither is.
@@ -408,6 +426,10 @@ impl Deferred {
 }
 
 impl exit::Lock for Shared {
+    fn alert(&self) {
+        self.is_special.store(true, SeqCst);
+    }
+
     fn is_at_rest(&self) -> bool {
         let Some(mut state) = self.state.try_lock() else {
             return false;

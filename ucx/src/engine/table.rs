@@ -206,26 +206,27 @@ impl<M> Table<M> {
         self.free.push(id.index() as u32);
     }
 
-    /// Frees the slot of a flat operation that is in flight and has no waker, if it has `succeeded`.
+    /// Whether a future's own operation is flat and in flight. Its slot stays its own until it resolves.
+    #[inline(always)]
+    pub fn is_flat_in_flight(&self, id: Id) -> bool {
+        (self.slots.get(id.index())).is_some_and(|it| it.is_flat && it.life.is_in_flight())
+    }
+
+    /// Frees the slot of a future's flat operation that is in flight and has no waker, if it has `succeeded`.
     /// The caller must take its buffer and registration.
     #[inline(always)]
-    pub fn free_flat(
+    pub fn free_flat<T>(
         &mut self,
         id: Id,
-        succeeded: impl FnOnce(&Slot<M>) -> bool,
-    ) -> Option<&mut Slot<M>> {
-        let slot = self
-            .slots
-            .get_mut(id.index())
-            .filter(|slot| slot.id == id)?;
-        if !slot.life.is_in_flight() || !succeeded(slot) {
-            return None;
-        }
+        succeeded: impl FnOnce(&Slot<M>) -> Option<T>,
+    ) -> Option<(&mut Slot<M>, T)> {
+        let slot = (self.slots.get_mut(id.index())).filter(|it| it.life.is_in_flight())?;
+        let success = succeeded(slot)?;
         slot.life.settle();
         slot.outstanding = 0;
         slot.id = id.successor();
         self.free.push(id.index() as u32);
-        Some(slot)
+        Some((slot, success))
     }
 
     #[inline(always)]

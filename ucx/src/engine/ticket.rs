@@ -346,8 +346,7 @@ impl State {
     /// The buffer of a flat operation that succeeds in its busy-polling future's first turn.
     #[inline(always)]
     fn poll_flat<B>(&mut self, id: Id, take: impl FnOnce(RawBuffer) -> B) -> Option<B> {
-        let entry = self.operations.get(id)?;
-        if !(entry.is_flat && entry.life.is_in_flight() && self.settings.busy_poll) {
+        if !(self.operations.is_flat_in_flight(id) && self.settings.busy_poll) {
             return None;
         }
         self.progress_busily();

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
@@ -23,8 +23,11 @@ static LOCKS: Mutex<Vec<Weak<dyn Lock>>> = Mutex::new(Vec::new());
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 thread_local!(static EXITS: Cell<bool> = const { Cell::new(false) });
 
-/// A lock under which UCX is called. Whoever takes it asks [`must_park`] first thing.
+/// A lock under which UCX is called.
 pub(crate) trait Lock: Send + Sync {
+    /// From now on, whoever takes it asks [`must_park`] first thing.
+    fn alert(&self);
+
     /// Whether it is free, and has passed on the messages whose sends have succeeded. It works on that.
     fn is_at_rest(&self) -> bool;
 }
@@ -41,13 +44,15 @@ pub(super) fn install() {
     });
 }
 
-pub(crate) fn register(new: Weak<dyn Lock>) {
+pub(crate) fn register(new: &Arc<impl Lock + 'static>) {
     let mut locks = lock(&LOCKS);
     locks.retain(|each| each.strong_count() > 0);
-    locks.push(new);
+    locks.push(Arc::downgrade(new) as _);
+    if EXITING.load(SeqCst) {
+        new.alert();
+    }
 }
 
-#[inline]
 pub(crate) fn must_park() -> bool {
     EXITING.load(SeqCst) && !EXITS.get()
 }
@@ -93,6 +98,7 @@ extern "C" fn park_others() {
     let deadline = Instant::now() + PATIENCE;
     let wait = |done: &dyn Fn() -> bool| wait_until(deadline, done);
     let locks: Vec<_> = lock(&LOCKS).iter().filter_map(Weak::upgrade).collect();
+    locks.iter().for_each(|each| each.alert());
     // In turns, so that a worker whose peer is frozen does not use up the others' time.
     wait(&|| locks.iter().filter(|each| !each.is_at_rest()).count() == 0);
     wait(&|| CALLS.load(SeqCst) == 0);

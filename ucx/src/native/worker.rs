@@ -84,6 +84,10 @@ impl Completion {
 /// A `ucp_conn_request_h` that no listener has claimed yet.
 pub(crate) struct RawRequest(pub(super) ucp_conn_request_h);
 
+/// A request whose success has been taken.
+#[must_use]
+pub(crate) struct Success<'a>(&'a Worker, *mut std::ffi::c_void);
+
 impl Worker {
     /// UCX drops an active message whose id has no handler, so all are set now.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
@@ -212,20 +216,16 @@ impl Worker {
         self.inbox.news.get() != 0
     }
 
-    /// Whether the only event is the success of the request that was posted with `token`.
+    /// Takes the only event, if that is the success of the request that was posted with `token`.
     #[inline(always)]
-    pub fn has_only_succeeded(&self, token: u64) -> bool {
+    pub fn take_success(&self, token: u64) -> Option<Success<'_>> {
+        let Inbox { news, first, .. } = &*self.inbox;
         // SAFETY: the flag says that it is a complete request of ours, which has its token.
-        self.inbox.news.get() == FIRST
-            && unsafe { self.inbox.first.get().cast::<u64>().read_unaligned() } == token
-    }
-
-    /// Takes that event.
-    #[inline(always)]
-    pub fn take_success(&self) {
-        assert!(self.inbox.news.replace(0) == FIRST);
-        // SAFETY: the request is complete and ours, and clearing the flag has taken it.
-        unsafe { (self.ucx.ucp_request_free)(self.inbox.first.get()) };
+        if news.get() != FIRST || unsafe { first.get().cast::<u64>().read_unaligned() } != token {
+            return None;
+        }
+        news.set(0);
+        Some(Success(self, first.get()))
     }
 
     /// The next event. Failures come first: when its peer dies, a flush reports success just before
@@ -269,6 +269,15 @@ impl Worker {
     /// Whether the worker can be destroyed with requests outstanding. Debian's 1.13 aborts on that.
     pub fn can_abandon_requests(&self) -> bool {
         self.ucx.version().minor >= 17
+    }
+}
+
+impl Success<'_> {
+    /// It comes last on a fast path, which then keeps nothing across the call.
+    #[inline(always)]
+    pub fn free(self) {
+        // SAFETY: the request is complete and ours, and its event has been taken.
+        unsafe { (self.0.ucx.ucp_request_free)(self.1) };
     }
 }
 

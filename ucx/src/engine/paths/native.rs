@@ -71,7 +71,7 @@ impl State {
     pub(super) unsafe fn try_native(&mut self, run: &Run<'_>) -> Flat {
         let (id, direction, len) = (run.connection, run.direction, run.remote.len());
         // A worker that is shutting down has no open connection.
-        let (1..=STEP_BYTES, true) = (len, self.quarantine.admit().is_ok()) else {
+        let (1..=STEP_BYTES, true) = (len, self.quarantine.is_empty()) else {
             return Flat::No;
         };
         let is_usable = |it: &&mut Key| {
@@ -141,13 +141,20 @@ impl State {
         let owes_pong = direction == Direction::Put && counts_for_pong(connection, len);
         self.requests += requests;
         self.keep_driving();
-        if !is_flushed {
-            self.await_arrival(me, id);
-        }
-        if owes_pong {
-            self.send_control(id, Control::Pong, &[]);
+        if !is_flushed || owes_pong {
+            self.follow_put(me, id, is_flushed, owes_pong);
         }
         Flat::Pending(me)
+    }
+
+    #[inline(never)]
+    fn follow_put(&mut self, put: Id, connection: Id, is_flushed: bool, owes_pong: bool) {
+        if !is_flushed {
+            self.await_arrival(put, connection);
+        }
+        if owes_pong {
+            self.send_control(connection, Control::Pong, &[]);
+        }
     }
 
     pub(super) fn start_native(&mut self, run: Run<'_>) -> Ticket<()> {
