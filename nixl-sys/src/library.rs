@@ -172,8 +172,12 @@ fn isolate_system_libnl() {
 /// A UCX in the global scope that is not the one `bundled` in a wheel. The wheel renames its files and
 /// not their symbols, so the dynamic linker would mix the two. Every other part of UCX needs `libucs`.
 fn foreign_ucx(bundled: &Path) -> Option<PathBuf> {
-    // SAFETY: the name is a C string.
-    let global = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"ucs_status_string".as_ptr()) };
+    // `RTLD_DEFAULT` would also search what only this code's own library links.
+    // SAFETY: the program's handle is always valid, and the name is a C string.
+    let global = unsafe {
+        let program = libc::dlopen(std::ptr::null(), libc::RTLD_LAZY);
+        libc::dlsym(program, c"ucs_status_string".as_ptr())
+    };
     let file = file_holding(global)?;
     (file.parent()?.canonicalize().ok() != bundled.canonicalize().ok()).then_some(file)
 }

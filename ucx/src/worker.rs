@@ -148,6 +148,7 @@ impl WorkerBuilder {
         let native = native::Worker::new(&context)?;
         let wake_up = native.wake_up_descriptor()?;
         let shared = Shared::new(native, self.settings, siblings.catalog.clone())?;
+        native::exit::register(&shared);
         siblings.add(&shared);
         engine::start(&shared, wake_up)?;
         let handle = Arc::new(Handle { shared, siblings });

@@ -48,6 +48,7 @@ const HAZARDS: [Hazard; 7] = [
     Hazard {
         names: &["ALLOC_PRIO"],
         is_safe: |list| items(list).any(|method| ["mmap", "heap"].contains(&method)),
+        transports: &[],
         rule: "list mmap or heap, or UCX crashes when the other methods fail",
     },
     Hazard {
@@ -60,11 +61,13 @@ const HAZARDS: [Hazard; 7] = [
             "XPMEM_ALLOC",
         ],
         is_safe: |list| items(list).next().is_none_or(|method| method == "md"),
+        transports: QUEUES,
         rule: "begin with md, or UCX's shared memory crashes",
     },
     Hazard {
         names: &["SEG_SIZE"],
         is_safe: |size| parse_size(size).is_some_and(|size| size >= 256),
+        transports: &[],
         rule: "be a size of at least 256, or a message's header overruns its buffer",
     },
     Hazard {
@@ -75,6 +78,7 @@ const HAZARDS: [Hazard; 7] = [
             "XPMEM_SEG_SIZE",
         ],
         is_safe: |size| parse_size(size).is_some_and(|size| (256..=65535).contains(&size)),
+        transports: QUEUES,
         rule: "be from 256 to 65535, since shared memory needs room for a header and keeps a length in 16 bits",
     },
     Hazard {
@@ -86,11 +90,13 @@ const HAZARDS: [Hazard; 7] = [
             "XPMEM_FIFO_ELEM_SIZE",
         ],
         is_safe: |number| number.trim().parse::<u16>().is_ok(),
+        transports: QUEUES,
         rule: "be a number up to 65535, since shared memory keeps a length in 16 bits",
     },
     Hazard {
         names: &["SCOPY_SEG_SIZE", "CMA_SEG_SIZE", "KNEM_SEG_SIZE"],
         is_safe: |size| parse_size(size) != Some(0),
+        transports: COPIES,
         rule: "not be 0, or no copy between processes ends",
     },
     Hazard {
@@ -101,21 +107,30 @@ const HAZARDS: [Hazard; 7] = [
             "KNEM_TX_QUOTA",
         ],
         is_safe: |number| parse_size(number) != Some(0),
+        transports: COPIES,
         rule: "not be 0, or no copy between processes ends",
     },
 ];
 
+/// The transports through queues in shared memory, and those that have the kernel copy.
+const QUEUES: &[&str] = &["posix", "sysv", "xpmem"];
+const COPIES: &[&str] = &["cma", "knem"];
+
 /// The other names by which `TLS` knows a transport.
-const ALIASES: [(&str, &[&str]); 9] = [
+const ALIASES: [(&str, &[&str]); 13] = [
     ("cma", &["sm", "shm"]),
     ("cuda_ipc", &["cuda"]),
     ("dc_mlx5", &["ib", "dc", "dc_x"]),
     ("gga_mlx5", &["ib", "gga"]),
+    ("knem", &["sm", "shm"]),
+    ("posix", &["mm", "sm", "shm"]),
     ("rc_mlx5", &["ib", "rc", "rc_x"]),
     ("rc_verbs", &["ib", "rc", "rc_v"]),
     ("srd", &["ib"]),
+    ("sysv", &["mm", "sm", "shm"]),
     ("ud_mlx5", &["ib", "ud", "ud_x"]),
     ("ud_verbs", &["ib", "ud", "ud_v"]),
+    ("xpmem", &["mm", "sm", "shm"]),
 ];
 
 /// The protocols that carry an active message of any size from any memory.
@@ -132,6 +147,8 @@ pub const NO_TRANSPORT: &str = "no transport is left that reaches a peer and rep
 struct Hazard {
     names: &'static [&'static str],
     is_safe: fn(&str) -> bool,
+    /// If it names any, the setting is harmless where `TLS` admits none of them.
+    transports: &'static [&'static str],
     /// What follows "must" in the error.
     rule: &'static str,
 }
@@ -178,19 +195,17 @@ impl Variables {
     /// Refuses a value with which UCX crashes, hangs or corrupts, here or in what the program has
     /// `given`, whose names may be patterns.
     pub fn check_hazards(&self, given: &[(String, String)]) -> Result<()> {
-        for Hazard {
-            names,
-            is_safe,
-            rule,
-        } in HAZARDS
-        {
-            for name in names {
-                let set = given.iter().rfind(|(pattern, _)| matches(pattern, name));
-                let value = set.map(|(_, value)| &**value).or(self.get(name));
-                if !value.is_none_or(is_safe) {
-                    let text = format!("{name} must {rule}");
-                    return Err(Error::new(ErrorKind::Unsupported, text));
-                }
+        let value = |name: &str| {
+            let set = given.iter().rfind(|(pattern, _)| matches(pattern, name));
+            set.map(|(_, value)| &**value).or(self.get(name))
+        };
+        let is_used = |transport: &&str| allows(value("TLS"), transport);
+        let applies = |it: &&Hazard| it.transports.is_empty() || it.transports.iter().any(is_used);
+        for hazard in HAZARDS.iter().filter(applies) {
+            let is_unsafe = |name: &&&str| !value(name).is_none_or(hazard.is_safe);
+            if let Some(name) = hazard.names.iter().find(is_unsafe) {
+                let text = format!("{name} must {}", hazard.rule);
+                return Err(Error::new(ErrorKind::Unsupported, text));
             }
         }
         Ok(())

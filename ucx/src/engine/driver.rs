@@ -18,7 +18,6 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
 use super::state::{Deferred, Shared};
-use crate::native::exit;
 
 #[cfg(sim)]
 #[path = "../../../tests/sim/ucx/scenario/hook.rs"]
@@ -74,7 +73,6 @@ struct Unpark(Thread);
 
 /// Starts the driver of a new worker.
 pub(crate) fn start(shared: &Arc<Shared>, wake_up: Option<OwnedFd>) -> Result<()> {
-    exit::register(shared);
     let wake_up = wake_up.map(Arc::new);
     let driver = || Driver {
         shared: shared.clone(),

@@ -325,6 +325,20 @@ fn echo(context: ContextBuilder, lengths: impl Fn(&Worker) -> Vec<(usize, usize)
 }
 
 #[test]
+fn a_setting_of_a_transport_that_is_left_out_is_harmless() {
+    let env = [("UCX_MM_SEG_SIZE", "1M"), ("UCX_CMA_SEG_SIZE", "0")];
+    support::on_loopback(&env, || {
+        for list in ["tcp", "^sm"] {
+            echo(context_builder().set("TLS", list), |_| vec![(0, 1 << 18)]);
+        }
+        for list in ["tcp,mm", "^posix,sysv,xpmem"] {
+            let error = context_builder().set("TLS", list).build().unwrap_err();
+            assert!(error.to_string().contains("SEG_SIZE must"), "{error}");
+        }
+    });
+}
+
+#[test]
 fn the_largest_sizes_of_shared_memory_carry_every_byte() {
     let env = [("UCX_MM_ERROR_HANDLING", "y"), ("UCX_RNDV_THRESH", "inf")];
     support::on_loopback(&env, || {
