@@ -5,6 +5,7 @@
 //! ends, and the rest leaves, before the next turn and before anything that must follow it.
 
 use std::mem;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
 use memory::Result;
@@ -26,6 +27,8 @@ struct Outgoing(Vec<u8>, Vec<Iov>);
 impl State {
     /// Takes the time of a send that has ended within its call, and may begin a burst.
     pub(super) fn time_send(&mut self, id: Id, started: Instant) {
+        // Most of a send's cost over shared memory is the wait for its stores, which would come later.
+        fence(SeqCst);
         let burst = &mut self.connections[id].burst;
         if burst.is_dense(started, Instant::now()) {
             self.begin_batch(id);
