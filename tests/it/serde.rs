@@ -77,12 +77,16 @@ fn layouts_and_shapes_travel_as_fields_and_are_checked() {
     let shape = shape.with_head_size(5).with_tokens(16).with_shard(1, 4);
     let shape = shape.with_element_bytes(7).with_order(Order::HeadsFirst);
     let window = Window::all().parts(0..2).runs(1..3, 4, 5);
-    travels(&(layout, shape.clone(), window));
-    travels(&(Access::Write, Location::Cuda(1)));
     let identity = json!({"name": "prefill", "engine": "Nixl", "shapes": [shape], "label": [7]});
     let identity: Identity = serde_json::from_value(identity).unwrap();
     assert_eq!((identity.name(), identity.shape()), ("prefill", &shape));
-    travels(&identity);
+    let place = (Access::Write, Location::Cuda(1));
+    let fields = (layout, shape.clone(), window, place, identity);
+    travels(&fields);
+    // These are what 0.2.0 wrote.
+    let (text, bytes) = (sample("fields.json"), sample("fields.bincode"));
+    assert_eq!(fields, serde_json::from_slice(&text).unwrap());
+    assert_eq!(fields, bincode::deserialize(&bytes).unwrap());
 
     let mut overlapping = json!(layout);
     assert_eq!(overlapping["part_bytes"], 96);

@@ -1,4 +1,4 @@
-//! What users may have stored still opens whole. `tests/stored` holds what the release wrote, so a
+//! What users may have stored still opens whole. `tests/stored` holds what the releases wrote, so a
 //! failure here is fixed in the code, never by writing a sample again.
 
 use std::fs::{self, File};
@@ -35,8 +35,9 @@ fn sample(name: &str) -> Vec<u8> {
 
 #[test]
 fn ucx_addresses_open() {
-    // UCX 1.22 with its defaults, TCP alone, its second address format and CUDA; then UCX 1.13.
-    for kind in ["default", "tcp", "v2", "gpu", "1.13"] {
+    // UCX 1.22 with its defaults, TCP alone, its second address format and CUDA; then UCX 1.13, and
+    // this crate's second protocol.
+    for kind in ["default", "tcp", "v2", "gpu", "1.13", "protocol-2"] {
         let stored = sample(&format!("ucx-address-{kind}"));
         let address = ucx::Address::from_bytes(&stored).expect(kind);
         // The header, the worker's id and a length come before, and the checksum after.
@@ -67,12 +68,26 @@ fn nixl_descriptors_open() {
     }
 }
 
+/// The tensors have 100, 0 and 4,097 bytes.
+#[test]
+fn descriptors_of_tensor_sets_open() {
+    let stored = ["ucx", "nixl"].map(|engine| sample(&format!("{engine}-descriptor-tensors")));
+    let ucx = ucx::Descriptor::from_bytes(&stored[0]).unwrap();
+    let nixl = nixl::Descriptor::from_bytes(&stored[1]).unwrap();
+    for (id, range) in (0..).zip([0..100, 100..100, 100..4197]) {
+        assert_eq!(ucx.block_range(id).unwrap(), range);
+        assert_eq!(nixl.block_range(id).unwrap(), range);
+    }
+    assert_eq!([ucx.to_bytes(), nixl.to_bytes()], stored);
+}
+
 #[test]
 fn nixl_metadata_opens() {
     for (kind, incarnation) in [
         ("default", 0xb2e7_d8c5_4435_73e5),
         ("tcp", 0xb2dc_2a5e_20b8_58b5),
         ("gpu", 0xcd45_9bc1_d6c7_f9a1),
+        ("protocol-2", 0xb337_ba52_d0ae_9a24),
     ] {
         let stored = sample(&format!("nixl-metadata-{kind}"));
         let opened = Metadata::from_bytes(&stored).expect(kind);

@@ -70,7 +70,10 @@ fn a_value_that_nixl_would_drop_is_refused() {
 fn a_size_with_which_ucx_corrupts_is_refused_under_a_name_or_a_pattern() {
     on_loopback(&[], || {
         for name in ["MM_SEG_SIZE", "MM_*_SIZE"] {
-            let error = builder("agent", "all").set(name, "66k").build().unwrap_err();
+            let error = builder("agent", "all")
+                .set(name, "66k")
+                .build()
+                .unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
             assert!(error.to_string().contains("MM_SEG_SIZE must"), "{error}");
         }
