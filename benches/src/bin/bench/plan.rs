@@ -146,9 +146,11 @@ impl Group {
 
     /// Adds a target, whose title is the group's work and the contender `ours`.
     pub fn row(mut self, ours: &'static str, peers: &[&'static str], target: Target) -> Self {
+        // A label's settings follow a comma, and which of them is the best shows only in the run.
+        let peer = peers[0].split(',').next().unwrap_or_default();
         self.rows.push(Row {
             name: match self.rows.iter().any(|row| row.ours == ours) {
-                true => format!("{}/{ours}, against {}", self.name, peers[0]),
+                true => format!("{}/{ours}, against {peer}", self.name),
                 false => format!("{}/{ours}", self.name),
             },
             title: format!("{}: {ours}", self.work),
