@@ -36,20 +36,6 @@ fn offer(producer: &Exchange, seed: u64) -> Operation<xferguard::Result<()>> {
     begun(producer.offer("r", filled(producer, &[1], seed)))
 }
 
-/// Starts a pull, and lets its answer arrive unread. One poll could otherwise run the whole of it.
-#[allow(clippy::async_yields_async)]
-async fn answered(
-    relay: &Relay,
-    peer: &Peer,
-    pull: Pull<xferguard::Host>,
-) -> <Pull<xferguard::Host> as IntoFuture>::IntoFuture {
-    relay.hold(b"KVCT");
-    let pull = begun(pull);
-    relay.release();
-    catch_up(peer).await;
-    pull
-}
-
 #[test]
 fn a_pull_takes_the_route_that_is_reported_for_its_size() {
     fn body() {
@@ -109,9 +95,10 @@ fn groups_heads_and_positions_come_inline_between_different_shards() {
 fn a_pull_that_is_dropped_with_its_bytes_in_hand_leaves_the_offer_standing() {
     on_loopback(|| {
         run(async {
-            let (producer, consumer, peer, relay) = relayed(engine()).await;
+            let (producer, consumer, peer, _relay) = relayed(engine()).await;
             let mut offer = offer(&producer, 1);
-            let dropped = answered(&relay, &peer, small(&consumer, &peer)).await;
+            let dropped = begun(small(&consumer, &peer));
+            catch_up(&peer).await;
             assert!((&mut offer).now_or_never().is_none());
             // These wait to hear whether the offer has a turn left, and only one gets it.
             let rivals = [(); 2].map(|()| begun(small(&consumer, &peer)));
@@ -133,7 +120,8 @@ fn an_offer_that_never_hears_of_its_bytes_stands_for_a_retry() {
         run(async {
             let (producer, consumer, peer, relay) = relayed(engine()).await;
             let offer = offer(&producer, 1);
-            let pull = answered(&relay, &peer, small(&consumer, &peer)).await;
+            let pull = begun(small(&consumer, &peer));
+            catch_up(&peer).await;
             relay.hold(b"KVCT");
             check(1, pull.await.unwrap());
             // The engine's connection tells the producer of this.
@@ -152,11 +140,12 @@ fn bytes_are_those_of_the_offer_that_answered_or_is_held() {
             let (producer, consumer, peer, relay) = relayed(engine()).await;
             let first = offer(&producer, 1);
             let held = consumer.hold([&peer], "r").await.unwrap();
-            let early = answered(&relay, &peer, small(&consumer, &peer).partial()).await;
+            let answered = begun(small(&consumer, &peer).partial());
+            catch_up(&peer).await;
             relay.hold(b"KVCT");
             drop(first);
             let second = offer(&producer, 2);
-            check(1, early.await.unwrap());
+            check(1, answered.await.unwrap());
 
             // This asks before the hold has heard, and looks again only when both answers are in.
             let late = begun(held.pull(lease(&consumer, &[9])).layers(0..2));

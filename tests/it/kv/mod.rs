@@ -32,6 +32,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use support::{Channel, PATIENCE, pattern, shell};
+use tokio::runtime::{Handle, RuntimeFlavor};
 use xferguard::kv::{Engine, Exchange, ExchangeBuilder, Peer, Shape};
 use xferguard::{Exposed, Lease, Pool, SharedLease};
 
@@ -141,13 +142,25 @@ fn lease(exchange: &Exchange, ids: &[u32]) -> Lease<Exposed> {
 
 /// Runs an operation up to its first wait, and no further until it is awaited.
 fn begun<F: IntoFuture<IntoFuture: Unpin>>(operation: F) -> F::IntoFuture {
-    let mut future = operation.into_future();
+    let (mut future, _held) = (operation.into_future(), hold_the_worker());
     assert!(
         tokio::task::unconstrained(&mut future)
             .now_or_never()
             .is_none()
     );
     future
+}
+
+/// Keeps the worker thread of [`run`] from moving messages until this is dropped. On a busy machine
+/// answers could otherwise arrive within one poll, which would then run past the first wait.
+fn hold_the_worker() -> std::sync::mpsc::SyncSender<()> {
+    let (hold, held) = std::sync::mpsc::sync_channel(0);
+    let is_threaded = |it: &Handle| it.runtime_flavor() == RuntimeFlavor::MultiThread;
+    if let Some(runtime) = Handle::try_current().ok().filter(is_threaded) {
+        runtime.spawn(async move { held.iter().count() });
+        hold.send(()).unwrap();
+    }
+    hold
 }
 
 /// Returns when the peer has answered the calls made before, as far as it can.
