@@ -220,7 +220,10 @@ impl State {
         let is_gone = |each: &Connection| {
             each.handle != Ownership::Held && each.life.phase() == Phase::Closed
         };
-        if source.is_some_and(|each| each.is_none_or(is_gone)) {
+        // While its sender's later messages are queued, it must be in the same queue to come first.
+        if source.is_some_and(|each| each.is_none_or(is_gone))
+            && !(self.message_queue).has_messages(queued.message.source, queued.message.id)
+        {
             queued.message.source = None;
             queued.message.charged = false;
         }

@@ -27,3 +27,9 @@ fn a_replay_prints_the_same_steps() {
         );
     }
 }
+
+/// Its connection has closed, and stays in the table for work that has not settled.
+#[test]
+fn a_message_that_is_given_back_stays_ahead_of_its_lost_senders_later_ones() {
+    simulate(&["--replay", "1325"]);
+}
