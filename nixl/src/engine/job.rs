@@ -215,7 +215,9 @@ impl Job {
                 false => self.post(cx, remote_agent, slot),
             }
         }
-        if self.has_succeeded() && self.flights.iter().all(Option::is_none) {
+        // A job with more to post may be stopped before it does, and then settles as it is.
+        let needs_confirming = self.fence.is_none() && (self.doubtful || self.posted == self.len());
+        if needs_confirming && self.flights.iter().all(Option::is_none) {
             // NIXL looks only at a request's last descriptor and its flush, and UCX's flush can
             // succeed on an endpoint that has failed with puts unsent.
             let doubtful = mem::take(&mut self.doubtful);

@@ -23,3 +23,9 @@ fn a_seed_replays_identically() {
         assert!(first == second, "seed {seed} has run in two ways");
     }
 }
+
+/// The flush of its first request succeeds on a failed endpoint, whose queue pair still reads the buffer.
+#[test]
+fn a_write_that_is_stopped_between_two_requests_keeps_its_buffer() {
+    simulate(&["--replay", "3168"]);
+}
