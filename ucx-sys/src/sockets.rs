@@ -4,6 +4,9 @@
 //! open. And when `accept` finds no free descriptor, UCX closes its listening socket for good. It
 //! has no setting for either, and makes both calls from `libucs`, whose imports are redirected here.
 //!
+//! Before 1.18, UCX also keeps a closed socket's pending event, and aborts if another worker has that
+//! number by then. There, sockets take their numbers in turn.
+//!
 //! Both sys crates compile this file.
 
 use std::ffi::{CStr, c_char, c_int};
@@ -11,6 +14,7 @@ use std::fs::File;
 use std::mem::{self, ManuallyDrop};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::{FromRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{io, ptr, slice};
 
@@ -35,6 +39,11 @@ pub(crate) const LOCAL_ONLY: c_int = libc::O_APPEND;
 /// A descriptor that is given up for a moment when there is no other.
 static RESERVE: Mutex<Option<File>> = Mutex::new(None);
 
+/// Whether a copy keeps the events of closed sockets.
+static KEEPS_EVENTS: AtomicBool = AtomicBool::new(false);
+/// How far a socket's number can then be above the lowest that is free.
+const NUMBERS: c_int = 256;
+
 /// Redirects the calls of each copy that has been loaded.
 pub(crate) fn mend() {
     for ucs in &object::ucs_copies() {
@@ -43,7 +52,29 @@ pub(crate) fn mend() {
             redirect(ucs, c"socket", socket as *const ());
             redirect(ucs, c"accept", accept as *const ());
         }
+        // SAFETY: the function, which came with UCX's own fix, is not called.
+        let fix = (ucs.pin()).map(|it| unsafe { it.function::<fn()>(c"ucs_mpmc_queue_remove_if") });
+        KEEPS_EVENTS.fetch_or(fix.is_some_and(|it| it.is_err()), Relaxed);
         keep_reserve();
+    }
+}
+
+/// Moves a new socket to a number that no other has had lately, if that is needed and one is free.
+fn renumber(socket: c_int) -> c_int {
+    static NEXT: AtomicI32 = AtomicI32::new(0);
+    if socket < 0 || !KEEPS_EVENTS.load(Relaxed) {
+        return socket;
+    }
+    let least = Some(NEXT.load(Relaxed)).filter(|&next| next - socket <= NUMBERS);
+    // SAFETY: the descriptor is new, and the calls take no pointer.
+    unsafe {
+        let moved = libc::fcntl(socket, libc::F_DUPFD_CLOEXEC, least.unwrap_or(0));
+        NEXT.store(moved + 1, Relaxed);
+        if moved < 0 {
+            return socket;
+        }
+        libc::close(socket);
+        moved
     }
 }
 
@@ -63,7 +94,7 @@ pub(crate) fn with_reserve<T>(call: impl FnOnce() -> T) -> T {
 
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     // SAFETY: the call takes no pointer.
-    unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) }
+    renumber(unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) })
 }
 
 /// Hangs up on a stray caller, or one for whom there is no descriptor, and reports that as nobody
@@ -75,7 +106,7 @@ unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut sock
     let accepted = accept();
     let errno = match io::Error::last_os_error().raw_os_error() {
         _ if accepted >= 0 && !is_stray(listener, accepted) && !is_outsider(listener, accepted) => {
-            return accepted;
+            return renumber(accepted);
         }
         _ if accepted >= 0 => {
             // SAFETY: the descriptor is new.

@@ -6,3 +6,4 @@ mod copies;
 mod functions;
 mod handover;
 mod loader;
+mod sockets;
