@@ -7,8 +7,7 @@ use super::*;
 
 /// Starts the operation, and cancels it while it waits.
 async fn cancelled<T>(operation: impl IntoFuture<IntoFuture = Operation<T>>) -> T {
-    let mut operation = operation.into_future();
-    assert!((&mut operation).now_or_never().is_none());
+    let operation = begun(operation);
     operation.cancel();
     operation.await
 }
